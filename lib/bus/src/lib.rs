@@ -1,0 +1,1 @@
+//! Queues, leases, dead letters and the stage runner, on NATS JetStream.

@@ -1,0 +1,1 @@
+//! Parses a config and checks it into a plan.

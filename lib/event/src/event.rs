@@ -1,0 +1,132 @@
+//! One change, as every stage sees it.
+
+use std::{fmt, sync::Arc};
+
+use bson::RawDocumentBuf;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+
+use crate::{Audience, Doc, Location, Op, Payload, Purpose};
+
+/// Cloning an event copies no document.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Event {
+    pub id: EventId,
+    pub op: Op,
+    pub namespace: Arc<Namespace>,
+    /// `{_id: …}`, with the shard key too on a sharded collection. None unless the op concerns a document.
+    pub key: Option<Doc>,
+    /// Epoch milliseconds.
+    pub time: i64,
+    /// The cluster time, `seconds << 32 | increment`.
+    pub version: u64,
+    pub document: Option<Doc>,
+    pub before: Option<Doc>,
+    /// `{updated: {path: value}, removed: [path], truncated: [{field, newSize}]}`, and MongoDB's
+    /// `disambiguatedPaths` if it gave any, which users do not see.
+    pub changes: Option<Doc>,
+    pub details: Option<Doc>,
+    pub payload: Option<Payload>,
+    pub location: Option<Box<Location>>,
+    /// None means every sink whose route matches.
+    pub audience: Option<Arc<Audience>>,
+    /// The route turned the event away. It skips the remaining steps and reaches only the sinks that mirror the
+    /// route, which remove the document, or act on the collection event.
+    pub excluded: bool,
+    /// It comes from a dead letter, so it may be late.
+    pub replayed: bool,
+    /// The span of the stage that has the event, or 0 if it is not sampled. The trace's id is the event's.
+    pub span: u64,
+}
+
+/// The same on every replay of a change, and different between any two changes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct EventId(pub u128);
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Namespace {
+    pub source: String,
+    pub db: String,
+    /// Empty for an event about a whole database.
+    pub collection: String,
+}
+
+impl Event {
+    /// An event with nothing optional in it.
+    pub fn new(id: EventId, op: Op, namespace: Arc<Namespace>) -> Self {
+        Self {
+            id,
+            op,
+            namespace,
+            key: None,
+            time: 0,
+            version: 0,
+            document: None,
+            before: None,
+            changes: None,
+            details: None,
+            payload: None,
+            location: None,
+            audience: None,
+            excluded: false,
+            replayed: false,
+            span: 0,
+        }
+    }
+
+    /// Equal for all events of one document, whatever its shard key. A collision only orders two documents' events.
+    pub fn document_hash(&self) -> u64 {
+        let seed = xxh3_64_with_seed(self.namespace.collection.as_bytes(), xxh3_64(self.namespace.db.as_bytes()));
+        xxh3_64_with_seed(self.id_key().as_ref().map_or(&[], |key| key.as_bytes()), seed)
+    }
+
+    /// `{_id: …}`: the key without any shard key.
+    pub fn id_key(&self) -> Option<Doc> {
+        let key = self.key.as_ref()?;
+        if key.iter_elements().nth(1).is_none() {
+            return Some(key.clone());
+        }
+        let id = key.iter_elements().flatten().find(|field| field.key() == "_id")?;
+        let mut alone = RawDocumentBuf::new();
+        alone.append(id.key(), id.value_utf8_lossy().ok()?);
+        Some(alone.into())
+    }
+
+    /// About how much memory it holds.
+    pub fn size(&self) -> usize {
+        let payload = self.payload.as_ref().map(|payload| &payload.0);
+        let own = [&self.key, &self.document, &self.before, &self.changes, &self.details].map(Option::as_ref);
+        size_of::<Self>() + own.into_iter().chain([payload]).flatten().map(|doc| doc.as_bytes().len()).sum::<usize>()
+    }
+
+    /// Whether its audience, if it has one, includes this sink.
+    pub fn is_for(&self, route: &str, sink: &str) -> bool {
+        self.audience.as_ref().is_none_or(|to| to.sinks.iter().any(|name| name.split_once('/') == Some((route, sink))))
+    }
+
+    pub fn purpose(&self) -> Purpose {
+        self.audience.as_ref().map_or(Purpose::Deliver, |audience| audience.purpose())
+    }
+
+    /// The W3C header for a request that this event causes.
+    pub fn traceparent(&self) -> String {
+        match self.span {
+            0 => format!("00-{}-{:016x}-00", self.id, self.id.0 as u64 | 1),
+            span => format!("00-{}-{span:016x}-01", self.id),
+        }
+    }
+}
+
+impl fmt::Display for EventId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:032x}", self.0)
+    }
+}
+
+impl fmt::Display for Namespace {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.collection.as_str() {
+            "" => f.write_str(&self.db),
+            collection => write!(f, "{}.{collection}", self.db),
+        }
+    }
+}

@@ -1,0 +1,1 @@
+//! Reads MongoDB, and keeps the state database.

@@ -1,0 +1,14 @@
+//! Opgate's protobuf messages and gRPC services.
+
+/// The public API: `Control` and `Plugin`.
+pub mod v1 {
+    tonic::include_proto!("opgate.v1");
+
+    /// What gRPC reflection serves.
+    pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("public");
+}
+
+/// What travels and is stored on the bus. Private, but every later release must still read it.
+pub mod bus {
+    tonic::include_proto!("opgate.bus");
+}

@@ -1,0 +1,1 @@
+//! Keeps Elasticsearch and OpenSearch indexes equal to their routes.

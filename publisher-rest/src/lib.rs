@@ -1,0 +1,1 @@
+//! Delivers events to webhooks and to the log.

@@ -1,0 +1,1 @@
+//! Counts events into time buckets.

@@ -1,0 +1,1 @@
+//! Decides which routes each change belongs to.

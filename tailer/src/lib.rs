@@ -1,0 +1,1 @@
+//! Follows MongoDB and writes its changes to the bus.

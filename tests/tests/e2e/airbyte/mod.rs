@@ -1,0 +1,1 @@
+//! Schema discovery and the Airbyte protocol.

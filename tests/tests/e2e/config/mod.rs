@@ -1,0 +1,1 @@
+//! Configs, the examples and the monstache import.

@@ -1,0 +1,1 @@
+//! Nothing is lost through kills and freezes.

@@ -1,0 +1,1 @@
+//! An index stays equal to its route.

@@ -1,0 +1,1 @@
+//! Opgate runs outside its checkout.

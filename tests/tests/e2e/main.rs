@@ -1,0 +1,13 @@
+//! Every test that needs a real server, in one binary so that it is linked once.
+
+mod airbyte;
+mod config;
+mod faults;
+mod index;
+mod install;
+mod matching;
+mod operations;
+mod source;
+mod stats;
+mod steps;
+mod webhook;

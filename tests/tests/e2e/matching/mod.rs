@@ -1,0 +1,1 @@
+//! Which events a route takes, and the commands that try it.

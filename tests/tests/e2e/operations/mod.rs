@@ -1,0 +1,1 @@
+//! Control, sharing work and telemetry.
