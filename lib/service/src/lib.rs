@@ -1,1 +1,13 @@
 //! What every service shares: flags, telemetry, health and shutdown.
+
+mod health;
+mod logs;
+pub mod metrics;
+mod process;
+mod server;
+pub mod spans;
+
+pub use health::Readiness;
+pub use logs::LogFlags;
+pub use process::{shutdown_signal, start};
+pub use server::Server;

@@ -1,0 +1,54 @@
+//! The allocator, the runtime and the signals of a process.
+
+use std::{num::NonZeroUsize, process::ExitCode, time::Duration};
+
+use tokio_util::sync::CancellationToken;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// Runs `main` on a runtime of `threads` threads, by default one a core, and prints its error.
+pub fn start(threads: Option<NonZeroUsize>, main: impl Future<Output = anyhow::Result<ExitCode>>) -> ExitCode {
+    let mut builder = tokio::runtime::Builder::new_multi_thread();
+    if let Some(threads) = threads {
+        builder.worker_threads(threads.get());
+    }
+    let outcome = builder.enable_all().build().map_err(anyhow::Error::from).and_then(|runtime| {
+        let outcome = runtime.block_on(main);
+        crate::spans::flush();
+        runtime.shutdown_timeout(Duration::from_secs(1));
+        outcome
+    });
+    outcome.unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+/// Cancelled by the first SIGINT or SIGTERM. A second one ends the process at once, which loses nothing.
+pub fn shutdown_signal() -> std::io::Result<CancellationToken> {
+    #[cfg(unix)]
+    let [mut interrupt, mut terminate] = {
+        use tokio::signal::unix::{SignalKind, signal};
+        [signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?]
+    };
+    #[cfg(windows)]
+    let (mut interrupt, mut terminate) = (tokio::signal::windows::ctrl_c()?, tokio::signal::windows::ctrl_close()?);
+
+    let shutdown = CancellationToken::new();
+    let token = shutdown.clone();
+    tokio::spawn(async move {
+        loop {
+            tokio::select! {
+                _ = interrupt.recv() => {}
+                _ = terminate.recv() => {}
+            }
+            if token.is_cancelled() {
+                std::process::exit(1);
+            }
+            tracing::info!("stopping");
+            token.cancel();
+        }
+    });
+    Ok(shutdown)
+}
