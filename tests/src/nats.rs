@@ -1,0 +1,95 @@
+//! A private NATS with JetStream: one node, or a cluster of three.
+
+use std::process::Command;
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::{Process, free_port, http, programs};
+
+pub struct Nats {
+    nodes: Vec<Node>,
+    _store: TempDir,
+}
+
+struct Node {
+    process: Process,
+    url: String,
+    monitor: String,
+}
+
+impl Nats {
+    pub async fn start() -> Self {
+        Self::with_arguments(&[]).await
+    }
+
+    /// One node with further `nats-server` arguments, for credentials or TLS.
+    pub async fn with_arguments(arguments: &[&str]) -> Self {
+        Self::launch(vec![arguments.iter().map(|&argument| argument.to_owned()).collect()]).await
+    }
+
+    pub async fn cluster() -> Self {
+        let routes = [(); 3].map(|()| format!("nats://127.0.0.1:{}", free_port()));
+        let arguments = |route| {
+            vec!["--cluster_name=test".into(), format!("--cluster={route}"), format!("--routes={}", routes.join(","))]
+        };
+        Self::launch(routes.iter().map(arguments).collect()).await
+    }
+
+    async fn launch(arguments: Vec<Vec<String>>) -> Self {
+        let store = tempfile::Builder::new().prefix("opgate-nats-").tempdir().unwrap();
+        let node = |(index, arguments)| {
+            let (name, port, monitor) = (format!("nats{index}"), free_port(), free_port());
+            let mut command = Command::new(programs::on_path("nats-server").unwrap_or("nats-server".into()));
+            command.args([
+                "--jetstream",
+                "--addr=127.0.0.1",
+                &format!("--port={port}"),
+                &format!("--http_port={monitor}"),
+            ]);
+            command
+                .args(["--name", &name, "--store_dir"])
+                .arg(store.path().join(&name))
+                .args::<Vec<String>, _>(arguments);
+            let (url, monitor) = (format!("nats://127.0.0.1:{port}"), format!("http://127.0.0.1:{monitor}"));
+            Node { process: Process::spawn(&name, command), url, monitor }
+        };
+        let nats = Self { nodes: arguments.into_iter().enumerate().map(node).collect(), _store: store };
+        for index in 0..nats.nodes.len() {
+            nats.ready(index).await;
+        }
+        nats
+    }
+
+    /// Every node's URL, separated by commas.
+    pub fn url(&self) -> String {
+        self.nodes.iter().map(|node| node.url.as_str()).collect::<Vec<_>>().join(",")
+    }
+
+    /// A node, to kill or freeze.
+    pub fn node(&self, index: usize) -> &Process {
+        &self.nodes[index].process
+    }
+
+    /// `kill -9` if it runs, then starts it on the same store and waits for it.
+    pub async fn restart(&self, index: usize) {
+        self.node(index).restart();
+        self.ready(index).await;
+    }
+
+    /// Waits until JetStream on this node has a leader.
+    pub async fn ready(&self, index: usize) {
+        let clustered = self.nodes.len() > 1;
+        let led = |state: Value| match clustered {
+            true => state["meta_cluster"]["leader"].as_str().is_some_and(|leader| !leader.is_empty()),
+            false => state["status"] == "ok",
+        };
+        let path = if clustered { "/jsz" } else { "/healthz" };
+        self.node(index).until("JetStream", async || self.monitor(index, path).await.is_some_and(led)).await;
+    }
+
+    /// A page of the node's monitoring port, such as `/jsz?streams=true`.
+    pub async fn monitor(&self, index: usize, path: &str) -> Option<Value> {
+        http().get(format!("{}{path}", self.nodes[index].monitor)).send().await.ok()?.json().await.ok()
+    }
+}

@@ -1,0 +1,231 @@
+//! Child processes that can be signalled, measured and restarted, and that never outlive this one.
+
+use std::io;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, LazyLock, Mutex, mpsc};
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal};
+use serde_json::Value;
+use tempfile::NamedTempFile;
+
+use crate::wait::{eventually, until};
+
+static ONLY_ON_PANIC: AtomicBool = AtomicBool::new(false);
+
+/// A dropped process prints the end of its log, which the test runner shows if the test failed. Other programs call this.
+pub fn show_logs_only_on_panic() {
+    ONLY_ON_PANIC.store(true, Ordering::Relaxed);
+}
+
+/// A running or ended child. Dropping it kills it.
+pub struct Process {
+    name: String,
+    command: Arc<Mutex<Command>>,
+    child: Mutex<Child>,
+    stdout: NamedTempFile,
+    stderr: NamedTempFile,
+}
+
+impl Process {
+    pub fn spawn(name: &str, mut command: Command) -> Self {
+        let log = || tempfile::Builder::new().prefix("opgate-log-").append(true).tempfile().unwrap();
+        let (stdout, stderr) = (log(), log());
+        command.stdin(Stdio::null());
+        command.stdout(stdout.as_file().try_clone().unwrap()).stderr(stderr.as_file().try_clone().unwrap());
+        // Its own group: Ctrl-C reaches only this process, which then ends its children in order.
+        command.process_group(0);
+        #[cfg(target_os = "linux")]
+        // SAFETY: one system call, which neither allocates nor locks.
+        unsafe {
+            command.pre_exec(|| Ok(rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?));
+        }
+        let command = Arc::new(Mutex::new(command));
+        Self { name: name.to_owned(), child: Mutex::new(launch(&command)), command, stdout, stderr }
+    }
+
+    /// Kills it if it runs, and starts it again. The log continues.
+    pub fn restart(&self) {
+        self.kill();
+        *self.child.lock().unwrap() = launch(&self.command);
+    }
+
+    pub fn id(&self) -> u32 {
+        self.child.lock().unwrap().id()
+    }
+
+    /// `None` while it runs.
+    pub fn status(&self) -> Option<ExitStatus> {
+        self.child.lock().unwrap().try_wait().unwrap()
+    }
+
+    pub async fn exited(&self) -> ExitStatus {
+        eventually(&format!("{} to exit", self.name), async || self.status()).await
+    }
+
+    /// SIGTERM, then waits for the exit.
+    pub async fn stop(&self) -> ExitStatus {
+        self.signal(Signal::TERM);
+        self.exited().await
+    }
+
+    /// `kill -9`.
+    pub fn kill(&self) {
+        let mut child = self.child.lock().unwrap();
+        child.kill().and_then(|()| child.wait()).unwrap();
+    }
+
+    pub fn freeze(&self) {
+        self.signal(Signal::STOP);
+    }
+
+    pub fn thaw(&self) {
+        self.signal(Signal::CONT);
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        let mut child = self.child.lock().unwrap();
+        // Until it is reaped, its id cannot belong to another process.
+        if child.try_wait().unwrap().is_none() {
+            rustix::process::kill_process(Pid::from_child(&child), signal).unwrap();
+        }
+    }
+
+    /// Waits until `holds`, and fails at once if the process ends first.
+    pub async fn until(&self, what: &str, mut holds: impl AsyncFnMut() -> bool) {
+        until(&format!("{}: {what}", self.name), async || {
+            let status = self.status();
+            let held = holds().await;
+            assert!(held || status.is_none(), "{} ended ({status:?}) while waiting for: {what}", self.name);
+            held
+        })
+        .await;
+    }
+
+    pub async fn wait_for_log(&self, text: &str) {
+        self.until(&format!("`{text}` in the log"), async || self.logs().contains(text)).await;
+    }
+
+    pub fn stdout(&self) -> String {
+        read(&self.stdout)
+    }
+
+    pub fn stderr(&self) -> String {
+        read(&self.stderr)
+    }
+
+    /// Standard output, then standard error.
+    pub fn logs(&self) -> String {
+        self.stdout() + &self.stderr()
+    }
+
+    /// The most bytes that were ever resident, children not counted.
+    pub fn peak_memory(&self) -> u64 {
+        self.kilobytes("VmHWM:") * 1024
+    }
+
+    /// The bytes resident now.
+    pub fn memory(&self) -> u64 {
+        self.kilobytes("VmRSS:") * 1024
+    }
+
+    /// User and system time so far, children not counted.
+    pub fn cpu(&self) -> Duration {
+        let stat = self.proc_file("stat");
+        let fields = stat.rsplit(')').next().unwrap().split_whitespace();
+        Duration::from_millis(fields.skip(11).take(2).map(|ticks| ticks.parse::<u64>().unwrap() * 10).sum())
+    }
+
+    fn kilobytes(&self, field: &str) -> u64 {
+        let status = self.proc_file("status");
+        let line = status.lines().find_map(|line| line.strip_prefix(field));
+        line.and_then(|line| line.split_whitespace().next()?.parse().ok()).expect("a running process")
+    }
+
+    fn proc_file(&self, name: &str) -> String {
+        std::fs::read_to_string(format!("/proc/{}/{name}", self.id())).expect("a running process on Linux")
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let ended = self.status().is_some_and(|status| status.code().is_some_and(|code| code != 0));
+        self.kill();
+        // The servers log a great deal, and it matters only if they failed.
+        let relevant = ended || !["mongo", "opensearch", "nats"].iter().any(|server| self.name.starts_with(server));
+        if relevant && (std::thread::panicking() || !ONLY_ON_PANIC.load(Ordering::Relaxed)) {
+            let logs = self.logs();
+            let lines: Vec<_> = logs.lines().collect();
+            if !lines.is_empty() {
+                eprintln!("--- {}", self.name);
+            }
+            lines[lines.len().saturating_sub(25)..].iter().for_each(|line| eprintln!("{line:.400}"));
+        }
+    }
+}
+
+fn read(log: &NamedTempFile) -> String {
+    String::from_utf8_lossy(&std::fs::read(log.path()).unwrap()).into_owned()
+}
+
+/// Linux sends the parent-death signal when the parent *thread* ends, so one lasting thread starts every child.
+fn launch(command: &Arc<Mutex<Command>>) -> Child {
+    type Order = (Arc<Mutex<Command>>, mpsc::Sender<io::Result<Child>>);
+    static ORDERS: LazyLock<mpsc::Sender<Order>> = LazyLock::new(|| {
+        let (sender, orders) = mpsc::channel::<Order>();
+        std::thread::spawn(move || {
+            for (command, reply) in orders {
+                reply.send(command.lock().unwrap().spawn()).ok();
+            }
+        });
+        sender
+    });
+    let (reply, child) = mpsc::channel();
+    ORDERS.send((command.clone(), reply)).unwrap();
+    child.recv().unwrap().unwrap_or_else(|error| {
+        let program = command.lock().unwrap().get_program().to_owned();
+        panic!("cannot start {program:?}: {error}. `cargo xtask test` builds and installs what the tests need")
+    })
+}
+
+/// What a finished command left.
+#[derive(Debug)]
+pub struct Output {
+    /// -1 if a signal ended it.
+    pub code: i32,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+/// Runs a command to its end.
+pub async fn output(command: Command) -> Output {
+    let name = command.get_args().take(2).fold("command".to_owned(), |name, arg| format!("{name} {}", arg.display()));
+    let process = Process::spawn(&name, command);
+    let code = process.exited().await.code().unwrap_or(-1);
+    let output = Output { code, stdout: process.stdout(), stderr: process.stderr() };
+    for log in [&process.stdout, &process.stderr] {
+        log.as_file().set_len(0).unwrap();
+    }
+    output
+}
+
+impl Output {
+    /// Asserts exit status 0.
+    #[track_caller]
+    pub fn success(self) -> Self {
+        assert_eq!(self.code, 0, "the command failed:\n{}{}", self.stdout, self.stderr);
+        self
+    }
+
+    #[track_caller]
+    pub fn json(&self) -> Value {
+        serde_json::from_str(&self.stdout).unwrap_or_else(|error| panic!("{error}: {self:?}"))
+    }
+
+    pub fn json_lines(&self) -> Vec<Value> {
+        let parse = |line| serde_json::from_str(line).unwrap_or_else(|error| panic!("{error}: {line}"));
+        self.stdout.lines().map(parse).collect()
+    }
+}
