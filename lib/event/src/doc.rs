@@ -5,6 +5,8 @@ use std::{fmt, ops::Deref};
 use bson::{RawBsonRef, RawDocument, RawDocumentBuf};
 use bytes::Bytes;
 
+use crate::Value;
+
 /// A raw BSON document. Cloning it copies nothing.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Doc(Bytes);
@@ -19,6 +21,10 @@ impl Doc {
     /// Shares the memory of `inner`, which must lie inside this document.
     pub fn slice(&self, inner: &RawDocument) -> Self {
         Self(self.0.slice_ref(inner.as_bytes()))
+    }
+
+    pub fn value(&self) -> Value<'_> {
+        Value::from(&**self)
     }
 
     pub fn into_bytes(self) -> Bytes {
@@ -55,6 +61,11 @@ impl Payload {
         let mut holder = RawDocumentBuf::new();
         holder.append(bson::raw::cstr!("v"), value);
         Self(holder.into())
+    }
+
+    /// The value, even if it is a string that is not UTF-8.
+    pub fn get(&self) -> Value<'_> {
+        self.0.value().items().next().unwrap_or(Value::NULL)
     }
 
     pub fn value(&self) -> RawBsonRef<'_> {

@@ -2,10 +2,9 @@
 
 use std::{fmt, sync::Arc};
 
-use bson::RawDocumentBuf;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use crate::{Audience, Doc, Location, Op, Payload, Purpose};
+use crate::{Audience, Doc, DocBuilder, Location, Op, Payload, Purpose, Value};
 
 /// Cloning an event copies no document.
 #[derive(Clone, Debug, PartialEq)]
@@ -82,13 +81,15 @@ impl Event {
     /// `{_id: …}`: the key without any shard key.
     pub fn id_key(&self) -> Option<Doc> {
         let key = self.key.as_ref()?;
-        if key.iter_elements().nth(1).is_none() {
+        if key.value().fields().nth(1).is_none() {
             return Some(key.clone());
         }
-        let id = key.iter_elements().flatten().find(|field| field.key() == "_id")?;
-        let mut alone = RawDocumentBuf::new();
-        alone.append(id.key(), id.value_utf8_lossy().ok()?);
-        Some(alone.into())
+        Some(DocBuilder::new().with("_id", self.document_id()?).finish().into())
+    }
+
+    /// The `_id` of the document that it concerns.
+    pub fn document_id(&self) -> Option<Value<'_>> {
+        self.key.as_ref()?.value().get("_id")
     }
 
     /// About how much memory it holds.

@@ -1,10 +1,29 @@
 //! The event, its JSON forms, templates and query matching. No I/O.
 
+mod builder;
+mod changes;
 mod doc;
 mod event;
+pub mod json;
+mod number;
 mod op;
+mod order;
+mod query;
+mod template;
+mod text;
+mod value;
 
+pub use builder::DocBuilder;
+pub use changes::{overlay, touches};
 pub use doc::{Doc, Payload};
 pub use event::{Event, EventId, Namespace};
 pub use op::Op;
 pub use opgate_proto::bus::{Audience, Location, Purpose};
+pub use order::compare;
+pub use query::{Query, QueryError, type_name};
+pub use template::{Part, RenderError, Template, TemplateError};
+pub use text::{bounded_id, date_text, id_text, text};
+pub use value::{Fields, Value, get};
+
+/// The deepest nesting that is followed. MongoDB stores at most 200 levels.
+pub const MAX_DEPTH: usize = 256;

@@ -1,0 +1,107 @@
+//! Raw BSON straight to JSON. Conversion never fails: what JSON cannot hold is replaced, and counted.
+
+pub(crate) mod scalar;
+#[cfg(test)]
+mod tests;
+mod writer;
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use bson::RawDocument;
+
+use self::writer::{Style, Writer};
+use crate::{Doc, Event, Value};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Format {
+    /// Ordinary JSON: ids and dates as strings, every number as a number.
+    #[default]
+    Plain,
+    /// Canonical Extended JSON.
+    Extended,
+}
+
+static LOSSY: AtomicU64 = AtomicU64::new(0);
+
+/// How many values have lost something in a conversion since this process started.
+pub fn lossy_values() -> u64 {
+    LOSSY.load(Ordering::Relaxed)
+}
+
+/// Counts a value that lost something, here or in another conversion.
+pub fn count_lossy() {
+    LOSSY.fetch_add(1, Ordering::Relaxed);
+}
+
+/// Appends the event as users receive it, with a `payload` only if it has one.
+///
+/// The format applies to what came from the database. `time` and `version` are strings in both.
+pub fn event(out: &mut Vec<u8>, event: &Event, format: Format) {
+    let part = |out: &mut Vec<u8>, label: &[u8], part: &Option<Doc>| {
+        out.extend_from_slice(label);
+        value(out, part.as_ref().map_or(Value::NULL, Doc::value), format);
+    };
+    out.extend_from_slice(b"{\"id\":\"");
+    scalar::hex(out, &event.id.0.to_be_bytes());
+    out.extend_from_slice(b"\",\"op\":\"");
+    out.extend_from_slice(event.op.name().as_bytes());
+    out.extend_from_slice(b"\",\"source\":");
+    string(out, &event.namespace.source);
+    out.extend_from_slice(b",\"db\":");
+    string(out, &event.namespace.db);
+    out.extend_from_slice(b",\"collection\":");
+    match event.namespace.collection.as_str() {
+        "" => out.extend_from_slice(b"null"),
+        collection => string(out, collection),
+    }
+    part(out, b",\"key\":", &event.key);
+    out.extend_from_slice(b",\"time\":\"");
+    out.extend_from_slice(&scalar::date(event.time));
+    out.extend_from_slice(b"\",\"version\":\"");
+    out.extend_from_slice(itoa::Buffer::new().format(event.version).as_bytes());
+    part(out, b"\",\"document\":", &event.document);
+    part(out, b",\"before\":", &event.before);
+    out.extend_from_slice(b",\"changes\":");
+    match &event.changes {
+        Some(changes) => document_without(out, changes, &["disambiguatedPaths"], format),
+        None => out.extend_from_slice(b"null"),
+    }
+    part(out, b",\"details\":", &event.details);
+    if let Some(payload) = &event.payload {
+        out.extend_from_slice(b",\"payload\":");
+        value(out, payload.get(), format);
+    }
+    out.push(b'}');
+}
+
+/// Appends the payload if a transform made one, and otherwise the event.
+pub fn body(out: &mut Vec<u8>, of: &Event, format: Format) {
+    match &of.payload {
+        Some(payload) => value(out, payload.get(), format),
+        None => event(out, of, format),
+    }
+}
+
+pub fn value(out: &mut Vec<u8>, value: Value<'_>, format: Format) {
+    Writer { out, style: Style::from(format) }.value(value, 0);
+}
+
+pub fn document(out: &mut Vec<u8>, document: &RawDocument, format: Format) {
+    value(out, document.into(), format);
+}
+
+/// Appends a document, leaving out these top-level fields.
+pub fn document_without(out: &mut Vec<u8>, document: &RawDocument, omit: &[&str], format: Format) {
+    Writer { out, style: Style::from(format) }.container(document.into(), omit, 0);
+}
+
+/// Appends a quoted and escaped string.
+pub fn string(out: &mut Vec<u8>, text: &str) {
+    scalar::string(out, text.as_bytes());
+}
+
+pub fn to_string(of: Value<'_>, format: Format) -> String {
+    let mut out = Vec::with_capacity(of.bytes().len() + 16);
+    value(&mut out, of, format);
+    String::from_utf8(out).expect("the writer replaces invalid UTF-8")
+}

@@ -1,0 +1,220 @@
+//! Text with `{placeholders}` that an event fills in.
+
+use std::{borrow::Cow, fmt};
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+
+use crate::{Doc, Event, Value, date_text, text};
+
+/// All but RFC 3986's unreserved characters.
+const ENCODED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+const SCALARS: [&str; 7] = ["db", "collection", "op", "source", "id", "time", "version"];
+const DOCUMENTS: [&str; 6] = ["key", "document", "before", "changes", "details", "payload"];
+
+/// `{{` and `}}` stand for braces. `${VAR}` is literal text, for [`Template::map_literals`] to resolve.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Template {
+    /// The text before the first placeholder.
+    head: String,
+    /// Each placeholder, and the text after it.
+    tail: Vec<(Placeholder, String)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Part<'t> {
+    Literal(&'t str),
+    /// `{db}` has the root `db` and no path; `{document.a.b}` has `document` and `a.b`.
+    Placeholder {
+        root: &'t str,
+        path: Option<&'t str>,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Placeholder {
+    root: &'static str,
+    path: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum TemplateError {
+    #[error("a `{{` is never closed; write `{{{{` for a literal brace")]
+    Unclosed,
+    #[error("a `}}` closes nothing; write `}}}}` for a literal brace")]
+    Unopened,
+    #[error(
+        "unknown placeholder `{{{0}}}`; use {{db}}, {{collection}}, {{op}}, {{source}}, {{id}}, {{time}}, {{version}}, \
+         or a path under key, document, before, changes, details or payload, such as {{document.status}}"
+    )]
+    Unknown(String),
+    #[error("a placeholder may not be part of a URL's scheme, host or port; put it after the `/` that starts the path")]
+    InHost,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum RenderError {
+    #[error("the event has no value for `{0}`")]
+    Missing(String),
+    #[error("the value of `{0}` makes an empty, `.` or `..` segment, which would change the URL's path")]
+    Climbs(String),
+    #[error(transparent)]
+    Template(#[from] TemplateError),
+}
+
+impl Template {
+    pub fn parse(source: &str) -> Result<Self, TemplateError> {
+        let mut template = Self { head: String::new(), tail: Vec::new() };
+        let mut rest = source;
+        while let Some(next) = rest.chars().next() {
+            let literal = template.tail.last_mut().map_or(&mut template.head, |(_, after)| after);
+            let closed = || rest.find('}').map(|end| end + 1).ok_or(TemplateError::Unclosed);
+            let taken = if rest.starts_with("{{") || rest.starts_with("}}") {
+                literal.push(next);
+                2
+            } else if rest.starts_with("${") {
+                literal.push_str(&rest[..closed()?]);
+                closed()?
+            } else if next == '{' {
+                template.tail.push((Placeholder::parse(&rest[1..closed()? - 1])?, String::new()));
+                closed()?
+            } else if next == '}' {
+                return Err(TemplateError::Unopened);
+            } else {
+                literal.push(next);
+                next.len_utf8()
+            };
+            rest = &rest[taken..];
+        }
+        Ok(template)
+    }
+
+    /// Rewrites the text between the placeholders. Braces in the result stay text.
+    pub fn map_literals<E>(&self, mut map: impl FnMut(&str) -> Result<String, E>) -> Result<Self, E> {
+        let head = map(&self.head)?;
+        let tail = self.tail.iter().map(|(placeholder, after)| Ok((placeholder.clone(), map(after)?)));
+        Ok(Self { head, tail: tail.collect::<Result<_, E>>()? })
+    }
+
+    /// The whole text, if it has no placeholder.
+    pub fn as_literal(&self) -> Option<&str> {
+        self.tail.is_empty().then_some(&self.head)
+    }
+
+    /// The text before the first placeholder.
+    pub fn prefix(&self) -> &str {
+        &self.head
+    }
+
+    pub fn parts(&self) -> impl Iterator<Item = Part<'_>> {
+        let tail = self.tail.iter().flat_map(|(Placeholder { root, path }, after)| {
+            [Part::Placeholder { root, path: path.as_deref() }, Part::Literal(after)]
+        });
+        std::iter::once(Part::Literal(&self.head)).chain(tail).filter(|part| *part != Part::Literal(""))
+    }
+
+    /// Whether two events of one document can give different text: it uses more than the namespace and the `_id`.
+    pub fn depends_on_document(&self) -> bool {
+        self.tail.iter().any(|(placeholder, _)| !placeholder.is_stable())
+    }
+
+    /// Checks that no value can choose the host. Call it once `${VAR}`s are resolved.
+    pub fn check_url(&self) -> Result<(), TemplateError> {
+        let after_scheme = self.head.split_once("://").map(|(_, rest)| rest.trim_start_matches('/'));
+        let host_ended = after_scheme.is_some_and(|rest| rest.contains(['/', '?', '#']));
+        if host_ended || self.tail.is_empty() { Ok(()) } else { Err(TemplateError::InHost) }
+    }
+
+    pub fn render(&self, event: &Event) -> Result<String, RenderError> {
+        let mut out = self.head.clone();
+        for (placeholder, after) in &self.tail {
+            out.push_str(&placeholder.value(event)?);
+            out.push_str(after);
+        }
+        Ok(out)
+    }
+
+    /// Renders with each value percent-encoded, and refuses one that would lead to another path or host.
+    pub fn render_url(&self, event: &Event) -> Result<String, RenderError> {
+        self.check_url()?;
+        let mut url = self.head.clone();
+        let mut starts = Vec::with_capacity(self.tail.len());
+        for (placeholder, after) in &self.tail {
+            starts.push(url.len());
+            url.extend(utf8_percent_encode(&placeholder.value(event)?, ENCODED));
+            url.push_str(after);
+        }
+        let path = &url[..url.find(['?', '#']).unwrap_or(url.len())];
+        for (start, (placeholder, _)) in starts.into_iter().zip(&self.tail).filter(|(start, _)| *start <= path.len()) {
+            let from = path[..start].rfind('/').map_or(0, |slash| slash + 1);
+            let segment = path[from..].split('/').next().unwrap_or_default();
+            // URL parsers read `%2e` as a dot here, so encoding it would not help.
+            if ["", ".", "..", "%2e", "%2e.", ".%2e", "%2e%2e"].iter().any(|dots| segment.eq_ignore_ascii_case(dots)) {
+                return Err(RenderError::Climbs(placeholder.to_string()));
+            }
+        }
+        Ok(url)
+    }
+}
+
+impl Placeholder {
+    fn parse(name: &str) -> Result<Self, TemplateError> {
+        let (root, path) = name.trim().split_once('.').map_or((name.trim(), None), |(root, path)| (root, Some(path)));
+        let known = match path {
+            None => SCALARS.iter().chain(&DOCUMENTS).find(|&&known| known == root),
+            Some(path) if path.split('.').any(str::is_empty) || path.contains('{') => None,
+            Some(_) => DOCUMENTS.iter().find(|&&known| known == root),
+        };
+        Ok(Self { root: known.ok_or_else(|| TemplateError::Unknown(name.into()))?, path: path.map(Into::into) })
+    }
+
+    fn is_stable(&self) -> bool {
+        let under_id = self.path.as_deref().is_some_and(|path| path.split('.').next() == Some("_id"));
+        matches!(self.root, "db" | "collection" | "source") || (self.root == "key" && under_id)
+    }
+
+    fn value<'e>(&self, event: &'e Event) -> Result<Cow<'e, str>, RenderError> {
+        let inside = |root: Option<Value<'_>>| {
+            let value = self.path.as_deref().map_or(root, |path| find(root?, path))?;
+            // Null is a valid `_id`. Anywhere else it stands for no value.
+            (self.root == "key" || !value.is_null()).then(|| text(value).into())
+        };
+        let value = match self.root {
+            "db" => Some(event.namespace.db.as_str().into()),
+            "collection" => Some(event.namespace.collection.as_str()).filter(|name| !name.is_empty()).map(Cow::from),
+            "source" => Some(event.namespace.source.as_str().into()),
+            "op" => Some(event.op.name().into()),
+            "id" => Some(event.id.to_string().into()),
+            "time" => Some(date_text(event.time).into()),
+            "version" => Some(event.version.to_string().into()),
+            "key" => inside(event.key.as_ref().map(Doc::value)),
+            "document" => inside(event.document.as_ref().map(Doc::value)),
+            "before" => inside(event.before.as_ref().map(Doc::value)),
+            "changes" => inside(event.changes.as_ref().map(Doc::value)),
+            "details" => inside(event.details.as_ref().map(Doc::value)),
+            _ => inside(event.payload.as_ref().map(|payload| payload.get())),
+        };
+        value.ok_or_else(|| RenderError::Missing(self.to_string()))
+    }
+}
+
+/// Shard keys and updated fields have flat names with dots in them, so those are tried too.
+fn find<'a>(root: Value<'a>, path: &str) -> Option<Value<'a>> {
+    let nested = path.split_once('.').and_then(|(first, rest)| find(root.get(first)?, rest));
+    nested.or_else(|| root.get(path))
+}
+
+impl fmt::Display for Template {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.head)?;
+        self.tail.iter().try_for_each(|(placeholder, after)| write!(f, "{placeholder}{after}"))
+    }
+}
+
+impl fmt::Display for Placeholder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.path {
+            Some(path) => write!(f, "{{{}.{path}}}", self.root),
+            None => write!(f, "{{{}}}", self.root),
+        }
+    }
+}
