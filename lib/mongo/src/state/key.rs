@@ -1,0 +1,45 @@
+//! What a record is about: one document of one collection.
+
+use bson::{RawBsonRef, RawDocument, raw::RawBinaryRef, spec::BinarySubtype};
+use opgate_event::Event;
+
+/// `db`, `collection` and the BSON `{_id: …}`, joined by the one byte that no name can hold. It is stored as binary,
+/// so that MongoDB neither interprets an id nor takes two different ones for equal.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Key(pub(super) Vec<u8>);
+
+impl Key {
+    /// `id` is `{_id: …}`.
+    pub fn new(db: &str, collection: &str, id: &RawDocument) -> Self {
+        Self([db.as_bytes(), collection.as_bytes(), id.as_bytes()].join(&0))
+    }
+
+    /// The same for all events of a document, whatever its shard key. None for a collection event.
+    pub fn of(event: &Event) -> Option<Self> {
+        event.id_key().map(|id| Self::new(&event.namespace.db, &event.namespace.collection, &id))
+    }
+
+    /// The database, the collection and `{_id: …}`. None only for a key that Opgate did not make.
+    pub fn parts(&self) -> Option<(&str, &str, &RawDocument)> {
+        let mut parts = self.0.splitn(3, |byte| *byte == 0);
+        let (db, collection) = (str::from_utf8(parts.next()?).ok()?, str::from_utf8(parts.next()?).ok()?);
+        Some((db, collection, RawDocument::from_bytes(parts.next()?).ok()?))
+    }
+
+    pub(super) fn bson(&self) -> RawBsonRef<'_> {
+        RawBsonRef::Binary(RawBinaryRef { subtype: BinarySubtype::Generic, bytes: &self.0 })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use bson::rawdoc;
+
+    use super::*;
+
+    #[test]
+    fn a_key_gives_back_what_it_was_made_of() {
+        let id = rawdoc! {"_id": {"a": 0, "b": "\0"}};
+        assert_eq!(Key::new("shop", "fs.files", &id).parts(), Some(("shop", "fs.files", &*id)));
+    }
+}

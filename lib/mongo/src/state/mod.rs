@@ -1,0 +1,73 @@
+//! The state database: what Opgate must remember about single documents.
+//!
+//! Every write names the version of the event that caused it and loses to a record with a higher one. Writes are
+//! therefore safe to repeat, and a late one from a former owner does no harm.
+
+mod key;
+mod table;
+
+use std::time::Duration;
+
+use bson::RawDocumentBuf;
+pub use key::Key;
+pub use table::Table;
+
+/// The layout of a record. It is stored in each, and a higher one stops the reader.
+const FORMAT: i32 = 1;
+
+/// How long a retired record can still be read: far longer than any replay reaches back.
+pub const RETIRED_FOR: Duration = Duration::from_secs(7 * 24 * 3600);
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Record {
+    /// The version of the event that wrote it.
+    pub version: u64,
+    pub value: RawDocumentBuf,
+    /// Written by [`Write::Retire`].
+    pub retired: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Write {
+    Put {
+        key: Key,
+        version: u64,
+        value: RawDocumentBuf,
+    },
+    /// Like `Put`, but MongoDB removes the record after [`RETIRED_FOR`]. For what only a replay could still need.
+    Retire {
+        key: Key,
+        version: u64,
+        value: RawDocumentBuf,
+    },
+    Remove {
+        key: Key,
+        version: u64,
+    },
+}
+
+/// No variant holds a document's contents or a URI.
+#[derive(Debug, thiserror::Error)]
+pub enum StateError {
+    #[error("the user may not write to the state database `{database}`")]
+    Forbidden { database: String },
+    #[error("the state database cannot be used: {0}")]
+    Unavailable(String),
+    #[error("`{table}` in the state database has format {found}, and this build reads only up to {FORMAT}")]
+    Newer { table: String, found: i32 },
+    #[error("`{table}` in the state database holds a record that Opgate did not write")]
+    Damaged { table: String },
+}
+
+impl StateError {
+    pub fn fix(&self) -> &'static str {
+        match self {
+            Self::Forbidden { .. } => {
+                "grant it `readWrite` there, or point `state.uri` at a deployment it can write to"
+            }
+            Self::Unavailable(_) => "check that the deployment of `state.uri` (by default the source) has a primary",
+            Self::Newer { .. } => "upgrade Opgate",
+            Self::Damaged { .. } => "give Opgate a database of its own with `state.database`",
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! One collection of records, read and written in batches.
+
+use std::{collections::HashMap, time::Duration};
+
+use bson::{DateTime, RawArrayBuf, RawDocument, RawDocumentBuf, doc, raw::cstr, rawdoc};
+use futures::{Stream, StreamExt, TryStreamExt};
+use mongodb::{
+    Client, Collection, Database, IndexModel,
+    error::{Error, ErrorKind},
+    options::{DatabaseOptions, IndexOptions, ReadConcern, ReadPreference, SelectionCriteria, WriteConcern},
+};
+use tokio::sync::OnceCell;
+
+use super::{FORMAT, Key, RETIRED_FOR, Record, StateError, Write};
+
+const UNAUTHORIZED: i32 = 13;
+const DUPLICATE_KEY: i32 = 11000;
+/// Keeps a command well under MongoDB's 16 MB, and its reply too if every statement fails.
+const COMMAND_BYTES: usize = 4 << 20;
+const COMMAND_STATEMENTS: usize = 5000;
+
+/// Reads and writes go to the primary at majority, so a failover loses no record that a write confirmed.
+pub struct Table {
+    database: Database,
+    records: Collection<RawDocumentBuf>,
+    expiry: OnceCell<()>,
+}
+
+impl Table {
+    /// Does no I/O. `name` becomes the collection's name: say what it holds and for whom, as in `follow.<route>`.
+    pub fn new(client: &Client, database: &str, name: &str) -> Self {
+        let options = DatabaseOptions::builder()
+            .selection_criteria(SelectionCriteria::ReadPreference(ReadPreference::Primary))
+            .read_concern(ReadConcern::majority())
+            .write_concern(WriteConcern::majority())
+            .build();
+        let database = client.database_with_options(database, options);
+        Self { records: database.collection(name), database, expiry: OnceCell::new() }
+    }
+
+    /// The records that exist for these keys, which may repeat.
+    pub async fn get(&self, keys: &[Key]) -> Result<HashMap<Key, Record>, StateError> {
+        let mut found = HashMap::new();
+        for ids in commands(keys.iter().map(|key| key.bson())) {
+            let find = rawdoc! {
+                "find": self.records.name(), "filter": {"_id": {"$in": ids}},
+                "batchSize": COMMAND_STATEMENTS as i32 + 1, "readConcern": {"level": "majority"},
+            };
+            let mut cursor = self.database.run_raw_cursor_command(find).await.map_err(|error| self.error(&error))?;
+            while cursor.advance().await.map_err(|error| self.error(&error))? {
+                let (key, record) = self.read(cursor.current())?;
+                found.insert(key, record);
+            }
+        }
+        Ok(found)
+    }
+
+    /// Every record last written at a version below `version`, in no order.
+    pub async fn older_than(
+        &self,
+        version: u64,
+    ) -> Result<impl Stream<Item = Result<(Key, Record), StateError>> + '_, StateError> {
+        let find = self.records.find(doc! {"version": {"$lt": stored(version)}}).batch_size(1000);
+        let cursor = find.await.map_err(|error| self.error(&error))?;
+        Ok(cursor.map_err(|error| self.error(&error)).map(|raw| self.read(&raw?)))
+    }
+
+    /// Give each key once. After an error any of the writes may have been applied.
+    pub async fn write(&self, writes: &[Write]) -> Result<(), StateError> {
+        let (mut updates, mut deletes) = (Vec::new(), Vec::new());
+        for write in writes {
+            match write {
+                Write::Put { key, version, value } => updates.push(upsert(key, *version, value, None)),
+                Write::Retire { key, version, value } => {
+                    self.expiry.get_or_try_init(|| self.index_expiry()).await?;
+                    updates.push(upsert(key, *version, value, Some(DateTime::now())));
+                }
+                Write::Remove { key, version } => deletes.push(rawdoc! {"q": no_newer(key, *version), "limit": 1}),
+            }
+        }
+        for updates in commands(updates.iter().map(Into::into)) {
+            self.run(rawdoc! {"update": self.records.name(), "updates": updates}).await?;
+        }
+        for deletes in commands(deletes.iter().map(Into::into)) {
+            self.run(rawdoc! {"delete": self.records.name(), "deletes": deletes}).await?;
+        }
+        Ok(())
+    }
+
+    async fn index_expiry(&self) -> Result<(), StateError> {
+        let options = IndexOptions::builder().expire_after(RETIRED_FOR).sparse(true).build();
+        let index = IndexModel::builder().keys(doc! {"retired": 1}).options(options).build();
+        self.records.create_index(index).await.map(drop).map_err(|error| self.error(&error))
+    }
+
+    async fn run(&self, mut command: RawDocumentBuf) -> Result<(), StateError> {
+        let patience = Duration::from_secs(30).as_millis() as i32;
+        command.append(cstr!("ordered"), false);
+        command.append(cstr!("writeConcern"), rawdoc! {"w": "majority", "wtimeout": patience});
+        let reply = self.database.run_raw_command(command).as_raw().await.map_err(|error| self.error(&error))?;
+        let refused = reply.get_array("writeErrors").into_iter().flatten().flatten().filter_map(|e| e.as_document());
+        // A duplicate key is an upsert that met a newer record.
+        let mut codes = refused.chain(reply.get_document("writeConcernError")).map(|e| e.get_i32("code").unwrap_or(0));
+        match codes.find(|code| *code != DUPLICATE_KEY) {
+            Some(code) => Err(StateError::Unavailable(format!("a write failed with MongoDB's error {code}"))),
+            None => Ok(()),
+        }
+    }
+
+    fn read(&self, raw: &RawDocument) -> Result<(Key, Record), StateError> {
+        let table = || self.records.name().to_owned();
+        if let Some(found) = raw.get_i32("format").ok().filter(|found| *found > FORMAT) {
+            return Err(StateError::Newer { table: table(), found });
+        }
+        let fields = || {
+            let (version, value) = (raw.get_i64("version").ok()? as u64, raw.get_document("value").ok()?.to_owned());
+            let record = Record { version, value, retired: raw.get_datetime("retired").is_ok() };
+            Some((Key(raw.get_binary("_id").ok()?.bytes.to_vec()), record))
+        };
+        fields().ok_or_else(|| StateError::Damaged { table: table() })
+    }
+
+    fn error(&self, error: &Error) -> StateError {
+        match &*error.kind {
+            ErrorKind::Command(refusal) if refusal.code == UNAUTHORIZED => {
+                StateError::Forbidden { database: self.database.name().to_owned() }
+            }
+            ErrorKind::Command(refusal) => StateError::Unavailable(format!("MongoDB answered {}", refusal.code_name)),
+            ErrorKind::Authentication { .. } => StateError::Unavailable("MongoDB refused the credentials".into()),
+            _ => StateError::Unavailable("MongoDB cannot be reached".into()),
+        }
+    }
+}
+
+fn stored(version: u64) -> i64 {
+    i64::try_from(version).unwrap_or(i64::MAX)
+}
+
+fn no_newer(key: &Key, version: u64) -> RawDocumentBuf {
+    let mut filter = rawdoc! {"version": {"$lte": stored(version)}};
+    filter.append(cstr!("_id"), key.bson());
+    filter
+}
+
+fn upsert(key: &Key, version: u64, value: &RawDocument, retired: Option<DateTime>) -> RawDocumentBuf {
+    let mut record = rawdoc! {"format": FORMAT, "version": stored(version), "value": value.to_owned()};
+    if let Some(time) = retired {
+        record.append(cstr!("retired"), time);
+    }
+    rawdoc! {"q": no_newer(key, version), "u": record, "upsert": true}
+}
+
+/// The values as arrays that each fit in one command.
+fn commands<'v>(values: impl Iterator<Item = bson::RawBsonRef<'v>>) -> Vec<RawArrayBuf> {
+    let mut arrays: Vec<RawArrayBuf> = Vec::new();
+    for (position, value) in values.enumerate() {
+        match arrays.last_mut() {
+            Some(last) if position % COMMAND_STATEMENTS != 0 && last.as_bytes().len() < COMMAND_BYTES => {
+                last.push(value);
+            }
+            _ => arrays.push(RawArrayBuf::from_iter([value])),
+        }
+    }
+    arrays
+}
