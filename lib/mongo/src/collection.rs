@@ -1,0 +1,163 @@
+//! Majority reads of one collection or view: look-ups by `_id`, pages in `_id` order, and pipelines.
+
+use std::collections::{HashMap, HashSet};
+
+use bson::{RawArrayBuf, RawBson, RawDocument, RawDocumentBuf, raw::cstr, rawdoc};
+use opgate_event::{Doc, DocBuilder, Value};
+
+use crate::{Cursor, Error, ErrorKind, Mongo, Result, cursor::size_of_all, deployment::timestamp};
+
+/// A look-up that finds more than this is repeated with fewer keys.
+const LOOKUP_BYTES: usize = 8 << 20;
+
+#[derive(Clone)]
+pub struct Collection {
+    mongo: Mongo,
+    db: String,
+    name: String,
+    after: u64,
+    stages: Vec<RawDocumentBuf>,
+}
+
+/// Documents in `_id` order.
+pub struct Page {
+    pub documents: Vec<Doc>,
+    /// `{_id: …}`, where the next page begins. None once the collection is exhausted.
+    pub last: Option<Doc>,
+    /// How many documents were read, counting those that the stages turned away.
+    pub read: usize,
+}
+
+impl Mongo {
+    pub fn collection(&self, db: &str, name: &str) -> Collection {
+        Collection { mongo: self.clone(), db: db.to_owned(), name: name.to_owned(), after: 0, stages: Vec::new() }
+    }
+}
+
+impl Collection {
+    /// Reads see every write up to this cluster time, such as an event's `version`.
+    pub fn after(self, cluster_time: u64) -> Self {
+        Self { after: cluster_time, ..self }
+    }
+
+    /// Look-ups and pages pass their documents through these stages, which must keep `_id`.
+    pub fn through(self, stages: Vec<RawDocumentBuf>) -> Self {
+        Self { stages, ..self }
+    }
+
+    pub async fn aggregate(&self, stages: &[RawDocumentBuf], batch_size: u32) -> Result<Cursor> {
+        let mut concern = rawdoc! {"level": "majority"};
+        if self.after > 0 {
+            concern.append(cstr!("afterClusterTime"), timestamp(self.after));
+        }
+        let command = rawdoc! {
+            "aggregate": self.name.as_str(),
+            "pipeline": stages.iter().collect::<RawArrayBuf>(),
+            "cursor": {"batchSize": i64::from(batch_size)},
+            "allowDiskUse": true,
+            "readConcern": concern,
+        };
+        let cursor = self.mongo.cursor(&self.db, command, Some(batch_size)).await;
+        cursor.map_err(|error| error.needing(&format!("the role `read` on `{}`", self.db)))
+    }
+
+    /// The document that each key's `_id` names, or None if there is none. To bound memory it may answer for only the
+    /// first keys, though always for one: ask again for the rest.
+    pub async fn by_ids(&self, mut keys: &[Doc]) -> Result<Vec<Option<Doc>>> {
+        'fewer: loop {
+            let (mut ids, mut wanted, mut distinct, mut bytes) = (Vec::new(), Vec::new(), HashSet::new(), 0);
+            for key in keys {
+                let id = self.id_of(key)?;
+                wanted.push(Id::of(id));
+                if distinct.insert(Id::of(id)) {
+                    ids.push(id);
+                    bytes += id.bytes().len();
+                }
+                if bytes > LOOKUP_BYTES / 2 {
+                    break;
+                }
+            }
+            let mut among = DocBuilder::new();
+            among.array("$in", ids);
+            let stages = [vec![rawdoc! {"$match": {"_id": among.finish()}}], self.stages.clone()].concat();
+            let mut cursor = self.aggregate(&stages, wanted.len() as u32 + 1).await?;
+            let mut found = Vec::with_capacity(distinct.len());
+            while let Some(reply) = cursor.next_reply().await? {
+                found.extend(reply.documents()?);
+                if !reply.is_last() && distinct.len() > 1 && size_of_all(&found) > LOOKUP_BYTES {
+                    keys = &keys[..(found.len() / 2).clamp(1, wanted.len() / 2)];
+                    continue 'fewer;
+                }
+            }
+            let by_id = found.iter().map(|document| Ok((Id::of(self.id_of(document)?), document)));
+            let by_id = by_id.collect::<Result<HashMap<_, _>>>()?;
+            return Ok(wanted.iter().map(|id| by_id.get(id).copied().cloned()).collect());
+        }
+    }
+
+    /// Up to `limit` documents after the key `after`, across `_id` types. A short page is not the last.
+    pub async fn page(&self, after: Option<&RawDocument>, limit: usize) -> Result<Page> {
+        let mut stages = Vec::new();
+        if let Some(key) = after {
+            let literal = DocBuilder::new().with("$literal", self.id_of(key)?).finish();
+            // A plain `$gt` would see only ids of the same type.
+            stages.push(rawdoc! {"$match": {"$expr": {"$gt": ["$_id", literal]}}});
+        }
+        stages.extend([rawdoc! {"$sort": {"_id": 1}}, rawdoc! {"$limit": limit as i64}]);
+        // Stages may turn away the last document of a page, so the ids are read first.
+        if !self.stages.is_empty() {
+            stages.push(rawdoc! {"$project": {"_id": 1}});
+        }
+        let mut cursor = self.aggregate(&stages, limit as u32 + 1).await?;
+        let mut read = Vec::new();
+        while read.is_empty() {
+            let Some(batch) = cursor.next_batch().await? else { break };
+            read = batch;
+        }
+        let documents = if self.stages.is_empty() || read.is_empty() {
+            read.clone()
+        } else {
+            let found = self.by_ids(&read).await?;
+            read.truncate(found.len());
+            found.into_iter().flatten().collect()
+        };
+        let last = read.last().map(|document| self.key_of(document)).transpose()?;
+        Ok(Page { documents, last, read: read.len() })
+    }
+
+    /// MongoDB's estimate of a collection's size, which costs nothing. On a view it runs the view.
+    pub async fn count(&self) -> Result<u64> {
+        let reply = self.mongo.ask(&self.db, rawdoc! {"count": self.name.as_str()}).await?;
+        Ok(reply.get_i32("n").map(i64::from).or_else(|_| reply.get_i64("n"))?.max(0) as u64)
+    }
+
+    /// `{_id: …}`
+    pub fn key_of(&self, document: &RawDocument) -> Result<Doc> {
+        Ok(DocBuilder::new().with("_id", self.id_of(document)?).finish().into())
+    }
+
+    fn id_of<'d>(&self, document: &'d RawDocument) -> Result<Value<'d>> {
+        Value::from(document).get("_id").ok_or_else(|| {
+            let cause = format!("a document read from {}.{} has no `_id`", self.db, self.name);
+            Error::new(ErrorKind::Refused, cause, "keep `_id` in the view or in the source's `pipeline`")
+        })
+    }
+}
+
+/// Equal for `5`, `5.0` and `Long(5)`, as in MongoDB.
+#[derive(PartialEq, Eq, Hash)]
+enum Id<'a> {
+    Whole(i64),
+    Other(u8, &'a [u8]),
+}
+
+impl<'a> Id<'a> {
+    fn of(id: Value<'a>) -> Self {
+        let whole = id.as_i64().or_else(|| match id.is_number().then(|| id.to_raw_bson())? {
+            RawBson::Double(n) if n.fract() == 0.0 && n.abs() < 2f64.powi(63) => Some(n as i64),
+            RawBson::Decimal128(n) => n.to_string().parse().ok(),
+            _ => None,
+        });
+        whole.map_or(Self::Other(id.kind() as u8, id.bytes()), Self::Whole)
+    }
+}

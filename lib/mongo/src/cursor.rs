@@ -1,0 +1,106 @@
+//! Server cursors, read a reply at a time with no copy.
+
+use std::time::Duration;
+
+use bson::{RawDocument, RawDocumentBuf};
+use bytes::Bytes;
+use futures::StreamExt;
+use mongodb::{
+    options::RunCursorCommandOptions,
+    raw_batch_cursor::{RawBatch, RawBatchCursor},
+};
+use opgate_event::Doc;
+
+use crate::{Error, ErrorKind, Mongo, Result};
+
+/// Dropping it closes it on the server.
+pub struct Cursor(RawBatchCursor);
+
+/// The `cursor` field of one reply.
+pub(crate) struct Reply(pub(crate) Doc);
+
+struct Owner(RawBatch);
+
+impl Mongo {
+    /// Runs `find`, `aggregate` or another command that answers with a cursor. `batch_size` is for later batches.
+    pub async fn cursor(&self, db: &str, command: RawDocumentBuf, batch_size: Option<u32>) -> Result<Cursor> {
+        let mut options = RunCursorCommandOptions::default();
+        options.batch_size = batch_size;
+        options.selection_criteria = self.client().selection_criteria().cloned();
+        self.open(db, command, options).await
+    }
+
+    /// A cursor that waits for more, and answers with an empty batch after a second without any.
+    pub(crate) async fn tail(&self, db: &str, command: RawDocumentBuf, size: u32, primary: bool) -> Result<Cursor> {
+        let mut options = RunCursorCommandOptions::default();
+        options.batch_size = Some(size);
+        options.max_time = Some(Duration::from_secs(1));
+        options.selection_criteria = self.client().selection_criteria().filter(|_| !primary).cloned();
+        self.open(db, command, options).await
+    }
+
+    pub(crate) async fn open(
+        &self,
+        db: &str,
+        command: RawDocumentBuf,
+        options: RunCursorCommandOptions,
+    ) -> Result<Cursor> {
+        let database = self.client().database(db);
+        Ok(Cursor(database.run_raw_cursor_command(command).with_options(options).batch().await?))
+    }
+}
+
+impl Cursor {
+    /// The next batch, which may be empty, or None at the end. Any one document keeps its whole batch in memory.
+    pub async fn next_batch(&mut self) -> Result<Option<Vec<Doc>>> {
+        self.next_reply().await?.map(|reply| reply.documents()).transpose()
+    }
+
+    /// Every document, unless together they are over `max_bytes`.
+    pub async fn collect(mut self, max_bytes: usize) -> Result<Vec<Doc>> {
+        let (mut documents, mut bytes) = (Vec::new(), 0);
+        while let Some(batch) = self.next_batch().await? {
+            bytes += size_of_all(&batch);
+            if bytes > max_bytes {
+                let cause = format!("the result of a query is over {max_bytes} bytes");
+                return Err(Error::new(ErrorKind::TooLarge, cause, "narrow the query, or ask for fewer fields"));
+            }
+            documents.extend(batch);
+        }
+        Ok(documents)
+    }
+
+    pub(crate) async fn next_reply(&mut self) -> Result<Option<Reply>> {
+        let Some(batch) = self.0.next().await.transpose()? else { return Ok(None) };
+        let whole = Doc::new(Bytes::from_owner(Owner(batch)))?;
+        Ok(Some(Reply(whole.slice(whole.get_document("cursor")?))))
+    }
+}
+
+impl Reply {
+    pub(crate) fn documents(&self) -> Result<Vec<Doc>> {
+        let batch = self.0.get_array("nextBatch").or_else(|_| self.0.get_array("firstBatch"))?;
+        let document = |value: bson::RawBsonRef<'_>| value.as_document().map(|found| self.0.slice(found));
+        batch.into_iter().map(|value| document(value?).ok_or_else(|| Error::malformed("a batch"))).collect()
+    }
+
+    /// Whether the server has closed the cursor.
+    pub(crate) fn is_last(&self) -> bool {
+        self.0.get_i64("id").is_ok_and(|id| id == 0)
+    }
+
+    /// How far the server has looked, whether or not it found anything.
+    pub(crate) fn progress(&self) -> Option<&RawDocument> {
+        self.0.get_document("postBatchResumeToken").ok()
+    }
+}
+
+impl AsRef<[u8]> for Owner {
+    fn as_ref(&self) -> &[u8] {
+        self.0.as_raw_document().as_bytes()
+    }
+}
+
+pub(crate) fn size_of_all<'d>(documents: impl IntoIterator<Item = &'d Doc>) -> usize {
+    documents.into_iter().map(|document| document.as_bytes().len()).sum()
+}

@@ -1,0 +1,133 @@
+//! What a URI leads to: its kind, its identity, its clock and how far back its oplog goes.
+
+use bson::{RawDocument, Timestamp, rawdoc};
+use mongodb::options::RunCursorCommandOptions;
+
+use crate::{Error, ErrorKind, Mongo, Result};
+
+#[derive(Clone, Debug)]
+pub struct Deployment {
+    pub identity: Identity,
+    pub sharded: bool,
+    /// The cluster time of its latest write.
+    pub time: u64,
+    wire_version: i32,
+}
+
+/// Tells one deployment from another, as well as the user's privileges allow.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Identity {
+    /// The replica set's name. Empty for a sharded cluster.
+    pub name: String,
+    /// The id of the replica set or cluster. Empty if the user may not read it.
+    pub id: String,
+    /// The replica set's members, by their own names for each other.
+    pub hosts: Vec<String>,
+}
+
+impl Identity {
+    /// Without ids, a replica set stays the same while it keeps its name and one of its members.
+    pub fn is_same(&self, other: &Self) -> bool {
+        if !self.id.is_empty() && !other.id.is_empty() {
+            return self.id == other.id;
+        }
+        self.name == other.name && (self.hosts.is_empty() || self.hosts.iter().any(|host| other.hosts.contains(host)))
+    }
+}
+
+impl Deployment {
+    /// Whether it has pre- and post-images and reports every collection event, as MongoDB does from 6.0.
+    pub fn has_images(&self) -> bool {
+        self.wire_version >= 17
+    }
+}
+
+impl Mongo {
+    /// Fails on a standalone server, which has no changes to follow.
+    pub async fn deployment(&self) -> Result<Deployment> {
+        let hello = self.ask("admin", rawdoc! {"hello": 1}).await?;
+        let sharded = hello.get_str("msg").is_ok_and(|message| message == "isdbgrid");
+        let name = hello.get_str("setName").unwrap_or_default().to_owned();
+        if hello.get_bool("isreplicaset").is_ok() {
+            let cause = "MongoDB's replica set is not initiated";
+            return Err(Error::new(ErrorKind::Unavailable, cause, "run `rs.initiate()` on it"));
+        }
+        if !sharded && name.is_empty() {
+            return Err(Error::standalone());
+        }
+        let hosts = hello.get_array("hosts").into_iter().flatten().flatten();
+        let hosts = hosts.filter_map(|host| host.as_str().map(str::to_owned)).collect();
+        let id = unless_refused(self.deployment_id(sharded).await)?.unwrap_or_default();
+        let time = cluster_time(hello.get_timestamp("operationTime")?);
+        let wire_version = hello.get_i32("maxWireVersion")?;
+        Ok(Deployment { identity: Identity { name, id, hosts }, sharded, time, wire_version })
+    }
+
+    async fn deployment_id(&self, sharded: bool) -> Result<String> {
+        let id = if sharded {
+            let version = self.cursor("config", rawdoc! {"find": "version"}, None).await?.collect(usize::MAX).await?;
+            version.first().and_then(|version| version.get_object_id("clusterId").ok())
+        } else {
+            let reply = self.ask("admin", rawdoc! {"replSetGetConfig": 1}).await?;
+            reply.get_document("config")?.get_document("settings")?.get_object_id("replicaSetId").ok()
+        };
+        Ok(id.map(|id| id.to_hex()).unwrap_or_default())
+    }
+
+    /// The cluster time from which the primary's oplog is whole: 0 if it has dropped nothing yet.
+    pub(crate) async fn history_start(&self) -> Result<u64> {
+        let (time, is_first) = self.oldest_entry().await?;
+        Ok(if is_first { 0 } else { time })
+    }
+
+    /// The cluster time of the primary's oldest oplog entry. Needs `read` on `local`.
+    pub async fn oplog_start(&self) -> Result<u64> {
+        Ok(self.oldest_entry().await?.0)
+    }
+
+    async fn oldest_entry(&self) -> Result<(u64, bool)> {
+        let find = rawdoc! {
+            "find": "oplog.rs", "sort": {"$natural": 1}, "limit": 1, "projection": {"ts": 1, "op": 1, "o.msg": 1},
+        };
+        let cursor = self.open("local", find, RunCursorCommandOptions::default()).await;
+        let found = cursor.map_err(|error| error.needing("the role `read` on `local`"))?.collect(usize::MAX).await?;
+        let entry: &RawDocument = found.first().ok_or_else(|| Error::malformed("an empty oplog"))?;
+        let message = entry.get_document("o").and_then(|object| object.get_str("msg")).unwrap_or_default();
+        Ok((cluster_time(entry.get_timestamp("ts")?), entry.get_str("op")? == "n" && message == "initiating set"))
+    }
+}
+
+/// An outage must not pass for a missing privilege.
+fn unless_refused<T>(result: Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(error) if error.kind == ErrorKind::Unavailable => Err(error),
+        result => Ok(result.ok()),
+    }
+}
+
+pub(crate) fn cluster_time(timestamp: Timestamp) -> u64 {
+    u64::from(timestamp.time) << 32 | u64::from(timestamp.increment)
+}
+
+pub(crate) fn timestamp(cluster_time: u64) -> Timestamp {
+    Timestamp { time: (cluster_time >> 32) as u32, increment: cluster_time as u32 }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn identity(name: &str, id: &str, hosts: &[&str]) -> Identity {
+        Identity { name: name.into(), id: id.into(), hosts: hosts.iter().map(|host| host.to_string()).collect() }
+    }
+
+    #[test]
+    fn ids_decide_and_members_stand_in_for_them() {
+        let saved = identity("rs0", "1", &["a", "b"]);
+        assert!(saved.is_same(&identity("rs0", "1", &["c"])));
+        assert!(!saved.is_same(&identity("rs0", "2", &["a", "b"])));
+        assert!(saved.is_same(&identity("rs0", "", &["b", "c"])));
+        assert!(!saved.is_same(&identity("rs0", "", &["c"])));
+        assert!(!saved.is_same(&identity("rs1", "", &["a"])));
+    }
+}

@@ -1,0 +1,193 @@
+//! The driver's errors as a cause and a fix, with no credentials and no document contents.
+
+use mongodb::error::{CommandError, ErrorKind as Driver, WriteFailure};
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error("{cause}; {fix}")]
+pub struct Error {
+    pub kind: ErrorKind,
+    pub cause: String,
+    pub fix: String,
+    /// MongoDB's error code, if it gave one.
+    pub code: Option<i32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ErrorKind {
+    /// No server, an election, a lost cursor: the same request may work later.
+    Unavailable,
+    /// Wrong credentials or a missing privilege.
+    Denied,
+    /// The URI, the deployment or a reply is not one that Opgate can work with.
+    Unsupported,
+    /// The oplog no longer reaches back to the position.
+    HistoryLost,
+    /// A result is over its size limit.
+    TooLarge,
+    /// MongoDB will not run this request.
+    Refused,
+}
+
+/// Codes of elections, shutdowns, stale routing, time-outs and lost cursors.
+const PASSING: [i32; 29] = [
+    6, 7, 43, 50, 63, 70, 89, 91, 133, 134, 136, 150, 175, 189, 202, 234, 237, 249, 262, 279, 462, 9001, 10107, 11600,
+    11601, 11602, 13388, 13435, 13436,
+];
+
+const WAIT: &str = "it is tried again; if this lasts, check the health of the deployment";
+
+impl Error {
+    pub fn new(kind: ErrorKind, cause: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self { kind, cause: cause.into(), fix: fix.into(), code: None }
+    }
+
+    /// Whether the deployment or its set-up is at fault, and not what was asked of it.
+    pub fn is_outage(&self) -> bool {
+        !matches!(self.kind, ErrorKind::Refused | ErrorKind::TooLarge)
+    }
+
+    /// Names the privilege that a denied request needed.
+    pub(crate) fn needing(mut self, privilege: &str) -> Self {
+        if self.code == Some(13) {
+            self.fix = format!("give the URI a user that has {privilege}");
+        }
+        self
+    }
+
+    pub(crate) fn standalone() -> Self {
+        Self::new(
+            ErrorKind::Unsupported,
+            "MongoDB is a standalone server, which keeps no record of its changes",
+            "make it a replica set (one member is enough): start mongod with `--replSet rs0`, then run `rs.initiate()`",
+        )
+    }
+
+    pub(crate) fn history_lost() -> Self {
+        Self::new(
+            ErrorKind::HistoryLost,
+            "history lost: MongoDB's oplog no longer reaches back to the position to read from",
+            "start from a later time, and enlarge the oplog with `replSetResizeOplog`",
+        )
+    }
+
+    pub(crate) fn malformed(what: &str) -> Self {
+        let cause = format!("MongoDB sent {what} that Opgate cannot read");
+        Self::new(ErrorKind::Unsupported, cause, "check that the server is MongoDB 5.0 or later")
+    }
+
+    fn from_command(error: &CommandError) -> Self {
+        let CommandError { code, code_name, message, .. } = error;
+        let name = format!("error {code} {code_name}");
+        let name = name.trim_end();
+        let mut known = match code {
+            // The rest of the message repeats the command, with its values.
+            13 => Self::new(
+                ErrorKind::Denied,
+                format!("MongoDB denied access: {}", message.split(" to execute command").next().unwrap_or(name)),
+                "give the URI a user that has the role `read` on the database, or `readWrite` on the state database",
+            ),
+            18 => Self::wrong_credentials(),
+            286 => Self::history_lost(),
+            40573 => Self::standalone(),
+            10334 => {
+                Self::new(ErrorKind::TooLarge, "a result is over MongoDB's limit of 16 MB", "ask for fewer fields")
+            }
+            code if PASSING.contains(code) => {
+                Self::new(ErrorKind::Unavailable, format!("MongoDB interrupted the request ({name})"), WAIT)
+            }
+            // An error met while running, unlike one met while parsing, may quote a document.
+            _ if *code == 11000 || message.contains("caused by") => {
+                Self::new(ErrorKind::Refused, format!("MongoDB failed on a document ({name})"), "see MongoDB's log")
+            }
+            _ => Self::new(
+                ErrorKind::Refused,
+                format!("MongoDB refused the request ({name}): {message:.300}"),
+                "correct the query or the pipeline",
+            ),
+        };
+        known.code = Some(*code);
+        known
+    }
+
+    fn wrong_credentials() -> Self {
+        let fix = "check the user, the password and `authSource` in the URI";
+        Self::new(ErrorKind::Denied, "MongoDB refused the credentials", fix)
+    }
+
+    /// `topology` is the driver's description of every server that it knows.
+    fn unreachable(topology: &str) -> Self {
+        let servers: Vec<String> = topology.split("{ Address: ").skip(1).map(describe_server).collect();
+        let fix = if topology.contains("certificate") {
+            "if its certificate comes from a private authority, add `tlsCAFile=/path/to/ca.pem` to the URI; the \
+             certificate must name the host"
+        } else if servers.is_empty() {
+            "check `replicaSet` in the URI against the server's own name for its set"
+        } else if topology.contains("RsGhost") {
+            "initiate the replica set with `rs.initiate()`"
+        } else {
+            "check that it is running, and the URI's hosts and `tls`; if the members know each other by names that \
+             do not resolve from here, add `directConnection=true`"
+        };
+        let cause = match servers.as_slice() {
+            [] => "no server of the URI belongs to its replica set".to_owned(),
+            servers => format!("cannot reach MongoDB at {}", servers.join(", ")),
+        };
+        Self::new(ErrorKind::Unavailable, cause, fix)
+    }
+}
+
+fn describe_server(description: &str) -> String {
+    let (address, rest) = description.split_once(", Type: ").unwrap_or((description, ""));
+    let state = match rest.split_once("Error: Kind: ") {
+        Some((_, error)) => error.split(", labels").next().unwrap_or(error).trim_start_matches("I/O error: "),
+        None if rest.starts_with("Unknown") => "no answer",
+        None => "not a primary",
+    };
+    format!("{address} ({state})")
+}
+
+impl From<mongodb::error::Error> for Error {
+    fn from(error: mongodb::error::Error) -> Self {
+        use ErrorKind::{Refused, Unavailable, Unsupported};
+        match &*error.kind {
+            Driver::Command(command) => {
+                let mut known = Self::from_command(command);
+                if error.contains_label("ResumableChangeStreamError") || error.contains_label("RetryableWriteError") {
+                    (known.kind, known.fix) = (Unavailable, WAIT.to_owned());
+                }
+                known
+            }
+            Driver::Authentication { .. } => Self::wrong_credentials(),
+            Driver::ServerSelection { message, .. } => Self::unreachable(message),
+            Driver::DnsResolve { message, .. } => {
+                Self::new(Unavailable, format!("cannot resolve MongoDB's host: {message}"), "check the URI's host")
+            }
+            Driver::InvalidTlsConfig { message, .. } => {
+                Self::new(Unsupported, message.clone(), "check `tlsCAFile` and `tlsCertificateKeyFile` in the URI")
+            }
+            Driver::IncompatibleServer { message, .. } => {
+                Self::new(Unsupported, message.clone(), "use MongoDB 5.0 or later")
+            }
+            Driver::Io(io) => Self::new(Unavailable, format!("the connection to MongoDB failed: {io}"), WAIT),
+            Driver::Write(WriteFailure::WriteError(write)) => Self {
+                code: Some(write.code),
+                ..Self::new(Refused, format!("MongoDB refused a write (error {})", write.code), "see MongoDB's log")
+            },
+            Driver::InvalidArgument { .. } => {
+                Self::new(Refused, "the request is too large or malformed", "make the query smaller")
+            }
+            Driver::Bson(_) | Driver::BsonDeserialization(_) | Driver::InvalidResponse { .. } => {
+                Self::malformed("a reply")
+            }
+            _ => Self::new(Unavailable, "MongoDB did not complete the request", WAIT),
+        }
+    }
+}
+
+impl From<bson::error::Error> for Error {
+    fn from(_: bson::error::Error) -> Self {
+        Self::malformed("a document")
+    }
+}
