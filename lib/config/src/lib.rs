@@ -1,1 +1,23 @@
-//! Parses a config and checks it into a plan.
+//! Parses a config and checks it into a [`Plan`]. No I/O but reading files and the environment.
+//!
+//! A [`Bundle`] is the text as the user wrote it, and is what gets stored. Checking compiles every pattern, template,
+//! query and script, and reports all problems at once. Values that may be secret stay [`Text`] until a service
+//! resolves them.
+
+mod bundle;
+mod check;
+mod endpoint;
+mod grammar;
+mod plan;
+mod problem;
+mod text;
+mod tls;
+mod yaml;
+
+pub use bundle::{Bundle, read_text};
+pub use endpoint::{AllowedHost, UrlError, check_url, signing_keys};
+pub use grammar::{reference, schema};
+pub use plan::*;
+pub use problem::{Problem, Problems};
+pub use text::{ResolveError, TemplateText, Text};
+pub use tls::{Pem, Tls, TlsError};

@@ -1,0 +1,112 @@
+//! Turns a YAML tree into a [`Plan`]. A reader that meets a problem records it and gives None; its caller reads the
+//! remaining keys before it gives up too, so that one pass finds every problem.
+
+mod elastic;
+mod field;
+mod literal;
+mod matcher;
+mod request;
+mod route;
+mod scalar;
+mod script;
+mod sink;
+mod source;
+mod step;
+mod test;
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::BTreeMap,
+    path::Path,
+};
+
+use field::{Field, Fields};
+
+use crate::{Bundle, BusOptions, Plan, Problem, Problems, State, bundle::MAX_BYTES, grammar::root, yaml};
+
+/// A config that has more than this is not one, and the rest would only bury the first.
+const MAX_PROBLEMS: usize = 200;
+
+struct Checker<'b> {
+    bundle: &'b Bundle,
+    /// Where to read script files that the bundle lacks.
+    directory: Option<&'b Path>,
+    files: RefCell<BTreeMap<String, String>>,
+    lacks_a_file: Cell<bool>,
+    problems: RefCell<Vec<Problem>>,
+}
+
+pub fn plan(bundle: &Bundle) -> Result<Plan, Problems> {
+    Checker::new(bundle, None).check()
+}
+
+/// The text of every script file that the config names.
+pub fn script_files(bundle: &Bundle, directory: &Path) -> Result<BTreeMap<String, String>, Problems> {
+    let checker = Checker::new(bundle, Some(directory));
+    match checker.check() {
+        Err(problems) if checker.lacks_a_file.get() => Err(problems),
+        _ => Ok(checker.files.take()),
+    }
+}
+
+impl<'b> Checker<'b> {
+    fn new(bundle: &'b Bundle, directory: Option<&'b Path>) -> Self {
+        let files = RefCell::new(bundle.files.clone());
+        Self { bundle, directory, files, lacks_a_file: Cell::default(), problems: RefCell::default() }
+    }
+
+    fn check(&self) -> Result<Plan, Problems> {
+        let Bundle { name, text, .. } = self.bundle;
+        if self.bundle.size() > MAX_BYTES {
+            let message = "the config and its scripts are larger than the limit of 512KiB";
+            return Err(Problem::of_file(name, message, "move large tables out of scripts and into MongoDB").into());
+        }
+        let tree = yaml::parse(name, text, &mut self.problems.borrow_mut());
+        let plan = tree.and_then(|tree| whole(&Field::root(self, tree).section(&root::CONFIG)?));
+        let mut problems = self.problems.take();
+        // An anchor's problem is found again at each of its aliases.
+        problems.sort();
+        problems.dedup();
+        problems.truncate(MAX_PROBLEMS);
+        plan.filter(|_| problems.is_empty()).ok_or(Problems(problems))
+    }
+}
+
+/// What the config names, whether or not the rest of each is right, so that one mistake is reported once.
+#[derive(Default)]
+struct Names {
+    sources: Vec<String>,
+    routes: Vec<String>,
+    /// `route/sink`
+    sinks: Vec<String>,
+    /// A route or a sink was too wrong to tell its name.
+    incomplete: bool,
+}
+
+fn whole(config: &Fields) -> Option<Plan> {
+    let mut names = Names::default();
+    let sources = config.get("sources").and_then(|sources| source::sources(&sources, &mut names));
+    let routes = config.get("routes").and_then(|routes| routes.each(|item| route::route(item, &mut names)));
+    names.incomplete |= routes.is_none();
+    let tests = config.list("tests", |item| test::test(item, &names));
+    let state = config.section_or_defaults("state", &root::STATE).and_then(|fields| state(&fields));
+    let bus = config.section_or_defaults("bus", &root::BUS).and_then(|fields| bus(&fields));
+    Some(Plan { sources: sources?, routes: routes?, state: state?, bus: bus?, tests: tests? })
+}
+
+fn state(fields: &Fields) -> Option<State> {
+    let uri = fields.optional("uri", source::uri);
+    let field = fields.get("database")?;
+    let database = field.string()?;
+    let is_name = database.len() < 64 && !database.contains(|c: char| c.is_control() || "/\\. \"$*".contains(c));
+    if !is_name || ["admin", "config", "local"].contains(&database.as_str()) {
+        return field.fail("`database` is not a name that the state can have", "use a name such as `opgate`");
+    }
+    Some(State { uri: uri?, database })
+}
+
+fn bus(fields: &Fields) -> Option<BusOptions> {
+    let replicas = fields.count("replicas");
+    let max_queue_size = fields.get("max_queue_size")?.size();
+    Some(BusOptions { replicas: replicas?, max_queue_size: max_queue_size? })
+}

@@ -1,0 +1,67 @@
+//! Reads a route, and holds its match, steps and sinks to each other.
+
+use opgate_event::Op;
+
+use super::{Field, Fields, Names, matcher, sink, source, step};
+use crate::{DEFAULT_OPS, Route, Sink, SinkKind, Step, grammar::route as grammar};
+
+pub fn route(item: &Field, names: &mut Names) -> Option<Route> {
+    let fields = item.section(&grammar::ROUTE)?;
+    let name = fields.read("name", |field| match field.name()? {
+        name if names.routes.contains(&name) => {
+            field.fail(format!("duplicate route name `{name}`"), "give each route a name of its own")
+        }
+        name => Some(name),
+    });
+    names.routes.extend(name.clone());
+    let source = source::chosen(&fields, names);
+    let conditions = fields.read("match", |field| field.section(&grammar::MATCH));
+    let ops = conditions.as_ref().and_then(matcher::ops);
+    let matcher = conditions.as_ref().and_then(|conditions| matcher::matcher(conditions, ops.clone()));
+    let stop = fields.read("stop", Field::flag);
+    let backfill = fields.read("backfill", Field::flag);
+    if backfill == Some(true) && ops.as_ref().is_some_and(|ops| !ops.contains(&Op::Read)) {
+        let help = "add `read` to `ops`: that is how the existing documents arrive";
+        fields.get("backfill")?.report("`backfill` needs `read` in the route's `ops`", help);
+    }
+    let steps = fields.list("steps", step::step);
+    let relocates = steps.iter().flatten().any(Step::may_relocate);
+    let sinks = sinks(&fields, ops.as_deref(), relocates);
+    let sink_names =
+        name.iter().flat_map(|route| sinks.iter().flatten().map(move |sink| format!("{route}/{}", sink.name)));
+    names.sinks.extend(sink_names);
+    Some(Route {
+        name: name?,
+        source: source?,
+        matcher: matcher?,
+        stop: stop?,
+        backfill: backfill?,
+        steps: steps?,
+        sinks: sinks?,
+    })
+}
+
+fn sinks(route: &Fields, ops: Option<&[Op]>, steps_relocate: bool) -> Option<Vec<Sink>> {
+    let list = route.get("sinks")?;
+    let mut taken = Vec::new();
+    let sinks = list.each(|item| {
+        let sink = sink::sink(item, steps_relocate, &mut taken)?;
+        if let Some(ops) = ops.filter(|_| sink.mirrors()) {
+            needs_every_change(item, &sink, ops);
+        }
+        Some(sink)
+    })?;
+    if sinks.is_empty() { list.fail("`sinks` is empty", "add one, such as `- log: {}`") } else { Some(sinks) }
+}
+
+/// A mirror that missed one kind of change would drift from its collection in silence.
+fn needs_every_change(item: &Field, sink: &Sink, ops: &[Op]) {
+    let missing: Vec<_> = DEFAULT_OPS.iter().filter(|op| !ops.contains(op)).map(|op| op.name()).collect();
+    if !missing.is_empty() {
+        let way_out = if matches!(sink.kind, SinkKind::Stats(_)) { "count: events" } else { "deletes: ignore" };
+        item.report(
+            format!("sink `{}` mirrors its route, but the route's `ops` lack `{}`", sink.name, missing.join("`, `")),
+            format!("add them, remove `ops`, or give the sink `{way_out}`"),
+        );
+    }
+}

@@ -1,0 +1,149 @@
+//! Reads single values.
+//!
+//! Connections and credentials become [`Text`], and are resolved later by the one service that uses them. Any other
+//! setting shapes the plan itself, so its variables are resolved here. No message shows a resolved value.
+
+use std::time::Duration;
+
+use opgate_event::Template;
+
+use super::Field;
+use crate::{
+    NamespacePattern, ResolveError, TemplateText, Text,
+    problem::{QUOTING, suggest},
+};
+
+/// Stands for a variable whose value is not known while checking.
+pub const UNKNOWN: &str = "\u{fffc}";
+const YEAR: Duration = Duration::from_secs(366 * 24 * 3600);
+
+impl Field<'_> {
+    /// As written, with variables left alone.
+    pub fn verbatim(&self) -> Option<&str> {
+        match self.node.text() {
+            Some(_) if self.node.is_null() => self.fail(format!("`{}` has no value", self.key), "give it one"),
+            Some(text) => Some(text),
+            None => self.fail(format!("`{}` must be text, not a list or a mapping", self.key), QUOTING),
+        }
+    }
+
+    pub fn text(&self) -> Option<Text> {
+        Some(self.outline()?.0)
+    }
+
+    /// The text, and what it comes to with each variable's default, or else [`UNKNOWN`].
+    pub fn outline(&self) -> Option<(Text, String)> {
+        let text = Text::new(self.verbatim()?);
+        match text.expand(|(_, default)| Ok(default.filter(|text| !text.is_empty()).unwrap_or(UNKNOWN).to_owned())) {
+            Ok(outline) => Some((text, outline)),
+            Err(_) => self.fail(
+                format!("`{}` has a malformed variable", self.key),
+                "write `${NAME}` or `${NAME:-default}`; `$${` is a literal `${`",
+            ),
+        }
+    }
+
+    pub fn resolved(&self) -> Option<String> {
+        match self.text()?.resolve() {
+            Err(ResolveError::Unset(name)) => self.fail(
+                format!("`{}` needs the environment variable {name}, which is not set", self.key),
+                format!("this setting shapes the plan, so set it for every service, or write `${{{name}:-default}}`"),
+            ),
+            other => other.ok(),
+        }
+    }
+
+    /// Resolved, and not empty.
+    pub fn string(&self) -> Option<String> {
+        let resolved = self.resolved()?;
+        if resolved.is_empty() {
+            self.fail(format!("`{}` is empty", self.key), "give it a value")
+        } else {
+            Some(resolved)
+        }
+    }
+
+    /// Reports that the value is not `what`.
+    pub fn invalid<T>(&self, what: &str, help: impl Into<String>) -> Option<T> {
+        let written: String =
+            self.node.text().unwrap_or_default().chars().take(80).flat_map(char::escape_debug).collect();
+        self.fail(format!("`{written}` is not {what}"), help)
+    }
+
+    pub fn parsed<T>(&self, what: &str, help: &str, parse: impl FnOnce(&str) -> Option<T>) -> Option<T> {
+        parse(&self.resolved()?).or_else(|| self.invalid(&format!("{what} for `{}`", self.key), help))
+    }
+
+    pub fn flag(&self) -> Option<bool> {
+        self.parsed("a boolean", "write `true` or `false`", |text| text.to_lowercase().parse().ok())
+    }
+
+    pub fn count(&self, most: usize) -> Option<usize> {
+        let help = format!("write a whole number from 1 to {most}");
+        self.parsed("a valid number", &help, |text| text.parse().ok().filter(|count| (1..=most).contains(count)))
+    }
+
+    pub fn duration(&self) -> Option<Duration> {
+        let help = "write a number and its unit, such as `500ms`, `30s`, `5m`, `1h` or `1d`, from 1ms to a year";
+        self.parsed("a valid duration", help, duration)
+    }
+
+    /// Bytes. Every size in the config is at least 1 MiB.
+    pub fn size(&self) -> Option<u64> {
+        self.parsed("a valid size", "write a number and its unit, such as `256MiB`, from 1MiB to 1PiB", |text| {
+            let size: bytesize::ByteSize =
+                Some(text).filter(|text| text.ends_with(char::is_alphabetic))?.parse().ok()?;
+            Some(size.as_u64()).filter(|bytes| (1 << 20..=1 << 50).contains(bytes))
+        })
+    }
+
+    pub fn time(&self, help: &str) -> Option<jiff::Timestamp> {
+        self.parsed("a valid time", help, |text| text.parse().ok())
+    }
+
+    /// The position of the value among `choices`.
+    pub fn choice(&self, choices: &[&str]) -> Option<usize> {
+        let value = self.resolved()?;
+        let refuse = || self.invalid(&format!("a choice for `{}`", self.key), suggest(&value, choices.iter().copied()));
+        choices.iter().position(|choice| *choice == value).or_else(refuse)
+    }
+
+    /// It becomes part of NATS subjects and stream names.
+    pub fn name(&self) -> Option<String> {
+        let name = self.verbatim()?;
+        let is_name = name.chars().all(|c| c.is_ascii_alphanumeric() || c == '-' || c == '_');
+        if !is_name || !(1..=64).contains(&name.len()) {
+            return self.invalid("a valid name", "use up to 64 letters, digits, `-` and `_`");
+        }
+        Some(name.to_owned())
+    }
+
+    pub fn path(&self) -> Option<String> {
+        self.parsed("a valid path", "write field names joined by dots, such as `customer.id`", |text| {
+            let is_path = !text.split('.').any(str::is_empty) && !text.starts_with(['$', '{']) && !text.contains('\0');
+            is_path.then(|| text.to_owned())
+        })
+    }
+
+    pub fn namespace(&self) -> Option<NamespacePattern> {
+        let parsed = self.resolved()?.parse::<NamespacePattern>();
+        let help = |error| format!("{error}; write `db.collection`, or use `namespace_regex`");
+        parsed.map_or_else(|error| self.invalid("a valid namespace", help(error)), Some)
+    }
+
+    pub fn template(&self) -> Option<TemplateText> {
+        let (text, outline) = self.outline()?;
+        match Template::parse(&outline) {
+            Ok(_) if outline.is_empty() => self.fail(format!("`{}` is empty", self.key), "give it a value"),
+            Ok(template) => Some(TemplateText { text, depends_on_document: template.depends_on_document() }),
+            Err(error) => self.fail(
+                format!("`{}` is not a valid template: {error}", self.key),
+                "placeholders look like `{db}`, `{collection}`, `{op}`, `{key._id}` and `{document.a.b}`",
+            ),
+        }
+    }
+}
+
+pub fn duration(text: &str) -> Option<Duration> {
+    humantime::parse_duration(text).ok().filter(|duration| (Duration::from_millis(1)..=YEAR).contains(duration))
+}

@@ -1,0 +1,108 @@
+//! A checked config. Two values are equal when the settings that they came from mean the same.
+
+mod matcher;
+mod namespace;
+mod sink;
+mod source;
+mod step;
+mod test;
+
+pub use matcher::{DEFAULT_OPS, Matcher, Pattern};
+pub use namespace::{NamespaceError, NamespacePattern};
+pub use sink::*;
+pub use source::*;
+pub use step::*;
+pub use test::*;
+
+use crate::{Bundle, Problems, Text};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Plan {
+    pub sources: Vec<Source>,
+    pub routes: Vec<Route>,
+    pub state: State,
+    pub bus: BusOptions,
+    pub tests: Vec<Test>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Route {
+    pub name: String,
+    /// The name of one of the plan's sources.
+    pub source: String,
+    pub matcher: Matcher,
+    pub stop: bool,
+    pub backfill: bool,
+    pub steps: Vec<Step>,
+    /// At least one, with distinct names.
+    pub sinks: Vec<Sink>,
+}
+
+/// Where per-document state lives.
+#[derive(Clone, Debug, PartialEq)]
+pub struct State {
+    /// None means on each route's own source; see [`Plan::state_uri`].
+    pub uri: Option<Text>,
+    pub database: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct BusOptions {
+    pub replicas: usize,
+    /// Bytes; at least 1 MiB.
+    pub max_queue_size: u64,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum WatchError {
+    #[error("there is no route `{0}`")]
+    NoRoute(String),
+    #[error(transparent)]
+    Namespace(#[from] NamespaceError),
+}
+
+impl Plan {
+    /// Does no I/O, and needs none of the variables that connections and credentials refer to.
+    pub fn check(bundle: &Bundle) -> Result<Self, Problems> {
+        crate::check::plan(bundle)
+    }
+
+    pub fn source(&self, name: &str) -> Option<&Source> {
+        self.sources.iter().find(|source| source.name == name)
+    }
+
+    pub fn route(&self, name: &str) -> Option<&Route> {
+        self.routes.iter().find(|route| route.name == name)
+    }
+
+    /// The routes that read a source, in order.
+    pub fn routes_of<'p>(&'p self, source: &'p str) -> impl Iterator<Item = &'p Route> {
+        self.routes.iter().filter(move |route| route.source == source)
+    }
+
+    /// The deployment that holds the state of this source's routes.
+    pub fn state_uri<'p>(&'p self, source: &'p Source) -> &'p Text {
+        self.state.uri.as_ref().unwrap_or(&source.uri)
+    }
+
+    /// Adds a database (`shop`) or a namespace (`shop.orders`) to what a route watches. False if it was already listed.
+    pub fn watch(&mut self, route: &str, namespace: &str) -> Result<bool, WatchError> {
+        let pattern: NamespacePattern = namespace.trim().parse()?;
+        let found = self.routes.iter_mut().find(|candidate| candidate.name == route);
+        let matcher = &mut found.ok_or_else(|| WatchError::NoRoute(route.to_owned()))?.matcher;
+        let new = !matcher.listed().any(|listed| *listed == pattern);
+        matcher.added.extend(new.then_some(pattern));
+        Ok(new)
+    }
+}
+
+impl Route {
+    pub fn sink(&self, name: &str) -> Option<&Sink> {
+        self.sinks.iter().find(|sink| sink.name == name)
+    }
+
+    /// Whether any of its sinks mirrors it.
+    pub fn is_mirrored(&self) -> bool {
+        self.sinks.iter().any(Sink::mirrors)
+    }
+}

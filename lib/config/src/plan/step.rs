@@ -1,0 +1,74 @@
+//! What happens to an event between its route and the sinks.
+
+use opgate_script::Script;
+
+use super::NamespacePattern;
+use crate::{Text, Tls};
+
+/// A step's `namespaces` are empty when it applies to all.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Step {
+    Transform { script: Script, ignore_null: bool },
+    Map { script: Script, namespaces: Vec<NamespacePattern> },
+    Filter { script: Script, namespaces: Vec<NamespacePattern> },
+    FullDocument,
+    Lookup(Lookup),
+    CallOnce(CallOnce),
+    Plugin(Plugin),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Lookup {
+    /// `from` up to its first dot. None, if it has no dot, means the event's database.
+    pub db: Option<String>,
+    pub collection: String,
+    pub local_field: String,
+    pub foreign_field: String,
+    /// `as`
+    pub into: String,
+    pub many: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct CallOnce {
+    pub url: Text,
+    /// Upper case.
+    pub method: String,
+    pub content_type: Option<String>,
+    /// A mapping or a list in the config has become JSON, and then `content_type` defaults to `application/json`.
+    pub body: Option<Text>,
+    pub headers: Vec<(String, Text)>,
+    pub tls: Tls,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Plugin {
+    pub url: Text,
+    /// For one batch.
+    pub timeout: std::time::Duration,
+    pub tls: Tls,
+}
+
+impl Step {
+    /// Whether it can choose where an index keeps a document.
+    pub fn may_relocate(&self) -> bool {
+        match self {
+            Self::Plugin(_) => true,
+            Self::Map { script, .. } => script.source().contains("_meta_monstache"),
+            _ => false,
+        }
+    }
+
+    /// Its key in the config.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Transform { .. } => "transform",
+            Self::Map { .. } => "map",
+            Self::Filter { .. } => "filter",
+            Self::FullDocument => "full_document",
+            Self::Lookup(_) => "lookup",
+            Self::CallOnce(_) => "call_once",
+            Self::Plugin(_) => "plugin",
+        }
+    }
+}

@@ -1,0 +1,43 @@
+//! The config's own tests, which `opgate test` runs.
+
+use opgate_event::Event;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Test {
+    pub name: String,
+    /// Its line in the config.
+    pub line: usize,
+    /// Complete: the source is filled in, and so is the key, from the document's `_id`.
+    pub event: Event,
+    /// Every route and sink here exists. A sink that is left out must get nothing.
+    pub expect: Vec<Expectation>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Expectation {
+    pub route: String,
+    pub sink: String,
+    pub results: Vec<Expected>,
+}
+
+/// One request or write. What is None is not compared.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Expected {
+    pub body: Option<serde_json::Value>,
+    /// As written, with any `${VAR}` unresolved.
+    pub url: Option<String>,
+    /// Upper case.
+    pub method: Option<String>,
+    pub index: Option<String>,
+    pub id: Option<String>,
+    pub removed: Option<bool>,
+    pub dead_letter: Option<DeadLetter>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum DeadLetter {
+    /// `true` or `false`
+    Is(bool),
+    /// There is one, and its cause contains this text.
+    Containing(String),
+}

@@ -1,0 +1,46 @@
+//! The `tls` options that every HTTP client shares.
+
+use crate::{ResolveError, Text};
+
+/// Paths on the machine of the service that connects. `cert_file` and `key_file` come together or not at all.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Tls {
+    pub ca_file: Option<Text>,
+    pub cert_file: Option<Text>,
+    pub key_file: Option<Text>,
+}
+
+/// The files' contents.
+#[derive(Default)]
+pub struct Pem {
+    /// Authorities to trust.
+    pub ca: Option<Vec<u8>>,
+    /// The client's certificate chain and its private key.
+    pub identity: Option<(Vec<u8>, Vec<u8>)>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum TlsError {
+    #[error(transparent)]
+    Resolve(#[from] ResolveError),
+    #[error("cannot read `tls.{key}` {path}: {cause}; the file must be on the machine of the service that connects")]
+    Read { key: &'static str, path: Text, cause: std::io::Error },
+    #[error("`tls.{key}` {path} is not a PEM file; convert it with `openssl`")]
+    NotPem { key: &'static str, path: Text },
+}
+
+impl Tls {
+    pub fn read(&self) -> Result<Pem, TlsError> {
+        let identity = read("cert_file", &self.cert_file)?.zip(read("key_file", &self.key_file)?);
+        Ok(Pem { ca: read("ca_file", &self.ca_file)?, identity })
+    }
+}
+
+fn read(key: &'static str, path: &Option<Text>) -> Result<Option<Vec<u8>>, TlsError> {
+    let Some(path) = path.clone() else { return Ok(None) };
+    match std::fs::read(path.resolve()?) {
+        Ok(pem) if String::from_utf8_lossy(&pem).contains("-----BEGIN ") => Ok(Some(pem)),
+        Ok(_) => Err(TlsError::NotPem { key, path }),
+        Err(cause) => Err(TlsError::Read { key, path, cause }),
+    }
+}
