@@ -168,3 +168,62 @@ impl Node<'_> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use bson::{RawDocumentBuf, rawdoc};
+
+    use super::*;
+
+    #[track_caller]
+    fn check(stored: RawDocumentBuf, changes: RawDocumentBuf, expected: RawDocumentBuf) {
+        assert_eq!(overlay(&stored.into(), &changes), expected.into());
+    }
+
+    #[test]
+    fn the_update_wins_over_what_came_later() {
+        check(
+            rawdoc! {"status": "shipped", "box": {"open": false, "size": 2}, "note": "back"},
+            rawdoc! {"updated": {"status": "paid", "box.open": true, "z": 1, "y.x": 2}, "removed": ["note", "q.r"]},
+            rawdoc! {"status": "paid", "box": {"open": true, "size": 2}, "z": 1, "y": {"x": 2}},
+        );
+        check(
+            rawdoc! {"a": 5, "b": 5},
+            rawdoc! {"updated": {"a.x": 1, "b.1": 1}},
+            rawdoc! {"a": {"x": 1}, "b": [null, 1]},
+        );
+    }
+
+    #[test]
+    fn arrays_are_truncated_and_padded() {
+        check(
+            rawdoc! {"a": [1, {"n": 2}, 3, 4], "b": [1]},
+            rawdoc! {"updated": {"a.1.n": 9, "b.2": 3}, "truncated": [{"field": "a", "newSize": 2}]},
+            rawdoc! {"a": [1, {"n": 9}], "b": [1, null, 3]},
+        );
+    }
+
+    #[test]
+    fn a_dot_in_a_name_is_no_step_down() {
+        let changes = rawdoc! {"updated": {"a.b.c": 2}, "disambiguatedPaths": {"a.b.c": ["a.b", "c"]}};
+        check(rawdoc! {"a.b": {"c": 1}}, changes, rawdoc! {"a.b": {"c": 2}});
+    }
+
+    #[test]
+    fn a_current_document_is_not_copied() {
+        let stored = Doc::from(rawdoc! {"a": [{"b": 1}]});
+        let laid = overlay(&stored, &rawdoc! {"updated": {"a.0.b": 1}, "removed": ["c"]});
+        assert!(std::ptr::eq(stored.as_bytes(), laid.as_bytes()));
+    }
+
+    #[test]
+    fn a_path_is_touched_through_its_parents_and_children() {
+        let changes = rawdoc! {"updated": {"box.lid": 1, "lines.2.price": 1}, "removed": ["gone"]};
+        for path in ["box", "box.lid", "box.lid.colour", "lines.price", "lines.2", "gone.too"] {
+            assert!(touches(&changes, path), "{path}");
+        }
+        for path in ["bo", "box.li", "box.open", "lines.1", "lines.count", "lid"] {
+            assert!(!touches(&changes, path), "{path}");
+        }
+    }
+}

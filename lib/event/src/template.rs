@@ -218,3 +218,52 @@ impl fmt::Display for Placeholder {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use bson::rawdoc;
+
+    use super::*;
+    use crate::{EventId, Namespace, Op};
+
+    fn url(template: &str, value: &str) -> Result<String, RenderError> {
+        let namespace = Namespace { db: "shop".into(), collection: "a b".into(), ..Namespace::default() };
+        let mut event = Event::new(EventId(1), Op::Insert, namespace.into());
+        event.key = Some(rawdoc! {"_id": 7.0, "region.code": "eu"}.into());
+        event.document = Some(rawdoc! {"v": value, "none": null}.into());
+        Template::parse(template)?.render_url(&event)
+    }
+
+    #[test]
+    fn values_are_encoded() {
+        let rendered = url("http://h/{collection}/{key._id}/{key.region.code}?q={document.v}&{{}}", "../é?#&");
+        assert_eq!(rendered.unwrap(), "http://h/a%20b/7/eu?q=..%2F%C3%A9%3F%23%26&{}");
+    }
+
+    #[test]
+    fn a_value_cannot_choose_the_host_or_climb_the_path() {
+        for template in ["http://h{document.v}", "http://{db}/x", "{document.v}", "http:///{db}"] {
+            assert_eq!(url(template, "x"), Err(TemplateError::InHost.into()), "{template}");
+        }
+        for (template, value) in
+            [("http://h/a/{document.v}/b", ".."), ("http://h/.{document.v}", "."), ("http://h/a/{document.v}?b", "")]
+        {
+            assert_eq!(url(template, value), Err(RenderError::Climbs("{document.v}".into())));
+        }
+        assert_eq!(url("http://h/?to=/{document.v}", "..").unwrap(), "http://h/?to=/..");
+    }
+
+    #[test]
+    fn mistakes_are_named() {
+        assert_eq!(url("http://h/{document.none}", ""), Err(RenderError::Missing("{document.none}".into())));
+        assert_eq!(Template::parse("{colection}"), Err(TemplateError::Unknown("colection".into())));
+        assert_eq!(Template::parse("{db"), Err(TemplateError::Unclosed));
+    }
+
+    #[test]
+    fn only_the_namespace_and_the_id_are_the_same_for_all_of_a_documents_events() {
+        let depends = |text| Template::parse(text).unwrap().depends_on_document();
+        assert!(!depends("${PREFIX}{db}.{collection}-{key._id.part}"));
+        assert!(depends("{key.region}") && depends("{document._id}") && depends("{op}"));
+    }
+}

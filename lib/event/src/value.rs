@@ -26,7 +26,7 @@ impl<'a> Value<'a> {
     pub const NULL: Value<'static> = Value { kind: Kind::Null, bytes: &[] };
 
     /// The value of this kind at the start of `bytes`, if a whole one is there.
-    pub(crate) fn read(kind: Kind, bytes: &'a [u8]) -> Option<Self> {
+    pub fn read(kind: Kind, bytes: &'a [u8]) -> Option<Self> {
         let declared = |least: usize| {
             let length = usize::try_from(i32::from_le_bytes(*bytes.first_chunk()?)).ok()?;
             (length >= least).then_some(length)
@@ -150,8 +150,9 @@ impl<'a> Value<'a> {
     }
 
     /// The text of a string, a symbol or code, or a DBPointer's namespace.
-    pub(crate) fn string_bytes(self) -> &'a [u8] {
-        &self.bytes[4..self.bytes.len() - if self.kind == Kind::DbPointer { 13 } else { 1 }]
+    pub fn string_bytes(self) -> &'a [u8] {
+        let end = self.bytes.len().saturating_sub(if self.kind == Kind::DbPointer { 13 } else { 1 });
+        self.bytes.get(4..end).unwrap_or_default()
     }
 
     pub(crate) fn binary(self) -> (u8, &'a [u8]) {

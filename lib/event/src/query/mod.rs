@@ -9,6 +9,7 @@ use std::{fmt, sync::Arc};
 use bson::{Document, RawDocument, RawDocumentBuf};
 
 use self::matcher::Condition;
+pub(crate) use self::matcher::Operand;
 pub use self::parse::type_name;
 use crate::Doc;
 
@@ -75,5 +76,38 @@ impl Eq for Query {}
 impl fmt::Debug for Query {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.source.value().fmt(f)
+    }
+}
+
+/// What a query matches is tested against a real server, in the end-to-end suite.
+#[cfg(test)]
+mod tests {
+    use bson::{doc, rawdoc};
+
+    use super::*;
+
+    #[test]
+    fn an_unsupported_operator_is_named() {
+        for (query, name) in [
+            (doc! {"$where": "true"}, "$where"),
+            (doc! {"$or": [{"a": {"$elemMatch": {"b": {"$near": 1}}}}]}, "$near"),
+            (doc! {"a": {"$gt": 1, "b": 2}}, "b"),
+        ] {
+            assert_eq!(Query::from_document(&query), Err(QueryError::Operator(name.into())));
+        }
+    }
+
+    #[test]
+    fn deep_nesting_is_refused() {
+        let deep = (0..2000).fold(rawdoc! {"$gt": 1}, |inner, _| rawdoc! {"$not": inner});
+        assert_eq!(Query::compile(&rawdoc! {"a": deep}), Err(QueryError::TooDeep));
+    }
+
+    #[test]
+    fn a_pattern_is_found_at_the_end_of_a_long_string() {
+        let document = rawdoc! {"a": "x ".repeat(600_000) + "cat"};
+        for pattern in [r"\bcat\b", "(cat$|dog$)"] {
+            assert!(Query::from_document(&doc! {"a": {"$regex": pattern}}).unwrap().matches(&document), "{pattern}");
+        }
     }
 }

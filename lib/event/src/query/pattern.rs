@@ -1,12 +1,14 @@
 //! A query's regular expressions, read as MongoDB's PCRE reads them.
 
 use bson::spec::ElementType as Kind;
-use fancy_regex::Regex;
+use fancy_regex::{Regex, RegexBuilder};
 
 use super::QueryError;
 use crate::Value;
 
 const WORD: &str = "0-9A-Za-z_";
+/// Each starting position counts, so this leaves a few steps for every byte of the longest string.
+const MAX_BACKTRACKS: usize = 50_000_000;
 
 pub struct Pattern {
     regex: Regex,
@@ -25,7 +27,8 @@ impl Pattern {
             }
         }
         let translated = translate(&(flags + &String::from_utf8_lossy(pattern)));
-        let regex = Regex::new(&translated).map_err(|error| QueryError::Regex(error.to_string()))?;
+        let regex = RegexBuilder::new(&translated).backtrack_limit(MAX_BACKTRACKS).build();
+        let regex = regex.map_err(|error| QueryError::Regex(error.to_string()))?;
         Ok(Self { regex, source: (pattern.into(), options.into()) })
     }
 
