@@ -105,8 +105,7 @@ fn an_event_has_every_field_and_hides_disambiguated_paths() {
 
 fn any_bson() -> impl Strategy<Value = Bson> {
     let text = || "[a-c\"\\\\\u{1}\u{7f}é ]{0,20}";
-    let scalar =
-        prop_oneof![
+    let scalar = prop_oneof![
             any::<i32>().prop_map(Bson::from),
             any::<i64>().prop_map(Bson::from),
             any::<f64>().prop_map(Bson::from),

@@ -1,1 +1,4 @@
-//! Which events a route takes, and the commands that try it.
+//! `match`, `opgate tail` and `opgate test`.
+
+mod oracle;
+mod routes;
