@@ -16,6 +16,7 @@ pub struct Collection {
     db: String,
     name: String,
     after: u64,
+    primary: bool,
     stages: Vec<RawDocumentBuf>,
 }
 
@@ -30,7 +31,14 @@ pub struct Page {
 
 impl Mongo {
     pub fn collection(&self, db: &str, name: &str) -> Collection {
-        Collection { mongo: self.clone(), db: db.to_owned(), name: name.to_owned(), after: 0, stages: Vec::new() }
+        Collection {
+            mongo: self.clone(),
+            db: db.to_owned(),
+            name: name.to_owned(),
+            after: 0,
+            primary: false,
+            stages: Vec::new(),
+        }
     }
 }
 
@@ -38,6 +46,11 @@ impl Collection {
     /// Reads see every write up to this cluster time, such as an event's `version`.
     pub fn after(self, cluster_time: u64) -> Self {
         Self { after: cluster_time, ..self }
+    }
+
+    /// Reads go to the primary, whichever servers the URI prefers.
+    pub fn on_primary(self) -> Self {
+        Self { primary: true, ..self }
     }
 
     /// Look-ups and pages pass their documents through these stages, which must keep `_id`.
@@ -57,7 +70,7 @@ impl Collection {
             "allowDiskUse": true,
             "readConcern": concern,
         };
-        let cursor = self.mongo.cursor(&self.db, command, Some(batch_size)).await;
+        let cursor = self.mongo.open(&self.db, command, self.mongo.options(Some(batch_size), self.primary)).await;
         cursor.map_err(|error| error.needing(&format!("the role `read` on `{}`", self.db)))
     }
 

@@ -24,19 +24,21 @@ struct Owner(RawBatch);
 impl Mongo {
     /// Runs `find`, `aggregate` or another command that answers with a cursor. `batch_size` is for later batches.
     pub async fn cursor(&self, db: &str, command: RawDocumentBuf, batch_size: Option<u32>) -> Result<Cursor> {
-        let mut options = RunCursorCommandOptions::default();
-        options.batch_size = batch_size;
-        options.selection_criteria = self.client().selection_criteria().cloned();
-        self.open(db, command, options).await
+        self.open(db, command, self.options(batch_size, false)).await
     }
 
     /// A cursor that waits for more, and answers with an empty batch after a second without any.
     pub(crate) async fn tail(&self, db: &str, command: RawDocumentBuf, size: u32, primary: bool) -> Result<Cursor> {
-        let mut options = RunCursorCommandOptions::default();
-        options.batch_size = Some(size);
+        let mut options = self.options(Some(size), primary);
         options.max_time = Some(Duration::from_secs(1));
-        options.selection_criteria = self.client().selection_criteria().filter(|_| !primary).cloned();
         self.open(db, command, options).await
+    }
+
+    pub(crate) fn options(&self, batch_size: Option<u32>, primary: bool) -> RunCursorCommandOptions {
+        let mut options = RunCursorCommandOptions::default();
+        options.batch_size = batch_size;
+        options.selection_criteria = self.client().selection_criteria().filter(|_| !primary).cloned();
+        options
     }
 
     pub(crate) async fn open(

@@ -2,18 +2,26 @@
 
 mod batch_size;
 mod catalog;
+mod changes;
+mod check;
 mod client;
 mod collection;
 mod cursor;
 mod deployment;
 mod error;
+mod finder;
+mod pipeline;
 pub mod state;
 pub mod statistics;
 
 pub use batch_size::BatchSize;
 pub use catalog::{CollectionInfo, CollectionKind};
+pub use changes::{Batch, Change, Changes, Position, PositionError, Watch, is_internal};
+pub use check::{Finding, Survey, check_source, connect_source, first_position, survey};
 pub use client::{Mongo, connect};
 pub use collection::{Collection, Page};
 pub use cursor::Cursor;
 pub use deployment::{Deployment, Identity};
 pub use error::{Error, ErrorKind, Result};
+pub use finder::finder;
+pub use pipeline::read_stages;

@@ -1,0 +1,113 @@
+//! Gives updates their documents, with one query for each batch and collection.
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
+
+use futures::{StreamExt, stream};
+use opgate_config::Documents;
+use opgate_event::{Doc, Event, Namespace, Op, overlay};
+
+use super::{Change, Watch};
+use crate::{BatchSize, Mongo, Result};
+
+/// A batch ends once the documents that were looked up for it are over this.
+const BATCH_BYTES: usize = 4 << 20;
+const CONCURRENT_QUERIES: usize = 4;
+
+pub(super) struct Lookups {
+    mongo: Mongo,
+    documents: Documents,
+    size: BatchSize,
+    warned: HashSet<Arc<Namespace>>,
+}
+
+/// The updates of one collection: where they are in the batch, and their keys.
+struct Group {
+    namespace: Arc<Namespace>,
+    places: Vec<usize>,
+    keys: Vec<Doc>,
+}
+
+impl Lookups {
+    pub(super) fn new(mongo: Mongo, watch: &Watch) -> Self {
+        // Under a pipeline only MongoDB may supply documents, or they would hold what the stages take out.
+        let documents = if watch.stages.is_empty() { watch.documents } else { Documents::None };
+        Self { mongo, documents, size: BatchSize::new(64, 1000), warned: HashSet::new() }
+    }
+
+    /// Completes the first changes, as many as memory allows and at least one, and says how many.
+    pub(super) async fn complete(&mut self, changes: &mut [Change]) -> Result<usize> {
+        let (groups, mut end) = self.group(changes);
+        if groups.is_empty() {
+            return Ok(end);
+        }
+        let (mongo, after) = (self.mongo.clone(), changes[end - 1].event.version);
+        let queries = stream::iter(groups).map(move |group| {
+            let collection = mongo.collection(&group.namespace.db, &group.namespace.collection).after(after);
+            async move { (collection.by_ids(&group.keys).await, group) }
+        });
+        let mut answers = queries.buffered(CONCURRENT_QUERIES);
+        let (mut found, mut bytes) = (Vec::new(), 0);
+        while let Some((documents, group)) = answers.next().await {
+            // Groups come in the order of their first update, so every change before this one's is complete.
+            if bytes > BATCH_BYTES {
+                end = end.min(group.places[0]);
+                break;
+            }
+            let documents = documents?;
+            end = group.places.get(documents.len()).map_or(end, |&unanswered| end.min(unanswered));
+            bytes += crate::cursor::size_of_all(documents.iter().flatten());
+            found.extend(group.places.into_iter().zip(documents));
+        }
+        self.size.observe(found.len(), bytes);
+        found.sort_unstable_by_key(|(place, _)| *place);
+        // Laying changes over a document may copy it, and a batch may hold many updates of one large document.
+        let mut held = 0;
+        for (place, document) in found.into_iter().take_while(|(place, _)| *place < end) {
+            if held > BATCH_BYTES {
+                return Ok(place);
+            }
+            held += document.as_ref().map_or(0, |document| document.as_bytes().len());
+            let event = &mut changes[place].event;
+            event.document =
+                document.map(|found| event.changes.as_ref().map_or(found.clone(), |own| overlay(&found, own)));
+        }
+        Ok(end)
+    }
+
+    /// The updates to look up next, and how many changes they span.
+    fn group(&mut self, changes: &[Change]) -> (Vec<Group>, usize) {
+        let (mut groups, mut by_namespace) = (Vec::<Group>::new(), HashMap::new());
+        if self.documents == Documents::None {
+            return (groups, changes.len());
+        }
+        let lacking = |event: &Event| event.op == Op::Update && event.document.is_none();
+        let updates = changes.iter().map(|change| &change.event).enumerate().filter(|(_, event)| lacking(event));
+        for (count, (place, event)) in updates.enumerate() {
+            if count == self.size.get() {
+                return (groups, place);
+            }
+            let group = *by_namespace.entry(Arc::as_ptr(&event.namespace)).or_insert_with(|| {
+                self.warn_of_missing_image(&event.namespace);
+                groups.push(Group { namespace: event.namespace.clone(), places: Vec::new(), keys: Vec::new() });
+                groups.len() - 1
+            });
+            groups[group].places.push(place);
+            groups[group].keys.extend(event.key.clone());
+        }
+        (groups, changes.len())
+    }
+
+    fn warn_of_missing_image(&mut self, namespace: &Arc<Namespace>) {
+        if self.documents == Documents::Exact && self.warned.insert(namespace.clone()) {
+            tracing::warn!(
+                source = namespace.source,
+                %namespace,
+                fix = "run `collMod` on it with `changeStreamPreAndPostImages: {enabled: true}`",
+                "an update has no post-image, so its document is looked up and may be newer than `documents: exact` asks"
+            );
+        }
+    }
+}

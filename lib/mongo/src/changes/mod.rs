@@ -1,0 +1,105 @@
+//! A deployment's changes as events, in order, from a change stream or from the oplog.
+//!
+//! A task reads ahead of the caller by at most two replies, and reopens its cursor after an election.
+
+mod documents;
+mod oplog;
+mod position;
+mod reader;
+mod scope;
+mod stream;
+mod watch;
+
+use std::collections::VecDeque;
+
+use opgate_event::{Doc, Event};
+pub use position::{Position, PositionError};
+use tokio::sync::mpsc;
+use tokio_util::task::AbortOnDropHandle;
+pub use watch::{Watch, is_internal};
+
+use self::{documents::Lookups, reader::Reader};
+use crate::{Error, ErrorKind, Mongo, Result};
+
+pub struct Changes {
+    replies: mpsc::Receiver<Result<Batch>>,
+    _reader: AbortOnDropHandle<()>,
+    /// What is left of the reply in hand, and where that reply ends.
+    pending: VecDeque<Change>,
+    end: Option<Result<Position>>,
+    lookups: Lookups,
+}
+
+/// Events about documents, or one event about a collection, or no event when only the position has moved.
+#[derive(Debug)]
+pub struct Batch {
+    pub changes: Vec<Change>,
+    /// Reading from here gives what follows the batch.
+    pub position: Position,
+}
+
+#[derive(Debug)]
+pub struct Change {
+    pub event: Event,
+    /// Reading from here gives what follows the event.
+    pub position: Position,
+    /// MongoDB's own event or oplog entry, if [`Watch::raw`] asks for it.
+    pub raw: Option<Doc>,
+}
+
+impl Changes {
+    /// Returns once MongoDB has accepted the position: every later change will be read. None means from now.
+    pub async fn open(mongo: &Mongo, watch: Watch, from: Option<Position>) -> Result<Self> {
+        let deployment = mongo.deployment().await?;
+        watch.check(&deployment)?;
+        let from = from.unwrap_or(Position::after(deployment.time));
+        let (sender, replies) = mpsc::channel(1);
+        let lookups = Lookups::new(mongo.clone(), &watch);
+        let reader = Reader::new(mongo.clone(), deployment, watch, from, sender);
+        let _reader = AbortOnDropHandle::new(tokio::spawn(reader.run()));
+        let mut changes = Self { replies, _reader, pending: VecDeque::new(), end: None, lookups };
+        changes.ready().await;
+        changes.end.take_if(|end| end.is_err()).transpose()?;
+        Ok(changes)
+    }
+
+    /// The next batch, which comes at least about once a second. Cancelling the call loses nothing.
+    /// After an error, open again from the last position.
+    pub async fn next(&mut self) -> Result<Batch> {
+        self.ready().await;
+        let pending = self.pending.make_contiguous();
+        let count = match pending.iter().position(|change| !change.event.op.is_document()) {
+            Some(0) => 1,
+            boundary => self.lookups.complete(pending.split_at_mut(boundary.unwrap_or(pending.len())).0).await?,
+        };
+        let changes: Vec<Change> = if count == self.pending.len() {
+            std::mem::take(&mut self.pending).into()
+        } else {
+            self.pending.drain(..count).collect()
+        };
+        let position = match changes.last().filter(|_| !self.pending.is_empty()) {
+            Some(last) => last.position.clone(),
+            None => self.end.take().unwrap_or_else(|| Err(ended()))?,
+        };
+        Ok(Batch { changes, position: position.detached() })
+    }
+
+    /// Waits until [`Self::next`] has something to work on. Cancelling the call loses nothing.
+    pub async fn ready(&mut self) {
+        if self.end.is_none() {
+            let batch = self.replies.recv().await.unwrap_or_else(|| Err(ended()));
+            self.end = Some(batch.map(|batch| {
+                self.pending = batch.changes.into();
+                batch.position
+            }));
+        }
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.end.is_some() || !self.replies.is_empty()
+    }
+}
+
+fn ended() -> Error {
+    Error::new(ErrorKind::Unavailable, "the stream of changes has ended", "open it again")
+}

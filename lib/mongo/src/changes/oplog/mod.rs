@@ -1,0 +1,114 @@
+//! The oplog reader. It yields what a change stream would, for a tenth of the work in MongoDB.
+//!
+//! The format is MongoDB's own and may change, so anything unknown about a watched namespace stops the reader.
+
+mod command;
+mod entry;
+mod query;
+mod update;
+
+use bson::rawdoc;
+use mongodb::options::RunCursorCommandOptions;
+use opgate_event::{Doc, Value};
+
+use self::entry::Entry;
+use super::{
+    Position,
+    reader::{ReadAhead, Reader},
+};
+use crate::{
+    Error, ErrorKind, Result,
+    deployment::{cluster_time, timestamp},
+};
+
+/// The entry that commits some operations, and how many of them have been read.
+struct Commit {
+    time: u64,
+    wall_time: Option<i64>,
+    count: u64,
+}
+
+/// Reads until the cursor must be opened again, because its batches are of the wrong size.
+pub(super) async fn read(reader: &mut Reader) -> Result<()> {
+    let size = reader.batch_size.get() as u32;
+    let cursor = reader.mongo.tail("local", query::command(&reader.watch, &reader.position, size), size, true).await;
+    let mut replies = ReadAhead::new(cursor.map_err(|error| error.needing("the role `read` on `local`"))?);
+    // MongoDB silently starts at the oldest entry left. Asking once the cursor is open leaves it no time to roll.
+    if reader.mongo.history_start().await? > reader.position.start() {
+        return Err(Error::history_lost());
+    }
+    while let Some(reply) = replies.next().await? {
+        let entries = reply.documents()?;
+        for entry in &entries {
+            read_entry(reader, entry).await?;
+        }
+        if let Some(seen) =
+            reply.progress().filter(|_| entries.is_empty()).and_then(|token| token.get_timestamp("ts").ok())
+        {
+            reader.pass(Position::after(cluster_time(seen)));
+        }
+        reader.flush().await;
+        if reader.batch_size.observe(entries.len(), reply.0.as_bytes().len()) {
+            break;
+        }
+    }
+    Ok(())
+}
+
+async fn read_entry(reader: &mut Reader, raw: &Doc) -> Result<()> {
+    let entry = Entry::of(raw.value());
+    let time = entry.time().ok_or_else(|| unknown(reader.position.time(), "has no time"))?;
+    if entry.is_uncommitted() {
+        return Ok(());
+    }
+    let mut commit = Commit { time, wall_time: entry.wall_time(), count: 0 };
+    if let Some(previous) = entry.continues() {
+        // Only the times of a long transaction's entries are held, and then one entry at a time.
+        for time in chain(reader, previous).await? {
+            let earlier = fetch(reader, time, false).await?;
+            Entry::of(earlier.value()).emit(reader, &earlier, &mut commit)?;
+            reader.flush().await;
+        }
+    }
+    entry.emit(reader, raw, &mut commit)?;
+    reader.pass(Position::after(time));
+    Ok(())
+}
+
+/// The times of a transaction's entries up to `last`, oldest first.
+async fn chain(reader: &Reader, last: u64) -> Result<Vec<u64>> {
+    let (mut times, mut next) = (Vec::new(), Some(last));
+    while let Some(time) = next {
+        times.push(time);
+        let link = fetch(reader, time, true).await?;
+        next = link.value().at("prevOpTime.ts").and_then(as_time).filter(|previous| (1..time).contains(previous));
+    }
+    times.reverse();
+    Ok(times)
+}
+
+async fn fetch(reader: &Reader, time: u64, link_only: bool) -> Result<Doc> {
+    let find = rawdoc! {
+        "find": "oplog.rs",
+        "filter": {"ts": timestamp(time)},
+        "projection": if link_only { rawdoc! {"prevOpTime": 1} } else { rawdoc! {} },
+        "limit": 1,
+        "readConcern": {"level": "majority", "afterClusterTime": timestamp(time)},
+    };
+    let cursor = reader.mongo.open("local", find, RunCursorCommandOptions::default()).await?;
+    cursor.collect(usize::MAX).await?.pop().ok_or_else(Error::history_lost)
+}
+
+fn as_time(value: Value<'_>) -> Option<u64> {
+    (value.kind() == bson::spec::ElementType::Timestamp)
+        .then(|| value.bytes().try_into().ok().map(u64::from_le_bytes))?
+}
+
+fn unknown(time: u64, what: &str) -> Error {
+    let bson::Timestamp { time, increment } = timestamp(time);
+    Error::new(
+        ErrorKind::Unsupported,
+        format!("the oplog entry at Timestamp({time}, {increment}) {what}, which this Opgate does not understand"),
+        "set `read: change_stream`, which goes on from the same position",
+    )
+}

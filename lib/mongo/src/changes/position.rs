@@ -1,0 +1,161 @@
+//! A place in a deployment's history, which either reader can start from under any filter.
+//!
+//! Readers always resume by cluster time and then pass over what the position says was read. MongoDB's own resumption
+//! by token fails once the filter or the scope has changed.
+
+use std::{fmt, str::FromStr};
+
+use bytes::Bytes;
+
+use crate::Deployment;
+
+/// Everything before a cluster time has been read, and none, some or all of the events that share it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Position {
+    time: u64,
+    read: Read,
+}
+
+/// A reader that meets the other's mark repeats the events of that one cluster time.
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Read {
+    Nothing,
+    /// Up to this resume token, in hex. Tokens sort in stream order.
+    Token(Bytes),
+    /// This many operations of the oplog entry or transaction.
+    Operations(u64),
+    All,
+}
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+#[error("this is not a cursor that Opgate printed")]
+pub struct PositionError;
+
+impl Position {
+    /// Just before the events of this cluster time.
+    pub fn before(time: u64) -> Self {
+        Self { time, read: Read::Nothing }
+    }
+
+    /// Just after the events of this cluster time.
+    pub fn after(time: u64) -> Self {
+        Self { time, read: Read::All }
+    }
+
+    /// Before the second that holds this instant, since cluster times are no finer.
+    pub fn at_millis(millis: i64) -> Self {
+        Self::before((millis.div_euclid(1000).clamp(1, u32::MAX.into()) as u64) << 32)
+    }
+
+    /// A position cannot lie in the future: documents are read as of it.
+    pub fn no_later_than(self, deployment: &Deployment) -> Self {
+        if self.time > deployment.time { Self::after(deployment.time) } else { self }
+    }
+
+    /// Just after the event with this resume token, which begins with a tag and the cluster time.
+    pub(crate) fn at_token(token: Bytes) -> Option<Self> {
+        let time = u64::from_str_radix(str::from_utf8(token.strip_prefix(b"82")?.get(..16)?).ok()?, 16).ok()?;
+        Some(Self { time, read: Read::Token(token) })
+    }
+
+    pub(crate) fn at_operation(time: u64, count: u64) -> Self {
+        Self { time, read: Read::Operations(count) }
+    }
+
+    /// No event that was read has a higher `version`, and none to come has a lower one.
+    pub fn time(&self) -> u64 {
+        self.time
+    }
+
+    /// Epoch milliseconds, in whole seconds.
+    pub fn millis(&self) -> i64 {
+        (self.time >> 32) as i64 * 1000
+    }
+
+    /// The first cluster time that may hold an unread event.
+    pub(crate) fn start(&self) -> u64 {
+        self.time.saturating_add(u64::from(self.read == Read::All))
+    }
+
+    /// Whether reading up to here is known to have included everything up to `other`.
+    pub(crate) fn includes(&self, other: &Self) -> bool {
+        if self.time != other.time {
+            return self.time > other.time;
+        }
+        match (&self.read, &other.read) {
+            (Read::All, _) | (_, Read::Nothing) => true,
+            (Read::Token(mine), Read::Token(theirs)) => mine >= theirs,
+            (Read::Operations(mine), Read::Operations(theirs)) => mine >= theirs,
+            _ => false,
+        }
+    }
+
+    /// The same position, no longer holding the memory of the reply that it came in.
+    pub(crate) fn detached(self) -> Self {
+        match self.read {
+            Read::Token(token) => Self { read: Read::Token(Bytes::copy_from_slice(&token)), ..self },
+            _ => self,
+        }
+    }
+}
+
+/// The form that checkpoints store and users see as a cursor.
+impl fmt::Display for Position {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.read {
+            Read::Nothing => write!(f, "b{:016x}", self.time),
+            Read::Token(token) => write!(f, "t{}", String::from_utf8_lossy(token)),
+            Read::Operations(count) => write!(f, "o{:016x}{count:x}", self.time),
+            Read::All => write!(f, "a{:016x}", self.time),
+        }
+    }
+}
+
+impl FromStr for Position {
+    type Err = PositionError;
+
+    fn from_str(text: &str) -> Result<Self, PositionError> {
+        let (kind, hex) = text.trim().split_at_checked(1).ok_or(PositionError)?;
+        if hex.len() < 16 || !hex.bytes().all(|byte| byte.is_ascii_hexdigit()) {
+            return Err(PositionError);
+        }
+        let number = |hex| u64::from_str_radix(hex, 16).map_err(|_| PositionError);
+        match kind {
+            "b" => number(hex).map(Self::before),
+            "t" => Self::at_token(hex.to_ascii_uppercase().into()).ok_or(PositionError),
+            "o" => Ok(Self::at_operation(number(&hex[..16])?, number(&hex[16..])?)),
+            "a" => number(hex).map(Self::after),
+            _ => Err(PositionError),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn token(time: u64, rest: &str) -> Position {
+        Position::at_token(format!("82{time:016X}{rest}").into()).unwrap()
+    }
+
+    #[test]
+    fn a_position_survives_as_text() {
+        for position in [Position::before(7), Position::after(u64::MAX), Position::at_operation(7, 300), token(7, "2B")]
+        {
+            assert_eq!(position.to_string().parse(), Ok(position));
+        }
+        for text in ["", "a", "a12", "é0000000000000007", "o0000000000000007", "t0000000000000007", "x0000000000000007"]
+        {
+            assert_eq!(text.parse::<Position>(), Err(PositionError), "{text}");
+        }
+    }
+
+    #[test]
+    fn only_what_is_known_to_be_read_is_passed_over() {
+        assert!(token(7, "2B").includes(&token(7, "2B")) && !token(7, "2B").includes(&token(7, "2C")));
+        assert!(Position::before(8).includes(&token(7, "2B")) && !Position::before(7).includes(&token(7, "2B")));
+        assert!(Position::after(7).includes(&Position::at_operation(7, 9)));
+        assert!(!token(7, "2B").includes(&Position::at_operation(7, 1)));
+        assert!(!Position::at_operation(7, 9).includes(&token(7, "2B")));
+    }
+}

@@ -1,0 +1,189 @@
+//! The task behind [`Changes`](super::Changes): what the two readers share.
+
+use std::{collections::HashMap, sync::Arc};
+
+use bson::rawdoc;
+use opgate_config::Read;
+use opgate_event::{Event, EventId, Namespace, Op};
+use tokio::sync::mpsc;
+use tokio_util::task::AbortOnDropHandle;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
+
+use super::{Batch, Change, Position, Watch, oplog, stream};
+use crate::{BatchSize, Cursor, Deployment, Error, ErrorKind, Mongo, Result, cursor::Reply};
+
+const BSON_OBJECT_TOO_LARGE: i32 = 10334;
+const KNOWN_NAMES: usize = 4096;
+
+pub(super) struct Reader {
+    pub(super) mongo: Mongo,
+    pub(super) deployment: Deployment,
+    pub(super) watch: Watch,
+    /// After everything that was pushed or passed over.
+    pub(super) position: Position,
+    pub(super) batch_size: BatchSize,
+    /// Splitting costs MongoDB work on every event, so it begins with the first event that needs it.
+    pub(super) split: bool,
+    seed: u64,
+    names: HashMap<Box<[u8]>, Name>,
+    changes: Vec<Change>,
+    batches: mpsc::Sender<Result<Batch>>,
+    /// A reply has come since the last failure.
+    working: bool,
+}
+
+#[derive(Clone)]
+pub(super) struct Name {
+    pub(super) namespace: Arc<Namespace>,
+    pub(super) watched: bool,
+}
+
+/// A cursor whose next reply is already on its way while the last one is decoded.
+pub(super) struct ReadAhead {
+    replies: mpsc::Receiver<Result<Option<Reply>>>,
+    _pump: AbortOnDropHandle<()>,
+}
+
+impl Reader {
+    pub(super) fn new(
+        mongo: Mongo,
+        deployment: Deployment,
+        watch: Watch,
+        position: Position,
+        batches: mpsc::Sender<Result<Batch>>,
+    ) -> Self {
+        let batch_size = match watch.read {
+            Read::ChangeStream => BatchSize::new(1000, 1000),
+            // One entry may hold hundreds of inserts.
+            Read::Oplog => BatchSize::new(8, 1000),
+        };
+        let (seed, names, changes) = (xxh3_64(watch.source.as_bytes()), HashMap::new(), Vec::new());
+        Self {
+            mongo,
+            deployment,
+            watch,
+            position,
+            batch_size,
+            split: false,
+            seed,
+            names,
+            changes,
+            batches,
+            working: false,
+        }
+    }
+
+    pub(super) async fn run(mut self) {
+        let error = loop {
+            // Both return when their cursor must be opened again.
+            let outcome = match self.watch.read {
+                Read::ChangeStream => stream::read(&mut self).await,
+                Read::Oplog => oplog::read(&mut self).await,
+            };
+            if let Err(error) = outcome
+                && let Err(error) = self.recover(error).await
+            {
+                break error;
+            }
+        };
+        if !self.changes.is_empty() {
+            self.flush().await;
+        }
+        let _ = self.batches.send(Err(error)).await;
+    }
+
+    async fn recover(&mut self, error: Error) -> Result<()> {
+        if error.code == Some(BSON_OBJECT_TOO_LARGE) && !self.split && self.watch.read == Read::ChangeStream {
+            self.split = true;
+            return Ok(());
+        }
+        if error.kind != ErrorKind::Unavailable || !std::mem::take(&mut self.working) {
+            return Err(error);
+        }
+        tracing::info!(source = self.watch.source, cause = error.cause, "reopening the stream of changes");
+        let same = self.mongo.deployment().await?.identity.is_same(&self.deployment.identity);
+        let cause = "the URI now leads to another deployment";
+        same.then_some(()).ok_or_else(|| Error::new(ErrorKind::Unsupported, cause, "point it at the first one again"))
+    }
+
+    /// `key` stands for the namespace in the reader's own form, which `parse` reads the first time that it is seen.
+    pub(super) fn name(&mut self, key: &[u8], parse: impl FnOnce() -> Option<(String, String)>) -> Option<Name> {
+        if let Some(name) = self.names.get(key) {
+            return Some(name.clone());
+        }
+        let (db, collection) = parse()?;
+        let name = self.name_of(db, collection);
+        if self.names.len() >= KNOWN_NAMES {
+            self.names.clear();
+        }
+        self.names.insert(key.into(), name.clone());
+        Some(name)
+    }
+
+    pub(super) fn name_of(&self, db: String, collection: String) -> Name {
+        let watched = self.watch.covers(&db, &collection);
+        Name { watched, namespace: Arc::new(Namespace { source: self.watch.source.clone(), db, collection }) }
+    }
+
+    /// An event with its id and version, unless it is not watched. `identity` tells the change from all others.
+    pub(super) fn event(&self, op: Op, name: Name, identity: &[u8], position: &Position) -> Option<Event> {
+        (name.watched && self.watch.ops.contains(&op)).then(|| {
+            let id = EventId(xxh3_128_with_seed(identity, self.seed));
+            Event { version: position.time(), time: position.millis(), ..Event::new(id, op, name.namespace) }
+        })
+    }
+
+    /// A rename is watched if either of its ends is.
+    pub(super) fn rename(&self, mut from: Name, to: (&str, &str), identity: &[u8], at: &Position) -> Option<Event> {
+        from.watched |= self.watch.covers(to.0, to.1);
+        let details = rawdoc! {"to": {"db": to.0, "collection": to.1}};
+        Some(Event { details: Some(details.into()), ..self.event(Op::Rename, from, identity, at)? })
+    }
+
+    pub(super) fn push(&mut self, mut change: Change) {
+        // These have a cluster time to themselves, and not even the other reader may repeat them.
+        if matches!(change.event.op, Op::Drop | Op::Rename | Op::DropDatabase) {
+            change.position = Position::after(change.position.time());
+        }
+        self.position = change.position.clone();
+        self.changes.push(change);
+    }
+
+    /// Notes that nothing watched is left before `position`.
+    pub(super) fn pass(&mut self, position: Position) {
+        if !self.position.includes(&position) {
+            self.position = position;
+        }
+    }
+
+    /// Hands over what was pushed, once the caller has taken the batch before it.
+    pub(super) async fn flush(&mut self) {
+        self.working = true;
+        let capacity = self.changes.len();
+        let changes = std::mem::replace(&mut self.changes, Vec::with_capacity(capacity));
+        // The receiver goes only together with this task.
+        let _ = self.batches.send(Ok(Batch { changes, position: self.position.clone() })).await;
+        let _ = self.batches.reserve().await;
+    }
+}
+
+impl ReadAhead {
+    pub(super) fn new(mut cursor: Cursor) -> Self {
+        let (sender, replies) = mpsc::channel(1);
+        let pump = tokio::spawn(async move {
+            while let Ok(room) = sender.reserve().await {
+                let reply = cursor.next_reply().await;
+                let more = matches!(reply, Ok(Some(_)));
+                room.send(reply);
+                if !more {
+                    break;
+                }
+            }
+        });
+        Self { replies, _pump: AbortOnDropHandle::new(pump) }
+    }
+
+    pub(super) async fn next(&mut self) -> Result<Option<Reply>> {
+        self.replies.recv().await.unwrap_or(Ok(None))
+    }
+}

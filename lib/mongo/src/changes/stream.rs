@@ -1,0 +1,201 @@
+//! The change stream reader.
+
+use bson::spec::ElementType;
+use bytes::Bytes;
+use opgate_event::{Doc, DocBuilder, Event, Op, Value};
+
+use super::{
+    Change, Position,
+    reader::{ReadAhead, Reader},
+    scope::{self, Scope},
+};
+use crate::{Error, ErrorKind, Result};
+
+const EMPTY: &[u8] = &[5, 0, 0, 0, 0];
+
+/// The parts of a change event, found in one pass over it.
+#[derive(Default)]
+struct Parts<'a> {
+    token: Option<Value<'a>>,
+    operation: Option<Value<'a>>,
+    wall_time: Option<Value<'a>>,
+    namespace: Option<Value<'a>>,
+    to: Option<Value<'a>>,
+    key: Option<Value<'a>>,
+    document: Option<Value<'a>>,
+    before: Option<Value<'a>>,
+    update: Option<Value<'a>>,
+    description: Option<Value<'a>>,
+}
+
+/// Reads until the cursor must be opened again: it was invalidated, or its batches are of the wrong size.
+pub(super) async fn read(reader: &mut Reader) -> Result<()> {
+    let size = reader.batch_size.get() as u32;
+    let command = scope::command(&reader.watch, &reader.deployment, &reader.position, size, reader.split);
+    let scope = Scope::of(&reader.watch);
+    let cursor = reader.mongo.tail(scope.db(), command, size, false).await.map_err(|error| explain(error, &scope))?;
+    let mut replies = ReadAhead::new(cursor);
+    let mut fragments = None;
+    while let Some(reply) = replies.next().await? {
+        let events = reply.documents()?;
+        let count = events.len();
+        for event in events {
+            let whole = if reader.split { assemble(&mut fragments, event) } else { Some(event) };
+            whole.map_or(Ok(()), |event| decode(reader, event))?;
+        }
+        if let Some(progress) = reply.progress().and_then(|token| position(&reply.0, token.into())) {
+            let time = progress.time();
+            reader.pass(if reply.is_last() { Position::after(time) } else { Position::before(time) });
+        }
+        reader.flush().await;
+        // Reopening inside a split event would fetch it again.
+        if fragments.is_none() && reader.batch_size.observe(count, reply.0.as_bytes().len()) {
+            break;
+        }
+    }
+    Ok(())
+}
+
+fn explain(error: Error, scope: &Scope<'_>) -> Error {
+    match (error.code, scope) {
+        (Some(166), Scope::Collection(db, collection)) => Error::new(
+            ErrorKind::Unsupported,
+            format!(
+                "{db}.{collection} is a view or a time-series collection, and MongoDB reports no changes for those"
+            ),
+            "watch an ordinary collection",
+        ),
+        (Some(40324), _) if error.cause.contains("$changeStreamSplitLargeEvent") => Error::new(
+            ErrorKind::Unsupported,
+            "a change is over 16 MB, and this MongoDB cannot split it",
+            "upgrade to MongoDB 6.0.9 or later, or use `read: oplog`",
+        ),
+        _ => error.needing(&scope.privilege()),
+    }
+}
+
+/// Collects the fragments of a split event, each of which holds some of its fields, and gives it whole at the last.
+fn assemble(fragments: &mut Option<DocBuilder>, event: Doc) -> Option<Doc> {
+    let Some(split) = event.value().get("splitEvent") else { return Some(event) };
+    let is_last = split.get("fragment") == split.get("of");
+    let whole = fragments.get_or_insert_default();
+    for (name, value) in event.value().fields() {
+        if name != b"splitEvent" && (name != b"_id" || is_last) {
+            whole.push(name, value);
+        }
+    }
+    fragments.take_if(|_| is_last).map(|whole| whole.finish().into())
+}
+
+fn decode(reader: &mut Reader, raw: Doc) -> Result<()> {
+    let parts = Parts::of(&raw);
+    let position = parts.token.and_then(|token| position(&raw, token)).ok_or_else(|| missing("_id"))?;
+    if reader.position.includes(&position) {
+        return Ok(());
+    }
+    let op = match parts.operation.and_then(string).ok_or_else(|| missing("operationType"))? {
+        b"insert" => Op::Insert,
+        b"update" => Op::Update,
+        b"replace" => Op::Replace,
+        b"delete" => Op::Delete,
+        b"create" => Op::Create,
+        b"drop" => Op::Drop,
+        b"rename" => Op::Rename,
+        b"dropDatabase" => Op::DropDatabase,
+        b"createIndexes" => Op::CreateIndexes,
+        b"dropIndexes" => Op::DropIndexes,
+        b"modify" => Op::Modify,
+        b"invalidate" => {
+            reader.pass(Position::after(position.time()));
+            return Ok(());
+        }
+        // Sharding and the like, which change no document.
+        _ => return Ok(()),
+    };
+    if let Some(event) = parts.event(reader, op, &raw, &position)? {
+        let raw = reader.watch.raw.then(|| raw.clone());
+        reader.push(Change { event, position, raw });
+    }
+    Ok(())
+}
+
+impl<'a> Parts<'a> {
+    fn of(event: &'a Doc) -> Self {
+        let mut parts = Self::default();
+        for (name, value) in event.value().fields() {
+            *match name {
+                b"_id" => &mut parts.token,
+                b"operationType" => &mut parts.operation,
+                b"wallTime" => &mut parts.wall_time,
+                b"ns" => &mut parts.namespace,
+                b"to" => &mut parts.to,
+                b"documentKey" => &mut parts.key,
+                b"fullDocument" => &mut parts.document,
+                b"fullDocumentBeforeChange" => &mut parts.before,
+                b"updateDescription" => &mut parts.update,
+                b"operationDescription" => &mut parts.description,
+                _ => continue,
+            } = Some(value);
+        }
+        parts
+    }
+
+    fn event(&self, reader: &mut Reader, op: Op, raw: &Doc, position: &Position) -> Result<Option<Event>> {
+        let name = self.namespace.and_then(|namespace| reader.name(namespace.bytes(), || names(namespace)));
+        let name = name.ok_or_else(|| missing("ns"))?;
+        let identity = self.token.map_or(&[][..], Value::bytes);
+        let event = if op == Op::Rename {
+            let (db, collection) = self.to.and_then(names).ok_or_else(|| missing("to"))?;
+            reader.rename(name, (&db, &collection), identity, position)
+        } else {
+            reader.event(op, name, identity, position)
+        };
+        let Some(mut event) = event else { return Ok(None) };
+        let shared = |part: Option<Value<'_>>| Some(raw.slice(part?.as_document()?));
+        event.time = self.wall_time.and_then(Value::as_date).unwrap_or(event.time);
+        if op.is_document() {
+            event.key = Some(shared(self.key).ok_or_else(|| missing("documentKey"))?);
+            (event.document, event.before) = (shared(self.document), shared(self.before));
+            event.changes = self.update.map(changes);
+        } else if op != Op::Rename {
+            event.details = shared(self.description);
+        }
+        Ok(Some(event))
+    }
+}
+
+fn changes(update: Value<'_>) -> Doc {
+    let mut changes = DocBuilder::with_capacity(update.bytes().len());
+    match update.get("updatedFields") {
+        Some(updated) => changes.push("updated", updated),
+        None => changes.document("updated", |_| {}),
+    }
+    for (ours, theirs) in [("removed", "removedFields"), ("truncated", "truncatedArrays")] {
+        changes.array(ours, update.get(theirs).into_iter().flat_map(Value::items));
+    }
+    if let Some(paths) = update.get("disambiguatedPaths").filter(|paths| paths.bytes() != EMPTY) {
+        changes.push("disambiguatedPaths", paths);
+    }
+    changes.finish().into()
+}
+
+/// `token` lies inside `holder`.
+fn position(holder: &Doc, token: Value<'_>) -> Option<Position> {
+    let shared: Bytes = holder.clone().into_bytes().slice_ref(string(token.get("_data")?)?);
+    Position::at_token(shared)
+}
+
+fn names(namespace: Value<'_>) -> Option<(String, String)> {
+    let collection = namespace.get("coll").and_then(Value::as_str).unwrap_or_default();
+    Some((namespace.get("db")?.as_str()?.into_owned(), collection.into_owned()))
+}
+
+/// The bytes of a string, with no check that they are UTF-8.
+pub(super) fn string(value: Value<'_>) -> Option<&[u8]> {
+    (value.kind() == ElementType::String).then(|| &value.bytes()[4..value.bytes().len() - 1])
+}
+
+fn missing(field: &str) -> Error {
+    let cause = format!("a change event has no usable `{field}`");
+    Error::new(ErrorKind::Unsupported, cause, format!("let the source's `pipeline` keep `{field}` as it is"))
+}

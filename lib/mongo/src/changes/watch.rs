@@ -1,0 +1,137 @@
+//! Which changes to read, and how.
+
+use bson::RawDocumentBuf;
+use opgate_config::{Documents, NamespacePattern, Plan, Read, Source};
+use opgate_event::Op;
+
+use crate::{Deployment, Error, ErrorKind, Result, Survey, pipeline};
+
+pub(super) const DOCUMENT_OPS: [Op; 4] = [Op::Insert, Op::Update, Op::Replace, Op::Delete];
+
+#[derive(Clone, Debug)]
+pub struct Watch {
+    /// The `source` of its events.
+    pub source: String,
+    /// At least one.
+    pub namespaces: Vec<NamespacePattern>,
+    pub ops: Vec<Op>,
+    /// Never captured, or Opgate would hear its own writes.
+    pub state_database: String,
+    pub read: Read,
+    pub documents: Documents,
+    pub before: bool,
+    /// Run by MongoDB on each change event.
+    pub stages: Vec<RawDocumentBuf>,
+    /// Keep MongoDB's own form of each event.
+    pub raw: bool,
+}
+
+/// Whether a collection belongs to MongoDB itself, or is where `$out` collects its result before renaming it.
+pub fn is_internal(db: &str, collection: &str) -> bool {
+    matches!(db, "admin" | "config" | "local")
+        || collection.starts_with("system.")
+        || collection.starts_with("tmp.agg_out.")
+}
+
+impl Watch {
+    /// Every kind of event, from a change stream, with updates' documents looked up.
+    pub fn new(source: &str, namespaces: Vec<NamespacePattern>) -> Self {
+        Self {
+            source: source.to_owned(),
+            namespaces,
+            ops: Op::public().collect(),
+            state_database: String::new(),
+            read: Read::ChangeStream,
+            documents: Documents::Lookup,
+            before: false,
+            stages: Vec::new(),
+            raw: false,
+        }
+    }
+
+    /// What a source's routes and relations need between them. [`Self::prepare`] completes it.
+    pub fn of_source(plan: &Plan, source: &Source) -> Self {
+        let (mut namespaces, mut ops) = (Vec::new(), Vec::new());
+        for route in plan.routes_of(&source.name) {
+            namespaces.extend(route.matcher.bounds());
+            ops.extend(&route.matcher.ops);
+            if route.is_mirrored() || route.matcher.follow {
+                // A dropped database first drops each collection, so that event is no reason to widen the scope.
+                ops.extend(DOCUMENT_OPS.into_iter().chain([Op::Drop, Op::Rename]));
+            }
+        }
+        for relation in &source.relate {
+            namespaces.extend(relation.from.to_string().parse().ok());
+            ops.extend(DOCUMENT_OPS.into_iter().chain([Op::Drop, Op::Rename]));
+        }
+        namespaces.sort_by(|a: &NamespacePattern, b| a.parts().cmp(&b.parts()));
+        namespaces.dedup();
+        let mirrored = plan.routes_of(&source.name).any(|route| route.is_mirrored());
+        let mut watch = Self {
+            state_database: plan.state.database.clone(),
+            read: source.read,
+            documents: source.documents,
+            before: source.before,
+            ops,
+            ..Self::new(&source.name, namespaces)
+        };
+        if mirrored && watch.only_collection().is_none() {
+            watch.ops.push(Op::DropDatabase);
+        }
+        watch.ops.sort();
+        watch.ops.dedup();
+        watch
+    }
+
+    /// Adds the stages of the source's `pipeline`, and allows for the views that a survey found.
+    pub async fn prepare(&mut self, source: &Source, survey: &Survey) -> Result<()> {
+        let extent = self.only_collection().unwrap_or((self.only_database().unwrap_or_default(), ""));
+        self.stages = pipeline::stages(source, extent, true).await?;
+        // No stream opens on a view, and asking for this event widens the scope to the view's database.
+        if !survey.views.is_empty() && !self.ops.contains(&Op::DropDatabase) {
+            self.ops.push(Op::DropDatabase);
+        }
+        Ok(())
+    }
+
+    pub(super) fn only_database(&self) -> Option<&str> {
+        let db = self.namespaces.first()?.db()?;
+        self.namespaces.iter().all(|pattern| pattern.db() == Some(db)).then_some(db)
+    }
+
+    pub(super) fn only_collection(&self) -> Option<(&str, &str)> {
+        match self.namespaces.as_slice() {
+            [only] => only.db().zip(only.collection()),
+            _ => None,
+        }
+    }
+
+    /// An empty `collection` stands for the database itself.
+    pub(super) fn covers(&self, db: &str, collection: &str) -> bool {
+        db != self.state_database
+            && !is_internal(db, collection)
+            && self.namespaces.iter().any(|pattern| pattern.matches(db, collection))
+    }
+
+    /// Refuses, by name, what this deployment or this reader cannot give.
+    pub(crate) fn check(&self, deployment: &Deployment) -> Result<()> {
+        let refuse = |cause: String, fix| Err(Error::new(ErrorKind::Unsupported, cause, fix));
+        let images = match self.documents {
+            Documents::Exact => Some("`documents: exact`"),
+            _ => self.before.then_some("`before: true`"),
+        };
+        let beyond_oplog = images.or((!self.stages.is_empty()).then_some("`pipeline.stream`"));
+        match (self.read, beyond_oplog, images) {
+            (Read::Oplog, ..) if deployment.sharded => {
+                refuse("`read: oplog` cannot work through mongos".to_owned(), "use `read: change_stream`")
+            }
+            (Read::Oplog, Some(option), _) => {
+                refuse(format!("`read: oplog` cannot serve {option}"), "use `read: change_stream`")
+            }
+            (_, _, Some(option)) if !deployment.has_images() => {
+                refuse(format!("{option} needs MongoDB 6.0 or later"), "upgrade MongoDB, or remove the option")
+            }
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! What only the deployment can say about a source's config: the checks behind `opgate validate --connect`.
+
+use std::collections::{HashMap, hash_map::Entry};
+
+use opgate_config::{Documents, Plan, Source, Start};
+
+use crate::{Changes, CollectionInfo, CollectionKind, Error, ErrorKind, Mongo, Position, Result, Watch, connect};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Finding {
+    /// False for a warning: the source would run, though not as well as it could.
+    pub is_error: bool,
+    pub cause: String,
+    pub fix: String,
+}
+
+/// What the collections that a source names turned out to be.
+#[derive(Debug, Default)]
+pub struct Survey {
+    pub findings: Vec<Finding>,
+    /// `(db, name)` of the views among them.
+    pub views: Vec<(String, String)>,
+}
+
+/// Connects, opens the source's stream and closes it again. No finding means that all is well.
+pub async fn check_source(plan: &Plan, source: &Source) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    if let Err(error) = try_source(plan, source, &mut findings).await {
+        findings.insert(0, Finding { is_error: true, cause: error.cause, fix: error.fix });
+    }
+    findings
+}
+
+async fn try_source(plan: &Plan, source: &Source, findings: &mut Vec<Finding>) -> Result<()> {
+    let mongo = connect_source(source).await?;
+    let start = first_position(&mongo, source).await?;
+    let survey = survey(&mongo, plan, source).await?;
+    findings.extend_from_slice(&survey.findings);
+    let mut watch = Watch::of_source(plan, source);
+    if watch.namespaces.is_empty() || findings.iter().any(|finding| finding.is_error) {
+        return Ok(());
+    }
+    watch.prepare(source, &survey).await?;
+    // A start in the past is left out: once the source has a checkpoint, it no longer counts.
+    let now = Position::after(mongo.deployment().await?.time.max(start.time()));
+    Changes::open(&mongo, watch, Some(now)).await.map(drop)
+}
+
+pub async fn connect_source(source: &Source) -> Result<Mongo> {
+    let unresolved =
+        |error| Error::new(ErrorKind::Unsupported, format!("{error}"), "it is needed for the source's `uri`");
+    connect(&source.uri.resolve().map_err(unresolved)?).await
+}
+
+/// Where a source that has no checkpoint begins.
+pub async fn first_position(mongo: &Mongo, source: &Source) -> Result<Position> {
+    let deployment = mongo.deployment().await?;
+    match source.start {
+        Start::Now => Ok(Position::after(deployment.time)),
+        Start::At(time) => Ok(Position::at_millis(time.as_millisecond()).no_later_than(&deployment)),
+        Start::Earliest if deployment.sharded => Err(Error::new(
+            ErrorKind::Unsupported,
+            "`start: earliest` needs the oplog, which cannot be read through mongos",
+            "give `start` a time",
+        )),
+        Start::Earliest => Ok(Position::before(mongo.oplog_start().await?)),
+    }
+}
+
+/// Looks at every collection that the source's routes and relations name without a wildcard.
+pub async fn survey(mongo: &Mongo, plan: &Plan, source: &Source) -> Result<Survey> {
+    let (mut survey, mut catalog) = (Survey::default(), Catalog { mongo, databases: HashMap::new() });
+    for route in plan.routes_of(&source.name) {
+        for (db, name) in route.matcher.listed().filter_map(|pattern| pattern.db().zip(pattern.collection())) {
+            let Some(found) = catalog.find(db, name).await? else { continue };
+            let is_read = route.backfill || source.relate.iter().any(|relation| relation.to.is(db, name));
+            survey.judge(source, db, &found, is_read);
+        }
+    }
+    for relation in &source.relate {
+        let (from, to, field) = (&relation.from, &relation.to, &relation.to_field);
+        if let Some(found) = catalog.find(&from.db, &from.collection).await? {
+            survey.judge(source, &from.db, &found, source.relate.iter().any(|earlier| earlier.to == *from));
+        }
+        if mongo.is_indexed(&to.db, &to.collection, field).await? == Some(false) {
+            let cause = format!("{to} has no index on `{field}`, so each change to {from} reads all of it");
+            survey.add(false, cause, format!("create an index on {{{field:?}: 1}}"));
+        }
+        if relation.from_field != "_id" && !source.before {
+            let field = &relation.from_field;
+            let cause =
+                format!("when a document of {from} is deleted or its `{field}` changes, the old value is unknown");
+            survey.add(false, cause, format!("set `before: true`, so that {to} is read again for that value too"));
+        }
+    }
+    Ok(survey)
+}
+
+impl Survey {
+    /// `is_read` if a backfill or a relation reads it, which is all that a view is good for.
+    fn judge(&mut self, source: &Source, db: &str, found: &CollectionInfo, is_read: bool) {
+        let name = format!("{db}.{}", found.name);
+        match found.kind {
+            CollectionKind::View if is_read => self.views.push((db.to_owned(), found.name.clone())),
+            CollectionKind::View => self.add(
+                true,
+                format!("{name} is a view, and MongoDB reports no changes for a view"),
+                "watch the collection behind it; or read the view with `backfill: true`, and `relate` that collection \
+                 to it"
+                    .to_owned(),
+            ),
+            CollectionKind::TimeSeries => self.add(
+                true,
+                format!("{name} is a time-series collection, and MongoDB reports no changes for those"),
+                "watch an ordinary collection".to_owned(),
+            ),
+            CollectionKind::Collection => {
+                if found.images == Some(false) && (source.before || source.documents == Documents::Exact) {
+                    let cause = format!("{name} keeps no images, which `before: true` and `documents: exact` need");
+                    let images = "changeStreamPreAndPostImages: {enabled: true}";
+                    self.add(false, cause, format!("run `db.runCommand({{collMod: {:?}, {images}}})`", found.name));
+                }
+            }
+        }
+    }
+
+    fn add(&mut self, is_error: bool, cause: String, fix: String) {
+        let finding = Finding { is_error, cause, fix };
+        if !self.findings.contains(&finding) {
+            self.findings.push(finding);
+        }
+    }
+}
+
+struct Catalog<'m> {
+    mongo: &'m Mongo,
+    databases: HashMap<String, Vec<CollectionInfo>>,
+}
+
+impl Catalog<'_> {
+    async fn find(&mut self, db: &str, name: &str) -> Result<Option<CollectionInfo>> {
+        let collections = match self.databases.entry(db.to_owned()) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(unknown) => unknown.insert(self.mongo.collections(db).await?),
+        };
+        Ok(collections.iter().find(|collection| collection.name == name).cloned())
+    }
+}

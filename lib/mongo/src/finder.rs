@@ -1,0 +1,36 @@
+//! The reads that scripts and steps make of their source.
+
+use std::sync::Arc;
+
+use opgate_event::Doc;
+use opgate_script::{FindError, Finder, Found, Search};
+
+use crate::{ErrorKind, Result, connect};
+
+struct Source {
+    uri: String,
+}
+
+/// Connects on first use. It reads at majority from the primary, which has every write that an event reports.
+pub fn finder(uri: impl Into<String>) -> Arc<dyn Finder> {
+    Arc::new(Source { uri: uri.into() })
+}
+
+impl Source {
+    async fn find(&self, search: Search) -> Result<Vec<Doc>> {
+        let collection = connect(&self.uri).await?.collection(&search.db, &search.collection).on_primary();
+        collection.aggregate(&search.pipeline, 1000).await?.collect(search.max_bytes).await
+    }
+}
+
+impl Finder for Source {
+    fn aggregate(&self, search: Search) -> Found<'_> {
+        Box::pin(async move {
+            self.find(search).await.map_err(|error| match error.kind {
+                ErrorKind::TooLarge => FindError::TooLarge,
+                ErrorKind::Refused => FindError::Refused(error.cause),
+                _ => FindError::Outage(error.to_string()),
+            })
+        })
+    }
+}
