@@ -45,10 +45,12 @@ impl Pattern {
 }
 
 /// Rewrites what PCRE means differently: its classes are ASCII, its `$` also matches before a final newline, it has
-/// `\Q…\E`, and inside brackets `[`, `&` and `~` are ordinary.
+/// `\Q…\E`, no line starts after a final newline, and inside brackets `[`, `&` and `~` are ordinary.
 fn translate(pattern: &str) -> String {
     let mut out = String::new();
     let mut in_class = false;
+    let mut flags = pattern.split("(?").skip(1).flat_map(|group| group.chars().take_while(char::is_ascii_lowercase));
+    let multiline = flags.any(|flag| flag == 'm');
     let mut rest = pattern;
     while let Some(next) = rest.chars().next() {
         rest = &rest[next.len_utf8()..];
@@ -74,6 +76,7 @@ fn translate(pattern: &str) -> String {
                 in_class = false;
                 out.push(']');
             }
+            '^' if !in_class && multiline => out.push_str(r"(?:\A|^(?!\z))"),
             // Look-ahead needs the slower engine, and at the very end consuming the newline is as good.
             '$' if !in_class && rest.is_empty() => out.push_str(r"(?:$|\n\z)"),
             '$' if !in_class => out.push_str(r"(?:$|(?=\n\z))"),
