@@ -6,6 +6,8 @@ use std::str::FromStr;
 use base64::{Engine, prelude::*};
 use url::{Host, Url};
 
+pub const METHODS: &[&str] = &["POST", "PUT", "PATCH", "DELETE", "GET", "HEAD", "OPTIONS"];
+
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum UrlError {
     #[error("it does not begin with http:// or https://")]

@@ -10,12 +10,14 @@ mod endpoint;
 mod grammar;
 mod plan;
 mod problem;
+#[cfg(test)]
+mod tests;
 mod text;
 mod tls;
 mod yaml;
 
 pub use bundle::{Bundle, read_text};
-pub use endpoint::{AllowedHost, UrlError, check_url, signing_keys};
+pub use endpoint::{AllowedHost, METHODS, UrlError, check_url, signing_keys};
 pub use grammar::{reference, schema};
 pub use plan::*;
 pub use problem::{Problem, Problems};

@@ -36,6 +36,13 @@ impl Text {
         self.expand(|(name, default)| value_of((name, default)).ok_or_else(|| ResolveError::Unset(name.to_owned())))
     }
 
+    /// A URL as written, up to its path and without credentials: what a message may say of an endpoint.
+    pub fn origin(&self) -> String {
+        let named = self.expand(|(name, _)| Ok(format!("${{{name}}}"))).map_or_else(|_| self.clone(), Self).to_string();
+        let host = named.find("://").map_or(0, |end| end + 3);
+        named[..named[host..].find(['/', '?', '#']).map_or(named.len(), |path| host + path)].to_owned()
+    }
+
     pub fn has_variables(&self) -> bool {
         self.expand(|(name, _)| Err(ResolveError::Unset(name.to_owned()))).is_err()
     }

@@ -1,9 +1,8 @@
 //! Reads the options that everything which speaks HTTP has. No message shows a URL or a header's value.
 
 use super::{Field, Fields, field::all, scalar::UNKNOWN};
-use crate::{Text, Tls, UrlError, check_url, grammar::sink::TLS_FILES};
+use crate::{METHODS, Text, Tls, UrlError, check_url, grammar::sink::TLS_FILES};
 
-const METHODS: &[&str] = &["POST", "PUT", "PATCH", "DELETE", "GET", "HEAD", "OPTIONS"];
 /// They describe one request, so Opgate has to set them.
 const RESERVED_HEADERS: [&str; 7] = [
     "content-length",
