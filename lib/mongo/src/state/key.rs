@@ -26,6 +26,10 @@ impl Key {
         Some((db, collection, RawDocument::from_bytes(parts.next()?).ok()?))
     }
 
+    pub fn into_bytes(self) -> Vec<u8> {
+        self.0
+    }
+
     pub(super) fn bson(&self) -> RawBsonRef<'_> {
         RawBsonRef::Binary(RawBinaryRef { subtype: BinarySubtype::Generic, bytes: &self.0 })
     }
