@@ -64,6 +64,11 @@ pub fn read_text(path: &Path) -> io::Result<String> {
     if bytes.len() > MAX_BYTES {
         return Err(io::Error::other("it is larger than the limit of 512KiB"));
     }
+    decode_text(bytes)
+}
+
+/// As [`read_text`], for bytes of any length.
+pub fn decode_text(bytes: Vec<u8>) -> io::Result<String> {
     let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
         let units: Vec<_> = rest.as_chunks().0.iter().copied().map(unit).collect();
         String::from_utf16(&units).map_err(io::Error::other)

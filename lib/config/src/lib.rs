@@ -16,7 +16,7 @@ mod text;
 mod tls;
 mod yaml;
 
-pub use bundle::{Bundle, read_text};
+pub use bundle::{Bundle, decode_text, read_text};
 pub use endpoint::{AllowedHost, METHODS, UrlError, check_url, signing_keys};
 pub use grammar::{reference, schema};
 pub use plan::*;
