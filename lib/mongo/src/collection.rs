@@ -110,12 +110,7 @@ impl Collection {
 
     /// Up to `limit` documents after the key `after`, across `_id` types. A short page is not the last.
     pub async fn page(&self, after: Option<&RawDocument>, limit: usize) -> Result<Page> {
-        let mut stages = Vec::new();
-        if let Some(key) = after {
-            let literal = DocBuilder::new().with("$literal", self.id_of(key)?).finish();
-            // A plain `$gt` would see only ids of the same type.
-            stages.push(rawdoc! {"$match": {"$expr": {"$gt": ["$_id", literal]}}});
-        }
+        let mut stages = Vec::from_iter(after.and_then(after_key));
         stages.extend([rawdoc! {"$sort": {"_id": 1}}, rawdoc! {"$limit": limit as i64}]);
         // Stages may turn away the last document of a page, so the ids are read first.
         if !self.stages.is_empty() {
@@ -155,6 +150,12 @@ impl Collection {
             Error::new(ErrorKind::Refused, cause, "keep `_id` in the view or in the source's `pipeline`")
         })
     }
+}
+
+/// The stage that keeps the documents whose `_id` sorts after this key's. A plain `$gt` would see only its own type.
+pub fn after_key(key: &RawDocument) -> Option<RawDocumentBuf> {
+    let literal = DocBuilder::new().with("$literal", Value::from(key).get("_id")?).finish();
+    Some(rawdoc! {"$match": {"$expr": {"$gt": ["$_id", literal]}}})
 }
 
 /// Equal for `5`, `5.0` and `Long(5)`, as in MongoDB.

@@ -14,7 +14,10 @@ use opgate_event::Doc;
 use crate::{Error, ErrorKind, Mongo, Result};
 
 /// Dropping it closes it on the server.
-pub struct Cursor(RawBatchCursor);
+pub struct Cursor {
+    batches: RawBatchCursor,
+    is_over: bool,
+}
 
 /// The `cursor` field of one reply.
 pub(crate) struct Reply(pub(crate) Doc);
@@ -48,7 +51,8 @@ impl Mongo {
         options: RunCursorCommandOptions,
     ) -> Result<Cursor> {
         let database = self.client().database(db);
-        Ok(Cursor(database.run_raw_cursor_command(command).with_options(options).batch().await?))
+        let batches = database.run_raw_cursor_command(command).with_options(options).batch().await?;
+        Ok(Cursor { batches, is_over: false })
     }
 }
 
@@ -56,6 +60,11 @@ impl Cursor {
     /// The next batch, which may be empty, or None at the end. Any one document keeps its whole batch in memory.
     pub async fn next_batch(&mut self) -> Result<Option<Vec<Doc>>> {
         self.next_reply().await?.map(|reply| reply.documents()).transpose()
+    }
+
+    /// Whether the batch just read is known to be the last.
+    pub fn is_over(&self) -> bool {
+        self.is_over
     }
 
     /// Every document, unless together they are over `max_bytes`.
@@ -73,9 +82,11 @@ impl Cursor {
     }
 
     pub(crate) async fn next_reply(&mut self) -> Result<Option<Reply>> {
-        let Some(batch) = self.0.next().await.transpose()? else { return Ok(None) };
+        let Some(batch) = self.batches.next().await.transpose()? else { return Ok(None) };
         let whole = Doc::new(Bytes::from_owner(Owner(batch)))?;
-        Ok(Some(Reply(whole.slice(whole.get_document("cursor")?))))
+        let reply = Reply(whole.slice(whole.get_document("cursor")?));
+        self.is_over = reply.is_last();
+        Ok(Some(reply))
     }
 }
 

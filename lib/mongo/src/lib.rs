@@ -19,7 +19,7 @@ pub use catalog::{CollectionInfo, CollectionKind};
 pub use changes::{Batch, Change, Changes, Position, PositionError, Watch, is_internal};
 pub use check::{Finding, Survey, check_source, connect_source, first_position, survey};
 pub use client::{Mongo, connect};
-pub use collection::{Collection, Page};
+pub use collection::{Collection, Page, after_key};
 pub use cursor::Cursor;
 pub use deployment::{Deployment, Identity};
 pub use error::{Error, ErrorKind, Result};

@@ -20,6 +20,8 @@ pub struct Position {
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Read {
     Nothing,
+    /// Those of this second whose wall clock time is before this millisecond of it.
+    Millis(u16),
     /// Up to this resume token, in hex. Tokens sort in stream order.
     Token(Bytes),
     /// This many operations of the oplog entry or transaction.
@@ -42,9 +44,15 @@ impl Position {
         Self { time, read: Read::All }
     }
 
-    /// Before the second that holds this instant, since cluster times are no finer.
+    /// Just before the changes made at this instant. Cluster times hold only seconds, so the rest goes by wall clock.
     pub fn at_millis(millis: i64) -> Self {
-        Self::before((millis.div_euclid(1000).clamp(1, u32::MAX.into()) as u64) << 32)
+        let time = (millis.div_euclid(1000).clamp(1, u32::MAX.into()) as u64) << 32;
+        Self { time, read: Read::Millis(millis.rem_euclid(1000) as u16) }
+    }
+
+    /// Whether an event of this cluster time and wall clock time lies before the instant that the position names.
+    pub(crate) fn is_past(&self, version: u64, millis: i64) -> bool {
+        matches!(self.read, Read::Millis(_)) && version >> 32 == self.time >> 32 && millis < self.millis()
     }
 
     /// A position cannot lie in the future: documents are read as of it.
@@ -67,9 +75,9 @@ impl Position {
         self.time
     }
 
-    /// Epoch milliseconds, in whole seconds.
+    /// Epoch milliseconds, in whole seconds unless it was made from an instant.
     pub fn millis(&self) -> i64 {
-        (self.time >> 32) as i64 * 1000
+        (self.time >> 32) as i64 * 1000 + if let Read::Millis(millis) = self.read { millis.into() } else { 0 }
     }
 
     /// The first cluster time that may hold an unread event.
@@ -104,6 +112,7 @@ impl fmt::Display for Position {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.read {
             Read::Nothing => write!(f, "b{:016x}", self.time),
+            Read::Millis(millis) => write!(f, "m{:016x}{millis:x}", self.time),
             Read::Token(token) => write!(f, "t{}", String::from_utf8_lossy(token)),
             Read::Operations(count) => write!(f, "o{:016x}{count:x}", self.time),
             Read::All => write!(f, "a{:016x}", self.time),
@@ -124,6 +133,7 @@ impl FromStr for Position {
             "b" => number(hex).map(Self::before),
             "t" => Self::at_token(hex.to_ascii_uppercase().into()).ok_or(PositionError),
             "o" => Ok(Self::at_operation(number(&hex[..16])?, number(&hex[16..])?)),
+            "m" => Ok(Self { time: number(&hex[..16])?, read: Read::Millis(number(&hex[16..])?.min(999) as u16) }),
             "a" => number(hex).map(Self::after),
             _ => Err(PositionError),
         }
@@ -140,8 +150,13 @@ mod tests {
 
     #[test]
     fn a_position_survives_as_text() {
-        for position in [Position::before(7), Position::after(u64::MAX), Position::at_operation(7, 300), token(7, "2B")]
-        {
+        for position in [
+            Position::at_millis(7123),
+            Position::before(7),
+            Position::after(u64::MAX),
+            Position::at_operation(7, 300),
+            token(7, "2B"),
+        ] {
             assert_eq!(position.to_string().parse(), Ok(position));
         }
         for text in ["", "a", "a12", "é0000000000000007", "o0000000000000007", "t0000000000000007", "x0000000000000007"]

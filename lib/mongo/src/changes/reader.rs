@@ -24,6 +24,8 @@ pub(super) struct Reader {
     pub(super) batch_size: BatchSize,
     /// Splitting costs MongoDB work on every event, so it begins with the first event that needs it.
     pub(super) split: bool,
+    /// Where reading began.
+    origin: Position,
     seed: u64,
     names: HashMap<Box<[u8]>, Name>,
     changes: Vec<Change>,
@@ -62,6 +64,7 @@ impl Reader {
             mongo,
             deployment,
             watch,
+            origin: position.clone(),
             position,
             batch_size,
             split: false,
@@ -146,7 +149,11 @@ impl Reader {
             change.position = Position::after(change.position.time());
         }
         self.position = change.position.clone();
-        self.changes.push(change);
+        // Before MongoDB 6.0 a change event has no wall clock time.
+        let is_timed = self.deployment.has_images() || self.watch.read == Read::Oplog;
+        if !(is_timed && self.origin.is_past(change.event.version, change.event.time)) {
+            self.changes.push(change);
+        }
     }
 
     /// Notes that nothing watched is left before `position`.

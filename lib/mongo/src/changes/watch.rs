@@ -1,7 +1,7 @@
 //! Which changes to read, and how.
 
 use bson::RawDocumentBuf;
-use opgate_config::{Documents, NamespacePattern, Plan, Read, Source};
+use opgate_config::{Documents, NamespacePattern, Plan, Read, Route, SinkKind, Source};
 use opgate_event::Op;
 
 use crate::{Deployment, Error, ErrorKind, Result, Survey, pipeline};
@@ -55,7 +55,7 @@ impl Watch {
         for route in plan.routes_of(&source.name) {
             namespaces.extend(route.matcher.bounds());
             ops.extend(&route.matcher.ops);
-            if route.is_mirrored() || route.matcher.follow {
+            if hears_of_removals(route) || route.matcher.follow {
                 // A dropped database first drops each collection, so that event is no reason to widen the scope.
                 ops.extend(DOCUMENT_OPS.into_iter().chain([Op::Drop, Op::Rename]));
             }
@@ -66,7 +66,7 @@ impl Watch {
         }
         namespaces.sort_by(|a: &NamespacePattern, b| a.parts().cmp(&b.parts()));
         namespaces.dedup();
-        let mirrored = plan.routes_of(&source.name).any(|route| route.is_mirrored());
+        let mirrored = plan.routes_of(&source.name).any(hears_of_removals);
         let mut watch = Self {
             state_database: plan.state.database.clone(),
             read: source.read,
@@ -134,4 +134,9 @@ impl Watch {
             _ => Ok(()),
         }
     }
+}
+
+/// An index acts on drops even where it ignores deletes.
+fn hears_of_removals(route: &Route) -> bool {
+    route.sinks.iter().any(|sink| sink.mirrors() || matches!(sink.kind, SinkKind::Elastic(_)))
 }
