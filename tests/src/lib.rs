@@ -3,6 +3,7 @@
 //! Everything listens on loopback, on a free port, and ends with the process that started it. A helper that cannot
 //! do its job panics with the cause, so a missing server fails the test.
 
+pub mod ledger;
 mod mongo;
 mod names;
 mod nats;
@@ -11,6 +12,7 @@ mod process;
 pub mod programs;
 mod search;
 mod tls;
+mod usage;
 mod wait;
 mod webhook;
 
@@ -21,6 +23,7 @@ pub use opgate::{Opgate, STAGES, opgate};
 pub use process::{Output, Process, output, show_logs_only_on_panic};
 pub use search::Search;
 pub use tls::Authority;
+pub use usage::Usage;
 pub use wait::{eventually, eventually_eq, until, within};
 pub use webhook::{Reply, Request, Webhook};
 

@@ -5,12 +5,12 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock, Mutex, mpsc};
-use std::time::Duration;
 
 use rustix::process::{Pid, Signal};
 use serde_json::Value;
 use tempfile::NamedTempFile;
 
+use crate::Usage;
 use crate::wait::{eventually, until};
 
 static ONLY_ON_PANIC: AtomicBool = AtomicBool::new(false);
@@ -123,29 +123,16 @@ impl Process {
 
     /// The most bytes that were ever resident, children not counted.
     pub fn peak_memory(&self) -> u64 {
-        self.kilobytes("VmHWM:") * 1024
+        self.usage().peak_memory()
     }
 
-    /// The bytes resident now.
     pub fn memory(&self) -> u64 {
-        self.kilobytes("VmRSS:") * 1024
+        self.usage().memory()
     }
 
-    /// User and system time so far, children not counted.
-    pub fn cpu(&self) -> Duration {
-        let stat = self.proc_file("stat");
-        let fields = stat.rsplit(')').next().unwrap().split_whitespace();
-        Duration::from_millis(fields.skip(11).take(2).map(|ticks| ticks.parse::<u64>().unwrap() * 10).sum())
-    }
-
-    fn kilobytes(&self, field: &str) -> u64 {
-        let status = self.proc_file("status");
-        let line = status.lines().find_map(|line| line.strip_prefix(field));
-        line.and_then(|line| line.split_whitespace().next()?.parse().ok()).expect("a running process")
-    }
-
-    fn proc_file(&self, name: &str) -> String {
-        std::fs::read_to_string(format!("/proc/{}/{name}", self.id())).expect("a running process on Linux")
+    pub fn usage(&self) -> Usage {
+        assert_eq!(self.status(), None, "{} has ended", self.name);
+        Usage(self.id())
     }
 }
 

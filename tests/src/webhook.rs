@@ -1,6 +1,7 @@
 //! The user's endpoint: it records what it is sent, and answers as the test says.
 
 use std::net::SocketAddr;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -32,6 +33,7 @@ type Script = Box<dyn FnMut(&Request) -> Reply + Send>;
 struct Shared {
     script: Mutex<Script>,
     held: watch::Sender<bool>,
+    recording: AtomicBool,
     arrived: Mutex<Vec<Request>>,
     accepted: Mutex<Vec<Request>>,
 }
@@ -69,6 +71,7 @@ impl Webhook {
         let shared = Arc::new(Shared {
             script: Mutex::new(Box::new(|_| Reply::ok())),
             held: watch::Sender::new(false),
+            recording: AtomicBool::new(true),
             arrived: Mutex::default(),
             accepted: Mutex::default(),
         });
@@ -85,6 +88,11 @@ impl Webhook {
     /// Decides the reply to each request from now on.
     pub fn reply_with(&self, script: impl FnMut(&Request) -> Reply + Send + 'static) {
         *self.shared.script.lock().unwrap() = Box::new(script);
+    }
+
+    /// Keeps no more requests, for a long run whose script looks at each.
+    pub fn stop_recording(&self) {
+        self.shared.recording.store(false, Ordering::Relaxed);
     }
 
     /// Takes requests and answers none until [`Self::release`].
@@ -125,12 +133,6 @@ impl Webhook {
         self.shared.accepted.lock().unwrap().clone()
     }
 
-    /// Gives the accepted requests, and forgets them and all others.
-    pub fn take(&self) -> Vec<Request> {
-        self.shared.arrived.lock().unwrap().clear();
-        std::mem::take(&mut self.shared.accepted.lock().unwrap())
-    }
-
     /// The JSON bodies of the accepted requests, with batches flattened.
     pub fn events(&self) -> Vec<Value> {
         self.accepted().iter().flat_map(Request::events).collect()
@@ -159,13 +161,16 @@ async fn receive(State(shared): State<Arc<Shared>>, request: axum::extract::Requ
     };
     let path = head.uri.path_and_query().map(ToString::to_string).unwrap_or_default();
     let request = Request { method: head.method.to_string(), path, headers: head.headers, body, at: Instant::now() };
-    shared.arrived.lock().unwrap().push(request.clone());
+    let recording = shared.recording.load(Ordering::Relaxed);
+    if recording {
+        shared.arrived.lock().unwrap().push(request.clone());
+    }
     shared.held.subscribe().wait_for(|held| !held).await.ok();
     let reply = (shared.script.lock().unwrap())(&request);
     if !reply.delay.is_zero() {
         tokio::time::sleep(reply.delay).await;
     }
-    if (200..300).contains(&reply.status) {
+    if recording && (200..300).contains(&reply.status) {
         shared.accepted.lock().unwrap().push(request);
     }
     let head = reply.headers.into_iter().fold(Response::builder(), |head, (name, value)| head.header(name, value));

@@ -1,5 +1,7 @@
 //! The programs behind `cargo xtask` that need the test harness.
 
+mod bench;
+mod checks;
 mod servers;
 
 use std::process::ExitCode;
@@ -9,7 +11,12 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(name = "cargo xtask")]
 enum Task {
+    /// Install the servers and programs that the tests need
+    Prepare,
+    /// Lint and type-check what is not Rust
+    Lint,
     Servers(servers::Options),
+    Bench(bench::Options),
 }
 
 #[tokio::main]
@@ -17,6 +24,9 @@ async fn main() -> ExitCode {
     opgate_tests::show_logs_only_on_panic();
     let work = async {
         match Task::parse() {
+            Task::Prepare => checks::prepare(),
+            Task::Lint => checks::lint(),
+            Task::Bench(options) => bench::run(options).await,
             Task::Servers(options) => servers::run(options).await,
         }
     };
@@ -31,4 +41,8 @@ async fn main() -> ExitCode {
         eprintln!("error: {error:#}");
         ExitCode::FAILURE
     })
+}
+
+fn target_directory() -> std::path::PathBuf {
+    std::env::var_os("CARGO_TARGET_DIR").map_or_else(|| opgate_tests::repository().join("target"), Into::into)
 }

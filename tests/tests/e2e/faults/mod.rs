@@ -1,1 +1,4 @@
-//! Nothing is lost through kills and freezes.
+//! The guarantee under faults: killed and frozen processes, a lost bus, a blocked sink.
+
+mod crashes;
+mod stalls;

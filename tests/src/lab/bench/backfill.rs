@@ -1,0 +1,79 @@
+//! Filling an index: Opgate's backfill, beside the same documents sent as prepared bulk requests.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt};
+use opgate_tests::{Opgate, Search, http, unique};
+use serde_json::{Value, json};
+
+use super::Rig;
+use super::backlog::{Backlog, order};
+
+const BULK_DOCUMENTS: u32 = 2000;
+const BULKS_IN_FLIGHT: usize = 4;
+
+pub fn prepare(count: u32) -> Vec<Bytes> {
+    let line = |id| {
+        let mut document = order(id, count);
+        document.remove("_id");
+        let placed = document.get_datetime("placed").expect("a date").try_to_rfc3339_string().expect("a recent date");
+        document.insert("placed", placed);
+        let action = json!({"index": {"_id": id.to_string(), "version": 1, "version_type": "external_gte"}});
+        format!("{action}\n{}\n", bson::Bson::from(document).into_relaxed_extjson())
+    };
+    let bulk = |first: u32| (first..count.min(first + BULK_DOCUMENTS)).map(line).collect::<String>().into();
+    (0..count).step_by(BULK_DOCUMENTS as usize).map(bulk).collect()
+}
+
+/// Documents a second.
+pub async fn send_prepared(search: &Search, bulks: &[Bytes]) -> Result<f64> {
+    let (client, index, started) = (http(), unique("bulk"), Instant::now());
+    let url = format!("{}/{index}/_bulk?filter_path=errors", search.url());
+    let send = async |bulk: &Bytes| {
+        let request = client.post(&url).header("content-type", "application/x-ndjson").body(bulk.clone());
+        let reply: Value = request.send().await?.json().await?;
+        ensure!(reply["errors"] == false, "a prepared bulk request failed: {reply}");
+        Ok(())
+    };
+    futures::stream::iter(bulks).map(send).buffer_unordered(BULKS_IN_FLIGHT).try_collect::<()>().await?;
+    let elapsed = started.elapsed();
+    Ok(count_and_remove(search, &index).await as f64 / elapsed.as_secs_f64())
+}
+
+/// Documents a second, start-up included, and peak megabytes.
+pub async fn run_opgate(rig: &Rig, search: &Search, backlog: &Backlog) -> Result<[f64; 2]> {
+    let (index, started) = (unique("backfill"), Instant::now());
+    let opgate = Opgate::new(&format!(
+        "sources: {{shop: {{uri: '{}'}}}}
+routes: [{{name: orders, match: {{namespace: {}.orders}}, backfill: true, sinks: [{{elastic: {{url: '{}', index: {index}}}}}]}}]",
+        rig.mongo.uri(),
+        backlog.database.name(),
+        search.url()
+    ))
+    .spawn();
+    let (mut indexed, mut moved) = (0, Instant::now());
+    while indexed < u64::from(backlog.count) {
+        tokio::time::sleep(Duration::from_millis(250)).await;
+        // Unlike a count, this needs no refresh.
+        let (_, stats) = search.request("GET", &format!("{index}/_stats/indexing"), Value::Null).await;
+        let now = stats["_all"]["primaries"]["indexing"]["index_total"].as_u64().unwrap_or(0);
+        if now > indexed {
+            (indexed, moved) = (now, Instant::now());
+        }
+        ensure!(moved.elapsed().as_secs() < 90, "the backfill stopped at {indexed} documents: {}", opgate.logs());
+    }
+    let (elapsed, memory) = (started.elapsed(), opgate.peak_memory());
+    opgate.stop().await;
+    let count = count_and_remove(search, &index).await;
+    ensure!(count == u64::from(backlog.count), "the index holds {count} of {} documents", backlog.count);
+    Ok([count as f64 / elapsed.as_secs_f64(), memory as f64 / 1e6])
+}
+
+/// Removed, so that its merges do not run in the next contender's time.
+async fn count_and_remove(search: &Search, index: &str) -> u64 {
+    let count = search.count(index).await;
+    search.request("DELETE", index, Value::Null).await;
+    count
+}

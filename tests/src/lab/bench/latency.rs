@@ -1,0 +1,43 @@
+//! From just before a majority write to the delivery of its event, under a steady load.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use mongodb::options::WriteConcern;
+use tokio::task::JoinSet;
+
+use super::Rig;
+use super::backlog::{Backlog, order};
+use super::contender::Contender;
+use super::receiver::Receiver;
+
+pub const WRITES_A_SECOND: u32 = 500;
+
+/// The median and the 99th percentile, in milliseconds. A first second of writes warms up, and is not counted.
+pub async fn measure(rig: &Rig, contender: Contender, seconds: u32) -> Result<[f64; 2]> {
+    let count = (seconds + 1) * WRITES_A_SECOND;
+    let (backlog, receiver) = (Backlog::empty(&rig.mongo).await?, Receiver::start(count).await?);
+    let mut running = contender.start(rig, &backlog, &receiver)?;
+    running.listening(&backlog, &receiver).await?;
+
+    // Writes start on schedule whether or not earlier ones have finished.
+    let mut ticks = tokio::time::interval(Duration::from_secs(1) / WRITES_A_SECOND);
+    let (mut writes, mut sent) = (JoinSet::new(), Vec::new());
+    for id in 0..count {
+        let (orders, order) = (backlog.orders(), order(id, count));
+        ticks.tick().await;
+        sent.push(Instant::now());
+        writes.spawn(async move { orders.insert_one(order).write_concern(WriteConcern::majority()).await });
+    }
+    for write in writes.join_all().await {
+        write?;
+    }
+    opgate_tests::until("every write to arrive", async || receiver.tally.get().distinct == count).await;
+    receiver.check()?;
+
+    let tally = receiver.tally.get();
+    let delays = tally.arrivals.iter().flatten().zip(sent).skip(WRITES_A_SECOND as usize);
+    let mut delays: Vec<_> = delays.map(|(arrived, sent)| (*arrived - sent).as_secs_f64() * 1e3).collect();
+    delays.sort_by(f64::total_cmp);
+    Ok([50, 99].map(|percent| delays[delays.len() * percent / 100]))
+}

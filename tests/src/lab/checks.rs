@@ -1,0 +1,58 @@
+//! Getting what the tests need, and linting what is not Rust.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+use opgate_tests::{programs, repository};
+
+pub fn prepare() -> Result<()> {
+    programs::debian("nats-server", "nats-server");
+    programs::debian("chromium", "chromium");
+    programs::conda("mongodb", programs::MONGODB_VERSION);
+    programs::conda("opensearch", programs::OPENSEARCH_VERSION);
+    programs::grpcurl();
+    for requirements in tracked("*/requirements.txt") {
+        programs::python(&requirements);
+    }
+    Ok(())
+}
+
+pub fn lint() -> Result<()> {
+    let linters = programs::python("xtask/linters.txt");
+    let sources = tracked("*.py");
+    check(Command::new(linters.with_file_name("ruff")).arg("check").args(&sources))?;
+    check(Command::new(linters.with_file_name("ruff")).args(["format", "--check"]).args(&sources))?;
+
+    // Each folder is a program of its own, with its own requirements.
+    let mut folders = BTreeMap::<_, Vec<_>>::new();
+    sources
+        .iter()
+        .for_each(|file| folders.entry(Path::new(file).with_file_name("requirements.txt")).or_default().push(file));
+    for (requirements, files) in folders {
+        let mut mypy = Command::new(linters.with_file_name("mypy"));
+        mypy.args(["--strict", "--ignore-missing-imports", "--cache-dir=/dev/null"]).args(files);
+        if repository().join(&requirements).exists() {
+            mypy.arg("--python-executable").arg(programs::python(&requirements.to_string_lossy()));
+        }
+        check(&mut mypy)?;
+    }
+    Ok(())
+}
+
+/// The files of the repository that match a pattern, relative to its root.
+fn tracked(pattern: &str) -> Vec<String> {
+    let mut git = Command::new("git");
+    git.current_dir(repository()).args(["ls-files", "--cached", "--others", "--exclude-standard", pattern]);
+    programs::run(&mut git).lines().map(str::to_owned).collect()
+}
+
+fn check(command: &mut Command) -> Result<()> {
+    ensure!(
+        command.current_dir(repository()).status()?.success(),
+        "{} found problems",
+        command.get_program().display()
+    );
+    Ok(())
+}

@@ -1,0 +1,144 @@
+//! An independent judge for fault tests: a record of every write, and of what each sink was sent.
+//!
+//! It knows nothing of Opgate but the event's public shape. A document's changes are numbered from 0 in its field `n`,
+//! and an id is never used again after its delete, so each delivered event names exactly one write.
+
+mod audit;
+mod writer;
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
+
+pub use writer::Writer;
+
+use crate::wait::{patience, poll};
+use crate::{Reply, Webhook};
+use audit::Audit;
+
+#[derive(Clone, Default)]
+pub struct Ledger(Arc<Mutex<Books>>);
+
+#[derive(Default)]
+struct Books {
+    /// The changes of the document whose `_id` is the index, entered before they are sent to MongoDB.
+    written: Vec<Vec<Op>>,
+    changes: u64,
+    sinks: BTreeMap<String, Audit>,
+    late_until: Option<Instant>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Op {
+    Insert,
+    Update,
+    Replace,
+    Delete,
+}
+
+impl Ledger {
+    /// Expects every write from now on at this sink.
+    pub fn open(&self, sink: &str) {
+        self.books().sinks.insert(sink.to_owned(), Audit::default());
+    }
+
+    /// Judges whatever this webhook accepts. The path of a request, without its slash, names the sink.
+    pub fn watch(&self, webhook: &Webhook) {
+        let ledger = self.clone();
+        webhook.stop_recording();
+        webhook.reply_with(move |request| {
+            request.events().iter().for_each(|event| ledger.receive(&request.path[1..], event));
+            Reply::ok()
+        });
+    }
+
+    /// Judges one event. A sink that was never opened may be sent anything.
+    pub fn receive(&self, sink: &str, event: &Value) {
+        let books = &mut *self.books();
+        let may_be_late = books.late_until.is_some_and(|until| Instant::now() < until);
+        if let Some(audit) = books.sinks.get_mut(sink) {
+            audit.receive(&books.written, event, may_be_late);
+        }
+    }
+
+    /// Call before thawing a publisher. What it had begun to send has timed out, and the guarantee lets that come late.
+    /// For a moment a repeat then does not count as its document's last word; nothing else is excused.
+    pub fn expect_late_requests(&self) {
+        self.books().late_until = Some(Instant::now() + Duration::from_secs(3));
+    }
+
+    /// How many changes were written, or are being written.
+    pub fn written(&self) -> u64 {
+        self.books().changes
+    }
+
+    /// How many of them have reached the sink that is furthest behind.
+    pub fn delivered(&self) -> u64 {
+        self.books().sinks.values().map(|audit| audit.first_arrivals).min().unwrap_or(0)
+    }
+
+    /// How many events came again, over all sinks.
+    pub fn repeats(&self) -> u64 {
+        self.books().sinks.values().map(|audit| audit.repeats).sum()
+    }
+
+    /// The `n` of every document that should exist now, by its id as text.
+    pub fn documents(&self) -> BTreeMap<String, u64> {
+        let books = self.books();
+        let alive = books.written.iter().enumerate().filter(|(_, ops)| ops.last() != Some(&Op::Delete));
+        alive.map(|(id, ops)| (id.to_string(), ops.len() as u64 - 1)).collect()
+    }
+
+    /// Waits until changes written after this call, and at least as many as all before it, have reached every sink.
+    pub async fn flowing(&self, after: &str) {
+        let written = self.written();
+        self.wait(&format!("new writes to arrive after {after}"), |_| self.delivered() > written).await;
+    }
+
+    /// Once the writer has finished: waits until each sink has had every change, and ends on each document's newest.
+    pub async fn settled(&self) {
+        let all_there = |books: &Books| books.sinks.values().all(|audit| audit.unfinished(&books.written).is_none());
+        self.wait("every sink to end on the newest changes", |ledger| all_there(&ledger.books())).await;
+    }
+
+    /// Fails at the first broken promise, and otherwise only when deliveries have stopped.
+    async fn wait(&self, what: &str, done: impl Fn(&Self) -> bool) {
+        loop {
+            let before = self.delivered();
+            let finished = poll(patience(), async || {
+                self.assert_sound(what);
+                done(self).then_some(())
+            });
+            if finished.await.is_some() {
+                return;
+            }
+            if self.delivered() == before {
+                panic!("gave up waiting for {what}:\n{}", self.shortfall());
+            }
+        }
+    }
+
+    fn assert_sound(&self, what: &str) {
+        let books = self.books();
+        let broken =
+            books.sinks.iter().flat_map(|(sink, audit)| audit.broken.iter().map(move |how| format!("{sink}: {how}")));
+        let broken: Vec<_> = broken.collect();
+        drop(books);
+        assert!(broken.is_empty(), "while waiting for {what}:\n{}", broken.join("\n"));
+    }
+
+    fn shortfall(&self) -> String {
+        let books = self.books();
+        let line = |(sink, audit): (&String, &Audit)| {
+            let example = audit.unfinished(&books.written).unwrap_or_default();
+            format!("{sink}: {} of {} changes. {example}\n", audit.first_arrivals, books.changes)
+        };
+        books.sinks.iter().map(line).collect()
+    }
+
+    fn books(&self) -> MutexGuard<'_, Books> {
+        self.0.lock().unwrap()
+    }
+}

@@ -1,0 +1,117 @@
+//! Seeded, continuous writes that each take effect exactly once, whatever happens to MongoDB meanwhile.
+//!
+//! Every statement is conditional on the state before it, and a command is repeated until a majority has it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use bson::{Document, doc};
+use mongodb::Database;
+use tokio::task::JoinHandle;
+use tokio::time::MissedTickBehavior;
+
+use super::{Ledger, Op};
+
+const TICKS_A_SECOND: u32 = 20;
+/// Few enough that a batch often holds several changes of one document.
+const LIVE_DOCUMENTS: usize = 200;
+
+/// Writes to the collection `orders` until it is finished or dropped.
+pub struct Writer {
+    finishing: Arc<AtomicBool>,
+    task: JoinHandle<()>,
+}
+
+impl Writer {
+    /// At most `rate` changes a second.
+    pub fn start(ledger: &Ledger, database: Database, seed: u64, rate: u32) -> Self {
+        let finishing = Arc::new(AtomicBool::new(false));
+        let mut dealer = Dealer { ledger: ledger.clone(), random: fastrand::Rng::with_seed(seed), live: Vec::new() };
+        let finished = finishing.clone();
+        let task = tokio::spawn(async move {
+            let mut ticks = tokio::time::interval(Duration::from_secs(1) / TICKS_A_SECOND);
+            ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+            while !finished.load(Ordering::Relaxed) {
+                ticks.tick().await;
+                let (updates, deletes) = dealer.deal(rate.div_ceil(TICKS_A_SECOND));
+                for (verb, field, statements) in [("update", "updates", updates), ("delete", "deletes", deletes)] {
+                    if !statements.is_empty() {
+                        commit(&database, doc! {verb: "orders", field: statements}).await;
+                    }
+                }
+            }
+        });
+        Self { finishing, task }
+    }
+
+    /// Returns once everything in the ledger is committed.
+    pub async fn finish(mut self) {
+        self.finishing.store(true, Ordering::Relaxed);
+        (&mut self.task).await.expect("the writer");
+    }
+}
+
+impl Drop for Writer {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+struct Dealer {
+    ledger: Ledger,
+    random: fastrand::Rng,
+    live: Vec<usize>,
+}
+
+impl Dealer {
+    /// Enters `count` changes in the ledger, and gives their update and delete statements.
+    fn deal(&mut self, count: u32) -> (Vec<Document>, Vec<Document>) {
+        let (mut updates, mut deletes) = (Vec::new(), Vec::new());
+        let mut books = self.ledger.books();
+        books.changes += u64::from(count);
+        for _ in 0..count {
+            let roll = self.random.u32(..100);
+            if self.live.is_empty() || roll < 15 {
+                let id = books.written.len();
+                books.written.push(vec![Op::Insert]);
+                self.live.push(id);
+                updates.push(doc! {"q": {"_id": id as i64}, "u": {"$setOnInsert": {"n": 0}}, "upsert": true});
+                if self.live.len() > LIVE_DOCUMENTS {
+                    // Left as it is for good: no later change can hide what happened to its last one.
+                    self.live.swap_remove(self.random.usize(..self.live.len()));
+                }
+                continue;
+            }
+            let slot = self.random.usize(..self.live.len());
+            let (id, ops) = (self.live[slot] as i64, &mut books.written[self.live[slot]]);
+            let n = ops.len() as i32;
+            let current = doc! {"_id": id, "n": n - 1};
+            if roll < 25 {
+                ops.push(Op::Delete);
+                self.live.swap_remove(slot);
+                deletes.push(doc! {"q": current, "limit": 1});
+            } else if roll < 40 {
+                ops.push(Op::Replace);
+                updates.push(doc! {"q": current, "u": {"n": n}});
+            } else {
+                ops.push(Op::Update);
+                updates.push(doc! {"q": current, "u": {"$set": {"n": n}}});
+            }
+        }
+        (updates, deletes)
+    }
+}
+
+async fn commit(database: &Database, mut command: Document) {
+    command.insert("writeConcern", doc! {"w": "majority", "wtimeout": 5000});
+    let mut last = String::new();
+    for _ in 0..600 {
+        match database.run_command(command.clone()).await {
+            Ok(reply) if !reply.contains_key("writeErrors") && !reply.contains_key("writeConcernError") => return,
+            failure => last = format!("{failure:?}"),
+        }
+        tokio::time::sleep(Duration::from_millis(200)).await;
+    }
+    panic!("MongoDB keeps refusing writes: {last}");
+}
