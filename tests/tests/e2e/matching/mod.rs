@@ -2,3 +2,5 @@
 
 mod oracle;
 mod routes;
+mod tail;
+mod trial;

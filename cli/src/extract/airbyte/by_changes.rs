@@ -1,0 +1,82 @@
+//! Incremental reads by change stream: a snapshot the first time, then every change up to the present.
+
+use opgate_config::NamespacePattern;
+use opgate_event::{Event, Op};
+use opgate_mongo::{Changes, ErrorKind, Position, Watch};
+use serde_json::{Value as Json, json};
+
+use super::{
+    by_id::scan,
+    failure::Failure,
+    input::{damaged, unseal},
+    record::Stamp,
+    stream::Stream,
+};
+
+pub async fn read(stream: &mut Stream<'_>, state: &Json) -> Result<(), Failure> {
+    let (mongo, db) = (&stream.database.mongo, &stream.database.name);
+    let deployment = mongo.deployment().await.map_err(|error| match error.kind {
+        ErrorKind::Unsupported => Failure::Setup(format!("{error}, or give the stream a `cursor_field`")),
+        _ => error.into(),
+    })?;
+    let name = &deployment.identity.name;
+    if state["replica_set"].as_str().is_some_and(|saved| saved != name) {
+        return Err(Failure::Setup("the stream's state is from another deployment; refresh the stream".into()));
+    }
+    let state_at = |position: &Position| json!({"replica_set": name, "position": position.to_string()});
+    let saved = match &state["position"] {
+        Json::Null => None,
+        text => Some(text.as_str().and_then(|text| text.parse::<Position>().ok()).ok_or_else(damaged)?),
+    };
+    let snapshot_after = unseal(&state["snapshot_after"])?;
+    let needs_snapshot = saved.is_none() || snapshot_after.is_some();
+    // The position comes before the snapshot, so a write made meanwhile may be sent twice but cannot be missed.
+    let mut position = saved.unwrap_or(Position::after(deployment.time));
+    if needs_snapshot {
+        let resumable = |key| {
+            let mut state = state_at(&position);
+            state["snapshot_after"] = key;
+            state
+        };
+        scan(stream, snapshot_after, position.time(), Some(Stamp::Updated(position.millis())), resumable).await?;
+        stream.save(state_at(&position))?;
+    }
+
+    let end = mongo.deployment().await?.time;
+    let namespace = format!("{db}.{}", stream.name()).parse::<NamespacePattern>();
+    let mut watch = Watch::new("airbyte", vec![namespace.map_err(|error| Failure::Setup(error.to_string()))?]);
+    watch.ops = vec![Op::Insert, Op::Update, Op::Replace, Op::Delete, Op::Drop, Op::Rename];
+    let mut changes = Changes::open(mongo, watch, Some(position.clone())).await?;
+    loop {
+        let batch = changes.next().await?;
+        for change in &batch.changes {
+            emit(stream, &change.event)?;
+            if stream.is_state_due() {
+                stream.save(state_at(&change.position))?;
+            }
+        }
+        position = batch.position;
+        // The events of one transaction share a time, so at `end` itself only an empty batch shows that all were read.
+        if position.time() > end || (position.time() == end && batch.changes.is_empty()) {
+            return stream.save(state_at(&position));
+        }
+    }
+}
+
+fn emit(stream: &mut Stream<'_>, event: &Event) -> Result<(), Failure> {
+    let renamed_to = event.details.as_ref().and_then(|details| details.value().at("to.collection")?.as_str());
+    // A `*` in a collection's name is a wildcard to the reader.
+    if event.namespace.collection != stream.name() && renamed_to.as_deref() != Some(stream.name()) {
+        return Ok(());
+    }
+    match (event.op, &event.document, event.id_key()) {
+        (Op::Drop | Op::Rename, ..) => Err(Failure::Setup(format!(
+            "`{}` was dropped, renamed or replaced, and MongoDB reports no delete for each document; refresh the stream",
+            stream.name()
+        ))),
+        (Op::Delete, _, Some(key)) => stream.record(key.value(), Some(Stamp::Deleted(event.time))),
+        (_, Some(document), _) => stream.record(document.value(), Some(Stamp::Updated(event.time))),
+        // The document is gone, and its delete follows.
+        _ => Ok(()),
+    }
+}

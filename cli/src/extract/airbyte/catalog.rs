@@ -1,0 +1,119 @@
+//! The streams that a database offers, and those that a connection asks for.
+
+use std::{
+    collections::HashMap,
+    time::{Duration, Instant},
+};
+
+use opgate_mongo::{CollectionKind, ErrorKind};
+use serde_json::{Value as Json, json};
+
+use super::{failure::Failure, messages::log, settings::Database};
+use crate::extract::{field_type::FieldType, schema::Schema};
+
+pub const UPDATED_AT: &str = "_ab_cdc_updated_at";
+pub const DELETED_AT: &str = "_ab_cdc_deleted_at";
+const REPORT_EVERY: Duration = Duration::from_secs(10);
+
+pub struct ConfiguredStream {
+    pub name: String,
+    pub namespace: Option<String>,
+    pub mode: Mode,
+    /// What the catalog promises of each field.
+    pub types: HashMap<Vec<u8>, FieldType>,
+}
+
+pub enum Mode {
+    FullRefresh,
+    Cursor(String),
+    Changes,
+}
+
+pub async fn discover(database: &Database) -> Result<Vec<Json>, Failure> {
+    database.check().await?;
+    let has_changes = match database.mongo.deployment().await {
+        Err(standalone) if standalone.kind == ErrorKind::Unsupported => false,
+        deployment => deployment.map(|_| true)?,
+    };
+    let mut streams = Vec::new();
+    for collection in database.mongo.collections(&database.name).await? {
+        let mut reported = Instant::now();
+        let progress = |read| {
+            if reported.elapsed() >= REPORT_EVERY {
+                reported = Instant::now();
+                // A closed stdout fails the catalog's own message.
+                let _ = log("INFO", &format!("`{}`: looked for fields in {read} documents", collection.name));
+            }
+        };
+        let schema = Schema::discover(&database.mongo, &database.name, &collection.name, database.sample, progress);
+        let mut stream = json!({
+            "name": collection.name,
+            "namespace": database.name,
+            "json_schema": schema.await?.json_schema(),
+            "supported_sync_modes": ["full_refresh"],
+            "is_resumable": false,
+        });
+        if collection.kind == CollectionKind::Collection {
+            make_incremental(&mut stream, has_changes);
+        }
+        streams.push(stream);
+    }
+    Ok(streams)
+}
+
+fn make_incremental(stream: &mut Json, has_changes: bool) {
+    stream["supported_sync_modes"] = json!(["full_refresh", "incremental"]);
+    stream["is_resumable"] = true.into();
+    stream["source_defined_cursor"] = false.into();
+    stream["source_defined_primary_key"] = json!([["_id"]]);
+    let properties = &mut stream["json_schema"]["properties"];
+    // An empty collection has a primary key too.
+    if properties["_id"].is_null() {
+        properties["_id"] = FieldType::String.schema();
+    }
+    if has_changes {
+        properties[UPDATED_AT] = FieldType::DateTime.schema();
+        properties[DELETED_AT] = FieldType::DateTime.schema();
+        stream["default_cursor_field"] = json!([UPDATED_AT]);
+    }
+}
+
+pub fn configured(catalog: &Json) -> Result<Vec<ConfiguredStream>, Failure> {
+    let streams = catalog["streams"].as_array();
+    streams.ok_or_else(|| Failure::Input("the catalog needs a list of `streams`".into()))?.iter().map(stream).collect()
+}
+
+fn stream(entry: &Json) -> Result<ConfiguredStream, Failure> {
+    let Some(name) = entry["stream"]["name"].as_str() else {
+        let shape = r#"{"stream": {"name": …}, "sync_mode": …}"#;
+        return Err(Failure::Input(format!("`read` takes a configured catalog, whose streams are {shape}")));
+    };
+    let refuse = |why: &str| Err(Failure::Input(format!("the stream `{name}` {why}")));
+    let cursor = match &entry["cursor_field"] {
+        Json::Null => &[],
+        Json::Array(path) => path.as_slice(),
+        field => std::slice::from_ref(field),
+    };
+    let is_top_level = |field: &str| !field.is_empty() && !field.starts_with('$') && !field.contains(['.', '\0']);
+    let mode = match (entry["sync_mode"].as_str(), cursor) {
+        (Some("full_refresh"), _) => Mode::FullRefresh,
+        (Some("incremental"), []) => Mode::Changes,
+        (Some("incremental"), [field]) if field == UPDATED_AT => Mode::Changes,
+        (Some("incremental"), [Json::String(field)]) if is_top_level(field) => Mode::Cursor(field.clone()),
+        (Some("incremental"), _) => return refuse("needs one top-level field as its `cursor_field`"),
+        _ => return refuse("needs a `sync_mode` of `full_refresh` or `incremental`"),
+    };
+    let properties = entry["stream"]["json_schema"]["properties"].as_object().into_iter().flatten();
+    let types = properties.filter_map(|(field, schema)| Some((field.clone().into(), FieldType::of_schema(schema)?)));
+    let namespace = entry["stream"]["namespace"].as_str().map(str::to_owned);
+    Ok(ConfiguredStream { name: name.to_owned(), namespace, mode, types: types.collect() })
+}
+
+impl ConfiguredStream {
+    pub fn descriptor(&self) -> Json {
+        match &self.namespace {
+            Some(namespace) => json!({"name": self.name, "namespace": namespace}),
+            None => json!({"name": self.name}),
+        }
+    }
+}

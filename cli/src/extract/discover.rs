@@ -1,0 +1,105 @@
+//! `opgate discover`.
+
+use std::{
+    io::{self, Write},
+    process::ExitCode,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, ensure};
+use indicatif::{ProgressBar, ProgressStyle};
+use opgate_mongo::{CollectionInfo, CollectionKind, Mongo};
+
+use super::schema::Schema;
+
+/// How often progress is logged where there is no terminal for a bar.
+const REPORT_EVERY: Duration = Duration::from_secs(5);
+
+#[derive(clap::Args)]
+pub struct Discover {
+    /// The MongoDB URI. Its user needs only `read` on the database.
+    #[arg(long, env = "OPGATE_URI", hide_env_values = true)]
+    uri: String,
+    database: String,
+    /// Read this many random documents of each collection, and not all of them.
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    sample: Option<u32>,
+    /// Print one object that holds a JSON Schema for each collection, by name.
+    #[arg(long)]
+    json: bool,
+}
+
+impl Discover {
+    pub async fn run(self) -> anyhow::Result<ExitCode> {
+        let mongo = opgate_mongo::connect(&self.uri).await?;
+        let collections = mongo.collections(&self.database).await?;
+        ensure!(
+            !collections.is_empty(),
+            "the database `{}` has no collection that this user may read; check its name and the user's roles",
+            self.database
+        );
+        let mut schemas = Vec::new();
+        for collection in &collections {
+            let schema = self.schema(&mongo, collection).await;
+            schemas.push((&*collection.name, schema.with_context(|| format!("cannot read `{}`", collection.name))?));
+        }
+        let text = if self.json {
+            let by_name = schemas.iter().map(|(name, schema)| (*name, schema.json_schema()));
+            format!("{:#}\n", by_name.collect::<serde_json::Value>())
+        } else {
+            table(&schemas)
+        };
+        match io::stdout().write_all(text.as_bytes()) {
+            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+            _ => Ok(ExitCode::SUCCESS),
+        }
+    }
+
+    async fn schema(&self, mongo: &Mongo, collection: &CollectionInfo) -> anyhow::Result<Schema> {
+        let name = collection.name.as_str();
+        let stored = match collection.kind {
+            CollectionKind::Collection => Some(mongo.collection(&self.database, name).count().await?),
+            CollectionKind::View | CollectionKind::TimeSeries => None,
+        };
+        let total = stored.into_iter().chain(self.sample.map(u64::from)).min();
+        let bar = total.map_or_else(ProgressBar::no_length, ProgressBar::new).with_message(printable(name));
+        bar.set_style(ProgressStyle::with_template("{msg} {wide_bar} {human_pos}/{human_len}, {eta} left")?);
+        let mut reported = Instant::now();
+        let progress = |read| {
+            bar.set_position(read);
+            if bar.is_hidden() && reported.elapsed() >= REPORT_EVERY {
+                reported = Instant::now();
+                let of = total.map(|total| format!(" of {total}")).unwrap_or_default();
+                eprintln!("{}: read {read}{of} documents", printable(name));
+            }
+        };
+        let schema = Schema::discover(mongo, &self.database, name, self.sample, progress).await;
+        bar.finish_and_clear();
+        schema
+    }
+}
+
+fn table(schemas: &[(&str, Schema)]) -> String {
+    let mut rows = vec![["COLLECTION", "FIELD", "TYPE", "DOCUMENTS", "BSON TYPES"].map(String::from)];
+    for (collection, schema) in schemas {
+        if schema.documents == 0 {
+            rows.push([collection, "-", "-", "0", "-"].map(printable));
+        }
+        rows.extend(schema.fields().map(|(name, field)| {
+            let count = format!("{} of {}", field.count, schema.documents);
+            [collection, name.as_str(), field.kind().name(), &count, &field.bson_types.join(", ")].map(printable)
+        }));
+    }
+    let widths: [_; 5] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count().min(48)).max().unwrap_or(0));
+    let line = |row: &[String; 5]| {
+        let cells: Vec<_> = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+        format!("{}\n", cells.join("  ").trim_end())
+    };
+    rows.iter().map(line).collect()
+}
+
+/// Names come from the database, and must not be able to drive the terminal.
+fn printable(name: &str) -> String {
+    name.replace(char::is_control, "\u{fffd}")
+}
