@@ -1,6 +1,1 @@
-//! `opgate discover` and `opgate airbyte`.
-
-mod connection;
-mod connector;
-mod discover;
-mod reading;
+//! Schema discovery and the Airbyte protocol.

@@ -2,5 +2,3 @@
 
 mod oracle;
 mod routes;
-mod tail;
-mod trial;
