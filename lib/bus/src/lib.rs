@@ -1,1 +1,32 @@
-//! Queues, leases, dead letters and the stage runner, on NATS JetStream.
+//! Queues, leases, dead letters and the stage runner. The only crate that knows NATS.
+//!
+//! - `log`: a queue's writer and reader, and the position that is saved behind them.
+//! - `owner`: which replica owns which queue or source, and what it reports.
+//! - `runner`: runs a [`Stage`] over a queue, in order, with retries and help from other replicas.
+//! - `store`: the config, dead letters, inboxes and records.
+
+mod backoff;
+mod bus;
+mod fault;
+mod feed;
+pub mod http;
+mod launch;
+mod log;
+mod nats;
+mod owner;
+mod queue;
+mod runner;
+mod stage;
+mod store;
+mod trace;
+
+pub use bus::{Bus, NatsFlags};
+pub use fault::Fault;
+pub use feed::{Feed, Producer};
+pub use launch::{ServiceFlags, main, until_stopped};
+pub use log::Depth;
+pub use opgate_proto::{bus::Request, v1::Activity as Report};
+pub use owner::{Health, Role};
+pub use queue::{Inbox, Queue};
+pub use stage::{Forward, Limits, Outcome, Stage, Target, Worker};
+pub use store::{DeadLetters, Deployed, Record, Records};

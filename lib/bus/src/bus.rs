@@ -1,0 +1,176 @@
+//! A process's connection to the bus.
+
+use std::{
+    path::PathBuf,
+    sync::{Arc, Mutex, PoisonError},
+    time::Duration,
+};
+
+use async_nats::{ConnectErrorKind, ConnectOptions, Event, ServerAddr};
+use bytes::Bytes;
+use futures::StreamExt;
+use percent_encoding::percent_decode_str;
+use tokio::sync::watch;
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
+
+use crate::{Deployed, Fault, backoff, nats::Nats, owner::Reporter};
+
+const NUDGE: &str = "opgate.nudge";
+
+#[derive(clap::Args, Clone)]
+pub struct NatsFlags {
+    /// NATS, as `nats://[user:password@|token@]host:port`; separate a cluster's servers with commas
+    #[arg(long, env = "OPGATE_NATS", hide_env_values = true, value_name = "URL")]
+    pub nats: Option<String>,
+    /// A NATS credentials file
+    #[arg(long, env = "OPGATE_NATS_CREDS", value_name = "FILE")]
+    pub nats_creds: Option<PathBuf>,
+    /// The authority that signed the NATS server's certificate, as PEM
+    #[arg(long, env = "OPGATE_NATS_CA", value_name = "FILE")]
+    pub nats_ca: Option<PathBuf>,
+}
+
+#[derive(Clone)]
+pub struct Bus {
+    pub(crate) nats: Nats,
+    /// Of this process, unique among all that ever join.
+    pub(crate) name: Arc<str>,
+    pub(crate) deployed: watch::Sender<Result<Arc<Deployed>, Fault>>,
+    pub(crate) reporters: Arc<Mutex<Vec<Reporter>>>,
+    shutdown: CancellationToken,
+    nudges: watch::Sender<()>,
+    _tasks: Arc<Vec<AbortOnDropHandle<()>>>,
+}
+
+impl Bus {
+    /// Does not wait for a server that is down, so that services can start in any order.
+    pub async fn connect(flags: &NatsFlags, shutdown: CancellationToken) -> Result<Self, Fault> {
+        let servers = flags.servers()?;
+        let name: Arc<str> = process_name().into();
+        // With `retry_on_initial_connect` the client would hide refused credentials, so try once without it.
+        let connection = watch::Sender::new(());
+        let client = match flags.options(&servers, &name, &connection).await?.connect(&servers).await {
+            Ok(client) => client,
+            Err(error) if matches!(error.kind(), ConnectErrorKind::Io | ConnectErrorKind::Dns | ConnectErrorKind::TimedOut) => {
+                tracing::warn!("waiting for NATS: {error}");
+                let patient = flags.options(&servers, &name, &connection).await?.retry_on_initial_connect();
+                patient.connect(&servers).await.map_err(crate::nats::failed)?
+            }
+            Err(error) => {
+                return Err(Fault::new(format!("NATS: {error}")).fix("check --nats, --nats-creds and --nats-ca"));
+            }
+        };
+        let mut heard = client.subscribe(NUDGE).await.map_err(crate::nats::failed)?;
+        let bus = Self {
+            nats: Nats { client, connection: connection.subscribe() },
+            name,
+            deployed: watch::Sender::new(Err(Deployed::missing())),
+            reporters: Arc::default(),
+            shutdown,
+            nudges: watch::Sender::new(()),
+            _tasks: Arc::default(),
+        };
+        let (nudges, mut connection) = (bus.nudges.clone(), connection.subscribe());
+        let listen = async move {
+            while tokio::select! { nudge = heard.next() => nudge.is_some(), Ok(()) = connection.changed() => true } {
+                nudges.send_replace(());
+            }
+        };
+        let tasks = [tokio::spawn(listen), tokio::spawn(bus.clone().follow_deployment())];
+        Ok(Self { _tasks: Arc::new(tasks.map(AbortOnDropHandle::new).into()), ..bus })
+    }
+
+    /// Cancelled when the process is to stop.
+    pub fn shutdown(&self) -> &CancellationToken {
+        &self.shutdown
+    }
+
+    pub fn connected(&self) -> Result<(), Fault> {
+        self.nats.connected()
+    }
+
+    /// Whether this process is connected, has a config, and moves everything that it owns.
+    pub fn ready(&self) -> Result<(), String> {
+        self.connected().and_then(|()| self.deployed()).map_err(|fault| fault.cause().to_owned())?;
+        self.reporters.lock().unwrap_or_else(PoisonError::into_inner).iter().try_for_each(Reporter::ready)
+    }
+
+    /// Tells every process to look again now. Only a shortcut: all that is shared is polled as well, because a KV
+    /// watch misses expiries and can die silently with its server.
+    pub(crate) async fn nudge(&self) {
+        drop(self.nats.client.publish(NUDGE, Bytes::new()).await);
+    }
+
+    pub(crate) fn ticker(&self, period: Duration) -> Ticker {
+        Ticker { nudges: self.nudges.subscribe(), period }
+    }
+
+    /// Sends what is still buffered, such as the last acks.
+    pub(crate) async fn flush(&self) {
+        drop(tokio::time::timeout(Duration::from_secs(1), self.nats.client.flush()).await);
+    }
+}
+
+/// Paces a poll.
+pub(crate) struct Ticker {
+    nudges: watch::Receiver<()>,
+    period: Duration,
+}
+
+impl Ticker {
+    pub async fn tick(&mut self) {
+        // A burst of nudges makes one poll.
+        if tokio::time::timeout(self.period, self.nudges.changed()).await.is_ok() {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+            self.nudges.mark_unchanged();
+        }
+    }
+}
+
+impl NatsFlags {
+    fn servers(&self) -> Result<Vec<ServerAddr>, Fault> {
+        let urls = self.nats.as_deref().unwrap_or_default().split(',');
+        let servers: Result<_, _> = urls.map(|url| url.trim().parse()).collect();
+        servers.map_err(|_| Fault::new("--nats is not a NATS URL").fix("write it as nats://host:4222"))
+    }
+
+    async fn options(
+        &self,
+        servers: &[ServerAddr],
+        name: &str,
+        connection: &watch::Sender<()>,
+    ) -> Result<ConnectOptions, Fault> {
+        let connection = connection.clone();
+        let mut options = ConnectOptions::new()
+            .name(name)
+            .ping_interval(Duration::from_secs(1))
+            .connection_timeout(Duration::from_secs(2))
+            .reconnect_delay_callback(|attempts| backoff::after(attempts as u32, Duration::from_millis(500)))
+            .event_callback(move |event| {
+                if matches!(event, Event::Connected | Event::Disconnected) {
+                    tracing::debug!("NATS: {event}");
+                    connection.send_replace(());
+                }
+                async {}
+            });
+        let decoded = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
+        match servers.iter().find_map(|server| Some((server.username()?, server.password()))) {
+            Some((user, Some(password))) => options = options.user_and_password(decoded(user), decoded(password)),
+            Some((token, None)) => options = options.token(decoded(token)),
+            None => {}
+        }
+        if let Some(ca) = &self.nats_ca {
+            options = options.add_root_certificates(ca.clone()).require_tls(true);
+        }
+        let Some(file) = &self.nats_creds else { return Ok(options) };
+        let options = options.credentials_file(file).await;
+        options.map_err(|error| Fault::new(format!("cannot read --nats-creds {}: {error}", file.display())))
+    }
+}
+
+/// `host-pid-random`, usable as a token of a subject.
+fn process_name() -> String {
+    let host = gethostname::gethostname();
+    let host: String = host.to_string_lossy().chars().take_while(|c| c.is_ascii_alphanumeric() || *c == '-').collect();
+    format!("{host}-{}-{:04x}", std::process::id(), fastrand::u16(..))
+}

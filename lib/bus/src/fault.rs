@@ -1,0 +1,88 @@
+//! What went wrong, in the words that status and the log show.
+
+use std::{fmt, time::Duration};
+
+use opgate_proto::v1::Problem;
+
+use crate::Health;
+
+/// A cause and its fix. Neither may hold a secret or a document's contents.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Fault(Box<Details>);
+
+#[derive(Clone, Debug, PartialEq)]
+struct Details {
+    cause: String,
+    fix: String,
+    retry_after: Option<Duration>,
+    health: Health,
+}
+
+impl Fault {
+    pub fn new(cause: impl fmt::Display) -> Self {
+        let cause = cause.to_string();
+        Self(Box::new(Details { cause, fix: String::new(), retry_after: None, health: Health::Failing }))
+    }
+
+    pub fn fix(mut self, fix: impl fmt::Display) -> Self {
+        self.0.fix = fix.to_string();
+        self
+    }
+
+    /// The least time to wait before sending anything again.
+    pub fn retry_after(mut self, wait: Duration) -> Self {
+        self.0.retry_after = Some(wait);
+        self
+    }
+
+    /// Shows as the state `history_lost`, not as `failing`.
+    pub fn history_lost(mut self) -> Self {
+        self.0.health = Health::HistoryLost;
+        self
+    }
+
+    pub fn cause(&self) -> &str {
+        &self.0.cause
+    }
+
+    /// Empty if none is known.
+    pub fn remedy(&self) -> &str {
+        &self.0.fix
+    }
+
+    pub fn wait(&self) -> Option<Duration> {
+        self.0.retry_after
+    }
+
+    pub(crate) fn health(&self) -> Health {
+        self.0.health
+    }
+
+    pub(crate) fn newer_format(what: &str, found: u32, known: u32) -> Self {
+        Self::new(format!("{what} has format {found}, and this build reads up to {known}"))
+            .fix("run the release of Opgate that wrote it, or a later one")
+    }
+
+    pub(crate) fn damaged(what: &str, cause: impl fmt::Display) -> Self {
+        Self::new(format!("{what} is damaged: {cause}")).fix("restore the NATS store from a backup")
+    }
+
+    pub(crate) fn problem(&self) -> Problem {
+        Problem { cause: self.0.cause.clone(), fix: self.0.fix.clone(), time: now_ms() }
+    }
+}
+
+pub(crate) fn now_ms() -> i64 {
+    jiff::Timestamp::now().as_millisecond()
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.remedy() {
+            "" => f.write_str(self.cause()),
+            fix => write!(f, "{}; {fix}", self.cause()),
+        }
+    }
+}
+
+impl std::error::Error for Fault {}

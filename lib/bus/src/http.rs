@@ -1,0 +1,21 @@
+//! The HTTP client that stages reach users' endpoints with.
+
+use opgate_config::Tls;
+use reqwest::{Certificate, Client, ClientBuilder, Identity, redirect::Policy};
+
+use crate::Fault;
+
+/// Follows no redirect. Trusts the system's authorities, and `ca_file` too.
+pub fn client(tls: &Tls) -> Result<ClientBuilder, Fault> {
+    let pem = tls.read().map_err(Fault::new)?;
+    let unusable = |key| move |_| Fault::new(format!("`tls.{key}` is not usable")).fix("give a PEM file");
+    let mut builder =
+        Client::builder().redirect(Policy::none()).user_agent(concat!("opgate/", env!("CARGO_PKG_VERSION")));
+    if let Some(ca) = pem.ca {
+        builder = builder.tls_certs_merge(Certificate::from_pem_bundle(&ca).map_err(unusable("ca_file"))?);
+    }
+    if let Some((chain, key)) = pem.identity {
+        builder = builder.identity(Identity::from_pem(&[chain, key].join(&b'\n')).map_err(unusable("key_file"))?);
+    }
+    Ok(builder)
+}

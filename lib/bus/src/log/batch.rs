@@ -1,0 +1,93 @@
+//! Events to and from their wire form. Documents are not copied either way.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use opgate_event::{Doc, Event, EventId, Namespace, Payload};
+use opgate_proto::bus as wire;
+
+use crate::Fault;
+
+pub(crate) fn pack(revision: u64, events: impl IntoIterator<Item = Event>) -> wire::Batch {
+    let (mut namespaces, mut audiences) = (Vec::new(), Vec::new());
+    let bytes = |doc: Option<Doc>| doc.map(Doc::into_bytes).unwrap_or_default();
+    let events = events.into_iter().map(|event| wire::Event {
+        id_high: (event.id.0 >> 64) as u64,
+        id_low: event.id.0 as u64,
+        op: wire::Op::from(event.op).into(),
+        namespace: index_in(&mut namespaces, event.namespace),
+        key: bytes(event.key),
+        time: event.time,
+        version: event.version,
+        document: bytes(event.document),
+        before: bytes(event.before),
+        changes: bytes(event.changes),
+        details: bytes(event.details),
+        payload: bytes(event.payload.map(|payload| payload.0)),
+        location: event.location.map(|location| *location),
+        audience: event.audience.map(|audience| index_in(&mut audiences, audience)),
+        excluded: event.excluded,
+        replayed: event.replayed,
+        span: event.span,
+    });
+    let events = events.collect();
+    wire::Batch {
+        revision,
+        events,
+        namespaces: namespaces.iter().map(|namespace| pack_namespace(namespace)).collect(),
+        audiences: audiences.into_iter().map(Arc::unwrap_or_clone).collect(),
+    }
+}
+
+pub(crate) fn pack_namespace(namespace: &Namespace) -> wire::Namespace {
+    let Namespace { source, db, collection } = namespace.clone();
+    wire::Namespace { source, db, collection }
+}
+
+fn index_in<T: PartialEq>(table: &mut Vec<Arc<T>>, value: Arc<T>) -> u32 {
+    let known = table.iter().rposition(|known| Arc::ptr_eq(known, &value) || *known == value);
+    known.unwrap_or_else(|| {
+        table.push(value);
+        table.len() - 1
+    }) as u32
+}
+
+pub(crate) fn unpack(batch: wire::Batch) -> Result<Vec<Event>, Fault> {
+    let namespace = |wire::Namespace { source, db, collection }| Arc::new(Namespace { source, db, collection });
+    let namespaces: Vec<_> = batch.namespaces.into_iter().map(namespace).collect();
+    let audiences: Vec<_> = batch.audiences.into_iter().map(Arc::new).collect();
+    let mut events = Vec::with_capacity(batch.events.len());
+    for event in batch.events {
+        events.push(Event {
+            id: EventId(u128::from(event.id_high) << 64 | u128::from(event.id_low)),
+            op: wire::Op::try_from(event.op).map_err(damaged)?.into(),
+            namespace: entry(&namespaces, event.namespace)?,
+            key: doc(event.key)?,
+            time: event.time,
+            version: event.version,
+            document: doc(event.document)?,
+            before: doc(event.before)?,
+            changes: doc(event.changes)?,
+            details: doc(event.details)?,
+            payload: doc(event.payload)?.map(Payload),
+            location: event.location.map(Box::new),
+            audience: event.audience.map(|at| entry(&audiences, at)).transpose()?,
+            excluded: event.excluded,
+            replayed: event.replayed,
+            span: event.span,
+        });
+    }
+    Ok(events)
+}
+
+fn entry<T>(table: &[Arc<T>], at: u32) -> Result<Arc<T>, Fault> {
+    table.get(at as usize).cloned().ok_or_else(|| damaged("an index is out of range"))
+}
+
+fn doc(bytes: Bytes) -> Result<Option<Doc>, Fault> {
+    if bytes.is_empty() { Ok(None) } else { Doc::new(bytes).map(Some).map_err(damaged) }
+}
+
+fn damaged(cause: impl std::fmt::Display) -> Fault {
+    Fault::damaged("a batch", cause)
+}

@@ -1,0 +1,87 @@
+//! A protobuf message of any size, as compressed NATS messages that each fit.
+
+use bytes::Bytes;
+use opgate_proto::bus::Frame;
+use prost::Message;
+
+use crate::Fault;
+
+const FORMAT: u32 = 1;
+
+/// NATS closes the connection on a message over 1 MiB, headers included.
+const MAX_DATA: usize = 512 << 10;
+
+pub(crate) fn cut(message: &impl Message) -> Vec<Frame> {
+    let block = Bytes::from(lz4_flex::compress_prepend_size(&message.encode_to_vec()));
+    let parts = block.len().div_ceil(MAX_DATA) as u32;
+    let frame = |(part, data)| Frame { format: FORMAT, part, parts, data: block.slice_ref(data) };
+    (0..).zip(block.chunks(MAX_DATA)).map(frame).collect()
+}
+
+pub(crate) fn read(payload: Bytes) -> Result<Frame, Fault> {
+    Frame::decode(payload).map_err(damaged)
+}
+
+/// Puts consecutive frames back together.
+#[derive(Default)]
+pub(crate) struct Joiner {
+    parts: Vec<Bytes>,
+}
+
+impl Joiner {
+    /// Gives the message at its last frame. A message left unfinished is dropped: its writer died before its
+    /// position passed it, so it comes again whole.
+    pub fn push<M: Message + Default>(&mut self, frame: Frame) -> Result<Option<M>, Fault> {
+        if frame.format > FORMAT {
+            return Err(Fault::newer_format("a batch", frame.format, FORMAT));
+        }
+        if frame.part as usize != self.parts.len() {
+            self.parts.clear();
+            if frame.part != 0 {
+                return Ok(None);
+            }
+        }
+        self.parts.push(frame.data);
+        if self.parts.len() < frame.parts as usize {
+            return Ok(None);
+        }
+        let plain = match &std::mem::take(&mut self.parts)[..] {
+            [whole] => lz4_flex::decompress_size_prepended(whole),
+            parts => lz4_flex::decompress_size_prepended(&parts.concat()),
+        };
+        M::decode(Bytes::from(plain.map_err(damaged)?)).map(Some).map_err(damaged)
+    }
+}
+
+fn damaged(cause: impl std::fmt::Display) -> Fault {
+    Fault::damaged("a batch", cause)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn noise(len: usize) -> Bytes {
+        let mut random = fastrand::Rng::with_seed(len as u64);
+        std::iter::repeat_with(|| random.u8(..)).take(len).collect()
+    }
+
+    #[test]
+    fn a_message_cut_short_by_a_crash_is_dropped_and_its_repeat_is_whole() {
+        let message = noise(3 * MAX_DATA);
+        let frames = cut(&message);
+        for sent in 0..frames.len() {
+            let mut joiner = Joiner::default();
+            let stream = frames[..sent].iter().chain(&frames).cloned();
+            let joined: Vec<Bytes> = stream.filter_map(|frame| joiner.push(frame).unwrap()).collect();
+            assert!(joined == [message.clone()], "after {sent} frames");
+        }
+    }
+
+    #[test]
+    fn a_newer_format_stops_the_reader() {
+        let frame = Frame { format: FORMAT + 1, ..cut(&noise(10)).remove(0) };
+        let fault = Joiner::default().push::<Bytes>(frame).unwrap_err();
+        assert!(fault.cause().contains("format 2"), "{fault}");
+    }
+}

@@ -1,0 +1,55 @@
+//! An owner's saved position: a reader's cursor, or a tailer's checkpoint.
+
+use opgate_proto::bus::{Gap, Position};
+
+use crate::{Bus, Fault, Inbox, Queue, nats::Expect, owner::Session, store::Put};
+
+const MAX_GAPS: usize = 10;
+
+pub(crate) struct Saved {
+    pub position: Position,
+    /// As the bucket has it.
+    stored: Position,
+    revision: u64,
+}
+
+impl Saved {
+    /// A damaged position is an error, never taken for none.
+    pub async fn load(session: &Session) -> Result<Self, Fault> {
+        let entry = session.bus.positions().get::<Position>(&session.unit.token()).await?;
+        let (position, revision) = entry.map(|entry| (entry.value, entry.revision)).unwrap_or_default();
+        session.reporter.gaps(&position.gaps);
+        Ok(Self { stored: position.clone(), position, revision })
+    }
+
+    /// By compare-and-set, so that a former owner cannot move it.
+    pub async fn save(&mut self, session: &Session) -> Result<(), Fault> {
+        if self.position == self.stored {
+            return Ok(());
+        }
+        match session.bus.positions().put(&session.unit.token(), &self.position, Expect::Subject(self.revision)).await? {
+            Put::At(revision) => (self.revision, self.stored) = (revision, self.position.clone()),
+            Put::Conflict | Put::Full => return Err(Fault::new("another replica moved the saved position")),
+        }
+        Ok(())
+    }
+
+    /// Nothing can bring the messages back, so the owner goes on, and the gap stays in status.
+    pub fn record_gap(&mut self, session: &Session, queue: &Queue) {
+        let fault = Fault::new(format!("NATS lost messages that it had confirmed for the queue {queue}")).fix(
+            "read the source again from before now with `opgate seek`, and give NATS replicas or `sync_interval: always`",
+        );
+        let problem = fault.problem();
+        let gaps = &mut self.position.gaps;
+        gaps.push(Gap { cause: problem.cause, fix: problem.fix, time: problem.time });
+        gaps.drain(..gaps.len().saturating_sub(MAX_GAPS));
+        tracing::error!(unit = %session.unit, "{fault}");
+        session.reporter.gaps(gaps);
+    }
+}
+
+impl Bus {
+    pub(crate) async fn position(&self, unit: &Inbox) -> Result<Option<Position>, Fault> {
+        Ok(self.positions().get(&unit.token()).await?.map(|entry| entry.value))
+    }
+}

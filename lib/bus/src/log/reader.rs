@@ -1,0 +1,186 @@
+//! Reads one queue, in order, from the saved cursor.
+//!
+//! Only a new consumer redelivers in order, so each reader makes its own, and gives up on any doubt about it.
+
+use std::time::Duration;
+
+use async_nats::{Message, StatusCode, Subject, Subscriber, jetstream};
+use bytes::Bytes;
+use futures::StreamExt;
+use opgate_event::Event;
+use opgate_proto::bus::Batch;
+use serde_json::{Value, json};
+use tokio::time::{Instant, timeout_at};
+
+use super::{
+    Saved, batch,
+    frame::{self, Joiner},
+};
+use crate::{Bus, Fault, Queue, nats::failed, owner::Session};
+
+const PULL_MESSAGES: u64 = 8;
+const PULL_EXPIRY: Duration = Duration::from_secs(2);
+/// A live consumer answers each pull by its expiry.
+const SILENCE: Duration = Duration::from_secs(5);
+/// Redelivery is by a new consumer, never by the clock.
+const ACK_WAIT: Duration = Duration::from_secs(30 * 24 * 3600);
+
+pub(crate) struct Delivery {
+    pub events: Vec<Event>,
+    pub revision: u64,
+    pub receipt: Receipt,
+}
+
+/// Settled once, by value. Dropping it means that the next reader gets its messages again.
+pub(crate) struct Receipt {
+    sequence: u64,
+    acks: Vec<Subject>,
+}
+
+impl Receipt {
+    pub(super) fn sequence(&self) -> u64 {
+        self.sequence
+    }
+
+    /// A lost ack only keeps a message until the next reader skips it.
+    pub(super) async fn ack(self, bus: &Bus) {
+        for subject in self.acks {
+            drop(bus.nats.client.publish(subject, Bytes::new()).await);
+        }
+    }
+}
+
+pub(crate) struct Reader {
+    context: jetstream::Context,
+    pull: Subject,
+    inbox: Subject,
+    messages: Subscriber,
+    outstanding: u64,
+    silent_at: Instant,
+    /// The consumer's count of deliveries, in which a hole is a message lost on the way.
+    delivered: u64,
+    cursor: u64,
+    /// The highest sequence read.
+    read: u64,
+    joiner: Joiner,
+    unfinished: Vec<Subject>,
+}
+
+impl Reader {
+    pub async fn open(session: &Session, queue: &Queue) -> Result<(Self, Saved), Fault> {
+        let (nats, stream) = (&session.bus.nats, queue.stream());
+        // First, so that a former owner can ack nothing beyond the cursor that is then loaded.
+        let old = nats.call(format!("CONSUMER.NAMES.{stream}"), Value::Null).await?.unwrap_or_default();
+        for name in old["consumers"].as_array().into_iter().flatten().filter_map(Value::as_str) {
+            nats.call(format!("CONSUMER.DELETE.{stream}.{name}"), Value::Null).await?;
+        }
+        let mut saved = Saved::load(session).await?;
+        if let Some(cursor) = beyond_loss(&session.bus, queue, saved.position.sequence).await? {
+            saved.position.sequence = cursor;
+            saved.record_gap(session, queue);
+        }
+        let name = format!("reader-{:016x}", fastrand::u64(..));
+        let config = json!({
+            "durable_name": name,
+            "ack_policy": "explicit",
+            "deliver_policy": "all",
+            "ack_wait": ACK_WAIT.as_nanos() as u64,
+            "max_ack_pending": -1,
+        });
+        let create = format!("CONSUMER.DURABLE.CREATE.{stream}.{name}");
+        nats.call(create, json!({"stream_name": stream, "config": config})).await?;
+        let inbox = Subject::from(nats.client.new_inbox());
+        let reader = Self {
+            context: jetstream::new(nats.client.clone()),
+            pull: format!("$JS.API.CONSUMER.MSG.NEXT.{stream}.{name}").into(),
+            messages: nats.client.subscribe(inbox.clone()).await.map_err(failed)?,
+            inbox,
+            outstanding: 0,
+            silent_at: Instant::now(),
+            delivered: 0,
+            cursor: saved.position.sequence,
+            read: saved.position.sequence,
+            joiner: Joiner::default(),
+            unfinished: Vec::new(),
+        };
+        Ok((reader, saved))
+    }
+
+    /// Safe to cancel. It asks for more only when called, which is what bounds memory.
+    pub async fn next(&mut self) -> Result<Delivery, Fault> {
+        loop {
+            if self.outstanding == 0 {
+                let pull = json!({"batch": PULL_MESSAGES, "expires": PULL_EXPIRY.as_nanos() as u64}).to_string();
+                let client = self.context.client();
+                client.publish_with_reply(self.pull.clone(), self.inbox.clone(), pull.into()).await.map_err(failed)?;
+                (self.outstanding, self.silent_at) = (PULL_MESSAGES, Instant::now() + SILENCE);
+            }
+            let message = timeout_at(self.silent_at, self.messages.next()).await.ok().flatten();
+            let message = message.ok_or_else(|| failed("the queue's consumer does not answer"))?;
+            self.silent_at = Instant::now() + SILENCE;
+            match message.status {
+                None => self.outstanding -= 1,
+                Some(StatusCode::TIMEOUT) => {
+                    self.expired(&message)?;
+                    continue;
+                }
+                Some(status) => return Err(failed(message.description.unwrap_or(status.to_string()))),
+            }
+            if let Some(delivery) = self.accept(message)? {
+                return Ok(delivery);
+            }
+        }
+    }
+
+    fn expired(&mut self, status: &Message) -> Result<(), Fault> {
+        let unsent = status.headers.as_ref().and_then(|headers| headers.get("Nats-Pending-Messages"));
+        let expected = std::mem::take(&mut self.outstanding);
+        match unsent.and_then(|count| count.as_str().parse::<u64>().ok()) {
+            Some(unsent) if unsent != expected => Err(lost_on_the_way()),
+            _ => Ok(()),
+        }
+    }
+
+    fn accept(&mut self, message: Message) -> Result<Option<Delivery>, Fault> {
+        let message = jetstream::Message { message, context: self.context.clone() };
+        let info = message.info().map_err(failed)?;
+        let (sequence, count) = (info.stream_sequence, info.consumer_sequence);
+        self.delivered += 1;
+        if count != self.delivered || sequence > self.read + 1 {
+            return Err(lost_on_the_way());
+        }
+        let Message { reply, payload, .. } = message.message;
+        let only_ack = |sequence, acks| Delivery { events: Vec::new(), revision: 0, receipt: Receipt { sequence, acks } };
+        if sequence <= self.read {
+            // A crashed server brings acked messages back.
+            return Ok((sequence <= self.cursor).then(|| only_ack(sequence, reply.into_iter().collect())));
+        }
+        self.read = sequence;
+        let frame = frame::read(payload)?;
+        // The frames of a batch that its writer never finished take room that the repeat may need.
+        let restarts = frame.part == 0 && frame.parts > 1 && !self.unfinished.is_empty();
+        let orphans = restarts.then(|| only_ack(sequence - 1, std::mem::take(&mut self.unfinished)));
+        self.unfinished.extend(reply);
+        let Some(whole) = self.joiner.push::<Batch>(frame)? else { return Ok(orphans) };
+        let receipt = Receipt { sequence, acks: std::mem::take(&mut self.unfinished) };
+        Ok(Some(Delivery { revision: whole.revision, events: batch::unpack(whole)?, receipt }))
+    }
+}
+
+fn lost_on_the_way() -> Fault {
+    Fault::new("NATS delivered out of order, so the queue is read again from its cursor")
+}
+
+/// The cursor to go on from, if the queue no longer has the message after this one.
+async fn beyond_loss(bus: &Bus, queue: &Queue, cursor: u64) -> Result<Option<u64>, Fault> {
+    let extent = bus.last_sequence(queue, cursor).await?;
+    let (first, last) = (extent.state.first_sequence, extent.state.last_sequence);
+    if extent.lost_data {
+        return Ok(Some(first.saturating_sub(1)));
+    }
+    if last == cursor || first == cursor + 1 {
+        return Ok(None);
+    }
+    let next = bus.nats.message(&queue.stream(), json!({"seq": cursor + 1, "next_by_subj": queue.subject()})).await?;
+    Ok(Some(next.map_or(last, |next| next.sequence - 1)).filter(|&resumed| resumed != cursor))
+}

@@ -1,0 +1,92 @@
+//! The JetStream stream behind a queue.
+
+use std::time::Duration;
+
+use async_nats::jetstream::stream::{Config, DiscardPolicy, RetentionPolicy, State};
+use opgate_config::BusOptions;
+use serde_json::{Value, json};
+
+use crate::{Bus, Fault, Inbox, Queue};
+
+/// How much a queue holds, and how far its reader has come.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Depth {
+    pub bytes: u64,
+    /// The sequence of the last message written.
+    pub written: u64,
+    /// The sequence of the last message settled.
+    pub settled: u64,
+}
+
+impl Depth {
+    pub fn batches(&self) -> u64 {
+        self.written.saturating_sub(self.settled)
+    }
+}
+
+pub(crate) struct Extent {
+    pub state: State,
+    /// The stream ends before a sequence that it once confirmed.
+    pub lost_data: bool,
+}
+
+impl Bus {
+    /// Creates the queue or resizes it. A full one refuses new messages, and never drops old ones.
+    pub async fn provide_queue(&self, queue: &Queue, options: BusOptions) -> Result<(), Fault> {
+        let config = Config {
+            name: queue.stream(),
+            subjects: vec![queue.subject()],
+            retention: RetentionPolicy::WorkQueue,
+            discard: DiscardPolicy::New,
+            max_bytes: options.max_queue_size as i64,
+            num_replicas: options.replicas,
+            ..Config::default()
+        };
+        self.nats.provide(config).await
+    }
+
+    /// Deletes the queue with its cursor and inbox, and for a source's queue, that source's too.
+    pub async fn delete_queue(&self, queue: &Queue) -> Result<(), Fault> {
+        // The stream goes last, so that a crash in between leaves something to find.
+        let source = if let Queue::Changes(source) = queue { Some(Inbox::Source(source.clone())) } else { None };
+        for unit in source.into_iter().chain([Inbox::Queue(queue.clone())]) {
+            self.positions().purge(&unit.token()).await?;
+            self.clear_inbox(&unit).await?;
+        }
+        self.nats.call(format!("STREAM.DELETE.{}", queue.stream()), Value::Null).await.map(drop)
+    }
+
+    /// Every queue that exists, whether or not the config has it.
+    pub async fn queues(&self) -> Result<Vec<Queue>, Fault> {
+        let mut names = Vec::new();
+        loop {
+            let query = json!({"subject": "opgate.>", "offset": names.len()});
+            let page = self.nats.call("STREAM.NAMES".into(), query).await?.unwrap_or_default();
+            let found = page["streams"].as_array().map_or(&[][..], Vec::as_slice);
+            names.extend_from_slice(found);
+            if found.is_empty() || Some(names.len() as u64) >= page["total"].as_u64() {
+                return Ok(names.iter().filter_map(|name| Queue::of_stream(name.as_str()?)).collect());
+            }
+        }
+    }
+
+    pub async fn depth(&self, queue: &Queue) -> Result<Depth, Fault> {
+        let Some(state) = self.nats.state(&queue.stream()).await? else { return Ok(Depth::default()) };
+        let settled = self.position(&Inbox::Queue(queue.clone())).await?.unwrap_or_default().sequence;
+        let bytes = if settled < state.last_sequence { state.bytes } else { 0 };
+        Ok(Depth { bytes, written: state.last_sequence, settled })
+    }
+
+    /// Where the stream ends, judged against a sequence that it is known to have reached.
+    pub(crate) async fn last_sequence(&self, queue: &Queue, reached: u64) -> Result<Extent, Fault> {
+        let missing = || Fault::new(format!("the queue {queue} does not exist")).fix("run `opgate apply` to create it");
+        let state = async || self.nats.state(&queue.stream()).await?.ok_or_else(missing);
+        let mut state_now = state().await?;
+        if state_now.last_sequence < reached {
+            // A cluster's new leader can answer before it has caught up.
+            tokio::time::sleep(Duration::from_secs(2)).await;
+            state_now = state().await?;
+        }
+        Ok(Extent { lost_data: state_now.last_sequence < reached, state: state_now })
+    }
+}

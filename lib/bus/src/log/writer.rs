@@ -1,0 +1,125 @@
+//! Writes one queue. One publish is in flight and the next batch fills meanwhile, so there is no linger timer.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use opgate_event::Event;
+use prost::Message;
+use tokio::sync::{mpsc, watch};
+
+use super::{batch, frame};
+use crate::{
+    Fault, Queue, backoff,
+    nats::{Expect, Published},
+    owner::Session,
+};
+
+const BATCH_BYTES: usize = 256 << 10;
+const WAITING_PARCELS: usize = 6;
+
+/// Events for one message. One that concerns no document is alone, so that a cursor can stand on either side of it.
+pub(super) struct Parcel {
+    events: Vec<Event>,
+    bytes: usize,
+}
+
+impl Parcel {
+    pub fn cut(events: Vec<Event>) -> Vec<Self> {
+        let mut parcels: Vec<Self> = Vec::new();
+        for event in events {
+            let bytes = event.size();
+            match parcels.last_mut() {
+                Some(last) if last.takes(&event, bytes) => {
+                    last.bytes += bytes;
+                    last.events.push(event);
+                }
+                _ => parcels.push(Self { events: vec![event], bytes }),
+            }
+        }
+        parcels
+    }
+
+    fn takes(&self, first: &Event, bytes: usize) -> bool {
+        self.bytes + bytes <= BATCH_BYTES && self.events[0].op.is_document() && first.op.is_document()
+    }
+}
+
+/// Proof of storage, which only the writer can make.
+#[derive(Clone, Copy)]
+pub(super) struct Confirmed {
+    pub parcels: u64,
+    pub sequence: u64,
+}
+
+pub(super) struct Writer {
+    session: Session,
+    queue: Queue,
+    parcels: mpsc::Receiver<Parcel>,
+    confirmed: watch::Sender<Confirmed>,
+    sequence: u64,
+}
+
+impl Writer {
+    pub async fn open(
+        session: &Session,
+        queue: &Queue,
+    ) -> Result<(Self, mpsc::Sender<Parcel>, watch::Receiver<Confirmed>), Fault> {
+        let sequence = session.bus.last_sequence(queue, 0).await?.state.last_sequence;
+        let (sender, parcels) = mpsc::channel(WAITING_PARCELS);
+        let (confirmed, watcher) = watch::channel(Confirmed { parcels: 0, sequence });
+        Ok((Self { session: session.clone(), queue: queue.clone(), parcels, confirmed, sequence }, sender, watcher))
+    }
+
+    pub async fn run(mut self) -> Result<(), Fault> {
+        let (mut left_over, mut parcels) = (None, 0);
+        loop {
+            let first = if left_over.is_some() { left_over.take() } else { self.parcels.recv().await };
+            let Some(mut parcel) = first else { return Ok(()) };
+            parcels += 1;
+            while let Ok(mut next) = self.parcels.try_recv() {
+                if !parcel.takes(&next.events[0], next.bytes) {
+                    left_over = Some(next);
+                    break;
+                }
+                parcel.bytes += next.bytes;
+                parcel.events.append(&mut next.events);
+                parcels += 1;
+            }
+            self.write(parcel.events).await?;
+            self.confirmed.send_replace(Confirmed { parcels, sequence: self.sequence });
+        }
+    }
+
+    async fn write(&mut self, events: Vec<Event>) -> Result<(), Fault> {
+        let frames = frame::cut(&batch::pack(self.session.deployed.revision(), events));
+        // The reader acks no part before it has them all, so waiting for room would never end.
+        let size: u64 = frames.iter().map(|frame| frame.data.len() as u64 + 256).sum();
+        if size > self.session.deployed.plan.bus.max_queue_size {
+            let cause = format!("an event of {size} bytes cannot fit in the queue {}", self.queue);
+            return Err(Fault::new(cause).fix("raise `bus.max_queue_size`"));
+        }
+        for frame in frames {
+            self.publish(frame.encode_to_vec().into()).await?;
+        }
+        Ok(())
+    }
+
+    /// Names the stream's last sequence, which fences a former owner and any message of its own still on the way.
+    async fn publish(&mut self, payload: Bytes) -> Result<(), Fault> {
+        let Self { session, queue, sequence, .. } = self;
+        let (mut waiting, mut refusals) = (None, 0);
+        loop {
+            match session.bus.nats.publish(queue.subject(), payload.clone(), Expect::Stream(*sequence)).await? {
+                Published::At(stored) => {
+                    *sequence = stored;
+                    return Ok(());
+                }
+                Published::Conflict => return Err(Fault::new(format!("another replica wrote to the queue {queue}"))),
+                Published::Full => refusals += 1,
+            }
+            let full = || Fault::new(format!("the queue {queue} is full")).fix("see why its reader is behind");
+            waiting.get_or_insert_with(|| session.reporter.wait(&full()));
+            tokio::time::sleep(backoff::after(refusals, Duration::from_millis(500))).await;
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! The JetStream calls that the bus makes, with their errors in its own terms.
+
+use std::{fmt, time::Duration};
+
+use async_nats::{
+    Client, HeaderMap, Request,
+    connection::State,
+    header::{NATS_EXPECTED_LAST_SEQUENCE, NATS_EXPECTED_LAST_SUBJECT_SEQUENCE},
+    jetstream::{
+        self, ErrorCode,
+        message::StreamMessage,
+        publish::PublishAck,
+        response::Response,
+        stream::{self, RawMessage},
+    },
+};
+use bytes::Bytes;
+use serde_json::{Value, json};
+use tokio::sync::watch;
+
+use crate::Fault;
+
+const TIMEOUT: Duration = Duration::from_secs(4);
+
+#[derive(Clone)]
+pub(crate) struct Nats {
+    pub client: Client,
+    /// Changes whenever the connection is lost or made.
+    pub connection: watch::Receiver<()>,
+}
+
+/// What must hold for a message to be stored.
+#[derive(Clone, Copy)]
+pub(crate) enum Expect {
+    Anything,
+    /// The stream's last sequence.
+    Stream(u64),
+    /// The subject's last sequence, or 0 if it has no message.
+    Subject(u64),
+}
+
+pub(crate) enum Published {
+    At(u64),
+    /// Someone else wrote first.
+    Conflict,
+    Full,
+}
+
+impl Nats {
+    /// After an error the message may or may not be stored.
+    pub async fn publish(&self, subject: String, payload: Bytes, expect: Expect) -> Result<Published, Fault> {
+        let mut request = Request::new().payload(payload);
+        let expected = match expect {
+            Expect::Anything => None,
+            Expect::Stream(last) => Some((NATS_EXPECTED_LAST_SEQUENCE, last)),
+            Expect::Subject(last) => Some((NATS_EXPECTED_LAST_SUBJECT_SEQUENCE, last)),
+        };
+        if let Some((header, last)) = expected {
+            request = request.headers(HeaderMap::from_iter([(header, last.into())]));
+        }
+        match serde_json::from_slice(&self.request(subject, request).await?).map_err(failed)? {
+            Response::<PublishAck>::Ok(ack) => Ok(Published::At(ack.sequence)),
+            Response::Err { error } => match error.error_code() {
+                ErrorCode::STREAM_WRONG_LAST_SEQUENCE => Ok(Published::Conflict),
+                ErrorCode::STREAM_STORE_FAILED if error.to_string().contains("maximum") => Ok(Published::Full),
+                _ => Err(refused(error)),
+            },
+        }
+    }
+
+    /// Calls the JetStream API. None if the stream, consumer or message does not exist.
+    pub async fn call(&self, method: String, body: Value) -> Result<Option<Value>, Fault> {
+        let request = Request::new().payload(if body.is_null() { Bytes::new() } else { body.to_string().into() });
+        let reply = self.request(format!("$JS.API.{method}"), request).await?;
+        let error = match serde_json::from_slice(&reply).map_err(failed)? {
+            Response::Ok(reply) => return Ok(Some(reply)),
+            Response::Err { error } => error,
+        };
+        match error.error_code() {
+            ErrorCode::STREAM_NOT_FOUND
+            | ErrorCode::CONSUMER_NOT_FOUND
+            | ErrorCode::NO_MESSAGE_FOUND
+            | ErrorCode::SEQUENCE_NOT_FOUND
+            | ErrorCode::STREAM_MESSAGE_DELETE_FAILED => Ok(None),
+            _ => Err(refused(error)),
+        }
+    }
+
+    /// Reads from the stream's leader. A direct get is faster, but a follower may answer with an old value.
+    pub async fn message(&self, stream: &str, query: Value) -> Result<Option<StreamMessage>, Fault> {
+        let Some(mut reply) = self.call(format!("STREAM.MSG.GET.{stream}"), query).await? else { return Ok(None) };
+        let raw: RawMessage = serde_json::from_value(reply["message"].take()).map_err(failed)?;
+        raw.try_into().map(Some).map_err(failed)
+    }
+
+    pub async fn state(&self, stream: &str) -> Result<Option<stream::State>, Fault> {
+        let info = self.call(format!("STREAM.INFO.{stream}"), Value::Null).await?;
+        info.map(|mut info| serde_json::from_value(info["state"].take()).map_err(failed)).transpose()
+    }
+
+    /// Creates the stream, or brings its size and replicas up to date.
+    pub async fn provide(&self, config: stream::Config) -> Result<(), Fault> {
+        let (name, wanted) = (&config.name, json!(config));
+        let method = match self.call(format!("STREAM.INFO.{name}"), Value::Null).await? {
+            None => "CREATE",
+            Some(info) if ["max_bytes", "num_replicas"].iter().all(|key| info["config"][key] == wanted[key]) => {
+                return Ok(());
+            }
+            Some(_) => "UPDATE",
+        };
+        self.call(format!("STREAM.{method}.{name}"), wanted).await.map(drop)
+    }
+
+    /// Fails at once if the connection is or goes down, since the reply will then never come.
+    async fn request(&self, subject: String, request: Request) -> Result<Bytes, Fault> {
+        let mut connection = self.connection.clone();
+        connection.mark_unchanged();
+        self.connected()?;
+        tokio::select! {
+            reply = self.client.send_request(subject, request.timeout(Some(TIMEOUT))) => {
+                reply.map(|reply| reply.payload).map_err(failed)
+            }
+            _ = connection.changed() => Err(failed("the connection was lost")),
+        }
+    }
+
+    pub fn connected(&self) -> Result<(), Fault> {
+        if self.client.connection_state() == State::Connected { Ok(()) } else { Err(failed("not connected")) }
+    }
+}
+
+pub(crate) fn failed(cause: impl fmt::Display) -> Fault {
+    Fault::new(format!("NATS: {cause}")).fix("check that NATS is up, with JetStream on")
+}
+
+fn refused(error: jetstream::Error) -> Fault {
+    let fault = Fault::new(format!("NATS: {error}"));
+    match error.error_code() {
+        ErrorCode::STORAGE_RESOURCES_EXCEEDED => fault.fix(
+            "each queue reserves `bus.max_queue_size` of the NATS store: lower it, or raise the server's max_file_store",
+        ),
+        ErrorCode::STREAM_REPLICAS_NOT_SUPPORTED => fault.fix("`bus.replicas` above 1 needs a NATS cluster"),
+        _ => fault.fix("see the NATS server's log"),
+    }
+}

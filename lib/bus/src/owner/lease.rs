@@ -1,0 +1,128 @@
+//! A key that expires unless its holder renews it. Its value is the holder's report.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::{
+    sync::Notify,
+    time::{Instant, sleep, sleep_until, timeout},
+};
+
+use super::Tenure;
+use crate::{Bus, Fault, Inbox, Report, nats::Expect, store::Put};
+
+pub(crate) const LEASE: Duration = Duration::from_secs(5);
+/// Counted from when a renewal is sent, and shorter than the lease, so the holder stops before anyone else can start.
+const TENURE: Duration = Duration::from_secs(4);
+const RENEWAL: Duration = Duration::from_secs(1);
+
+pub(crate) struct Lease {
+    bus: Bus,
+    key: String,
+    revision: u64,
+    pub tenure: Tenure,
+}
+
+impl Lease {
+    /// None if another process holds it. This process must not be holding it already.
+    pub async fn acquire(bus: &Bus, key: String, report: Report) -> Result<Option<Self>, Fault> {
+        let asked = Instant::now();
+        let Some(revision) = claim(bus, &key, report, 0).await? else { return Ok(None) };
+        Ok(Some(Self { bus: bus.clone(), key, revision, tenure: Tenure::until(asked + TENURE) }))
+    }
+
+    /// Runs `work` while renewing, and releases the lease after it. None if the lease was lost and the work dropped.
+    /// `news` brings a renewal forward.
+    pub async fn hold<T>(
+        mut self,
+        report: impl Fn() -> Report,
+        news: Arc<Notify>,
+        work: impl Future<Output = T>,
+    ) -> Option<T> {
+        let tenure = self.tenure.clone();
+        let lapse = async {
+            while Instant::now() < tenure.end() {
+                sleep_until(tenure.end()).await;
+            }
+        };
+        let output = tokio::select! {
+            output = tenure.guard(work) => output,
+            () = self.renew(report, &news) => return None,
+            () = lapse => return None,
+        };
+        drop(timeout(RENEWAL, self.release()).await);
+        Some(output)
+    }
+
+    /// Returns if another process has the lease.
+    async fn renew(&mut self, report: impl Fn() -> Report, news: &Notify) {
+        let mut pause = RENEWAL;
+        loop {
+            drop(timeout(pause, news.notified()).await);
+            sleep(Duration::from_millis(20)).await;
+            let asked = Instant::now();
+            pause = match timeout(RENEWAL * 3 / 2, claim(&self.bus, &self.key, report(), self.revision)).await {
+                Ok(Ok(Some(revision))) => {
+                    self.revision = revision;
+                    self.tenure.extend(asked + TENURE);
+                    RENEWAL
+                }
+                Ok(Ok(None)) => return,
+                Ok(Err(_)) | Err(_) => RENEWAL / 5,
+            };
+        }
+    }
+
+    async fn release(&self) -> Result<(), Fault> {
+        if let Some(revision) = own_revision(&self.bus, &self.key).await? {
+            self.bus.leases().remove(revision).await?;
+        }
+        self.bus.nudge().await;
+        Ok(())
+    }
+}
+
+/// Writes the lease if it is at `revision`, or is this process's own: the reply to an earlier write may have been lost.
+async fn claim(bus: &Bus, key: &str, report: Report, revision: u64) -> Result<Option<u64>, Fault> {
+    let report = Report { owner: bus.name.to_string(), ..report };
+    if let Put::At(revision) = bus.leases().put(key, &report, Expect::Subject(revision)).await? {
+        return Ok(Some(revision));
+    }
+    let Some(revision) = own_revision(bus, key).await? else { return Ok(None) };
+    match bus.leases().put(key, &report, Expect::Subject(revision)).await? {
+        Put::At(revision) => Ok(Some(revision)),
+        Put::Conflict | Put::Full => Err(Fault::new("the lease changed meanwhile")),
+    }
+}
+
+async fn own_revision(bus: &Bus, key: &str) -> Result<Option<u64>, Fault> {
+    let entry = bus.leases().get::<Report>(key).await?;
+    Ok(entry.filter(|entry| *entry.value.owner == *bus.name).map(|entry| entry.revision))
+}
+
+pub(super) fn key(unit: &Inbox) -> String {
+    format!("owner.{}", unit.token())
+}
+
+impl Bus {
+    /// What the owner last said, at most a lease ago. None if there is no owner.
+    pub async fn report(&self, unit: &Inbox) -> Result<Option<Report>, Fault> {
+        Ok(self.leases().get(&key(unit)).await?.map(|entry| entry.value))
+    }
+
+    /// Runs `work` while no other process runs work under this name. Callers in one process must take turns themselves.
+    pub async fn exclusively<T>(&self, name: &'static str, work: impl Future<Output = T>) -> Result<T, Fault> {
+        let mut ticker = self.ticker(RENEWAL / 4);
+        loop {
+            if let Some(lease) = Lease::acquire(self, format!("lock.{name}"), Report::default()).await? {
+                let output = lease.hold(Report::default, Arc::default(), work).await;
+                return output.ok_or_else(|| crate::nats::failed(format!("lost touch during the {name}")));
+            }
+            ticker.tick().await;
+        }
+    }
+
+    /// Frees every lease. Only for a NATS server that no other process can be using.
+    pub async fn evict_owners(&self) -> Result<(), Fault> {
+        self.leases().purge(">").await
+    }
+}

@@ -1,0 +1,75 @@
+//! The live replicas of each stage, and each one's share of what the stage owns.
+
+use std::sync::Arc;
+
+use super::{Role, Tenure, lease::Lease};
+use crate::{Bus, Fault, Report, fault::now_ms};
+
+/// One stretch of unbroken membership. A replica that loses touch joins again under a new id, so work that was sent
+/// to it before a freeze can never be taken up after it.
+#[derive(Clone)]
+pub(crate) struct Member {
+    /// Sorts by the time of joining.
+    pub id: String,
+    pub tenure: Tenure,
+}
+
+impl Member {
+    pub(super) async fn join(bus: &Bus, role: Role) -> Result<(Self, Lease), Fault> {
+        let id = format!("{:012x}_{}", now_ms(), bus.name);
+        let lease = Lease::acquire(bus, format!("member.{}.{id}", role.name()), Report::default()).await?;
+        let lease = lease.ok_or_else(|| Fault::new("another replica has this one's name"))?;
+        bus.nudge().await;
+        Ok((Self { id, tenure: lease.tenure.clone() }, lease))
+    }
+}
+
+/// The ids of a stage's members among these lease keys, oldest first, with only the newest of each process.
+pub(super) fn members(keys: &[String], role: Role) -> Vec<Arc<str>> {
+    let prefix = format!("member.{}.", role.name());
+    let mut ids: Vec<&str> = keys.iter().filter_map(|key| key.strip_prefix(&prefix)).collect();
+    ids.sort_unstable();
+    let current = |(at, id): &(usize, &&str)| !ids[at + 1..].iter().any(|later| process(later) == process(id));
+    ids.iter().enumerate().filter(current).map(|(_, id)| Arc::from(*id)).collect()
+}
+
+fn process(member: &str) -> &str {
+    member.split_once('_').map_or(member, |(_, name)| name)
+}
+
+/// The remainder goes to the oldest, so that a newcomer takes nothing unless that evens things out.
+pub(super) fn quota(units: usize, members: usize, rank: usize) -> usize {
+    units / members + usize::from(rank < units % members)
+}
+
+impl Bus {
+    /// The stage and the process name of every live replica.
+    pub async fn replicas(&self) -> Result<Vec<(String, String)>, Fault> {
+        let keys = self.leases().keys("member.>").await?;
+        let split = keys.iter().filter_map(|key| key.strip_prefix("member.")?.split_once('.'));
+        let mut replicas: Vec<_> = split.map(|(stage, id)| (stage.to_owned(), process(id).to_owned())).collect();
+        replicas.sort();
+        replicas.dedup();
+        Ok(replicas)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn shares_are_even_and_cover_everything() {
+        for (units, members) in (0..20).flat_map(|units| (1..8).map(move |members| (units, members))) {
+            let quotas: Vec<_> = (0..members).map(|rank| quota(units, members, rank)).collect();
+            assert_eq!(quotas.iter().sum::<usize>(), units);
+            assert!(quotas[0] - quotas[members - 1] <= 1, "{quotas:?}");
+        }
+    }
+
+    #[test]
+    fn a_replica_that_joined_again_counts_once() {
+        let keys = ["member.router.03_a", "member.router.02_b", "member.router.01_a", "member.tailer.00_c", "owner.x"];
+        assert_eq!(members(&keys.map(String::from), Role::Router), ["02_b".into(), "03_a".into()]);
+    }
+}

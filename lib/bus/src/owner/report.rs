@@ -1,0 +1,270 @@
+//! What an owner is doing, told once to status, the metrics and the log.
+
+use std::{
+    collections::VecDeque,
+    sync::{Arc, Mutex, MutexGuard, PoisonError, atomic::Ordering},
+    time::{Duration, Instant},
+};
+
+use opgate_proto::{bus::Gap, v1::Problem};
+use opgate_service::metrics::{self, Counter, Labels};
+use tokio::sync::Notify;
+
+use super::Role;
+use crate::{Fault, Inbox, Report, fault::now_ms};
+
+/// With work in hand and none of it settled for this long, an owner is stalled.
+const STALL: Duration = Duration::from_secs(60);
+const RATE_SPAN: Duration = Duration::from_secs(3);
+const LOG_PAUSE: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Health {
+    Running,
+    Paused,
+    Starting,
+    Unowned,
+    /// For room in a queue or among the dead letters.
+    Waiting,
+    Failing,
+    Stalled,
+    HistoryLost,
+}
+
+impl Health {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Running => "running",
+            Self::Paused => "paused",
+            Self::Starting => "starting",
+            Self::Unowned => "unowned",
+            Self::Waiting => "waiting",
+            Self::Failing => "failing",
+            Self::Stalled => "stalled",
+            Self::HistoryLost => "history_lost",
+        }
+    }
+
+    pub fn is_good(state: &str) -> bool {
+        state == Self::Running.name() || state == Self::Paused.name()
+    }
+
+    /// A source must be reading. A queue may be in trouble for a while, since its events are safe.
+    pub fn is_ready(unit: &Inbox, state: &str) -> bool {
+        match unit {
+            Inbox::Source(_) => state == Self::Running.name() || state == Self::Waiting.name(),
+            Inbox::Queue(_) => state != Self::Stalled.name(),
+        }
+    }
+}
+
+/// Events by what became of them.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Tally {
+    pub done: u64,
+    pub skipped: u64,
+    pub dead: u64,
+    pub retried: u64,
+}
+
+#[derive(Clone)]
+pub(crate) struct Reporter(Arc<Shared>);
+
+struct Shared {
+    unit: Inbox,
+    labels: Labels,
+    /// In the order of [`Tally`]'s fields.
+    events: [Counter; 4],
+    news: Arc<Notify>,
+    state: Mutex<State>,
+}
+
+struct State {
+    report: Report,
+    health: Health,
+    failing: Option<(Health, Problem)>,
+    waiting: Vec<Problem>,
+    gaps: Vec<Problem>,
+    /// When something last settled, if there is work in hand.
+    busy_since: Option<Instant>,
+    /// The time of the oldest change in hand.
+    oldest: Option<i64>,
+    samples: VecDeque<(Instant, u64)>,
+    logged: Option<Instant>,
+}
+
+impl Reporter {
+    pub fn new(role: Role, unit: &Inbox) -> Self {
+        let labels = vec![("stage", role.name().to_owned()), ("unit", unit.to_string())];
+        let events = ["done", "skipped", "dead_letter", "retried"].map(|outcome| {
+            let labels = [&labels[..], &[("outcome", outcome.to_owned())]].concat();
+            metrics::counter("events", "Events that a stage handled, by outcome", &labels)
+        });
+        let state = Mutex::new(State {
+            report: Report::default(),
+            health: Health::Starting,
+            failing: None,
+            waiting: Vec::new(),
+            gaps: Vec::new(),
+            busy_since: None,
+            oldest: None,
+            samples: VecDeque::from([(Instant::now(), 0)]),
+            logged: None,
+        });
+        Self(Arc::new(Shared { unit: unit.clone(), labels, events, news: Arc::default(), state }))
+    }
+
+    /// A failure outlives its session, until the next one works, unless the config has changed.
+    pub fn begin(&self, revision: u64) {
+        let mut state = self.state();
+        if std::mem::replace(&mut state.report.revision, revision) != revision {
+            (state.failing, state.logged) = (None, None);
+        }
+        state.health = Health::Starting;
+    }
+
+    pub fn working(&self, health: Health) {
+        let mut state = self.state();
+        let recovered = state.failing.take().is_some();
+        if recovered && state.logged.is_some_and(|logged| logged.elapsed() > Duration::from_secs(1)) {
+            tracing::info!(unit = %self.0.unit, "working again");
+            state.logged = None;
+        }
+        if health == Health::Paused {
+            (state.busy_since, state.oldest) = (None, None);
+        }
+        if std::mem::replace(&mut state.health, health) != health || recovered {
+            self.0.news.notify_one();
+        }
+    }
+
+    pub fn fail(&self, fault: &Fault) {
+        let (mut state, mut problem) = (self.state(), fault.problem());
+        let same = state.failing.as_ref().filter(|(_, known)| known.cause == problem.cause);
+        match same {
+            Some((_, known)) => problem.time = known.time,
+            None => self.0.news.notify_one(),
+        }
+        let pause = if same.is_some() { STALL } else { LOG_PAUSE };
+        let urgent = same.is_none() && (fault.health() != Health::Failing || state.health == Health::Starting);
+        if urgent || state.logged.is_none_or(|logged| logged.elapsed() > pause) {
+            tracing::warn!(unit = %self.0.unit, state = fault.health().name(), "{fault}");
+            state.logged = Some(Instant::now());
+        }
+        state.report.last_error = Some(problem.clone());
+        state.failing = Some((fault.health(), problem));
+    }
+
+    /// Shows as waiting until the guard is dropped.
+    pub fn wait(&self, reason: &Fault) -> Waiting {
+        let (mut state, problem) = (self.state(), reason.problem());
+        if state.logged.is_none_or(|logged| logged.elapsed() > STALL) {
+            tracing::warn!(unit = %self.0.unit, state = Health::Waiting.name(), "{reason}");
+            state.logged = Some(Instant::now());
+        }
+        state.waiting.push(problem.clone());
+        Waiting(self.clone(), problem)
+    }
+
+    /// A source always has more to read, so any word from it is progress.
+    pub fn progress(&self, tally: Tally) {
+        for (counter, count) in self.0.events.iter().zip([tally.done, tally.skipped, tally.dead, tally.retried]) {
+            counter.inc_by(count);
+        }
+        let (mut state, settled) = (self.state(), tally.done + tally.skipped + tally.dead);
+        state.report.events += settled;
+        if settled > 0 || matches!(self.0.unit, Inbox::Source(_)) {
+            state.busy_since = Some(Instant::now());
+        }
+    }
+
+    /// Takes the time of the oldest change in hand, if there is any.
+    pub fn in_hand(&self, oldest: Option<i64>) {
+        let mut state = self.state();
+        state.oldest = oldest;
+        state.busy_since = oldest.map(|_| state.busy_since.unwrap_or_else(Instant::now));
+    }
+
+    pub fn gaps(&self, gaps: &[Gap]) {
+        self.state().gaps = gaps.iter().cloned().map(|Gap { cause, fix, time }| Problem { cause, fix, time }).collect();
+    }
+
+    pub fn edit(&self, change: impl FnOnce(&mut Report)) {
+        change(&mut self.state().report);
+    }
+
+    pub fn ready(&self) -> Result<(), String> {
+        let health = self.state().condition().0.name();
+        if Health::is_ready(&self.0.unit, health) { Ok(()) } else { Err(format!("{}: {health}", self.0.unit)) }
+    }
+
+    /// The report as of now. Taking it also brings the gauges up to date.
+    pub(super) fn snapshot(&self) -> Report {
+        let mut state = self.state();
+        let (health, problem) = state.condition();
+        let mut report = Report { state: health.name().into(), problem, rate: state.rate(), ..state.report.clone() };
+        report.gaps.extend_from_slice(&state.gaps);
+        report.lag_ms = state.oldest.map_or(report.lag_ms, |time| (now_ms() - time).max(0) as u64);
+        let gauge = |name, help, value| metrics::gauge(name, help, &self.0.labels).set(value);
+        gauge("lag_seconds", "The age of the oldest change in hand", report.lag_ms as f64 / 1000.0);
+        gauge("healthy", "1 if running or paused", f64::from(Health::is_good(health.name())));
+        gauge("gaps", "Recorded stretches of missed changes", report.gaps.len() as f64);
+        if let Some(seconds) = report.oplog_seconds_left {
+            gauge("oplog_seconds_left", "How long a tailer could stand still without losing history", seconds as f64);
+        }
+        let lossy = metrics::counter("lossy_values", "Values that lost something on their way to plain JSON", &Vec::new());
+        lossy.inner().fetch_max(opgate_event::json::lossy_values(), Ordering::Relaxed);
+        report
+    }
+
+    pub(super) fn news(&self) -> Arc<Notify> {
+        self.0.news.clone()
+    }
+
+    pub(super) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    pub(super) fn retire(&self) {
+        metrics::forget_gauges(&self.0.labels);
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.0.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl State {
+    fn condition(&self) -> (Health, Option<Problem>) {
+        let waiting = self.waiting.first().map(|problem| (Health::Waiting, problem.clone()));
+        let trouble = self.failing.clone().or(waiting);
+        let stalled = self.busy_since.is_some_and(|since| since.elapsed() > STALL);
+        match trouble {
+            Some((Health::Failing | Health::Waiting, problem)) if stalled => (Health::Stalled, Some(problem)),
+            Some((health, problem)) => (health, Some(problem)),
+            None if stalled => {
+                let fault = Fault::new("nothing has finished for over a minute");
+                (Health::Stalled, Some(fault.fix("look for a server or endpoint that does not answer").problem()))
+            }
+            None => (self.health, None),
+        }
+    }
+
+    fn rate(&mut self) -> f64 {
+        let now = Instant::now();
+        self.samples.push_back((now, self.report.events));
+        while now - self.samples[1].0 > RATE_SPAN {
+            self.samples.pop_front();
+        }
+        let (then, events) = self.samples[0];
+        (self.report.events - events) as f64 / (now - then).as_secs_f64().max(1.0)
+    }
+}
+
+pub(crate) struct Waiting(Reporter, Problem);
+
+impl Drop for Waiting {
+    fn drop(&mut self) {
+        self.0.state().waiting.retain(|problem| *problem != self.1);
+    }
+}

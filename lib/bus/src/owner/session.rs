@@ -1,0 +1,142 @@
+//! An owner's work comes in sessions. Each starts from the saved position, under one config and one connection, and
+//! every kind of trouble is handled the same way: the session ends and the next begins.
+
+use std::{
+    sync::{Arc, PoisonError},
+    time::Duration,
+};
+
+use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
+
+use super::{Health, Member, Peers, Reporter, Role, Tenure, lease::Lease};
+use crate::{Bus, Deployed, Fault, Inbox, backoff};
+
+/// What a stage does with each thing that it owns.
+pub(crate) trait Duty: Send + Sync + 'static {
+    /// Runs until `session.stop`, then finishes what is in flight and saves its position.
+    fn run(&self, session: Session) -> impl Future<Output = Result<(), Fault>> + Send;
+
+    /// Works for the stage's other replicas, until shutdown.
+    fn help(&self, bus: &Bus, _member: &Member) -> impl Future<Output = ()> + Send {
+        bus.shutdown().cancelled()
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Session {
+    pub bus: Bus,
+    pub unit: Inbox,
+    pub deployed: Arc<Deployed>,
+    pub tenure: Tenure,
+    pub reporter: Reporter,
+    pub peers: Peers,
+    pub stop: CancellationToken,
+}
+
+impl Session {
+    /// Runs `work`, but for no longer than `grace` once the session is to stop.
+    pub async fn briefly<T>(&self, grace: Duration, work: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
+        let overdue = async {
+            self.stop.cancelled().await;
+            sleep(grace).await;
+        };
+        tokio::select! {
+            biased;
+            output = work => output,
+            () = overdue => Err(Fault::new("stopped while waiting")),
+        }
+    }
+}
+
+pub(super) struct Owner {
+    pub bus: Bus,
+    pub role: Role,
+    pub unit: Inbox,
+    pub peers: Peers,
+    pub release: CancellationToken,
+}
+
+impl Owner {
+    pub async fn run(self, duty: Arc<impl Duty>, lease: Lease) {
+        let reporter = Reporter::new(self.role, &self.unit);
+        let listed = Listed::new(&self.bus, &reporter);
+        tracing::debug!(unit = %self.unit, "took over");
+        let tenure = lease.tenure.clone();
+        let sessions = self.sessions(&*duty, &tenure, &reporter);
+        if lease.hold(|| reporter.snapshot(), reporter.news(), sessions).await.is_none() {
+            tracing::warn!(unit = %self.unit, "lost the lease; its next owner goes on from the saved position");
+        }
+        drop(listed);
+    }
+
+    async fn sessions(&self, duty: &impl Duty, tenure: &Tenure, reporter: &Reporter) {
+        let mut failures = 0;
+        while !self.release.is_cancelled() {
+            let Ok(deployed) = self.bus.deployed() else { return };
+            if !deployed.units_of(self.role).contains(&self.unit) {
+                return;
+            }
+            reporter.begin(deployed.revision());
+            let session = Session {
+                bus: self.bus.clone(),
+                unit: self.unit.clone(),
+                deployed: deployed.clone(),
+                tenure: tenure.clone(),
+                reporter: reporter.clone(),
+                peers: self.peers.clone(),
+                stop: self.release.child_token(),
+            };
+            let (stop, began) = (session.stop.clone(), Instant::now());
+            let work = async {
+                if deployed.pauses(&self.unit) {
+                    reporter.working(Health::Paused);
+                    return stop.cancelled().await;
+                }
+                if let Err(fault) = duty.run(session).await
+                    && !stop.is_cancelled()
+                {
+                    reporter.fail(&fault);
+                    failures = if began.elapsed() > 2 * backoff::LONGEST { 1 } else { failures + 1 };
+                    stop.run_until_cancelled(sleep(backoff::after(failures, Duration::from_secs(2)))).await;
+                }
+            };
+            let interrupt = async {
+                self.outdated(&deployed).await;
+                stop.cancel();
+                std::future::pending().await
+            };
+            tokio::select! { biased; () = interrupt => {}, () = work => {} }
+        }
+    }
+
+    /// Returns when the connection or the config is no longer the one that the session began with.
+    async fn outdated(&self, began: &Deployed) {
+        let (mut connection, mut config) = (self.bus.nats.connection.clone(), self.bus.deployed.subscribe());
+        connection.mark_unchanged();
+        let differs = |now: &Deployed| {
+            now.revision() != began.revision() || now.pauses(&self.unit) != began.pauses(&self.unit)
+        };
+        tokio::select! {
+            _ = connection.changed() => {}
+            _ = config.wait_for(|now| now.as_deref().is_ok_and(differs)) => {}
+        }
+    }
+}
+
+/// Counts an owner towards its process's readiness, for as long as this lives.
+struct Listed<'o>(&'o Bus, &'o Reporter);
+
+impl<'o> Listed<'o> {
+    fn new(bus: &'o Bus, reporter: &'o Reporter) -> Self {
+        bus.reporters.lock().unwrap_or_else(PoisonError::into_inner).push(reporter.clone());
+        Self(bus, reporter)
+    }
+}
+
+impl Drop for Listed<'_> {
+    fn drop(&mut self) {
+        self.0.reporters.lock().unwrap_or_else(PoisonError::into_inner).retain(|listed| !listed.is(self.1));
+        self.1.retire();
+    }
+}

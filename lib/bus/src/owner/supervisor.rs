@@ -1,0 +1,114 @@
+//! Keeps this replica a member of its stage, and the owner of its share of the stage's queues or sources.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use tokio::{sync::watch, task::JoinSet};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    Duty, Member, Role,
+    lease::{self, Lease},
+    membership::{members, quota},
+    session::Owner,
+};
+use crate::{Bus, Fault, Health, Inbox, Report};
+
+const POLL: Duration = Duration::from_millis(500);
+
+/// The member ids of the stage's other replicas.
+pub(crate) type Peers = watch::Receiver<Vec<Arc<str>>>;
+
+/// Returns after shutdown, once everything is handed over.
+pub(crate) async fn supervise<D: Duty>(bus: &Bus, role: Role, duty: Arc<D>) {
+    let mut supervisor = Supervisor {
+        bus: bus.clone(),
+        role,
+        duty,
+        peers: watch::Sender::default(),
+        owned: HashMap::new(),
+        owners: JoinSet::new(),
+    };
+    let mut ticker = bus.ticker(POLL);
+    while !bus.shutdown().is_cancelled() {
+        // Until a config is stored there is no bucket to join in.
+        let joined = if bus.deployed().is_ok() { Member::join(bus, role).await.ok() } else { None };
+        let Some((member, lease)) = joined else {
+            bus.shutdown().run_until_cancelled(ticker.tick()).await;
+            continue;
+        };
+        let duty = supervisor.duty.clone();
+        let balance = async {
+            loop {
+                if let Err(fault) = supervisor.balance(&member).await {
+                    tracing::debug!(stage = role.name(), "cannot look for work: {fault}");
+                }
+                ticker.tick().await;
+            }
+        };
+        let take_part = async {
+            tokio::select! { () = balance => {}, () = duty.help(bus, &member) => {} }
+        };
+        lease.hold(Report::default, Arc::default(), take_part).await;
+    }
+    supervisor.owners.join_all().await;
+}
+
+struct Supervisor<D> {
+    bus: Bus,
+    role: Role,
+    duty: Arc<D>,
+    peers: watch::Sender<Vec<Arc<str>>>,
+    /// Cancelling a token hands its unit over.
+    owned: HashMap<Inbox, (CancellationToken, tokio::task::Id)>,
+    owners: JoinSet<()>,
+}
+
+impl<D: Duty> Supervisor<D> {
+    async fn balance(&mut self, me: &Member) -> Result<(), Fault> {
+        while let Some(ended) = self.owners.try_join_next_with_id() {
+            let task = ended.map_or_else(|panic| panic.id(), |(task, ())| task);
+            self.owned.retain(|_, (_, owner)| *owner != task);
+        }
+        let units = self.bus.deployed()?.units_of(self.role);
+        if self.bus.shutdown().is_cancelled() || (units.is_empty() && self.owned.is_empty()) {
+            return Ok(());
+        }
+        let keys = self.bus.leases().keys(">").await?;
+        let mut members = members(&keys, self.role);
+        let Some(rank) = members.iter().position(|member| **member == me.id) else { return Ok(()) };
+        let mut wanted = quota(units.len(), members.len(), rank);
+        members.remove(rank);
+        self.peers.send_replace(members);
+
+        for (unit, (release, _)) in self.owned.iter().filter(|(_, (release, _))| !release.is_cancelled()) {
+            if wanted > 0 && units.contains(unit) { wanted -= 1 } else { release.cancel() }
+        }
+        for unit in units {
+            if wanted > 0 && !self.owned.contains_key(&unit) && self.take(unit, &keys).await? {
+                wanted -= 1;
+            }
+        }
+        Ok(())
+    }
+
+    async fn take(&mut self, unit: Inbox, keys: &[String]) -> Result<bool, Fault> {
+        let key = lease::key(&unit);
+        // A lease that lapsed here while NATS was away may still be this process's own.
+        if keys.contains(&key) && self.bus.report(&unit).await?.is_some_and(|held| *held.owner != *self.bus.name) {
+            return Ok(false);
+        }
+        let starting = Report { state: Health::Starting.name().into(), ..Report::default() };
+        let Some(lease) = Lease::acquire(&self.bus, key, starting).await? else { return Ok(false) };
+        let release = self.bus.shutdown().child_token();
+        let owner = Owner {
+            bus: self.bus.clone(),
+            role: self.role,
+            unit: unit.clone(),
+            peers: self.peers.subscribe(),
+            release: release.clone(),
+        };
+        let task = self.owners.spawn(owner.run(self.duty.clone(), lease));
+        self.owned.insert(unit, (release, task.id()));
+        Ok(true)
+    }
+}

@@ -1,0 +1,64 @@
+//! How long this process can be sure that a lease is its own, by its own clock.
+
+use std::{
+    pin::pin,
+    sync::{Arc, Mutex, PoisonError},
+    task::Poll,
+};
+
+use tokio::time::Instant;
+
+/// Once it has lapsed, it stays lapsed.
+#[derive(Clone)]
+pub(crate) struct Tenure(Arc<Mutex<Instant>>);
+
+impl Tenure {
+    pub fn until(end: Instant) -> Self {
+        Self(Arc::new(Mutex::new(end)))
+    }
+
+    pub fn end(&self) -> Instant {
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn holds(&self) -> bool {
+        let end = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        Instant::now() < *end
+    }
+
+    pub fn extend(&self, to: Instant) {
+        let mut end = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if Instant::now() < *end {
+            *end = to;
+        }
+    }
+
+    /// Checks before every step of `work`, so a process that wakes from a freeze goes no further with it. It then
+    /// never ends: the lease's holder drops it.
+    pub fn guard<F: Future>(&self, work: F) -> impl Future<Output = F::Output> + use<F> {
+        let tenure = self.clone();
+        async move {
+            let mut work = pin!(work);
+            std::future::poll_fn(|context| if tenure.holds() { work.as_mut().poll(context) } else { Poll::Pending })
+                .await
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use futures::FutureExt;
+
+    use super::*;
+
+    #[test]
+    fn a_lapsed_tenure_runs_nothing_and_cannot_be_revived() {
+        let later = Instant::now() + Duration::from_secs(3600);
+        assert_eq!(Tenure::until(later).guard(async { 1 }).now_or_never(), Some(1));
+        let lapsed = Tenure::until(Instant::now());
+        lapsed.extend(later);
+        assert_eq!(lapsed.guard(async { 1 }).now_or_never(), None);
+    }
+}

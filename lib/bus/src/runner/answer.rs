@@ -1,0 +1,66 @@
+//! Outcomes to and from the form in which a helper sends them.
+
+use std::time::Duration;
+
+use opgate_proto::bus::{Answer, Destination, Failure, Verdict, verdict::Kind};
+
+use crate::{Fault, Forward, Outcome, Target, log::batch};
+
+pub(super) fn pack(outcomes: Vec<Outcome>) -> Answer {
+    let mut outputs = Vec::new();
+    let verdict = |outcome| {
+        let failed = |kind, fault| (kind, vec![(String::new(), fault)], Vec::new());
+        let (kind, failures, to) = match outcome {
+            Outcome::Done => (Kind::Done, Vec::new(), Vec::new()),
+            Outcome::Skipped => (Kind::Skipped, Vec::new(), Vec::new()),
+            Outcome::Forward(forward) => (Kind::Forward, forward.rejected, forward.to),
+            Outcome::Outage(fault) => failed(Kind::Outage, fault),
+            Outcome::Retry(fault) => failed(Kind::Retry, fault),
+            Outcome::Refused(fault) => failed(Kind::Refused, fault),
+            Outcome::Rejected(fault) => failed(Kind::Rejected, fault),
+        };
+        let destinations = to.into_iter().map(|(target, event)| {
+            outputs.push(event);
+            match target {
+                Target::Steps { route } => Destination { route: route as u32, sink: None },
+                Target::Sink { route, sink } => Destination { route: route as u32, sink: Some(sink as u32) },
+            }
+        });
+        let failures = failures.into_iter().map(|(route, fault): (String, Fault)| Failure {
+            route,
+            cause: fault.cause().to_owned(),
+            fix: fault.remedy().to_owned(),
+            retry_after_ms: fault.wait().map(|wait| wait.as_millis() as u64),
+        });
+        Verdict { kind: kind.into(), destinations: destinations.collect(), failures: failures.collect() }
+    };
+    let verdicts = outcomes.into_iter().map(verdict).collect();
+    Answer { verdicts, outputs: Some(batch::pack(0, outputs)) }
+}
+
+/// None if the answer makes no sense.
+pub(super) fn unpack(answer: Answer) -> Option<Vec<Outcome>> {
+    let mut outputs = batch::unpack(answer.outputs?).ok()?.into_iter();
+    let outcome = |verdict: Verdict| {
+        let kind = Kind::try_from(verdict.kind).ok()?;
+        let mut failures = verdict.failures.into_iter().map(|Failure { route, cause, fix, retry_after_ms }| {
+            let fault = Fault::new(cause).fix(fix);
+            (route, retry_after_ms.into_iter().map(Duration::from_millis).fold(fault, Fault::retry_after))
+        });
+        let to = verdict.destinations.into_iter().map(|Destination { route, sink }| {
+            let route = route as usize;
+            let target = sink.map_or(Target::Steps { route }, |sink| Target::Sink { route, sink: sink as usize });
+            Some((target, outputs.next()?))
+        });
+        Some(match kind {
+            Kind::Done => Outcome::Done,
+            Kind::Skipped => Outcome::Skipped,
+            Kind::Forward => Outcome::Forward(Forward { to: to.collect::<Option<_>>()?, rejected: failures.collect() }),
+            Kind::Outage => Outcome::Outage(failures.next()?.1),
+            Kind::Retry => Outcome::Retry(failures.next()?.1),
+            Kind::Refused => Outcome::Refused(failures.next()?.1),
+            Kind::Rejected => Outcome::Rejected(failures.next()?.1),
+        })
+    };
+    answer.verdicts.into_iter().map(outcome).collect()
+}

@@ -1,0 +1,162 @@
+//! Runs an owner's pieces: on this replica until it is saturated, and then on the stage's other replicas.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use futures::StreamExt;
+use opgate_event::Event;
+use opgate_proto::bus::{Answer, Work};
+use prost::Message;
+use tokio::{
+    task::JoinSet,
+    time::{Instant, timeout},
+};
+
+use super::{answer, helper, window::Piece};
+use crate::{
+    Fault, Limits, Outcome, Role, Worker,
+    log::{batch, frame},
+    owner::{LEASE, Session},
+    trace::Tracer,
+};
+
+/// Long enough for a helper that has died to lose its membership.
+const SHUN: Duration = LEASE;
+
+/// A worker, with the spans around it.
+pub(super) struct Traced<W> {
+    pub worker: W,
+    pub tracer: Option<Tracer>,
+}
+
+impl<W: Worker> Traced<W> {
+    pub async fn handle(&self, events: &mut [Event]) -> Vec<Outcome> {
+        let open = self.tracer.as_ref().map(|tracer| (tracer, tracer.open(events)));
+        let outcomes = self.worker.handle(events).await;
+        assert_eq!(outcomes.len(), events.len(), "a worker gives one outcome for each event");
+        if let Some((tracer, open)) = open {
+            tracer.close(open, events, &outcomes);
+        }
+        outcomes
+    }
+}
+
+/// A helper's member id, or None for this replica.
+pub(super) type Place = Option<Arc<str>>;
+
+pub(super) struct Crew<W> {
+    session: Session,
+    worker: Arc<Traced<W>>,
+    pub limits: Limits,
+    /// Whether `limits.concurrency` counts on each replica, not over all.
+    each: bool,
+    running: JoinSet<Finished>,
+    load: HashMap<Place, usize>,
+    shunned: HashMap<Arc<str>, Instant>,
+}
+
+struct Finished {
+    piece: Piece,
+    outcomes: Vec<Outcome>,
+    place: Place,
+    helper_failed: bool,
+}
+
+impl<W: Worker> Crew<W> {
+    pub fn new(session: &Session, role: Role, worker: W) -> Self {
+        Self {
+            session: session.clone(),
+            limits: worker.limits(),
+            worker: Arc::new(Traced { worker, tracer: Tracer::new(role, &session.unit) }),
+            each: role.forwards(),
+            running: JoinSet::new(),
+            load: HashMap::new(),
+            shunned: HashMap::new(),
+        }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.running.is_empty()
+    }
+
+    fn helpers(&self) -> Vec<Arc<str>> {
+        let peers = self.session.peers.borrow();
+        let willing = |peer: &&Arc<str>| self.shunned.get(*peer).is_none_or(|until| *until < Instant::now());
+        // Asked each time: a worker may begin to remember things, such as a job under way.
+        if peers.is_empty() || !self.worker.worker.limits().shareable {
+            return Vec::new();
+        }
+        peers.iter().filter(willing).cloned().collect()
+    }
+
+    /// How many pieces can be in flight.
+    pub fn places(&self) -> usize {
+        self.limits.concurrency * if self.each { self.helpers().len() + 1 } else { 1 }
+    }
+
+    pub fn free_place(&self) -> Option<Place> {
+        let (helpers, concurrency) = (self.helpers(), self.limits.concurrency);
+        if !self.each && self.running.len() >= concurrency {
+            return None;
+        }
+        let share = if self.each { concurrency } else { concurrency.div_ceil(helpers.len() + 1) };
+        let load = |place: &Place| self.load.get(place).copied().unwrap_or(0);
+        let least_busy = || helpers.into_iter().map(Some).min_by_key(load).filter(|helper| load(helper) < share);
+        if load(&None) < share { Some(None) } else { least_busy() }
+    }
+
+    pub fn start(&mut self, place: Place, mut piece: Piece) {
+        let place = place.filter(|_| piece.events[0].op.is_document());
+        *self.load.entry(place.clone()).or_default() += 1;
+        let (worker, offer) = (self.worker.clone(), place.clone().map(|helper| (helper, self.session.clone())));
+        self.running.spawn(self.session.tenure.guard(async move {
+            let answer = match offer {
+                Some((helper, session)) => Box::pin(ask(&session, &helper, &piece.events)).await,
+                None => None,
+            };
+            let helper_failed = place.is_some() && answer.is_none();
+            let outcomes = match answer {
+                Some(outcomes) => outcomes,
+                None => worker.handle(&mut piece.events).await,
+            };
+            Finished { piece, outcomes, place, helper_failed }
+        }));
+    }
+
+    /// Safe to cancel. Never returns while idle.
+    pub async fn finished(&mut self) -> Result<(Piece, Vec<Outcome>), Fault> {
+        let Some(joined) = self.running.join_next().await else { return std::future::pending().await };
+        let Finished { piece, outcomes, place, helper_failed } = joined.map_err(Fault::new)?;
+        self.load.entry(place.clone()).and_modify(|load| *load -= 1);
+        if let Some(helper) = place.filter(|_| helper_failed) {
+            tracing::debug!(unit = %self.session.unit, %helper, "a helper gave no answer, so its piece ran here");
+            self.shunned.retain(|_, until| *until > Instant::now());
+            self.shunned.insert(helper, Instant::now() + SHUN);
+        }
+        Ok((piece, outcomes))
+    }
+
+    /// Waits for what is in flight, which could otherwise reach a sink after what the next session sends.
+    pub async fn disband(mut self) {
+        while self.running.join_next().await.is_some() {}
+    }
+}
+
+/// None if the helper cannot help, or falls silent for a whole lease, by when it has stopped working on the piece.
+async fn ask(session: &Session, helper: &str, events: &[Event]) -> Option<Vec<Outcome>> {
+    let client = &session.bus.nats.client;
+    let inbox = client.new_inbox();
+    let mut replies = client.subscribe(inbox.clone()).await.ok()?;
+    let batch = Some(batch::pack(session.deployed.revision(), events.iter().cloned()));
+    for frame in frame::cut(&Work { queue: session.unit.to_string(), batch }) {
+        client.publish_with_reply(helper::subject(helper), inbox.clone(), frame.encode_to_vec().into()).await.ok()?;
+    }
+    let mut joiner = frame::Joiner::default();
+    loop {
+        let reply = timeout(LEASE, replies.next()).await.ok()?.filter(|reply| reply.status.is_none())?;
+        if !reply.payload.is_empty()
+            && let Some(whole) = joiner.push::<Answer>(frame::read(reply.payload).ok()?).ok()?
+        {
+            return answer::unpack(whole).filter(|outcomes| outcomes.len() == events.len());
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! Does pieces of work for the owners among a stage's other replicas. It keeps no position and decides no order.
+
+use std::{collections::{BTreeMap, HashMap}, sync::Arc, time::Duration};
+
+use async_nats::Subject;
+use bytes::Bytes;
+use futures::StreamExt;
+use opgate_proto::bus::{Answer, Batch, Work};
+use opgate_service::metrics::{self, Counter};
+use prost::Message;
+use tokio::{task::JoinSet, time::timeout};
+
+use super::{answer, crew::Traced};
+use crate::{
+    Bus, Inbox, Queue, Stage,
+    log::{batch, frame},
+    owner::Member,
+    trace::Tracer,
+};
+
+/// An empty reply this often tells the owner that the piece is still being worked on.
+const HEARTBEAT: Duration = Duration::from_secs(1);
+/// Pieces whose owner died between their frames are forgotten beyond this many.
+const MAX_UNFINISHED: usize = 64;
+
+pub(super) fn subject(member: &str) -> String {
+    format!("opgate.work.{member}")
+}
+
+type Opened<W> = (Arc<Traced<W>>, Counter);
+
+/// Returns on shutdown, once the pieces in hand are answered.
+pub(super) async fn run<S: Stage>(stage: &S, bus: &Bus, member: &Member) {
+    let Ok(mut offers) = bus.nats.client.subscribe(subject(&member.id)).await else { return };
+    let (mut unfinished, mut running) = (BTreeMap::<Subject, frame::Joiner>::new(), JoinSet::new());
+    let mut workers = Workers { stage, bus, revision: 0, opened: HashMap::new() };
+    while let Some(Some(offer)) = bus.shutdown().run_until_cancelled(offers.next()).await {
+        while running.try_join_next().is_some() {}
+        let Some(reply) = offer.reply else { continue };
+        let mut joiner = unfinished.remove(&reply).unwrap_or_default();
+        let work = match frame::read(offer.payload).and_then(|frame| joiner.push::<Work>(frame)) {
+            Ok(Some(work)) => work,
+            Ok(None) => {
+                if unfinished.len() >= MAX_UNFINISHED {
+                    unfinished.clear();
+                }
+                unfinished.insert(reply, joiner);
+                continue;
+            }
+            Err(_) => Work::default(),
+        };
+        let batch = work.batch.unwrap_or_default();
+        // The owner waits only so long for a sign of life.
+        let opened = timeout(HEARTBEAT / 2, workers.open(&work.queue, batch.revision)).await.ok().flatten();
+        running.spawn(member.tenure.guard(reply_to(bus.clone(), reply, opened, batch)));
+    }
+    drop(offers);
+    running.join_all().await;
+}
+
+struct Workers<'h, S: Stage> {
+    stage: &'h S,
+    bus: &'h Bus,
+    revision: u64,
+    opened: HashMap<String, Opened<S::Worker>>,
+}
+
+impl<S: Stage> Workers<'_, S> {
+    /// Only under the owner's own revision, since targets are indexes into the plan.
+    async fn open(&mut self, name: &str, revision: u64) -> Option<Opened<S::Worker>> {
+        let deployed = self.bus.deployed().ok().filter(|deployed| deployed.revision() == revision)?;
+        if std::mem::replace(&mut self.revision, revision) != revision {
+            self.opened.clear();
+        }
+        if !self.opened.contains_key(name) {
+            let queue = Queue::parse(name)?;
+            let worker = self.stage.open(self.bus, &deployed.plan, &queue).await.ok()?;
+            let traced = Arc::new(Traced { worker, tracer: Tracer::new(S::ROLE, &Inbox::Queue(queue)) });
+            let labels = vec![("stage", S::ROLE.name().to_owned()), ("unit", name.to_owned())];
+            let helped = metrics::counter("helped_events", "Events handled for another replica", &labels);
+            self.opened.insert(name.to_owned(), (traced, helped));
+        }
+        self.opened.get(name).cloned()
+    }
+}
+
+async fn reply_to<W: crate::Worker>(bus: Bus, reply: Subject, opened: Option<Opened<W>>, batch: Batch) {
+    let client = &bus.nats.client;
+    let work = async {
+        let ((worker, helped), mut events) = opened.zip(batch::unpack(batch).ok())?;
+        let outcomes = worker.handle(&mut events).await;
+        helped.inc_by(events.len() as u64);
+        Some(answer::pack(outcomes))
+    };
+    let beat = async {
+        loop {
+            tokio::time::sleep(HEARTBEAT).await;
+            drop(client.publish(reply.clone(), Bytes::new()).await);
+        }
+    };
+    let answer: Option<Answer> = tokio::select! { answer = work => answer, never = beat => never };
+    for frame in frame::cut(&answer.unwrap_or_default()) {
+        drop(client.publish(reply.clone(), frame.encode_to_vec().into()).await);
+    }
+}

@@ -1,0 +1,42 @@
+//! Runs a stage over the queues that its replica owns.
+//!
+//! - `window` decides what may run and what is settled, and `retry` what a failure means. Neither does I/O.
+//! - `crew` runs pieces, here or on another replica, where `helper` takes them.
+//! - `outputs` writes what was settled: forwarded events, dead letters and the cursor.
+//! - `pump` is the loop around them.
+
+mod answer;
+mod crew;
+mod helper;
+mod outputs;
+mod pump;
+mod retry;
+mod window;
+#[cfg(test)]
+mod window_tests;
+
+use std::sync::Arc;
+
+use crate::{
+    Bus, Fault, Stage,
+    owner::{Duty, Member, Session, supervise},
+};
+
+impl Bus {
+    /// Runs the stage on this replica's share of its queues, and helps with the others, until shutdown.
+    pub async fn serve<S: Stage>(&self, stage: S) {
+        supervise(self, S::ROLE, Arc::new(Running(stage))).await;
+    }
+}
+
+struct Running<S>(S);
+
+impl<S: Stage> Duty for Running<S> {
+    async fn run(&self, session: Session) -> Result<(), Fault> {
+        pump::run(&self.0, session).await
+    }
+
+    async fn help(&self, bus: &Bus, member: &Member) {
+        helper::run(&self.0, bus, member).await;
+    }
+}

@@ -1,0 +1,145 @@
+//! Writes what leaves the window, in order: forwarded events, dead letters, and then the cursor that passes them.
+
+use std::{collections::HashMap, time::Duration};
+
+use opgate_config::Route;
+use opgate_event::Event;
+use opgate_proto::bus::Letter;
+
+use super::window::{Retired, Window};
+use crate::{
+    DeadLetters, Fault, Outcome, Queue, Target,
+    log::{Advance, Outlet, Receipt, Saved},
+    owner::Session,
+};
+
+/// What follows a stretch of events in the window.
+pub(super) enum Mark {
+    Message(Receipt),
+    Replay { request: String, letter: Box<Letter> },
+}
+
+pub(super) struct Outputs {
+    session: Session,
+    queue: Queue,
+    pub outlet: Outlet,
+    places: HashMap<Target, usize>,
+    /// Events for each of the outlet's queues, and which of them have any.
+    gathered: Vec<Vec<Event>>,
+    touched: Vec<usize>,
+    /// The letters being replayed, each with whether its event has failed again.
+    pub replaying: HashMap<String, bool>,
+}
+
+impl Outputs {
+    pub async fn open(session: &Session, queue: &Queue, saved: Saved) -> Result<Self, Fault> {
+        let (mut targets, mut queues) = (Vec::new(), Vec::new());
+        for (at, route) in session.deployed.plan.routes.iter().enumerate() {
+            let to_sinks = match queue {
+                Queue::Changes(source) if *source == route.source && !route.steps.is_empty() => {
+                    targets.push(Target::Steps { route: at });
+                    queues.push(Queue::Steps(route.name.clone()));
+                    false
+                }
+                Queue::Changes(source) if *source == route.source => drained(session, route).await.map(|()| true)?,
+                Queue::Steps(name) => *name == route.name,
+                Queue::Changes(_) | Queue::Sink(..) => false,
+            };
+            for (sink, options) in route.sinks.iter().enumerate().filter(|_| to_sinks) {
+                targets.push(Target::Sink { route: at, sink });
+                queues.push(Queue::Sink(route.name.clone(), options.name.clone()));
+            }
+        }
+        Ok(Self {
+            session: session.clone(),
+            queue: queue.clone(),
+            outlet: Outlet::open(session, saved, &queues).await?,
+            places: targets.into_iter().zip(0..).collect(),
+            gathered: vec![Vec::new(); queues.len()],
+            touched: Vec::new(),
+            replaying: HashMap::new(),
+        })
+    }
+
+    /// Gives the replay requests that are now finished. If it is cancelled, the session must end.
+    pub async fn retire(&mut self, window: &mut Window<Mark>) -> Result<Vec<String>, Fault> {
+        let (mut receipts, mut replays) = (Vec::new(), Vec::new());
+        while let Some(retired) = window.retire() {
+            match retired {
+                Retired::Event(outcome, event) => {
+                    let rejected = self.gather(outcome);
+                    for ((route, fault), event) in rejected.iter().zip(event.iter().cycle()) {
+                        self.bury(route, event, fault).await?;
+                    }
+                }
+                Retired::Mark(Mark::Message(receipt)) => receipts.push(receipt),
+                Retired::Mark(Mark::Replay { request, letter }) => replays.push((request, letter)),
+            }
+        }
+        for place in std::mem::take(&mut self.touched) {
+            self.outlet.send(place, std::mem::take(&mut self.gathered[place])).await?;
+        }
+        for receipt in receipts {
+            self.outlet.advance(Advance::Cursor(receipt)).await?;
+        }
+        if !replays.is_empty() {
+            self.outlet.settle().await?;
+        }
+        for (_, letter) in &replays {
+            if self.replaying.remove(&letter.id) == Some(false) {
+                self.session.bus.dead_letters().discard(letter).await?;
+            }
+        }
+        Ok(replays.into_iter().map(|(request, _)| request).collect())
+    }
+
+    /// Gives the routes for which the event is a dead letter.
+    fn gather(&mut self, outcome: Outcome) -> Vec<(String, Fault)> {
+        match outcome {
+            Outcome::Forward(forward) => {
+                for (target, event) in forward.to {
+                    let place = self.places[&target];
+                    if self.gathered[place].is_empty() {
+                        self.touched.push(place);
+                    }
+                    self.gathered[place].push(event);
+                }
+                forward.rejected
+            }
+            Outcome::Rejected(fault) => match &self.queue {
+                Queue::Steps(route) | Queue::Sink(route, _) => vec![(route.clone(), fault)],
+                Queue::Changes(source) => {
+                    let routes = self.session.deployed.plan.routes_of(source);
+                    routes.map(|route| (route.name.clone(), fault.clone())).collect()
+                }
+            },
+            _ => Vec::new(),
+        }
+    }
+
+    async fn bury(&mut self, route: &str, event: &Event, fault: &Fault) -> Result<(), Fault> {
+        let Session { bus, reporter, unit, .. } = &self.session;
+        let id = DeadLetters::id_of(&self.queue, route, event);
+        let mut waiting = None;
+        while !bus.dead_letters().store(&self.queue, route, event, fault).await? {
+            let full = Fault::new("the dead-letter store is full").fix("make room with `opgate dead-letters discard`");
+            waiting.get_or_insert_with(|| reporter.wait(&full));
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+        tracing::warn!(%unit, route, %id, event = %event.id, "dead letter: {fault}");
+        reporter.edit(|report| report.last_error = Some(fault.problem()));
+        self.replaying.entry(id).and_modify(|failed| *failed = true);
+        Ok(())
+    }
+}
+
+/// A route that has lost its steps must not be written past the events still in its steps queue.
+async fn drained(session: &Session, route: &Route) -> Result<(), Fault> {
+    let (queue, mut waiting) = (Queue::Steps(route.name.clone()), None);
+    while session.deployed.record.draining.contains(&route.name) && session.bus.depth(&queue).await?.batches() > 0 {
+        let reason = Fault::new(format!("the queue {queue} must drain first")).fix("keep a processor running");
+        waiting.get_or_insert_with(|| session.reporter.wait(&reason));
+        tokio::time::sleep(Duration::from_millis(50)).await;
+    }
+    Ok(())
+}

@@ -1,0 +1,122 @@
+//! Tells an outage from a bad event, and paces what is sent during one. Handed the time; no I/O.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use crate::backoff;
+
+/// An event that fails alone this many times, while the sink accepts others, is a dead letter. That takes about 15 s.
+pub(super) const STRIKES: u32 = 12;
+/// Failures in a row that are taken for an outage, though each might be its event's fault.
+const STREAK: u32 = 3;
+const SUSPECT_PAUSE: Duration = Duration::from_secs(2);
+const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(3600);
+
+/// How often a group of events has failed.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Attempts {
+    pub failures: u32,
+    strikes: u32,
+}
+
+/// What to do with a group of events that failed, perhaps through its own fault.
+#[derive(Debug, PartialEq)]
+pub(super) enum Verdict {
+    Retry(Duration),
+    /// The sink works, so look for the culprit.
+    Halve,
+    /// Nothing is known of the sink, so try the first event alone to find out.
+    Probe(Duration),
+    GiveUp,
+}
+
+/// What is known of the sink. Pieces are numbered as they are sent.
+#[derive(Default)]
+pub(super) struct Gate {
+    sent: u64,
+    /// The latest piece of which anything was accepted.
+    accepted: u64,
+    /// What had been sent when an event last failed for the first time.
+    fresh_failure: u64,
+    /// Failures in a row, where all the pieces in flight together count as one.
+    streak: u32,
+    streak_at: u64,
+    /// While closed, one piece goes at a time, no earlier than this.
+    closed: Option<Instant>,
+    probe: Option<u64>,
+}
+
+impl Gate {
+    pub fn is_closed(&self) -> bool {
+        self.closed.is_some()
+    }
+
+    /// When the next piece may go. None until the probe in flight has ended.
+    pub fn opens(&self, now: Instant) -> Option<Instant> {
+        self.closed.map_or(Some(now), |at| self.probe.is_none().then_some(at))
+    }
+
+    pub fn send(&mut self) -> u64 {
+        self.sent += 1;
+        if self.is_closed() {
+            self.probe = Some(self.sent);
+        }
+        self.sent
+    }
+
+    /// Whether the sink has accepted something that was sent after the last new failure.
+    pub fn sink_works(&self) -> bool {
+        self.accepted > self.fresh_failure
+    }
+
+    /// Call this first for every piece that ends.
+    pub fn ended(&mut self, piece: u64, accepted: bool, outage: bool) {
+        self.probe.take_if(|probe| *probe == piece);
+        if accepted {
+            self.accepted = self.accepted.max(piece);
+        }
+        if accepted && !outage && piece > self.streak_at {
+            (self.streak, self.closed) = (0, None);
+        }
+    }
+
+    pub fn outage(&mut self, piece: u64, retry_after: Option<Duration>, now: Instant) {
+        self.lengthen_streak(piece);
+        self.fresh_failure = self.sent;
+        self.close(retry_after, now);
+    }
+
+    pub fn judge(&mut self, piece: u64, attempts: &mut Attempts, events: usize, now: Instant) -> Verdict {
+        attempts.failures += 1;
+        if attempts.failures == 1 {
+            self.fresh_failure = self.sent;
+        }
+        let works = self.sink_works();
+        if !works && (attempts.failures == 1 || events > 1) {
+            self.lengthen_streak(piece);
+        }
+        if !works && self.streak >= STREAK {
+            self.close(None, now);
+        }
+        attempts.strikes += u32::from(works && events == 1);
+        let pause = backoff::after(attempts.failures, if works { SUSPECT_PAUSE } else { backoff::LONGEST });
+        match events {
+            1 if attempts.strikes >= STRIKES => Verdict::GiveUp,
+            2.. if attempts.failures > 2 && works => Verdict::Halve,
+            2.. if attempts.failures > 2 => Verdict::Probe(pause),
+            _ => Verdict::Retry(pause),
+        }
+    }
+
+    fn lengthen_streak(&mut self, piece: u64) {
+        if piece > self.streak_at {
+            (self.streak, self.streak_at) = (self.streak + 1, self.sent);
+        }
+    }
+
+    fn close(&mut self, at_least: Option<Duration>, now: Instant) {
+        let asked = at_least.unwrap_or_default().min(LONGEST_RETRY_AFTER);
+        self.closed = self.closed.max(Some(now + backoff::after(self.streak, backoff::LONGEST).max(asked)));
+    }
+}

@@ -1,0 +1,340 @@
+//! The events in hand: which may run now, and which are settled. Handed the time; no I/O.
+//!
+//! Events are numbered as they come. Each is linked to the next one of its document, and only a document's first
+//! unsettled event, its head, may start a piece. So at most one piece per document is in flight or waiting for a retry.
+//! Events leave in the order that they came, however they finish.
+
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BinaryHeap, HashMap, HashSet, VecDeque},
+    time::Duration,
+};
+
+use opgate_event::Event;
+use tokio::time::Instant;
+
+use super::retry::{Attempts, Gate, Verdict};
+use crate::{Fault, Outcome, owner::Tally};
+
+/// `M` marks the end of each message, and comes back when all before it has left.
+pub(super) struct Window<M> {
+    slots: VecDeque<Slot>,
+    /// The number of `slots[0]`.
+    first: u64,
+    marks: VecDeque<(u64, M)>,
+    /// The newest unsettled event of each document.
+    newest: HashMap<u64, u64>,
+    /// Heads that are free to go.
+    ready: BinaryHeap<Reverse<u64>>,
+    /// Groups that met an outage, by their first event. They go before anything else.
+    interrupted: BTreeMap<u64, Group>,
+    /// Groups that may be at fault, by when they are due.
+    suspects: BTreeMap<(Instant, u64), Group>,
+    gate: Gate,
+    bytes: usize,
+    /// A suspect can be judged only beside other events, so one more message is wanted even if the window is full.
+    wants_witness: bool,
+    /// One past the highest event sent.
+    started: u64,
+    /// The end of the last message that has left whole.
+    whole: u64,
+    /// Set when stopping: no event from here on is sent.
+    end: Option<u64>,
+}
+
+struct Slot {
+    state: State,
+    time: i64,
+    bytes: usize,
+    document: u64,
+    next: Option<u64>,
+    is_head: bool,
+}
+
+enum State {
+    Waiting(Event),
+    InFlight,
+    /// The event is kept only if it is a dead letter.
+    Settled(Outcome, Option<Box<Event>>),
+}
+
+/// Events that are retried together, so that the request is the same.
+struct Group {
+    numbers: Vec<u64>,
+    attempts: Attempts,
+}
+
+pub(super) struct Piece {
+    pub events: Vec<Event>,
+    group: Group,
+    id: u64,
+}
+
+pub(super) enum Retired<M> {
+    /// Done, skipped, forwarded or rejected.
+    Event(Outcome, Option<Box<Event>>),
+    Mark(M),
+}
+
+impl<M> Window<M> {
+    pub fn new() -> Self {
+        Self {
+            slots: VecDeque::new(),
+            first: 0,
+            marks: VecDeque::new(),
+            newest: HashMap::new(),
+            ready: BinaryHeap::new(),
+            interrupted: BTreeMap::new(),
+            suspects: BTreeMap::new(),
+            gate: Gate::default(),
+            bytes: 0,
+            wants_witness: false,
+            started: 0,
+            whole: 0,
+            end: None,
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.slots.is_empty() && self.marks.is_empty()
+    }
+
+    pub fn has_room(&self, capacity: usize) -> bool {
+        self.bytes < capacity || (self.wants_witness && self.bytes < 2 * capacity)
+    }
+
+    pub fn is_retrying(&self) -> bool {
+        self.gate.is_closed() || !self.suspects.is_empty()
+    }
+
+    pub fn ready(&self) -> usize {
+        self.ready.len()
+    }
+
+    /// The time of the oldest change in hand.
+    pub fn oldest(&self) -> Option<i64> {
+        self.slots.front().map(|slot| slot.time)
+    }
+
+    pub fn admit(&mut self, events: Vec<Event>, mark: M) {
+        for event in events {
+            let (number, document, bytes) = (self.first + self.slots.len() as u64, event.document_hash(), event.size());
+            let previous = self.newest.insert(document, number);
+            match previous {
+                Some(previous) => self.slot(previous).next = Some(number),
+                None => self.ready.push(Reverse(number)),
+            }
+            let (time, is_head) = (event.time, previous.is_none());
+            self.slots.push_back(Slot { state: State::Waiting(event), time, bytes, document, next: None, is_head });
+            self.bytes += bytes;
+        }
+        self.marks.push_back((self.first + self.slots.len() as u64, mark));
+        self.wants_witness = false;
+    }
+
+    /// Sends only what completes the messages already begun, so that a clean stop repeats nothing.
+    pub fn close(&mut self) {
+        let end = self.marks.iter().map(|(end, _)| *end).find(|end| *end >= self.started);
+        self.end = Some(end.filter(|_| self.started > self.whole).unwrap_or(self.first));
+    }
+
+    /// When `take` may next have something, if only time stands in the way.
+    pub fn next_due(&self, now: Instant) -> Option<Instant> {
+        let opens = self.gate.opens(now).filter(|_| self.end.is_none())?;
+        if self.ready.is_empty() && self.interrupted.is_empty() {
+            return self.suspects.first_key_value().map(|((due, _), _)| opens.max(*due));
+        }
+        Some(opens)
+    }
+
+    pub fn take(&mut self, max_events: usize, max_bytes: usize, now: Instant) -> Option<Piece> {
+        self.gate.opens(now).filter(|opens| *opens <= now)?;
+        let group = if self.end.is_some() {
+            (!self.gate.is_closed()).then(|| self.fresh(max_events, max_bytes))?
+        } else if let Some((_, group)) = self.interrupted.pop_first() {
+            Some(group)
+        } else if self.gate.is_closed() {
+            // An event that has not failed yet says more about the sink.
+            self.fresh(max_events, max_bytes).or_else(|| self.due(now))
+        } else {
+            self.due(now).or_else(|| self.fresh(max_events, max_bytes))
+        }?;
+        let events = group.numbers.iter().map(|&number| self.start(number)).collect();
+        Some(Piece { events, group, id: self.gate.send() })
+    }
+
+    fn due(&mut self, now: Instant) -> Option<Group> {
+        self.suspects.first_entry().filter(|entry| entry.key().0 <= now).map(|entry| entry.remove())
+    }
+
+    /// The oldest heads, and the events that follow them in their documents, in order.
+    fn fresh(&mut self, max_events: usize, max_bytes: usize) -> Option<Group> {
+        let (mut numbers, mut bytes, mut followers) = (Vec::new(), 0, BinaryHeap::new());
+        while numbers.len() < max_events {
+            let from = if followers.peek() > self.ready.peek() { &mut followers } else { &mut self.ready };
+            let Some(&Reverse(number)) = from.peek() else { break };
+            let slot = &self.slots[(number - self.first) as usize];
+            bytes += slot.bytes;
+            if (bytes > max_bytes && !numbers.is_empty()) || self.end.is_some_and(|end| number >= end) {
+                break;
+            }
+            from.pop();
+            numbers.push(number);
+            followers.extend(slot.next.map(Reverse));
+        }
+        (!numbers.is_empty()).then(|| Group { numbers, attempts: Attempts::default() })
+    }
+
+    fn start(&mut self, number: u64) -> Event {
+        self.started = self.started.max(number + 1);
+        match std::mem::replace(&mut self.slot(number).state, State::InFlight) {
+            State::Waiting(event) => event,
+            State::InFlight | State::Settled(..) => unreachable!("an event is in one piece at a time"),
+        }
+    }
+
+    /// Gives the counts, and the failure if any event is to be retried.
+    pub fn finish(&mut self, piece: Piece, outcomes: Vec<Outcome>, now: Instant) -> (Tally, Option<Fault>) {
+        let (mut tally, mut failed, alone) = (Tally::default(), Failed::default(), piece.events.len() == 1);
+        for ((&number, event), outcome) in piece.group.numbers.iter().zip(piece.events).zip(outcomes) {
+            let slot = self.slot(number);
+            let outcome = match outcome {
+                // An earlier event of its document failed, so it must be sent again after that one.
+                _ if !slot.is_head => Err(None),
+                Outcome::Outage(fault) => Err(Some((Kind::Outage, fault))),
+                Outcome::Retry(fault) => Err(Some((Kind::Suspect, fault))),
+                Outcome::Refused(fault) if !alone => Err(Some((Kind::Refused, fault))),
+                Outcome::Refused(fault) => Ok(Outcome::Rejected(fault)),
+                Outcome::Done | Outcome::Skipped | Outcome::Forward(_) | Outcome::Rejected(_) => Ok(outcome),
+            };
+            match outcome {
+                Ok(outcome) => self.settle(number, event, outcome, &mut tally),
+                Err(failure) => {
+                    failed.add(number, slot.document, failure);
+                    slot.state = State::Waiting(event);
+                    tally.retried += 1;
+                }
+            }
+        }
+        let Failed { groups: [outage, suspect, refused], .. } = failed;
+        // A skipped event never reached the sink, so it says nothing of it, unless there is nothing else to go by.
+        let answered = tally.done + tally.dead > 0 || refused.is_some();
+        let all_clear = tally.retried == 0 && self.interrupted.is_empty() && self.suspects.is_empty();
+        self.gate.ended(piece.id, answered || all_clear, outage.is_some());
+        let (attempts, mut failure) = (piece.group.attempts, None);
+        if let Some((numbers, _)) = refused {
+            self.hold_apart(&numbers, numbers.len() / 2, attempts, now);
+        }
+        if let Some((numbers, fault)) = suspect {
+            failure = self.judge(piece.id, Group { numbers, attempts }, fault, &mut tally, now);
+        }
+        if let Some((numbers, fault)) = outage {
+            self.gate.outage(piece.id, fault.wait(), now);
+            self.interrupted.insert(numbers[0], Group { numbers, attempts });
+            failure = Some(fault);
+        }
+        (tally, failure)
+    }
+
+    fn judge(&mut self, piece: u64, mut group: Group, fault: Fault, tally: &mut Tally, now: Instant) -> Option<Fault> {
+        let Group { numbers, attempts } = &mut group;
+        let verdict = self.gate.judge(piece, attempts, numbers.len(), now);
+        self.wants_witness = !self.gate.sink_works() && self.ready.is_empty();
+        let asked = fault.wait().unwrap_or_default().min(Duration::from_secs(3600));
+        match verdict {
+            Verdict::Retry(pause) => self.hold_apart(numbers, 0, *attempts, now + pause.max(asked)),
+            Verdict::Probe(pause) => self.hold_apart(numbers, 1, *attempts, now + pause.max(asked)),
+            Verdict::Halve => self.hold_apart(numbers, numbers.len() / 2, *attempts, now + asked),
+            Verdict::GiveUp => {
+                let event = self.start(numbers[0]);
+                tally.retried -= 1;
+                self.settle(numbers[0], event, Outcome::Rejected(fault), tally);
+                return None;
+            }
+        }
+        Some(fault)
+    }
+
+    /// Holds the events before `split` and the rest as two groups. An event whose document's head is not in its group
+    /// is left out, and becomes ready when that head has settled.
+    fn hold_apart(&mut self, numbers: &[u64], split: usize, attempts: Attempts, due: Instant) {
+        for part in [&numbers[..split], &numbers[split..]] {
+            let mut following = HashSet::new();
+            let mut belongs = |number: &u64| {
+                let slot = self.slot(*number);
+                let belongs = slot.is_head || following.contains(number);
+                following.extend(slot.next.filter(|_| belongs));
+                belongs
+            };
+            let numbers: Vec<u64> = part.iter().copied().filter(&mut belongs).collect();
+            if let Some(&first) = numbers.first() {
+                self.suspects.insert((due, first), Group { numbers, attempts });
+            }
+        }
+    }
+
+    fn settle(&mut self, number: u64, event: Event, outcome: Outcome, tally: &mut Tally) {
+        let (count, is_dead) = match &outcome {
+            Outcome::Forward(forward) if !forward.rejected.is_empty() => (&mut tally.dead, true),
+            Outcome::Forward(forward) if forward.to.is_empty() => (&mut tally.skipped, false),
+            Outcome::Rejected(_) => (&mut tally.dead, true),
+            Outcome::Skipped => (&mut tally.skipped, false),
+            _ => (&mut tally.done, false),
+        };
+        *count += 1;
+        let slot = self.slot(number);
+        slot.state = State::Settled(outcome, is_dead.then(|| Box::new(event)));
+        let Some(next) = slot.next else {
+            let document = slot.document;
+            self.newest.remove(&document);
+            return;
+        };
+        let follower = self.slot(next);
+        follower.is_head = true;
+        if matches!(follower.state, State::Waiting(_)) {
+            self.ready.push(Reverse(next));
+        }
+    }
+
+    /// The next thing to leave, if it is settled.
+    pub fn retire(&mut self) -> Option<Retired<M>> {
+        if let Some((_, mark)) = self.marks.pop_front_if(|(end, _)| *end == self.first) {
+            self.whole = self.first;
+            return Some(Retired::Mark(mark));
+        }
+        let slot = self.slots.pop_front_if(|slot| matches!(slot.state, State::Settled(..)))?;
+        let State::Settled(outcome, event) = slot.state else { return None };
+        self.first += 1;
+        self.bytes -= slot.bytes;
+        Some(Retired::Event(outcome, event))
+    }
+
+    fn slot(&mut self, number: u64) -> &mut Slot {
+        &mut self.slots[(number - self.first) as usize]
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Kind {
+    Outage,
+    Suspect,
+    Refused,
+}
+
+/// A piece's failed events, grouped by the kind of failure of their document's head.
+#[derive(Default)]
+struct Failed {
+    groups: [Option<(Vec<u64>, Fault)>; 3],
+    kinds: HashMap<u64, Kind>,
+}
+
+impl Failed {
+    fn add(&mut self, number: u64, document: u64, failure: Option<(Kind, Fault)>) {
+        if let Some((kind, fault)) = failure {
+            self.kinds.insert(document, kind);
+            self.groups[kind as usize].get_or_insert((Vec::new(), fault));
+        }
+        let group = self.groups[self.kinds[&document] as usize].as_mut();
+        group.expect("its head failed before it").0.push(number);
+    }
+}

@@ -1,0 +1,86 @@
+//! What a stage supplies to the runner: one function from events to outcomes.
+
+use std::sync::Arc;
+
+use opgate_config::Plan;
+use opgate_event::Event;
+
+use crate::{Bus, Fault, Queue, Role};
+
+pub trait Stage: Send + Sync + 'static {
+    /// Decides which queues it reads.
+    const ROLE: Role;
+
+    type Worker: Worker;
+
+    /// Called when a replica takes a queue or helps with it, and again after each config change or lost connection.
+    /// An error shows in status, and is tried again.
+    fn open(
+        &self,
+        bus: &Bus,
+        plan: &Arc<Plan>,
+        queue: &Queue,
+    ) -> impl Future<Output = Result<Self::Worker, Fault>> + Send;
+}
+
+pub trait Worker: Send + Sync + 'static {
+    fn limits(&self) -> Limits;
+
+    /// Gives one outcome for each event.
+    ///
+    /// Calls run at once on all cores, but never two with the same document. One call may hold several events of a
+    /// document, in order: if one is retried, so are those after it, whatever their outcome. An event that concerns no
+    /// document comes alone, after all before it. With a concurrency of 1 and no failures but outages, events come
+    /// in the queue's order. The call must end by itself, since a change of owner waits for it.
+    fn handle(&self, events: &[Event]) -> impl Future<Output = Vec<Outcome>> + Send;
+}
+
+/// How much one call of [`Worker::handle`] takes, and how many run at once.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub max_events: usize,
+    /// One event goes even if it is larger.
+    pub max_bytes: usize,
+    /// For a sink, over all replicas together. For the router and the processor, on each.
+    pub concurrency: usize,
+    /// Whether other replicas may take calls. Not if the worker remembers anything between them.
+    pub shareable: bool,
+}
+
+impl Limits {
+    /// For work that only needs the CPU.
+    pub fn computing() -> Self {
+        let concurrency = tokio::runtime::Handle::current().metrics().num_workers();
+        Self { max_events: 512, max_bytes: 512 << 10, concurrency, shareable: true }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Outcome {
+    Done,
+    Skipped,
+    Forward(Forward),
+    /// Never the event's fault. The whole queue waits for as long as it lasts.
+    Outage(Fault),
+    /// Perhaps the event's fault. It becomes a dead letter only if it keeps failing while others are accepted.
+    Retry(Fault),
+    /// The request that held the event was refused whole. It is split until the culprit is alone.
+    Refused(Fault),
+    /// A dead letter now.
+    Rejected(Fault),
+}
+
+/// What the router or the processor makes of one event.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Forward {
+    pub to: Vec<(Target, Event)>,
+    /// Routes for which it is a dead letter.
+    pub rejected: Vec<(String, Fault)>,
+}
+
+/// A queue, by indexes into the plan's routes and that route's sinks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Target {
+    Steps { route: usize },
+    Sink { route: usize, sink: usize },
+}

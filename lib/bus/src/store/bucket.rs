@@ -1,0 +1,145 @@
+//! Key-value buckets of versioned protobuf values.
+//!
+//! They are NATS KV buckets, used through their streams: the KV client reads from followers, and cannot remove a key
+//! without leaving a marker.
+
+use std::time::Duration;
+
+use async_nats::jetstream::{
+    message::StreamMessage,
+    stream::{Config, DiscardPolicy},
+};
+use opgate_proto::bus::Versioned;
+use prost::Message;
+use serde_json::json;
+use xxhash_rust::xxh3::xxh3_64;
+
+pub(crate) use crate::nats::Published as Put;
+use crate::{
+    Bus, Fault,
+    nats::{Expect, Nats},
+    owner::LEASE,
+};
+
+const FORMAT: u32 = 1;
+
+/// Two messages a letter, or more for a large event.
+const DEAD_MESSAGES: i64 = 100_000;
+const DEAD_BYTES: i64 = 256 << 20;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Bucket<'b> {
+    nats: &'b Nats,
+    name: &'static str,
+}
+
+pub(crate) struct Entry<T> {
+    pub value: T,
+    pub revision: u64,
+}
+
+impl Bus {
+    /// The config, inboxes and records.
+    pub(crate) fn state(&self) -> Bucket<'_> {
+        Bucket { nats: &self.nats, name: "opgate-state" }
+    }
+
+    pub(crate) fn positions(&self) -> Bucket<'_> {
+        Bucket { nats: &self.nats, name: "opgate-positions" }
+    }
+
+    pub(crate) fn leases(&self) -> Bucket<'_> {
+        Bucket { nats: &self.nats, name: "opgate-leases" }
+    }
+
+    pub(crate) fn dead(&self) -> Bucket<'_> {
+        Bucket { nats: &self.nats, name: "opgate-dead" }
+    }
+
+    /// Creates the buckets, or changes their replicas.
+    pub async fn provide_buckets(&self, replicas: usize) -> Result<(), Fault> {
+        let base = |bucket: Bucket| Config {
+            name: bucket.stream(),
+            subjects: vec![bucket.subject(">")],
+            max_messages_per_subject: 1,
+            max_bytes: -1,
+            discard: DiscardPolicy::New,
+            num_replicas: replicas,
+            ..Config::default()
+        };
+        let configs = [
+            Config { max_age: LEASE, duplicate_window: Duration::from_secs(1), ..base(self.leases()) },
+            Config { max_bytes: DEAD_BYTES, max_messages: DEAD_MESSAGES, ..base(self.dead()) },
+            base(self.positions()),
+            base(self.state()),
+        ];
+        for config in configs {
+            self.nats.provide(config).await?;
+        }
+        Ok(())
+    }
+}
+
+impl Bucket<'_> {
+    pub async fn get<T: Message + Default>(self, key: &str) -> Result<Option<Entry<T>>, Fault> {
+        let found = self.nats.message(&self.stream(), json!({"last_by_subj": self.subject(key)})).await?;
+        found.map(entry).transpose()
+    }
+
+    /// The entry that was written first after revision `after`, among the keys that match.
+    pub async fn next<T: Message + Default>(self, filter: &str, after: u64) -> Result<Option<Entry<T>>, Fault> {
+        let query = json!({"seq": after + 1, "next_by_subj": self.subject(filter)});
+        self.nats.message(&self.stream(), query).await?.map(entry).transpose()
+    }
+
+    pub async fn keys(self, filter: &str) -> Result<Vec<String>, Fault> {
+        let query = json!({"subjects_filter": self.subject(filter)});
+        let info = self.nats.call(format!("STREAM.INFO.{}", self.stream()), query).await?.unwrap_or_default();
+        let prefix = self.subject("");
+        let subjects = info["state"]["subjects"].as_object().into_iter().flat_map(|subjects| subjects.keys());
+        Ok(subjects.filter_map(|subject| Some(subject.strip_prefix(&prefix)?.to_owned())).collect())
+    }
+
+    pub async fn put(self, key: &str, value: &impl Message, expect: Expect) -> Result<Put, Fault> {
+        let value = value.encode_to_vec();
+        let wrapped = Versioned { format: FORMAT, checksum: xxh3_64(&value), value: value.into() };
+        self.nats.publish(self.subject(key), wrapped.encode_to_vec().into(), expect).await
+    }
+
+    /// Removes exactly that revision, so a later write to its key stays.
+    pub async fn remove(self, revision: u64) -> Result<(), Fault> {
+        let method = format!("STREAM.MSG.DELETE.{}", self.stream());
+        self.nats.call(method, json!({"seq": revision, "no_erase": true})).await.map(drop)
+    }
+
+    pub async fn purge(self, filter: &str) -> Result<(), Fault> {
+        let method = format!("STREAM.PURGE.{}", self.stream());
+        self.nats.call(method, json!({"filter": self.subject(filter)})).await.map(drop)
+    }
+
+    fn stream(self) -> String {
+        format!("KV_{}", self.name)
+    }
+
+    fn subject(self, key: &str) -> String {
+        format!("$KV.{}.{key}", self.name)
+    }
+}
+
+fn entry<T: Message + Default>(message: StreamMessage) -> Result<Entry<T>, Fault> {
+    let what = message.subject.trim_start_matches("$KV.");
+    let wrapped = Versioned::decode(message.payload).map_err(|cause| Fault::damaged(what, cause))?;
+    if wrapped.format > FORMAT {
+        return Err(Fault::newer_format(what, wrapped.format, FORMAT));
+    }
+    if wrapped.checksum != xxh3_64(&wrapped.value) {
+        return Err(Fault::damaged(what, "its checksum is wrong"));
+    }
+    let value = T::decode(wrapped.value).map_err(|cause| Fault::damaged(what, cause))?;
+    Ok(Entry { value, revision: message.sequence })
+}
+
+/// Whether text from outside can stand in a key without changing its shape.
+pub(crate) fn is_token(text: &str) -> bool {
+    (1..=200).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
+}

@@ -1,0 +1,110 @@
+//! Requests to an owner. A queue has one writer, so whoever else wants something in it asks that writer.
+
+use std::{collections::HashSet, time::Duration};
+
+use tokio::sync::watch;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{Put, bucket::is_token};
+use crate::{Bus, Fault, Inbox, Request, nats::Expect};
+
+const POLL: Duration = Duration::from_secs(1);
+/// How many requests an owner holds in memory.
+const IN_HAND: usize = 64;
+
+impl Bus {
+    /// Stores the request until its owner has finished it. One with the same id replaces it.
+    pub async fn request(&self, inbox: &Inbox, request: Request) -> Result<(), Fault> {
+        if !is_token(&request.id) {
+            return Err(Fault::new("a request's id may hold only letters, digits, `-` and `_`"));
+        }
+        let Put::At(_) = self.state().put(&key(inbox, &request.id), &request, Expect::Anything).await? else {
+            return Err(Fault::new("NATS has no room for a request").fix("give its store more space"));
+        };
+        self.nudge().await;
+        Ok(())
+    }
+
+    /// Whether the owner has yet to finish this request.
+    pub async fn is_requested(&self, inbox: &Inbox, id: &str) -> Result<bool, Fault> {
+        Ok(is_token(id) && self.state().get::<Request>(&key(inbox, id)).await?.is_some())
+    }
+
+    pub(crate) async fn clear_inbox(&self, inbox: &Inbox) -> Result<(), Fault> {
+        self.state().purge(&key(inbox, "*")).await
+    }
+
+    async fn oldest_requests(&self, inbox: &Inbox) -> Result<Vec<(u64, Request)>, Fault> {
+        let (mut requests, mut after) = (Vec::new(), 0);
+        while requests.len() < IN_HAND {
+            let Some(entry) = self.state().next(&key(inbox, "*"), after).await? else { break };
+            after = entry.revision;
+            requests.push((after, entry.value));
+        }
+        Ok(requests)
+    }
+}
+
+fn key(inbox: &Inbox, id: &str) -> String {
+    format!("inbox.{}.{id}", inbox.token())
+}
+
+/// An owner's view of its inbox.
+pub(crate) struct Mailbox {
+    bus: Bus,
+    polled: watch::Receiver<Vec<(u64, Request)>>,
+    /// What `pending` last gave, so that finishing a request leaves a later one of the same id.
+    given: Vec<(u64, String)>,
+    /// Revisions that a poll begun earlier may still show.
+    finished: HashSet<u64>,
+    emptied: watch::Sender<()>,
+    _poller: AbortOnDropHandle<()>,
+}
+
+impl Mailbox {
+    pub async fn open(bus: &Bus, inbox: &Inbox) -> Result<Self, Fault> {
+        let (sender, mut polled) = watch::channel(bus.oldest_requests(inbox).await?);
+        polled.mark_changed();
+        let (emptied, mut wants_more) = watch::channel(());
+        let (poller, inbox, mut ticker) = (bus.clone(), inbox.clone(), bus.ticker(POLL));
+        let poll = async move {
+            loop {
+                tokio::select! { () = ticker.tick() => {}, Ok(()) = wants_more.changed() => {} }
+                let Ok(found) = poller.oldest_requests(&inbox).await else { continue };
+                sender.send_if_modified(|known| std::mem::replace(known, found) != *known);
+            }
+        };
+        let _poller = AbortOnDropHandle::new(tokio::spawn(poll));
+        Ok(Self { bus: bus.clone(), polled, given: Vec::new(), finished: HashSet::new(), emptied, _poller })
+    }
+
+    pub fn pending(&mut self) -> Vec<Request> {
+        let polled = self.polled.borrow_and_update();
+        self.finished.retain(|finished| polled.iter().any(|(revision, _)| revision == finished));
+        let open = || polled.iter().filter(|(revision, _)| !self.finished.contains(revision));
+        self.given = open().map(|(revision, request)| (*revision, request.id.clone())).collect();
+        open().map(|(_, request)| request.clone()).collect()
+    }
+
+    /// Returns when the inbox differs from what `pending` last gave.
+    pub fn arrival(&self) -> impl Future<Output = ()> + Send + use<> {
+        let mut polled = self.polled.clone();
+        async move {
+            if polled.changed().await.is_err() {
+                std::future::pending().await
+            }
+        }
+    }
+
+    pub async fn finish(&mut self, id: &str) -> Result<(), Fault> {
+        let Some(at) = self.given.iter().position(|(_, given)| given == id) else { return Ok(()) };
+        let revision = self.given[at].0;
+        self.bus.state().remove(revision).await?;
+        self.given.remove(at);
+        self.finished.insert(revision);
+        if self.given.is_empty() {
+            self.emptied.send_replace(());
+        }
+        Ok(())
+    }
+}

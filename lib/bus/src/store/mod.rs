@@ -1,0 +1,13 @@
+//! What the bus keeps beside its queues.
+
+mod bucket;
+mod dead;
+mod deployment;
+mod inbox;
+mod records;
+
+pub(crate) use bucket::Put;
+pub use dead::DeadLetters;
+pub use deployment::Deployed;
+pub(crate) use inbox::Mailbox;
+pub use records::{Record, Records};

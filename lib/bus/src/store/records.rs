@@ -1,0 +1,53 @@
+//! Small named values that replicas and services share, such as the state of a job.
+
+use bytes::Bytes;
+
+use super::Put;
+use crate::{Bus, Fault, nats::Expect};
+
+/// A name is any text of up to a few hundred bytes. A value is under 1 MB, and carries its own format version.
+#[derive(Clone, Copy)]
+pub struct Records<'b>(&'b Bus);
+
+#[derive(Clone, Debug)]
+pub struct Record {
+    pub value: Bytes,
+    pub revision: u64,
+}
+
+impl Bus {
+    pub fn records(&self) -> Records<'_> {
+        Records(self)
+    }
+}
+
+impl Records<'_> {
+    pub async fn get(self, name: &str) -> Result<Option<Record>, Fault> {
+        let entry = self.0.state().get(&key(name)).await?;
+        Ok(entry.map(|entry| Record { value: entry.value, revision: entry.revision }))
+    }
+
+    /// Writes only if the record is at `revision`, 0 meaning absent. Gives the new revision, or None if it was not.
+    pub async fn swap(self, name: &str, revision: u64, value: impl Into<Bytes>) -> Result<Option<u64>, Fault> {
+        match self.0.state().put(&key(name), &value.into(), Expect::Subject(revision)).await? {
+            Put::At(revision) => Ok(Some(revision)),
+            Put::Conflict => Ok(None),
+            Put::Full => Err(Fault::new("NATS has no room for a record").fix("give its store more space")),
+        }
+    }
+
+    /// The names that begin with `prefix`.
+    pub async fn names(self, prefix: &str) -> Result<Vec<String>, Fault> {
+        let keys = self.0.state().keys("record.*").await?;
+        let names = keys.iter().filter_map(|key| String::from_utf8(hex::decode(key.strip_prefix("record.")?).ok()?).ok());
+        Ok(names.filter(|name| name.starts_with(prefix)).collect())
+    }
+
+    pub async fn delete(self, name: &str) -> Result<(), Fault> {
+        self.0.state().purge(&key(name)).await
+    }
+}
+
+fn key(name: &str) -> String {
+    format!("record.{}", hex::encode(name))
+}

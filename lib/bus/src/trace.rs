@@ -1,0 +1,91 @@
+//! A span for each sampled event in each stage. An event's id is the id of its trace.
+
+use std::time::{Instant, SystemTime};
+
+use opgate_event::Event;
+use opgate_service::spans::{Exporter, Sampler, Span};
+
+use crate::{Inbox, Outcome, Role};
+
+#[derive(Clone)]
+pub(crate) struct Tracer {
+    exporter: Exporter,
+    role: Role,
+    unit: String,
+}
+
+/// The spans of a piece's sampled events: each one's place, and its parent.
+pub(crate) struct Open {
+    start: SystemTime,
+    parents: Vec<(usize, u64)>,
+}
+
+impl Tracer {
+    pub fn new(role: Role, unit: &Inbox) -> Option<Self> {
+        Some(Self { exporter: Exporter::of(role.service())?, role, unit: unit.to_string() })
+    }
+
+    /// Begins the traces of the events that the sampler takes.
+    pub fn begin(&self, sampler: &mut Sampler, events: &mut [Event], since: SystemTime) {
+        let now = Instant::now();
+        for event in events.iter_mut().filter(|event| sampler.takes(event.id.0, now)) {
+            event.span = fastrand::u64(1..);
+            self.exporter.send(self.span(event, 0, since));
+        }
+    }
+
+    /// Gives each sampled event a span of this stage, which its outputs and requests then carry.
+    pub fn open(&self, events: &mut [Event]) -> Open {
+        let sampled = events.iter_mut().enumerate().filter(|(_, event)| event.span != 0);
+        let parents = sampled.map(|(at, event)| (at, std::mem::replace(&mut event.span, fastrand::u64(1..))));
+        Open { parents: parents.collect(), start: SystemTime::now() }
+    }
+
+    /// Ends the spans, and gives the events their parents back for any retry.
+    pub fn close(&self, open: Open, events: &mut [Event], outcomes: &[Outcome]) {
+        for (at, parent) in open.parents {
+            let mut span = self.span(&events[at], parent, open.start);
+            span.attributes.push(("opgate.outcome", outcomes[at].name().to_owned()));
+            if let Some(fault) = outcomes[at].fault() {
+                span.attributes.push(("opgate.cause", fault.cause().to_owned()));
+                span.failed = true;
+            }
+            self.exporter.send(span);
+            events[at].span = parent;
+        }
+    }
+
+    fn span(&self, event: &Event, parent: u64, start: SystemTime) -> Span {
+        let mut attributes = vec![
+            ("opgate.event.id", event.id.to_string()),
+            ("opgate.op", event.op.to_string()),
+            ("opgate.namespace", event.namespace.to_string()),
+        ];
+        attributes.extend(event.document_id().map(|id| ("opgate.document.id", opgate_event::id_text(id))));
+        let name = format!("{} {}", self.role.name(), self.unit);
+        Span { trace: event.id.0, id: event.span, parent, name, start, attributes, failed: false }
+    }
+}
+
+impl Outcome {
+    fn name(&self) -> &'static str {
+        match self {
+            Self::Done => "done",
+            Self::Forward(forward) if !forward.rejected.is_empty() => "rejected",
+            Self::Forward(forward) if !forward.to.is_empty() => "done",
+            Self::Skipped | Self::Forward(_) => "skipped",
+            Self::Outage(_) => "outage",
+            Self::Retry(_) => "retry",
+            Self::Refused(_) => "refused",
+            Self::Rejected(_) => "rejected",
+        }
+    }
+
+    fn fault(&self) -> Option<&crate::Fault> {
+        match self {
+            Self::Done | Self::Skipped => None,
+            Self::Forward(forward) => forward.rejected.first().map(|(_, fault)| fault),
+            Self::Outage(fault) | Self::Retry(fault) | Self::Refused(fault) | Self::Rejected(fault) => Some(fault),
+        }
+    }
+}
