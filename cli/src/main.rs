@@ -2,37 +2,59 @@
 
 mod configure;
 mod extract;
+mod operate;
 mod repair;
+mod run;
 mod trial;
 
-use std::process::ExitCode;
+use std::{io::Write, process::ExitCode};
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 /// A trigger engine for MongoDB that never loses a change.
 #[derive(Parser)]
 #[command(name = "opgate", version)]
 enum Command {
+    /// Run every stage in one process
+    Run(run::Flags),
     #[command(flatten)]
     Configure(configure::Command),
     #[command(flatten)]
     Trial(trial::Command),
     #[command(flatten)]
+    Operate(operate::Command),
+    #[command(flatten)]
     Repair(repair::Command),
     #[command(flatten)]
     Extract(extract::Command),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
 }
 
-#[tokio::main]
-async fn main() -> ExitCode {
-    let outcome = match Command::parse() {
-        Command::Configure(command) => command.run().await,
-        Command::Trial(command) => command.run().await,
-        Command::Repair(command) => command.run().await,
-        Command::Extract(command) => command.run().await,
-    };
-    outcome.unwrap_or_else(|error| {
-        eprintln!("error: {error:#}");
-        ExitCode::FAILURE
+fn main() -> ExitCode {
+    let command = Command::parse();
+    let threads = if let Command::Run(flags) = &command { flags.service.threads } else { None };
+    opgate_service::start(threads, async {
+        match command {
+            Command::Run(flags) => run::run(flags).await,
+            Command::Configure(command) => command.run().await,
+            Command::Trial(command) => command.run().await,
+            Command::Operate(command) => command.run().await,
+            Command::Repair(command) => command.run().await,
+            Command::Extract(command) => command.run().await,
+            Command::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Command::command(), "opgate", &mut script);
+                print(&String::from_utf8(script)?).map(|()| ExitCode::SUCCESS)
+            }
+        }
     })
+}
+
+/// Writes a result to stdout. A reader that has seen enough, such as `head`, is no failure.
+fn print(text: &str) -> anyhow::Result<()> {
+    match std::io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
 }

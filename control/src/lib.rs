@@ -1,1 +1,52 @@
-//! The control API and the console.
+//! The control API and the console. Stateless: whatever it knows or changes is on the bus.
+
+mod api;
+mod apply;
+mod guard;
+mod host;
+mod json;
+mod letters;
+mod operate;
+mod status;
+
+use std::sync::Arc;
+
+pub use host::{ControlFlags, Host};
+use opgate_bus::{Bus, Deployed, Fault};
+use opgate_config::Route;
+use tonic::Status;
+
+/// What every handler has.
+#[derive(Clone)]
+struct Control {
+    bus: Bus,
+    /// Changes of the config take turns in this process, as they do between processes.
+    turn: Arc<tokio::sync::Mutex<()>>,
+}
+
+impl Control {
+    /// The config as it is stored now.
+    async fn deployed(&self) -> Result<Arc<Deployed>, Status> {
+        let missing = || Status::failed_precondition("no config is stored yet; run `opgate apply`");
+        self.bus.load().await.map_err(unavailable)?.ok_or_else(missing)
+    }
+}
+
+fn unavailable(fault: Fault) -> Status {
+    Status::unavailable(fault.to_string())
+}
+
+fn find_route<'d>(deployed: &'d Deployed, name: &str) -> Result<&'d Route, Status> {
+    let known = deployed.plan.routes.iter().map(|route| route.name.as_str());
+    deployed.plan.route(name).ok_or_else(|| unknown("route", name, known))
+}
+
+fn unknown<'k>(kind: &str, name: &str, known: impl Iterator<Item = &'k str>) -> Status {
+    let known: Vec<_> = known.take(20).collect();
+    Status::not_found(format!("there is no {kind} `{name:.100}`; the config has `{}`", known.join("`, `")))
+}
+
+/// An id for a request to an owner.
+fn request_id(kind: &str) -> String {
+    format!("{kind}-{:012x}", fastrand::u64(..1 << 48))
+}

@@ -9,5 +9,5 @@ pub mod spans;
 
 pub use health::Readiness;
 pub use logs::LogFlags;
-pub use process::{shutdown_signal, start};
+pub use process::{Usage, shutdown_signal, start};
 pub use server::Server;

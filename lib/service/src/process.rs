@@ -1,6 +1,6 @@
 //! The allocator, the runtime and the signals of a process.
 
-use std::{num::NonZeroUsize, process::ExitCode, time::Duration};
+use std::{fmt, num::NonZeroUsize, process::ExitCode, time::Duration};
 
 use tokio_util::sync::CancellationToken;
 
@@ -20,10 +20,28 @@ pub fn start(threads: Option<NonZeroUsize>, main: impl Future<Output = anyhow::R
         outcome
     });
     outcome.unwrap_or_else(|error| {
-        eprintln!("error: {error:#}");
-        ExitCode::FAILURE
+        eprintln!("error: {}", format!("{error:#}").trim_start_matches("error: "));
+        if error.is::<Usage>() { ExitCode::from(2) } else { ExitCode::FAILURE }
     })
 }
+
+/// A bad config or usage, which ends the process with status 2.
+#[derive(Debug)]
+pub struct Usage(String);
+
+impl Usage {
+    pub fn new(message: impl fmt::Display) -> Self {
+        Self(message.to_string())
+    }
+}
+
+impl fmt::Display for Usage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Usage {}
 
 /// Cancelled by the first SIGINT or SIGTERM. A second one ends the process at once, which loses nothing.
 pub fn shutdown_signal() -> std::io::Result<CancellationToken> {

@@ -1,0 +1,116 @@
+//! Commands that operate a running Opgate.
+
+pub mod client;
+mod letters;
+mod status;
+mod table;
+
+use std::{
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
+
+use client::{ClientFlags, refused};
+use opgate_config::{Bundle, Plan};
+use opgate_proto::v1::{ApplyRequest, RouteRequest, SeekRequest};
+use opgate_service::Usage;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Show each source and sink, with the fix for anything unhealthy
+    Status(ClientFlags),
+    /// Put a config in force, with no restart
+    Apply {
+        /// The config
+        #[arg(short, long, value_name = "FILE", env = "OPGATE_CONFIG", default_value = "opgate.yaml")]
+        config: PathBuf,
+        /// Only show what would change
+        #[arg(long)]
+        dry_run: bool,
+        /// Remove queues even if they hold events
+        #[arg(long)]
+        force: bool,
+        #[command(flatten)]
+        client: ClientFlags,
+    },
+    /// Hold a route's events in its queues
+    Pause(OnRoute),
+    /// Deliver a paused route's events again
+    Resume(OnRoute),
+    /// Send a route's existing documents to its sinks
+    Backfill(OnRoute),
+    /// Move a source to a time: back repeats changes, and forward skips them
+    Seek {
+        source: String,
+        /// RFC 3339, such as 2026-03-01T10:15:00Z, or `now`
+        time: String,
+        #[command(flatten)]
+        client: ClientFlags,
+    },
+    /// List, show, replay or discard the events that were given up on
+    DeadLetters {
+        #[command(subcommand)]
+        command: letters::Command,
+        #[command(flatten)]
+        client: ClientFlags,
+    },
+}
+
+#[derive(clap::Args)]
+pub struct OnRoute {
+    route: String,
+    #[command(flatten)]
+    client: ClientFlags,
+}
+
+impl Command {
+    pub async fn run(self) -> anyhow::Result<ExitCode> {
+        match self {
+            Self::Status(client) => status::run(&client).await?,
+            Self::Apply { config, dry_run, force, client } => return apply(&config, dry_run, force, &client).await,
+            Self::DeadLetters { command, client } => command.run(&client).await?,
+            Self::Pause(OnRoute { route, client }) => {
+                let text = format!("paused {route}; its events wait in its queues");
+                let reply = client.connect().await?.pause(RouteRequest { route }).await.map_err(refused)?;
+                client.print(reply.get_ref(), &text)?;
+            }
+            Self::Resume(OnRoute { route, client }) => {
+                let text = format!("resumed {route}");
+                let reply = client.connect().await?.resume(RouteRequest { route }).await.map_err(refused)?;
+                client.print(reply.get_ref(), &text)?;
+            }
+            Self::Backfill(OnRoute { route, client }) => {
+                let text = format!("backfilling {route}; `opgate status` shows the progress");
+                let reply = client.connect().await?.backfill(RouteRequest { route }).await.map_err(refused)?;
+                client.print(reply.get_ref(), &text)?;
+            }
+            Self::Seek { source, time, client } => {
+                let text = format!("moved {source} to {time}");
+                let reply = client.connect().await?.seek(SeekRequest { source, time }).await.map_err(refused)?;
+                client.print(reply.get_ref(), &text)?;
+            }
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+async fn apply(config: &Path, dry_run: bool, force: bool, client: &ClientFlags) -> anyhow::Result<ExitCode> {
+    // Checked here too, since a long list of problems outgrows a gRPC status.
+    let bundle = Bundle::read(config).and_then(|bundle| Plan::check(&bundle).map(|_| bundle)).map_err(Usage::new)?;
+    let files = bundle.files.into_iter().collect();
+    let request = ApplyRequest { config: bundle.text, files, name: bundle.name, dry_run, force };
+    let reply = client.connect().await?.apply(request).await.map_err(refused)?.into_inner();
+    let mut lines: Vec<_> =
+        reply.changes.iter().map(|change| format!("{} {} {}", change.action, change.kind, change.name)).collect();
+    if lines.is_empty() {
+        lines.push("no changes".to_owned());
+    }
+    lines.push(match (dry_run, reply.pending.is_empty()) {
+        (true, _) => "this was a dry run; nothing was applied".to_owned(),
+        (false, true) => format!("revision {} is in force", reply.revision),
+        (false, false) => format!("revision {} is stored, and not yet in force:", reply.revision),
+    });
+    lines.extend(reply.pending.iter().map(|reason| format!("  {reason}")));
+    client.print(&reply, &lines.join("\n"))?;
+    Ok(if reply.pending.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}

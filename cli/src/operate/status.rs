@@ -1,0 +1,85 @@
+//! `opgate status`.
+
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use opgate_proto::v1::{Activity, Problem, StatusRequest, StatusResponse};
+
+use super::{
+    client::{ClientFlags, refused},
+    table::{plain, table},
+};
+
+pub async fn run(flags: &ClientFlags) -> anyhow::Result<()> {
+    let status = flags.connect().await?.status(StatusRequest {}).await.map_err(refused)?.into_inner();
+    flags.print(&status, &describe(&status))
+}
+
+fn describe(status: &StatusResponse) -> String {
+    if status.revision == 0 {
+        return "no config is stored yet; run `opgate apply`".to_owned();
+    }
+    let parts = parts(status);
+    let rows = parts.iter().map(|(name, activity)| row(name, activity)).collect();
+    let notes = parts.iter().flat_map(|(name, activity)| notes(activity).map(move |note| format!("{name}: {note}\n")));
+    format!(
+        "revision {}, {}, {}\n\n{}\n{}",
+        status.revision,
+        if status.ready { "ready" } else { "not ready" },
+        if status.healthy { "healthy" } else { "unhealthy" },
+        table(["PART", "STATE", "LAG", "QUEUE", "EVENTS/S", "DEAD", "OWNER"], rows),
+        notes.collect::<String>(),
+    )
+}
+
+/// In the order that events pass them.
+fn parts(status: &StatusResponse) -> Vec<(String, &Activity)> {
+    let mut parts = Vec::new();
+    for source in &status.sources {
+        parts.push((format!("source {}", source.name), &source.tailer));
+        parts.push((format!("router {}", source.name), &source.router));
+        for route in status.routes.iter().filter(|route| route.source == source.name) {
+            parts.push((format!("steps {}", route.name), &route.steps));
+            parts.extend(route.sinks.iter().map(|sink| (format!("sink {}/{}", route.name, sink.name), &sink.publisher)));
+        }
+    }
+    parts.into_iter().filter_map(|(name, activity)| Some((name, activity.as_ref()?))).collect()
+}
+
+fn row(name: &str, activity: &Activity) -> [String; 7] {
+    let queued = |text: String| if activity.queue_limit_bytes == 0 { "-".to_owned() } else { text };
+    [
+        name.to_owned(),
+        activity.state.clone(),
+        if activity.lag_ms < 1000 { format!("{}ms", activity.lag_ms) } else { span(activity.lag_ms / 1000) },
+        queued(ByteSize(activity.queue_bytes).to_string()),
+        format!("{:.0}", activity.rate),
+        queued(activity.dead_letters.to_string()),
+        activity.owner.clone(),
+    ]
+}
+
+fn notes(activity: &Activity) -> impl Iterator<Item = String> {
+    let scans = activity.scans.iter().map(|scan| {
+        let left = scan.seconds_left.map(|seconds| format!(", {} left", span(seconds))).unwrap_or_default();
+        let (namespace, sinks) = (plain(&scan.namespace), scan.sinks.join(", "));
+        format!("reading {namespace} for {sinks}: {} of about {}, {:.0}/s{left}", scan.done, scan.total, scan.rate)
+    });
+    let now = activity.problem.iter().map(|problem| explain("", problem));
+    let oplog = activity.oplog_seconds_left.filter(|_| activity.problem.is_some());
+    let oplog = oplog.map(|seconds| format!("about {} of oplog is left", span(seconds.max(0) as u64)));
+    let past = activity.last_error.iter().filter(|_| activity.problem.is_none());
+    let gaps = activity.gaps.iter().map(|gap| explain("gap ", gap));
+    now.chain(oplog).chain(gaps).chain(past.map(|problem| explain("last error ", problem))).chain(scans)
+}
+
+fn explain(kind: &str, problem: &Problem) -> String {
+    let time = if problem.time == 0 { String::new() } else { format!("at {}: ", opgate_event::date_text(problem.time)) };
+    let fix = if problem.fix.is_empty() { String::new() } else { format!("\n  fix: {}", plain(&problem.fix)) };
+    format!("{kind}{time}{}{fix}", plain(&problem.cause))
+}
+
+fn span(seconds: u64) -> String {
+    let rounded = if seconds < 3600 { seconds } else { seconds / 60 * 60 };
+    humantime::format_duration(Duration::from_secs(rounded)).to_string()
+}

@@ -1,0 +1,57 @@
+//! `opgate run`: control and every stage in one process.
+
+mod nats;
+
+use std::{path::PathBuf, process::ExitCode};
+
+use nats::PrivateNats;
+use opgate_bus::{Bus, NatsFlags, ServiceFlags};
+use opgate_control::{ControlFlags, Host};
+use tokio::task::JoinSet;
+
+#[derive(clap::Args)]
+pub struct Flags {
+    /// The config; it is applied if it has changed since this flag last applied one
+    #[arg(short, long, value_name = "FILE", env = "OPGATE_CONFIG", default_value = "opgate.yaml")]
+    config: PathBuf,
+    /// Where the private NATS server keeps queues and checkpoints; unused with --nats
+    #[arg(long, value_name = "DIR", env = "OPGATE_DATA_DIR", default_value = "./opgate-data")]
+    data_dir: PathBuf,
+    #[command(flatten)]
+    control: ControlFlags,
+    #[command(flatten)]
+    pub service: ServiceFlags,
+}
+
+pub async fn run(flags: Flags) -> anyhow::Result<ExitCode> {
+    flags.service.log.install();
+    let host = Host::prepare(&flags.control, Some(&flags.config)).await?;
+    if flags.service.nats.nats.is_some() {
+        let bus = Bus::connect(&flags.service.nats, opgate_service::shutdown_signal()?).await?;
+        return host.serve(&bus, stages(&bus)).await;
+    }
+    let mut private = PrivateNats::start(&flags.data_dir).await?;
+    let nats = NatsFlags { nats: Some(private.url()), nats_creds: None, nats_ca: None };
+    let work = async {
+        let bus = Bus::connect(&nats, opgate_service::shutdown_signal()?).await?;
+        // The directory's lock shows that their holders are gone.
+        bus.evict_owners().await?;
+        host.serve(&bus, stages(&bus)).await
+    };
+    let ended = tokio::select! { ended = work => ended, error = private.keep_alive() => Err(error) };
+    private.stop().await;
+    ended
+}
+
+async fn stages(bus: &Bus) {
+    let mut stages = JoinSet::new();
+    let idle = bus.clone();
+    stages.spawn(async move { idle.shutdown().cancelled().await });
+    // stages.spawn(opgate_tailer::serve(bus.clone()));
+    // stages.spawn(opgate_router::serve(bus.clone()));
+    // stages.spawn(opgate_processor::serve(bus.clone()));
+    // stages.spawn(opgate_publisher_rest::serve(bus.clone()));
+    // stages.spawn(opgate_publisher_elastic::serve(bus.clone()));
+    // stages.spawn(opgate_publisher_stats::serve(bus.clone()));
+    stages.join_all().await;
+}

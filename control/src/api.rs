@@ -1,0 +1,64 @@
+//! `opgate.v1.Control`. Each method only hands its request to the module that does the work.
+
+use futures::{StreamExt, stream::BoxStream};
+use opgate_proto::v1::{self, control_server};
+use tonic::{Request, Response, Status};
+
+use crate::Control;
+
+type Reply<T> = Result<Response<T>, Status>;
+type Replies<T> = BoxStream<'static, Result<T, Status>>;
+
+#[tonic::async_trait]
+impl control_server::Control for Control {
+    async fn status(&self, _: Request<v1::StatusRequest>) -> Reply<v1::StatusResponse> {
+        self.status().await.map(Response::new)
+    }
+
+    async fn apply(&self, request: Request<v1::ApplyRequest>) -> Reply<v1::ApplyResponse> {
+        // In a task of its own, so that a caller who hangs up leaves nothing half done.
+        let control = self.clone();
+        let applied = tokio::spawn(async move { control.apply(request.into_inner()).await }).await;
+        applied.map_err(|error| Status::internal(error.to_string()))?.map(Response::new)
+    }
+
+    async fn pause(&self, request: Request<v1::RouteRequest>) -> Reply<v1::Empty> {
+        self.set_paused(&request.get_ref().route, true).await.map(Response::new)
+    }
+
+    async fn resume(&self, request: Request<v1::RouteRequest>) -> Reply<v1::Empty> {
+        self.set_paused(&request.get_ref().route, false).await.map(Response::new)
+    }
+
+    async fn backfill(&self, request: Request<v1::RouteRequest>) -> Reply<v1::BackfillResponse> {
+        self.backfill(&request.get_ref().route).await.map(Response::new)
+    }
+
+    async fn seek(&self, request: Request<v1::SeekRequest>) -> Reply<v1::Empty> {
+        self.seek(request.into_inner()).await.map(Response::new)
+    }
+
+    type ListDeadLettersStream = Replies<v1::DeadLetter>;
+
+    async fn list_dead_letters(&self, request: Request<v1::ListDeadLettersRequest>) -> Reply<Replies<v1::DeadLetter>> {
+        Ok(Response::new(self.list_letters(request.into_inner()).await?.boxed()))
+    }
+
+    async fn show_dead_letter(&self, request: Request<v1::ShowDeadLetterRequest>) -> Reply<v1::DeadLetter> {
+        self.show_letter(&request.get_ref().id).await.map(Response::new)
+    }
+
+    async fn replay_dead_letters(&self, request: Request<v1::DeadLettersRequest>) -> Reply<v1::DeadLettersResponse> {
+        self.replay_letters(request.into_inner()).await.map(Response::new)
+    }
+
+    async fn discard_dead_letters(&self, request: Request<v1::DeadLettersRequest>) -> Reply<v1::DeadLettersResponse> {
+        self.discard_letters(request.into_inner()).await.map(Response::new)
+    }
+
+    type TailStream = Replies<v1::TailResponse>;
+
+    async fn tail(&self, _: Request<v1::TailRequest>) -> Reply<Replies<v1::TailResponse>> {
+        Err(Status::unimplemented("Tail"))
+    }
+}

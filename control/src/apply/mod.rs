@@ -1,0 +1,157 @@
+//! Changes the stored config. Queues are made before it is stored and deleted after, so no stage misses one.
+
+mod changes;
+mod removal;
+
+use std::time::Duration;
+
+use opgate_bus::{Deployed, Health, Inbox, Queue};
+use opgate_config::{Bundle, Plan};
+use opgate_proto::{
+    bus::Deployment,
+    v1::{ApplyRequest, ApplyResponse},
+};
+use tokio::time::{Instant, sleep};
+use tonic::Status;
+
+use crate::{Control, operate::POLL, unavailable};
+
+const PATIENCE: Duration = Duration::from_secs(30);
+/// A source that fails for this long under the new config is not waited for.
+const FAILING: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Copy, Default)]
+struct Options {
+    dry_run: bool,
+    force: bool,
+    /// Set for the file of `-c`, which is applied only when this changes.
+    file_hash: Option<u64>,
+}
+
+impl Control {
+    pub(crate) async fn apply(&self, request: ApplyRequest) -> Result<ApplyResponse, Status> {
+        let ApplyRequest { config, files, name, dry_run, force } = request;
+        let name = if name.is_empty() { "config".to_owned() } else { name };
+        let text = opgate_config::decode_text(config.into_bytes())?;
+        let bundle = Bundle { name, text, files: files.into_iter().collect() };
+        let mut response = self.store(&bundle, Options { dry_run, force, file_hash: None }).await?;
+        if !dry_run {
+            response.pending = self.wait_in_force(response.revision).await?;
+            self.finish_draining().await?;
+        }
+        Ok(response)
+    }
+
+    /// Stores the file of `-c`, and does not wait for the stages, which may not have started.
+    pub(crate) async fn apply_file(&self, file: &Bundle, force: bool) -> Result<(), Status> {
+        let contents = serde_json::json!([file.text, file.files]).to_string();
+        let file_hash = Some(xxhash_rust::xxh3::xxh3_64(contents.as_bytes()));
+        self.store(file, Options { force, file_hash, ..Options::default() }).await.map(drop)
+    }
+
+    async fn store(&self, bundle: &Bundle, options: Options) -> Result<ApplyResponse, Status> {
+        let plan = Plan::check(bundle).map_err(|problems| Status::invalid_argument(problems.to_string()))?;
+        if options.dry_run {
+            return self.replace(bundle, &plan, options).await;
+        }
+        let _turn = self.turn.lock().await;
+        // The lock needs a bucket to live in.
+        if self.bus.load().await.map_err(unavailable)?.is_none() {
+            self.bus.provide_buckets(plan.bus.replicas).await.map_err(unavailable)?;
+        }
+        self.bus.exclusively("apply", self.replace(bundle, &plan, options)).await.map_err(unavailable)?
+    }
+
+    async fn replace(&self, bundle: &Bundle, plan: &Plan, options: Options) -> Result<ApplyResponse, Status> {
+        loop {
+            let old = self.bus.load().await.map_err(unavailable)?;
+            let old = old.as_deref();
+            if let Some(old) = old.filter(|old| options.file_hash == Some(old.record.file_hash)) {
+                if !holds(old, bundle) {
+                    tracing::info!("{} has not changed, so the config from `opgate apply` stays", bundle.name);
+                }
+                return Ok(ApplyResponse { revision: old.revision(), ..ApplyResponse::default() });
+            }
+            let new = Deployed::new(successor(old, bundle, plan, options.file_hash));
+            let new = new.map_err(|fault| Status::invalid_argument(fault.to_string()))?;
+            let changes = changes::between(old.map(|old| &*old.plan), &new.plan);
+            let response = ApplyResponse { revision: new.revision(), changes, pending: Vec::new() };
+            if options.dry_run {
+                return Ok(response);
+            }
+            if let Some(old) = old.filter(|_| !options.force) {
+                self.drain_removed(old, &new).await?;
+            }
+            self.provide(old, &new).await?;
+            if self.bus.store(&new.record, old).await.map_err(unavailable)? {
+                if old.is_none_or(|old| old.revision() != new.revision()) {
+                    tracing::info!(revision = new.revision(), "stored the config {}", bundle.name);
+                }
+                return self.delete_unused().await.map(|()| response);
+            }
+        }
+    }
+
+    async fn provide(&self, old: Option<&Deployed>, new: &Deployed) -> Result<(), Status> {
+        // One left by an earlier config would bring its position into a new queue of the same name.
+        if old.is_some() {
+            self.delete_unused().await?;
+        }
+        let provided = async {
+            self.bus.provide_buckets(new.plan.bus.replicas).await?;
+            for queue in new.queues() {
+                self.bus.provide_queue(&queue, new.plan.bus).await?;
+            }
+            Ok(())
+        };
+        provided.await.map_err(unavailable)
+    }
+
+    /// Gives what still runs an older config when patience ends. A queue that nobody owns runs none.
+    async fn wait_in_force(&self, revision: u64) -> Result<Vec<String>, Status> {
+        let began = Instant::now();
+        loop {
+            let (mut pending, mut hopeless) = (Vec::new(), true);
+            for (unit, report) in self.reports(&*self.deployed().await?).await.map_err(unavailable)? {
+                let current = report.revision >= revision;
+                let in_force = match unit {
+                    Inbox::Source(_) => current && Health::is_ready(&unit, &report.state),
+                    Inbox::Queue(_) => current || report.state == Health::Unowned.name(),
+                };
+                if !in_force {
+                    hopeless &= report.problem.is_some() && (current || report.owner.is_empty());
+                    pending.push(match report.problem {
+                        Some(problem) => format!("{unit}: {}; {}", problem.cause, problem.fix),
+                        None => format!("{unit}: has not taken up the config yet"),
+                    });
+                }
+            }
+            if pending.is_empty() || began.elapsed() > if hopeless { FAILING } else { PATIENCE } {
+                return Ok(pending);
+            }
+            sleep(POLL).await;
+        }
+    }
+}
+
+fn holds(deployed: &Deployed, bundle: &Bundle) -> bool {
+    let stored = serde_json::from_slice::<Bundle>(&deployed.record.bundle);
+    stored.is_ok_and(|stored| stored.text == bundle.text && stored.files == bundle.files)
+}
+
+/// The record that follows `old`, with what operators did to the routes that stay.
+fn successor(old: Option<&Deployed>, bundle: &Bundle, plan: &Plan, file_hash: Option<u64>) -> Deployment {
+    let mut record = old.map(|old| old.record.clone()).unwrap_or_default();
+    record.file_hash = file_hash.unwrap_or(record.file_hash);
+    if old.is_some_and(|old| holds(old, bundle)) {
+        return record;
+    }
+    record.revision += 1;
+    record.bundle = serde_json::json!(bundle).to_string().into();
+    record.paused.retain(|route| plan.route(route).is_some());
+    record.watched.retain(|watched| plan.route(&watched.route).is_some());
+    let queues = old.map(Deployed::queues).unwrap_or_default();
+    let stepless = plan.routes.iter().filter(|route| route.steps.is_empty()).map(|route| route.name.clone());
+    record.draining = stepless.filter(|route| queues.contains(&Queue::Steps(route.clone()))).collect();
+    record
+}

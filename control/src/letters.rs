@@ -1,0 +1,174 @@
+//! Listing, showing, replaying and discarding dead letters.
+
+use futures::{Stream, StreamExt, TryStreamExt};
+use opgate_bus::{Bus, Deployed, Inbox, Queue, Request};
+use opgate_event::{
+    Audience, Doc, Event, Op, Purpose,
+    json::{self, Format},
+};
+use opgate_proto::{
+    bus::{Letter, Replay, Reread, Scan, request::Action},
+    v1::{DeadLetter, DeadLettersRequest, DeadLettersResponse, ListDeadLettersRequest},
+};
+use tonic::Status;
+
+use crate::{Control, find_route, operate::is_taken, request_id, unavailable};
+
+impl Control {
+    pub(crate) async fn list_letters(
+        &self,
+        request: ListDeadLettersRequest,
+    ) -> Result<impl Stream<Item = Result<DeadLetter, Status>> + use<>, Status> {
+        let route = Some(request.route).filter(|route| !route.is_empty());
+        if let Some(route) = &route {
+            self.check_route(route).await?;
+        }
+        let limit = if request.limit == 0 { usize::MAX } else { request.limit as usize };
+        Ok(letters(self.bus.clone(), route).take(limit).map_ok(describe))
+    }
+
+    pub(crate) async fn show_letter(&self, id: &str) -> Result<DeadLetter, Status> {
+        let letter = self.letter(id).await?;
+        let event = self.bus.dead_letters().event(&letter).await.map_err(unavailable)?.ok_or_else(|| no_letter(id))?;
+        let mut text = Vec::new();
+        json::event(&mut text, &event, Format::Plain);
+        Ok(DeadLetter { event: String::from_utf8_lossy(&text).into_owned(), ..describe(letter) })
+    }
+
+    pub(crate) async fn discard_letters(&self, request: DeadLettersRequest) -> Result<DeadLettersResponse, Status> {
+        let chosen = self.choose(&request).await?;
+        for letter in &chosen {
+            self.bus.dead_letters().discard(letter).await.map_err(unavailable)?;
+        }
+        Ok(DeadLettersResponse { count: chosen.len() as u64 })
+    }
+
+    /// Waits a while for the last of them to be tried.
+    pub(crate) async fn replay_letters(&self, request: DeadLettersRequest) -> Result<DeadLettersResponse, Status> {
+        let (deployed, store) = (self.deployed().await?, self.bus.dead_letters());
+        let (mut count, mut last, mut orphans) = (0, None, Vec::new());
+        for letter in self.choose(&request).await? {
+            let Some(event) = store.event(&letter).await.map_err(unavailable)? else { continue };
+            let requests = replays(&deployed, &letter, &event);
+            if requests.is_empty() {
+                orphans.push(letter);
+                continue;
+            }
+            for (inbox, request) in &requests {
+                self.bus.request(inbox, request.clone()).await.map_err(unavailable)?;
+            }
+            // A queue's owner discards a letter that it has replayed. One that is only re-read is done with here.
+            if requests.iter().all(|(inbox, _)| matches!(inbox, Inbox::Source(_))) {
+                store.discard(&letter).await.map_err(unavailable)?;
+            }
+            (count, last) = (count + 1, requests.into_iter().next_back());
+        }
+        if let Some((inbox, request)) = last {
+            is_taken(&self.bus, &inbox, &request.id).await?;
+        }
+        let Some(orphan) = orphans.first() else { return Ok(DeadLettersResponse { count }) };
+        Err(Status::failed_precondition(format!(
+            "replayed {count} and kept {}, such as {}, whose queue {} is no longer in the config; put it back, or discard them",
+            orphans.len(),
+            orphan.id,
+            orphan.queue
+        )))
+    }
+
+    /// Collected first, because a letter that fails again goes to the end of the list.
+    async fn choose(&self, request: &DeadLettersRequest) -> Result<Vec<Letter>, Status> {
+        match (request.id.as_str(), request.route.as_str()) {
+            ("", "") => Err(Status::invalid_argument("give a dead letter's id, or a route")),
+            (id, "") => Ok(vec![self.letter(id).await?]),
+            ("", route) => {
+                self.check_route(route).await?;
+                letters(self.bus.clone(), Some(route.to_owned())).try_collect().await
+            }
+            _ => Err(Status::invalid_argument("give a dead letter's id or a route, not both")),
+        }
+    }
+
+    /// A removed route is still known while it has letters.
+    async fn check_route(&self, route: &str) -> Result<(), Status> {
+        if self.bus.dead_letters().next(Some(route), 0).await.map_err(unavailable)?.is_some() {
+            return Ok(());
+        }
+        find_route(&*self.deployed().await?, route).map(drop)
+    }
+
+    async fn letter(&self, id: &str) -> Result<Letter, Status> {
+        self.bus.dead_letters().get(id).await.map_err(unavailable)?.ok_or_else(|| no_letter(id))
+    }
+}
+
+fn no_letter(id: &str) -> Status {
+    Status::not_found(format!("there is no dead letter `{id:.100}`; see `opgate dead-letters list`"))
+}
+
+/// Oldest first.
+fn letters(bus: Bus, route: Option<String>) -> impl Stream<Item = Result<Letter, Status>> {
+    futures::stream::try_unfold((bus, route, 0), |(bus, route, after)| async move {
+        let next = bus.dead_letters().next(route.as_deref(), after).await.map_err(unavailable)?;
+        Ok(next.map(|(place, letter)| (letter, (bus, route, place))))
+    })
+}
+
+/// A sink that mirrors its route gets the document as it is now, so that a replay cannot overwrite a newer state.
+/// Any other gets the event again.
+fn replays(deployed: &Deployed, letter: &Letter, event: &Event) -> Vec<(Inbox, Request)> {
+    let Some((queue, route)) = Queue::parse(&letter.queue).zip(deployed.plan.route(&letter.route)) else {
+        return Vec::new();
+    };
+    let missed = route.sinks.iter().filter(|sink| match &queue {
+        Queue::Sink(_, name) => *name == sink.name,
+        Queue::Changes(_) | Queue::Steps(_) => event.is_for(&route.name, &sink.name),
+    });
+    let audience = |mirrors: bool| {
+        let sinks = missed.clone().filter(|sink| sink.kind.mirrors() == mirrors);
+        let sinks: Vec<_> = sinks.map(|sink| format!("{}/{}", route.name, sink.name)).collect();
+        (!sinks.is_empty()).then(|| Audience { sinks, ..Audience::default() })
+    };
+    let reread = audience(true).map(|audience| {
+        let (audience, namespace) = (Some(audience), &event.namespace);
+        let action = match event.id_key() {
+            None => Action::Scan(Scan { audience }),
+            Some(key) => {
+                let (db, collection) = (namespace.db.clone(), namespace.collection.clone());
+                Action::Reread(Reread { audience, db, collection, keys: vec![key.into_bytes()] })
+            }
+        };
+        (Inbox::Source(route.source.clone()), Request { id: request_id("replay"), action: Some(action) })
+    });
+    let again = audience(false).filter(|_| event.purpose() == Purpose::Deliver).map(|audience| {
+        let action = Some(Action::Replay(Replay { letter: letter.id.clone(), audience: Some(audience) }));
+        (Inbox::Queue(queue.clone()), Request { id: format!("replay-{}", letter.id), action })
+    });
+    if again.is_some() && !deployed.queues().contains(&queue) {
+        return Vec::new();
+    }
+    reread.into_iter().chain(again).collect()
+}
+
+fn describe(letter: Letter) -> DeadLetter {
+    let (stage, sink) = match Queue::parse(&letter.queue) {
+        Some(Queue::Sink(_, sink)) => ("publisher", sink),
+        Some(Queue::Steps(_)) => ("processor", String::new()),
+        Some(Queue::Changes(_)) | None => ("router", String::new()),
+    };
+    let op = Op::from(letter.op()).to_string();
+    let namespace = letter.namespace.unwrap_or_default();
+    DeadLetter {
+        id: letter.id,
+        route: letter.route,
+        sink,
+        stage: stage.to_owned(),
+        cause: letter.cause,
+        fix: letter.fix,
+        time: opgate_event::date_text(letter.time),
+        event_id: letter.event_id,
+        op,
+        namespace: format!("{}.{}", namespace.db, namespace.collection).trim_end_matches('.').to_owned(),
+        key: Doc::new(letter.key).map_or("null".to_owned(), |key| json::to_string(key.value(), Format::Plain)),
+        event: String::new(),
+    }
+}

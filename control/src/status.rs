@@ -1,0 +1,139 @@
+//! Status, readiness and the gauges, put together from owners' reports and the queues' depths.
+
+use std::collections::{HashMap, HashSet};
+
+use futures::future::try_join_all;
+use opgate_bus::{Deployed, Fault, Health, Inbox, Queue, Role};
+use opgate_proto::v1::{Activity, Problem, Replica, RouteStatus, SinkStatus, SourceStatus, StatusResponse};
+use opgate_service::metrics::{self, Labels};
+use tonic::Status;
+
+use crate::{Control, unavailable};
+
+impl Control {
+    pub(crate) async fn ready(&self) -> Result<(), String> {
+        let cause = |fault: Fault| fault.cause().to_owned();
+        let deployed = self.bus.connected().and_then(|()| self.bus.deployed()).map_err(cause)?;
+        readiness(&deployed, &self.reports(&deployed).await.map_err(cause)?)
+    }
+
+    pub(crate) async fn status(&self) -> Result<StatusResponse, Status> {
+        match self.bus.load().await.map_err(unavailable)? {
+            Some(deployed) => self.survey(&deployed).await.map_err(unavailable),
+            None => Ok(StatusResponse::default()),
+        }
+    }
+
+    pub(crate) async fn reports(&self, deployed: &Deployed) -> Result<Vec<(Inbox, Activity)>, Fault> {
+        let report = async |(unit, role)| {
+            let report = self.bus.report(&unit).await?;
+            Ok((unit, report.unwrap_or_else(|| unowned(role))))
+        };
+        try_join_all(deployed.units().into_iter().map(report)).await
+    }
+
+    async fn survey(&self, deployed: &Deployed) -> Result<StatusResponse, Fault> {
+        let (mut reports, dead) = (self.reports(deployed).await?, self.bus.dead_letters().counts().await?);
+        let measured = reports.iter_mut().map(async |(unit, activity)| {
+            let Inbox::Queue(queue) = unit else { return Ok::<_, Fault>(()) };
+            let depth = self.bus.depth(queue).await?;
+            (activity.queue_bytes, activity.queue_batches) = (depth.bytes, depth.batches());
+            activity.queue_limit_bytes = deployed.plan.bus.max_queue_size;
+            activity.dead_letters = dead.iter().filter(|((of, _), _)| of == queue).map(|(_, count)| count).sum();
+            Ok(())
+        });
+        try_join_all(measured).await?;
+        let ready = readiness(deployed, &reports).is_ok();
+        let healthy = reports.iter().all(|(_, activity)| Health::is_good(&activity.state));
+        let mut reports: HashMap<_, _> = reports.into_iter().collect();
+        let routes = deployed.plan.routes.iter().map(|route| RouteStatus {
+            name: route.name.clone(),
+            source: route.source.clone(),
+            paused: deployed.is_paused(&route.name),
+            steps: reports.remove(&Inbox::Queue(Queue::Steps(route.name.clone()))),
+            sinks: Vec::from_iter(route.sinks.iter().map(|sink| SinkStatus {
+                name: sink.name.clone(),
+                kind: sink.kind.name().to_owned(),
+                publisher: reports.remove(&Inbox::Queue(Queue::Sink(route.name.clone(), sink.name.clone()))),
+            })),
+            dead_letters: dead.iter().filter(|((_, of), _)| *of == route.name).map(|(_, count)| count).sum(),
+        });
+        let routes: Vec<_> = routes.collect();
+        let sources = deployed.plan.sources.iter().map(|source| {
+            let mut part = |unit| reports.remove(&unit).map(|activity| blame_sink(activity, &source.name, &routes));
+            let tailer = part(Inbox::Source(source.name.clone()));
+            let router = part(Inbox::Queue(Queue::Changes(source.name.clone())));
+            SourceStatus { name: source.name.clone(), tailer, router }
+        });
+        let sources = sources.collect();
+        let replicas = self.bus.replicas().await?.into_iter().map(|(stage, name)| Replica { stage, name }).collect();
+        Ok(StatusResponse { revision: deployed.revision(), ready, healthy, sources, routes, replicas })
+    }
+}
+
+fn unowned(role: Role) -> Activity {
+    let problem = Problem {
+        cause: format!("no {} owns it", role.name()),
+        fix: format!("start `{}`; a running one takes over within 10 s", role.service()),
+        time: 0,
+    };
+    Activity { state: Health::Unowned.name().to_owned(), problem: Some(problem), ..Activity::default() }
+}
+
+/// Every source reads under the current config, and no queue is stalled.
+fn readiness(deployed: &Deployed, reports: &[(Inbox, Activity)]) -> Result<(), String> {
+    reports.iter().try_for_each(|(unit, activity)| {
+        if !Health::is_ready(unit, &activity.state) {
+            Err(format!("{unit}: {}", activity.state))
+        } else if matches!(unit, Inbox::Source(_)) && activity.revision < deployed.revision() {
+            Err(format!("{unit}: {}", Health::Starting.name()))
+        } else {
+            Ok(())
+        }
+    })
+}
+
+/// A part that waits for room is held up by the fullest sink after it.
+fn blame_sink(mut activity: Activity, source: &str, routes: &[RouteStatus]) -> Activity {
+    let waits = [Health::Waiting, Health::Stalled].map(Health::name).contains(&activity.state.as_str());
+    let sinks = routes.iter().filter(|route| waits && route.source == source).flat_map(|route| {
+        route.sinks.iter().filter_map(move |sink| Some((route, sink, sink.publisher.as_ref()?)))
+    });
+    let full = sinks.filter(|(.., sink)| sink.queue_bytes > sink.queue_limit_bytes / 2);
+    if let Some(((route, sink, _), problem)) =
+        full.max_by_key(|(.., sink)| sink.queue_bytes).zip(activity.problem.as_mut())
+    {
+        problem.cause = format!("{}, held up by the sink {}/{}", problem.cause, route.name, sink.name);
+        problem.fix = match route.paused {
+            true => format!("run `opgate resume {}`", route.name),
+            false => "fix that sink, or remove it with `opgate apply --force`, before the oplog runs out".to_owned(),
+        };
+    }
+    activity
+}
+
+/// The gauges of what no single owner knows.
+#[derive(Default)]
+pub(crate) struct Gauges(HashSet<Labels>);
+
+impl Gauges {
+    pub fn update(&mut self, status: &StatusResponse) {
+        let changes = status.sources.iter().map(|source| (Queue::Changes(source.name.clone()), &source.router));
+        let steps = status.routes.iter().map(|route| (Queue::Steps(route.name.clone()), &route.steps));
+        let sinks = status.routes.iter().flat_map(|route| {
+            route.sinks.iter().map(|sink| (Queue::Sink(route.name.clone(), sink.name.clone()), &sink.publisher))
+        });
+        let mut shown = HashSet::new();
+        for (queue, activity) in changes.chain(steps).chain(sinks) {
+            let (Some(activity), labels) = (activity, vec![("unit", queue.to_string())]) else { continue };
+            let gauge = |name, help, value: u64| metrics::gauge(name, help, &labels).set(value as f64);
+            gauge("queue_bytes", "What waits in a queue, compressed", activity.queue_bytes);
+            gauge("queue_batches", "Messages that wait in a queue", activity.queue_batches);
+            gauge("queue_limit_bytes", "What a queue may hold", activity.queue_limit_bytes);
+            gauge("dead_letters", "Stored dead letters", activity.dead_letters);
+            shown.insert(labels);
+        }
+        self.0.difference(&shown).for_each(metrics::forget_gauges);
+        self.0 = shown;
+    }
+}
