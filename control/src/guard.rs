@@ -53,7 +53,9 @@ impl Guard {
             return is_literal(host).then_some(()).ok_or_else(refused);
         };
         match text(header::AUTHORIZATION).and_then(|value| value.split_once(' ')) {
-            Some((scheme, given)) if scheme.eq_ignore_ascii_case("bearer") && Self::new(given).0 == Some(token) => Ok(()),
+            Some((scheme, given)) if scheme.eq_ignore_ascii_case("bearer") && Self::new(given).0 == Some(token) => {
+                Ok(())
+            }
             _ => Err(Status::unauthenticated("the token is missing or wrong; set OPGATE_TOKEN to the server's")),
         }
     }

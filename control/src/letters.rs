@@ -124,7 +124,7 @@ fn replays(deployed: &Deployed, letter: &Letter, event: &Event) -> Vec<(Inbox, R
         Queue::Changes(_) | Queue::Steps(_) => event.is_for(&route.name, &sink.name),
     });
     let audience = |mirrors: bool| {
-        let sinks = missed.clone().filter(|sink| sink.kind.mirrors() == mirrors);
+        let sinks = missed.clone().filter(|sink| sink.mirrors() == mirrors);
         let sinks: Vec<_> = sinks.map(|sink| format!("{}/{}", route.name, sink.name)).collect();
         (!sinks.is_empty()).then(|| Audience { sinks, ..Audience::default() })
     };

@@ -47,7 +47,9 @@ impl Control {
         let deployed = self.deployed().await?;
         let route = find_route(&deployed, name)?;
         if !route.matcher.has_op(Op::Read) {
-            return Err(Status::failed_precondition(format!("the route `{name}` takes no `read` events; add it to `ops`")));
+            return Err(Status::failed_precondition(format!(
+                "the route `{name}` takes no `read` events; add it to `ops`"
+            )));
         }
         let job = request_id("backfill");
         let sinks = route.sinks.iter().map(|sink| format!("{name}/{}", sink.name)).collect();
@@ -78,7 +80,8 @@ impl Control {
         if is_taken(&self.bus, &inbox, id).await? {
             return Ok(());
         }
-        let late = format!("the request is stored, but the tailer of `{source}` has not taken it yet; see `opgate status`");
+        let late =
+            format!("the request is stored, but the tailer of `{source}` has not taken it yet; see `opgate status`");
         Err(Status::deadline_exceeded(late))
     }
 }

@@ -96,9 +96,10 @@ fn readiness(deployed: &Deployed, reports: &[(Inbox, Activity)]) -> Result<(), S
 /// A part that waits for room is held up by the fullest sink after it.
 fn blame_sink(mut activity: Activity, source: &str, routes: &[RouteStatus]) -> Activity {
     let waits = [Health::Waiting, Health::Stalled].map(Health::name).contains(&activity.state.as_str());
-    let sinks = routes.iter().filter(|route| waits && route.source == source).flat_map(|route| {
-        route.sinks.iter().filter_map(move |sink| Some((route, sink, sink.publisher.as_ref()?)))
-    });
+    let sinks = routes
+        .iter()
+        .filter(|route| waits && route.source == source)
+        .flat_map(|route| route.sinks.iter().filter_map(move |sink| Some((route, sink, sink.publisher.as_ref()?))));
     let full = sinks.filter(|(.., sink)| sink.queue_bytes > sink.queue_limit_bytes / 2);
     if let Some(((route, sink, _), problem)) =
         full.max_by_key(|(.., sink)| sink.queue_bytes).zip(activity.problem.as_mut())

@@ -30,7 +30,8 @@ impl ClientFlags {
         let server = &self.server;
         let url = if server.contains("://") { server.clone() } else { format!("http://{server}") };
         let endpoint = Endpoint::from_shared(url).map_err(|_| Usage::new("write --server as host:port"))?;
-        let mut endpoint = endpoint.connect_timeout(Duration::from_secs(5)).http2_keep_alive_interval(Duration::from_secs(10));
+        let mut endpoint =
+            endpoint.connect_timeout(Duration::from_secs(5)).http2_keep_alive_interval(Duration::from_secs(10));
         if server.starts_with("https://") {
             endpoint = endpoint.tls_config(ClientTlsConfig::new().with_native_roots())?;
         }
@@ -44,7 +45,8 @@ impl ClientFlags {
 
     /// Prints a reply as one line of JSON, or as `text`.
     pub fn print(&self, reply: &impl Serialize, text: &str) -> anyhow::Result<()> {
-        crate::print(&format!("{}\n", if self.json { &serde_json::to_string(reply)? } else { text.trim_end() }))
+        let line = if self.json { serde_json::to_string(reply)? } else { text.trim_end().to_owned() };
+        crate::print(&format!("{line}\n"))
     }
 }
 

@@ -57,7 +57,14 @@ impl Command {
             Self::Show { id } => {
                 let letter = client.show_dead_letter(ShowDeadLetterRequest { id }).await.map_err(refused)?.into_inner();
                 let DeadLetter { id, time, cause, fix, event, .. } = &letter;
-                let fields = [("id", id), ("time", time), ("at", &place(&letter)), ("cause", cause), ("fix", fix), ("event", event)];
+                let fields = [
+                    ("id", id),
+                    ("time", time),
+                    ("at", &place(&letter)),
+                    ("cause", cause),
+                    ("fix", fix),
+                    ("event", event),
+                ];
                 let lines = fields.map(|(name, value)| format!("{name:6}{}", plain(value)));
                 flags.print(&for_programs(&letter)?, &lines.join("\n"))
             }

@@ -40,7 +40,8 @@ fn parts(status: &StatusResponse) -> Vec<(String, &Activity)> {
         parts.push((format!("router {}", source.name), &source.router));
         for route in status.routes.iter().filter(|route| route.source == source.name) {
             parts.push((format!("steps {}", route.name), &route.steps));
-            parts.extend(route.sinks.iter().map(|sink| (format!("sink {}/{}", route.name, sink.name), &sink.publisher)));
+            parts
+                .extend(route.sinks.iter().map(|sink| (format!("sink {}/{}", route.name, sink.name), &sink.publisher)));
         }
     }
     parts.into_iter().filter_map(|(name, activity)| Some((name, activity.as_ref()?))).collect()
@@ -74,7 +75,8 @@ fn notes(activity: &Activity) -> impl Iterator<Item = String> {
 }
 
 fn explain(kind: &str, problem: &Problem) -> String {
-    let time = if problem.time == 0 { String::new() } else { format!("at {}: ", opgate_event::date_text(problem.time)) };
+    let time =
+        if problem.time == 0 { String::new() } else { format!("at {}: ", opgate_event::date_text(problem.time)) };
     let fix = if problem.fix.is_empty() { String::new() } else { format!("\n  fix: {}", plain(&problem.fix)) };
     format!("{kind}{time}{}{fix}", plain(&problem.cause))
 }

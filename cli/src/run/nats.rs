@@ -42,7 +42,8 @@ struct Server {
 
 impl PrivateNats {
     pub async fn start(directory: &Path) -> anyhow::Result<Self> {
-        let unusable = || format!("cannot use {} as the data directory; choose another with --data-dir", directory.display());
+        let unusable =
+            || format!("cannot use {} as the data directory; choose another with --data-dir", directory.display());
         let mut builder = fs::DirBuilder::new();
         #[cfg(unix)]
         std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
@@ -101,7 +102,11 @@ impl Settings {
         while TcpStream::connect(("127.0.0.1", self.port)).await.is_err() {
             if let Some(status) = process.try_wait()? {
                 let said = fs::read_to_string(&log).unwrap_or_default();
-                bail!("nats-server ended with {status}: {} (see {})", said.lines().last().unwrap_or_default(), log.display());
+                bail!(
+                    "nats-server ended with {status}: {} (see {})",
+                    said.lines().last().unwrap_or_default(),
+                    log.display()
+                );
             }
             sleep(POLL).await;
         }

@@ -19,9 +19,14 @@ pub(super) fn between(old: Option<&Plan>, new: &Plan) -> Vec<Change> {
     ]
     .concat();
     if let Some(old) = old {
-        let settings =
-            [("bus", old.bus != new.bus), ("state", old.state != new.state), ("order", order(old, new) != order(new, old))];
-        changes.extend(settings.iter().filter(|(_, differs)| *differs).map(|(name, _)| change("change", "settings", name)));
+        let settings = [
+            ("bus", old.bus != new.bus),
+            ("state", old.state != new.state),
+            ("order", order(old, new) != order(new, old)),
+        ];
+        changes.extend(
+            settings.iter().filter(|(_, differs)| *differs).map(|(name, _)| change("change", "settings", name)),
+        );
     }
     changes
 }
@@ -52,7 +57,8 @@ mod tests {
 
     fn check(old: &[(&str, &str)], new: &[(&str, &str)], expected: &[&str]) {
         let plan = |routes: &[(&str, &str)]| {
-            let route = |(name, sinks): &(&str, &str)| format!("{{name: {name}, match: {{namespace: a.b}}, sinks: [{sinks}]}}");
+            let route =
+                |(name, sinks): &(&str, &str)| format!("{{name: {name}, match: {{namespace: a.b}}, sinks: [{sinks}]}}");
             let routes: Vec<_> = routes.iter().map(route).collect();
             let text = format!("sources: {{s: {{uri: 'mongodb://h'}}}}\nroutes: [{}]", routes.join(","));
             Plan::check(&Bundle::from_text("test", text)).unwrap()

@@ -51,7 +51,12 @@ impl Bus {
         let connection = watch::Sender::new(());
         let client = match flags.options(&servers, &name, &connection).await?.connect(&servers).await {
             Ok(client) => client,
-            Err(error) if matches!(error.kind(), ConnectErrorKind::Io | ConnectErrorKind::Dns | ConnectErrorKind::TimedOut) => {
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    ConnectErrorKind::Io | ConnectErrorKind::Dns | ConnectErrorKind::TimedOut
+                ) =>
+            {
                 tracing::warn!("waiting for NATS: {error}");
                 let patient = flags.options(&servers, &name, &connection).await?.retry_on_initial_connect();
                 patient.connect(&servers).await.map_err(crate::nats::failed)?

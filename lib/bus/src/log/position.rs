@@ -27,7 +27,8 @@ impl Saved {
         if self.position == self.stored {
             return Ok(());
         }
-        match session.bus.positions().put(&session.unit.token(), &self.position, Expect::Subject(self.revision)).await? {
+        match session.bus.positions().put(&session.unit.token(), &self.position, Expect::Subject(self.revision)).await?
+        {
             Put::At(revision) => (self.revision, self.stored) = (revision, self.position.clone()),
             Put::Conflict | Put::Full => return Err(Fault::new("another replica moved the saved position")),
         }

@@ -150,7 +150,8 @@ impl Reader {
             return Err(lost_on_the_way());
         }
         let Message { reply, payload, .. } = message.message;
-        let only_ack = |sequence, acks| Delivery { events: Vec::new(), revision: 0, receipt: Receipt { sequence, acks } };
+        let only_ack =
+            |sequence, acks| Delivery { events: Vec::new(), revision: 0, receipt: Receipt { sequence, acks } };
         if sequence <= self.read {
             // A crashed server brings acked messages back.
             return Ok((sequence <= self.cursor).then(|| only_ack(sequence, reply.into_iter().collect())));

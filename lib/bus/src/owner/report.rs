@@ -212,7 +212,8 @@ impl Reporter {
         if let Some(seconds) = report.oplog_seconds_left {
             gauge("oplog_seconds_left", "How long a tailer could stand still without losing history", seconds as f64);
         }
-        let lossy = metrics::counter("lossy_values", "Values that lost something on their way to plain JSON", &Vec::new());
+        let lossy =
+            metrics::counter("lossy_values", "Values that lost something on their way to plain JSON", &Vec::new());
         lossy.inner().fetch_max(opgate_event::json::lossy_values(), Ordering::Relaxed);
         report
     }

@@ -114,9 +114,8 @@ impl Owner {
     async fn outdated(&self, began: &Deployed) {
         let (mut connection, mut config) = (self.bus.nats.connection.clone(), self.bus.deployed.subscribe());
         connection.mark_unchanged();
-        let differs = |now: &Deployed| {
-            now.revision() != began.revision() || now.pauses(&self.unit) != began.pauses(&self.unit)
-        };
+        let differs =
+            |now: &Deployed| now.revision() != began.revision() || now.pauses(&self.unit) != began.pauses(&self.unit);
         tokio::select! {
             _ = connection.changed() => {}
             _ = config.wait_for(|now| now.as_deref().is_ok_and(differs)) => {}

@@ -1,6 +1,10 @@
 //! Does pieces of work for the owners among a stage's other replicas. It keeps no position and decides no order.
 
-use std::{collections::{BTreeMap, HashMap}, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+    time::Duration,
+};
 
 use async_nats::Subject;
 use bytes::Bytes;

@@ -51,6 +51,7 @@ struct Slot {
     is_head: bool,
 }
 
+#[expect(clippy::large_enum_variant, reason = "boxing would cost every event an allocation")]
 enum State {
     Waiting(Event),
     InFlight,

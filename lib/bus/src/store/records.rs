@@ -39,7 +39,8 @@ impl Records<'_> {
     /// The names that begin with `prefix`.
     pub async fn names(self, prefix: &str) -> Result<Vec<String>, Fault> {
         let keys = self.0.state().keys("record.*").await?;
-        let names = keys.iter().filter_map(|key| String::from_utf8(hex::decode(key.strip_prefix("record.")?).ok()?).ok());
+        let names =
+            keys.iter().filter_map(|key| String::from_utf8(hex::decode(key.strip_prefix("record.")?).ok()?).ok());
         Ok(names.filter(|name| name.starts_with(prefix)).collect())
     }
 
