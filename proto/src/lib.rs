@@ -11,4 +11,11 @@ pub mod v1 {
 /// What travels and is stored on the bus. Private, but every later release must still read it.
 pub mod bus {
     tonic::include_proto!("opgate.bus");
+
+    impl IndexJobs {
+        /// Of a sink's record.
+        pub fn name(route: &str, sink: &str) -> String {
+            format!("index-jobs {route}/{sink}")
+        }
+    }
 }

@@ -1,1 +1,7 @@
-fn main() {}
+//! The `opgate-publisher-elastic` service.
+
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    opgate_bus::main("opgate-publisher-elastic", opgate_publisher_elastic::serve)
+}

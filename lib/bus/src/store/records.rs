@@ -1,6 +1,7 @@
 //! Small named values that replicas and services share, such as the state of a job.
 
 use bytes::Bytes;
+use prost::Message;
 
 use super::Put;
 use crate::{Bus, Fault, nats::Expect};
@@ -34,6 +35,31 @@ impl Records<'_> {
             Put::Conflict => Ok(None),
             Put::Full => Err(Fault::new("NATS has no room for a record").fix("give its store more space")),
         }
+    }
+
+    /// A record that holds a message. One that is absent reads as the default.
+    pub async fn read<M: Message + Default>(self, name: &str) -> Result<M, Fault> {
+        Ok(self.decoded(name).await?.0)
+    }
+
+    /// Changes such a record. `edit` runs again if someone else changed it meanwhile.
+    pub async fn update<M, T>(self, name: &str, mut edit: impl FnMut(&mut M) -> T) -> Result<T, Fault>
+    where
+        M: Message + Default + Clone + PartialEq,
+    {
+        loop {
+            let (before, revision) = self.decoded::<M>(name).await?;
+            let mut after = before.clone();
+            let result = edit(&mut after);
+            if after == before || self.swap(name, revision, after.encode_to_vec()).await?.is_some() {
+                return Ok(result);
+            }
+        }
+    }
+
+    async fn decoded<M: Message + Default>(self, name: &str) -> Result<(M, u64), Fault> {
+        let Some(Record { value, revision }) = self.get(name).await? else { return Ok(Default::default()) };
+        Ok((M::decode(value).map_err(|cause| Fault::damaged(&format!("the record `{name}`"), cause))?, revision))
     }
 
     /// The names that begin with `prefix`.

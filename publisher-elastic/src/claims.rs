@@ -1,0 +1,97 @@
+//! Makes an index ready for a collection's documents.
+//!
+//! Before its first write a collection is recorded as feeding the index. That record is what shows an index to be
+//! shared, and what keeps apart two collections whose names become the same index name.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex, PoisonError},
+    time::{Duration, Instant},
+};
+
+use opgate_bus::Fault;
+use opgate_config::SinkKind;
+use opgate_event::{Event, Namespace};
+use opgate_proto::bus::{IndexClaim, IndexJobs};
+
+use crate::{failure::Failure, repair::rebuild, sink::Sink};
+
+/// How soon an index that someone deleted is created from `create` again.
+const TRUSTED_FOR: Duration = Duration::from_secs(10);
+const REMEMBERED: usize = 10_000;
+
+/// When each index was last made ready for a collection, and at which epoch of the jobs.
+#[derive(Default)]
+pub struct Prepared(Mutex<HashMap<IndexFor, (u64, Instant)>>);
+
+type IndexFor = (String, Arc<Namespace>);
+
+impl Sink {
+    /// Claims `index` for the event's collection, and creates it if it is missing. A collision is `Rejected`.
+    pub async fn prepare(&self, jobs: &IndexJobs, index: &str, event: &Event) -> Result<(), Failure> {
+        let cache = || self.prepared.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let key = (index.to_owned(), event.namespace.clone());
+        if cache().get(&key).is_some_and(|(epoch, since)| *epoch == jobs.epoch && since.elapsed() < TRUSTED_FOR) {
+            return Ok(());
+        }
+        self.claim(index, event).await?;
+        if let Some(definition) = &self.options().create
+            && !self.cluster.exists(index).await?
+        {
+            self.cluster.create(index, definition).await?;
+        }
+        if let Some(rebuild) = rebuild::filling(jobs) {
+            rebuild::create(self, rebuild, index).await?;
+        }
+        let mut cache = cache();
+        if cache.len() >= REMEMBERED {
+            cache.clear();
+        }
+        cache.insert(key, (jobs.epoch, Instant::now()));
+        Ok(())
+    }
+
+    async fn claim(&self, index: &str, event: &Event) -> Result<(), Failure> {
+        let by_script = event.location.as_ref().is_some_and(|location| location.index.is_some());
+        let by_namespace = !by_script && (self.layout.index_uses("db") || self.layout.index_uses("collection"));
+        let ours = IndexClaim {
+            route: self.route.name.clone(),
+            sink: self.name.clone(),
+            db: event.namespace.db.clone(),
+            collection: event.namespace.collection.clone(),
+            wanted: by_namespace.then(|| self.layout.wanted_index(event).ok()).flatten().unwrap_or_default(),
+        };
+        let rival = self.update_claims(index, |claims| {
+            if claims
+                .iter()
+                .any(|claim| self.made(claim) && (&claim.db, &claim.collection) == (&ours.db, &ours.collection))
+            {
+                return None;
+            }
+            let rival = claims.iter().find(|claim| self.collides(&ours, claim)).cloned();
+            claims.extend(rival.is_none().then(|| ours.clone()));
+            rival
+        });
+        rival.await?.map_or(Ok(()), |IndexClaim { db, collection, .. }| {
+            let cause = format!("`{}` and `{db}.{collection}` both get the index name `{index}`", event.namespace);
+            let fix = "exclude one of them from the route, and give it a route with an `index` of its own";
+            Err(Failure::Rejected(Fault::new(cause).fix(fix)))
+        })
+    }
+
+    /// Names that are the same as written are meant to be shared. Those that only became the same are not.
+    fn collides(&self, ours: &IndexClaim, theirs: &IndexClaim) -> bool {
+        let still_writes_here = self.plan.route(&theirs.route).is_some_and(|route| {
+            let here =
+                |sink: &opgate_config::Sink| matches!(&sink.kind, SinkKind::Elastic(other) if self.shares_url(other));
+            route.matcher.covers(&theirs.db, &theirs.collection) && route.sink(&theirs.sink).is_some_and(here)
+        });
+        let both_named = !ours.wanted.is_empty() && !theirs.wanted.is_empty();
+        let same_collection = (&ours.db, &ours.collection) == (&theirs.db, &theirs.collection);
+        both_named && ours.wanted != theirs.wanted && !same_collection && still_writes_here
+    }
+
+    pub fn made(&self, claim: &IndexClaim) -> bool {
+        claim.route == self.route.name && claim.sink == self.name
+    }
+}

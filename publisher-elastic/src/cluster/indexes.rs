@@ -1,0 +1,64 @@
+//! Creates, finds, renames and removes whole indexes.
+
+use std::collections::BTreeMap;
+
+use reqwest::Method;
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+
+use super::{Cluster, not_a_cluster, refusal};
+use crate::failure::Failure;
+
+/// An index's aliases, each with its filter and routing.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Aliases {
+    pub aliases: Map<String, Value>,
+}
+
+impl Cluster {
+    /// Whether an index or an alias has this name.
+    pub async fn exists(&self, name: &str) -> Result<bool, Failure> {
+        let reply = self.send(Method::HEAD, &[name], "", None).await?;
+        match reply.status {
+            200 => Ok(true),
+            404 => Ok(false),
+            _ => Err(refusal::of_request(&reply)),
+        }
+    }
+
+    /// Leaves an index that exists as it is.
+    pub async fn create(&self, name: &str, definition: &Value) -> Result<(), Failure> {
+        let body = Some(("application/json", definition.to_string().into()));
+        let reply = self.send(Method::PUT, &[name], "", body).await?;
+        let lost_a_race = || refusal::error_in(&reply).kind == "resource_already_exists_exception";
+        if reply.status == 200 || lost_a_race() { Ok(()) } else { Err(refusal::of_request(&reply)) }
+    }
+
+    /// The real indexes behind a name, an alias or a wildcard.
+    pub async fn resolve(&self, name: &str) -> Result<BTreeMap<String, Aliases>, Failure> {
+        Ok(self.json(Method::GET, &[name, "_alias"], "", None).await?.unwrap_or_default())
+    }
+
+    /// What would create another index like this one: its mappings, and the settings that a user chooses.
+    pub async fn definition(&self, name: &str) -> Result<Value, Failure> {
+        let found: Option<Map<String, Value>> = self.json(Method::GET, &[name], "", None).await?;
+        let Some((_, mut index)) = found.into_iter().flatten().next() else { return Ok(json!({})) };
+        if let Some(settings) = index["settings"]["index"].as_object_mut() {
+            let assigned = ["uuid", "version", "creation_date", "provided_name", "history", "resize", "blocks"];
+            settings.retain(|name, _| !assigned.contains(&name.as_str()));
+        }
+        Ok(json!({"settings": index["settings"], "mappings": index["mappings"]}))
+    }
+
+    /// Takes the exact name of a real index.
+    pub async fn delete(&self, index: &str) -> Result<(), Failure> {
+        self.json::<Value>(Method::DELETE, &[index], "", None).await.map(drop)
+    }
+
+    /// Applies all the actions or none.
+    pub async fn change_aliases(&self, actions: Vec<Value>) -> Result<(), Failure> {
+        let body = json!({"actions": actions});
+        self.json::<Value>(Method::POST, &["_aliases"], "", Some(&body)).await?.map(drop).ok_or_else(not_a_cluster)
+    }
+}

@@ -1,0 +1,189 @@
+//! The search cluster, through the part of the HTTP API that Elasticsearch 7 to 9 and OpenSearch share.
+
+mod bulk;
+mod documents;
+mod indexes;
+mod refusal;
+
+use std::{
+    error::Error,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    time::Duration,
+};
+
+pub use bulk::{Bulk, Item, Version};
+use bytes::Bytes;
+pub use documents::Hit;
+pub use indexes::Aliases;
+use opgate_bus::Fault;
+use opgate_config::{Elastic, Text};
+use reqwest::{Method, RequestBuilder, Url, header};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use crate::failure::Failure;
+
+pub struct Cluster {
+    client: reqwest::Client,
+    /// Each URL, and how a message may show it.
+    nodes: Vec<(Url, String)>,
+    next: AtomicUsize,
+    credentials: Credentials,
+}
+
+enum Credentials {
+    /// Or those in the URL.
+    None,
+    Basic(String, Option<String>),
+    ApiKey(header::HeaderValue),
+}
+
+struct Reply {
+    status: u16,
+    retry_after: Option<Duration>,
+    body: Bytes,
+}
+
+impl Cluster {
+    /// Does not connect.
+    pub fn new(options: &Elastic) -> Result<Self, Fault> {
+        let resolve = |text: &Text| text.resolve().map_err(|error| Fault::new(error.to_string()));
+        let node = |text: &Text| {
+            let url = Url::parse(&resolve(text)?).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+            let invalid = || Fault::new(format!("{text} is not an HTTP URL")).fix("write it as http://host:9200");
+            Ok((url.ok_or_else(invalid)?, text.to_string()))
+        };
+        // `${ES_USER:-}` is how a config says "only where it is set".
+        let given = |text: &Option<Text>| Ok(text.as_ref().map(resolve).transpose()?.filter(|value| !value.is_empty()));
+        let credentials = match (given(&options.api_key)?, given(&options.user)?) {
+            (Some(key), _) => {
+                let invalid = |_| Fault::new("`api_key` cannot be sent in a header").fix("give its `encoded` form");
+                let mut value = header::HeaderValue::try_from(format!("ApiKey {}", key.trim())).map_err(invalid)?;
+                value.set_sensitive(true);
+                Credentials::ApiKey(value)
+            }
+            (None, Some(user)) => Credentials::Basic(user, given(&options.password)?),
+            (None, None) => Credentials::None,
+        };
+        let client = opgate_bus::http::client(&options.tls)?
+            .timeout(options.timeout)
+            .connect_timeout(options.timeout.min(Duration::from_secs(5)))
+            .redirect(reqwest::redirect::Policy::none())
+            .build()
+            .map_err(|error| Fault::new(root_cause(&error)).fix("check the files under `tls`"))?;
+        let nodes = options.urls.iter().map(node).collect::<Result<_, Fault>>()?;
+        Ok(Self { client, nodes, next: AtomicUsize::new(0), credentials })
+    }
+
+    /// The cluster's own id, if it can be had.
+    pub async fn identity(&self) -> Option<String> {
+        let about: Value = self.json(Method::GET, &[], "", None).await.ok()??;
+        about["cluster_uuid"].as_str().filter(|uuid| *uuid != "_na_").map(str::to_owned)
+    }
+
+    /// None if the server has no such thing.
+    async fn json<T: DeserializeOwned>(
+        &self,
+        method: Method,
+        path: &[&str],
+        query: &str,
+        body: Option<&Value>,
+    ) -> Result<Option<T>, Failure> {
+        let body = body.map(|body| ("application/json", Bytes::from(body.to_string())));
+        let reply = self.send(method, path, query, body).await?;
+        match reply.status {
+            200..300 => reply.parse().map(Some),
+            404 => Ok(None),
+            _ => Err(refusal::of_request(&reply)),
+        }
+    }
+
+    /// Stays with a node for as long as it answers, and tries each of the others once when it does not.
+    async fn send(
+        &self,
+        method: Method,
+        path: &[&str],
+        query: &str,
+        body: Option<(&'static str, Bytes)>,
+    ) -> Result<Reply, Failure> {
+        let first = self.next.load(Relaxed);
+        let mut result = Err(Failure::Denied(Fault::new("the sink has no `url`")));
+        for position in (first..first + self.nodes.len()).map(|position| position % self.nodes.len()) {
+            let (base, shown) = &self.nodes[position];
+            let mut url = base.clone();
+            if let Ok(mut segments) = url.path_segments_mut() {
+                segments.pop_if_empty().extend(path);
+            }
+            url.set_query(Some(query).filter(|query| !query.is_empty()));
+            let mut request = self.authorized(self.client.request(method.clone(), url));
+            if let Some((content_type, body)) = &body {
+                request = request.header(header::CONTENT_TYPE, *content_type).body(body.clone());
+            }
+            result = exchange(request).await.map_err(|error| unreachable(shown, &error));
+            if result.as_ref().is_ok_and(|reply| !matches!(reply.status, 502..=504)) {
+                self.next.store(position, Relaxed);
+                break;
+            }
+        }
+        result
+    }
+
+    fn authorized(&self, request: RequestBuilder) -> RequestBuilder {
+        match &self.credentials {
+            Credentials::None => request,
+            Credentials::Basic(user, password) => request.basic_auth(user, password.as_ref()),
+            Credentials::ApiKey(value) => request.header(header::AUTHORIZATION, value),
+        }
+    }
+}
+
+/// Checks that every URL answers and accepts the credentials. Writes nothing.
+pub async fn probe(options: &Elastic) -> Result<(), Fault> {
+    for url in &options.urls {
+        let node = Cluster::new(&Elastic { urls: vec![url.clone()], ..options.clone() })?;
+        let answered = node.send(Method::GET, &[], "", None).await.and_then(|reply| match reply.status {
+            200 => reply.parse::<Value>()?.get("version").map(drop).ok_or_else(not_a_cluster),
+            // Known to the cluster, and merely without the `monitor` privilege, which writing does not need.
+            403 if !refusal::error_in(&reply).kind.is_empty() => Ok(()),
+            _ => Err(refusal::of_request(&reply)),
+        });
+        answered.map_err(|failure| failure.fault().clone())?;
+    }
+    Ok(())
+}
+
+impl Reply {
+    fn parse<T: DeserializeOwned>(&self) -> Result<T, Failure> {
+        serde_json::from_slice(&self.body).map_err(|_| not_a_cluster())
+    }
+}
+
+fn not_a_cluster() -> Failure {
+    let fault = Fault::new("the answer is not one of Elasticsearch or OpenSearch");
+    Failure::Denied(fault.fix("point `url` at the cluster's HTTP port, with no index in the path"))
+}
+
+async fn exchange(request: RequestBuilder) -> reqwest::Result<Reply> {
+    let response = request.send().await?;
+    let seconds = response.headers().get(header::RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
+    let (status, retry_after) = (response.status().as_u16(), seconds.map(Duration::from_secs));
+    Ok(Reply { status, retry_after, body: response.bytes().await? })
+}
+
+fn unreachable(node: &str, error: &reqwest::Error) -> Failure {
+    let cause = root_cause(error);
+    let fix = if cause.contains("certificate") {
+        "name the cluster's certificate authority in `tls.ca_file`"
+    } else if error.is_timeout() {
+        "check the cluster's load, or raise `timeout`"
+    } else {
+        "check that the cluster is up, and whether it expects http or https"
+    };
+    Failure::Outage(Fault::new(format!("no answer from {node}: {cause}")).fix(fix))
+}
+
+/// Never the outermost message, which holds the resolved URL.
+fn root_cause(error: &reqwest::Error) -> String {
+    let innermost = std::iter::successors(error.source(), |&cause| cause.source()).last();
+    innermost.map_or_else(|| "the request failed".to_owned(), ToString::to_string)
+}

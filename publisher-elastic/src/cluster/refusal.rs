@@ -1,0 +1,136 @@
+//! Reads the server's errors: whose fault each is, and what can be said without quoting a document.
+
+use opgate_bus::Fault;
+use serde::Deserialize;
+
+use super::Reply;
+use crate::failure::Failure;
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct ServerError {
+    #[serde(rename = "type")]
+    pub kind: String,
+    pub reason: Option<String>,
+}
+
+/// Reasons that begin so name fields and settings. Any other may quote a value.
+const QUOTABLE: [&str; 8] = [
+    "failed to parse field [",
+    "object mapping for [",
+    "mapping set to strict",
+    "mapper [",
+    "Limit of ",
+    "pipeline with id [",
+    "no write index is defined",
+    "index [",
+];
+
+const GRANT: &str = "check `user` and `password`, or `api_key`, and their privileges on the index";
+
+impl ServerError {
+    fn reason(&self) -> &str {
+        self.reason.as_deref().unwrap_or_default()
+    }
+
+    fn summary(&self) -> String {
+        // Elasticsearch 8 begins with a position, such as `[1:6] `.
+        let positioned = self.reason().strip_prefix('[').and_then(|reason| reason.split_once("] "));
+        let reason = positioned.map_or(self.reason(), |(_, rest)| rest);
+        let before_values = [" in document with id", ". Preview", " with value"].into_iter();
+        let reason = before_values.fold(reason, |reason, mark| reason.split(mark).next().unwrap_or_default());
+        if QUOTABLE.iter().any(|start| reason.starts_with(start)) {
+            format!("{}: {reason:.300}", self.kind)
+        } else {
+            self.kind.clone()
+        }
+    }
+
+    /// The version that won a conflict.
+    pub fn current_version(&self) -> Option<u64> {
+        self.reason().rsplit_once("current version [")?.1.split(']').next()?.parse().ok()
+    }
+}
+
+/// For one item of a bulk request.
+pub fn of_item(status: u16, error: &ServerError) -> Failure {
+    let fault = Fault::new(format!("the index answered {status} ({})", error.summary()));
+    let says = |words| error.reason().starts_with(words);
+    match (status, error.kind.as_str()) {
+        (_, "cluster_block_exception") => Failure::Outage(fault.fix("free disk space, or lift the index's block")),
+        (_, "index_closed_exception") => Failure::Outage(fault.fix("open the index")),
+        (_, "index_not_found_exception") => Failure::Denied(fault.fix("create the index, or give the sink `create`")),
+        (_, "validation_exception") => Failure::Denied(fault.fix("check the cluster's limit on shards")),
+        (401 | 403, _) => Failure::Denied(fault.fix(GRANT)),
+        (408 | 429 | 502..=504 | 507, _) => Failure::Outage(fault.fix("check the cluster's health and load")),
+        _ if says("pipeline with id [") => Failure::Denied(fault.fix("create the ingest pipeline")),
+        _ if says("no write index") => Failure::Denied(fault.fix("give the alias a write index")),
+        (500.., _) => Failure::Retry(fault.fix("see the cluster's log")),
+        _ => Failure::Rejected(fault.fix("change the document, a step or the mapping, then replay the dead letter")),
+    }
+}
+
+/// For a bulk request that was refused whole.
+pub(super) fn of_bulk(reply: &Reply) -> Failure {
+    let error = error_in(reply);
+    let fault =
+        || Fault::new(format!("the cluster answered {} {}", reply.status, error.summary()).trim_end().to_owned());
+    match reply.status {
+        413 => Failure::Refused(fault().fix("make the document smaller, or raise `http.max_content_length`")),
+        // A 400 with no error in it comes from something else, such as a TLS port spoken to in plain HTTP.
+        400 if !error.kind.is_empty() => Failure::Refused(fault().fix("check the id and version that a step set")),
+        500 => Failure::Retry(fault().fix("see the cluster's log")),
+        _ => of_request(reply),
+    }
+}
+
+/// For a request that holds no document, so that its reason can be shown.
+pub(super) fn of_request(reply: &Reply) -> Failure {
+    let error = error_in(reply);
+    let cause = format!("the cluster answered {} {} {:.300}", reply.status, error.kind, error.reason());
+    let fault = Fault::new(cause.trim_end().to_owned());
+    let fault = match reply.retry_after {
+        Some(wait) => fault.retry_after(wait),
+        None => fault,
+    };
+    match reply.status {
+        401 => Failure::Outage(Fault::new("the cluster refused the credentials (401)").fix(GRANT)),
+        403 if error.kind == "cluster_block_exception" => Failure::Denied(fault.fix("lift the index's block")),
+        403 => Failure::Denied(fault.fix(GRANT)),
+        408 | 429 | 500.. => Failure::Outage(fault.fix("check the cluster's health and load")),
+        _ => Failure::Denied(fault.fix("check the sink's `url`, `index` and `create`")),
+    }
+}
+
+pub(super) fn error_in(reply: &Reply) -> ServerError {
+    #[derive(Deserialize)]
+    struct Body {
+        error: ServerError,
+    }
+    reply.parse::<Body>().map(|body| body.error).unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn item(status: u16, kind: &str, reason: &str) -> Failure {
+        of_item(status, &ServerError { kind: kind.into(), reason: Some(reason.into()) })
+    }
+
+    #[test]
+    fn an_index_that_takes_no_writes_is_not_the_documents_fault() {
+        for (status, kind) in [(400, "index_closed_exception"), (403, "cluster_block_exception"), (429, "rejected")] {
+            assert!(matches!(item(status, kind, ""), Failure::Outage(_)), "{kind}");
+        }
+    }
+
+    #[test]
+    fn a_rejection_names_the_field_and_not_its_value() {
+        let reason = "[1:6] failed to parse field [v] of type [long] in document with id 'secret'. Preview: 'secret'";
+        let failure = item(400, "document_parsing_exception", reason);
+        assert!(matches!(failure, Failure::Rejected(_)));
+        assert!(failure.explain().contains("field [v] of type [long]") && !failure.explain().contains("secret"));
+        assert!(!item(400, "illegal_argument_exception", "For input string: secret").explain().contains("secret"));
+    }
+}

@@ -1,0 +1,96 @@
+//! What a sink keeps on the bus, and asks of its source.
+
+use std::collections::BTreeMap;
+
+use futures::{Stream, stream};
+use opgate_bus::{Inbox, Request};
+use opgate_event::{Audience, Event};
+use opgate_mongo::state::Key;
+use opgate_proto::bus::{Cancel, IndexClaim, IndexClaims, IndexJobs, RebuildPhase, Reread, request::Action};
+
+use crate::{failure::Failure, sink::Sink};
+
+const CLAIMS: &str = "index-claims ";
+/// Keeps a request well under a NATS message.
+const REQUEST_BYTES: usize = 64 << 10;
+
+impl Sink {
+    pub async fn jobs(&self) -> Result<IndexJobs, Failure> {
+        Ok(self.bus.records().read(&IndexJobs::name(&self.route.name, &self.name)).await?)
+    }
+
+    /// `edit` runs again if someone else changed the record meanwhile.
+    pub async fn update_jobs<T>(&self, edit: impl FnMut(&mut IndexJobs) -> T) -> Result<T, Failure> {
+        Ok(self.bus.records().update(&IndexJobs::name(&self.route.name, &self.name), edit).await?)
+    }
+
+    pub async fn claims(&self, index: &str) -> Result<Vec<IndexClaim>, Failure> {
+        Ok(self.bus.records().read::<IndexClaims>(&format!("{CLAIMS}{index}")).await?.claims)
+    }
+
+    pub async fn update_claims<T>(
+        &self,
+        index: &str,
+        mut edit: impl FnMut(&mut Vec<IndexClaim>) -> T,
+    ) -> Result<T, Failure> {
+        let edit = |record: &mut IndexClaims| edit(&mut record.claims);
+        Ok(self.bus.records().update(&format!("{CLAIMS}{index}"), edit).await?)
+    }
+
+    /// Every index name that any sink has written to.
+    pub async fn claimed_names(&self) -> Result<Vec<String>, Failure> {
+        let names = self.bus.records().names(CLAIMS).await?;
+        Ok(names.iter().filter_map(|name| name.strip_prefix(CLAIMS)).map(str::to_owned).collect())
+    }
+
+    /// The documents' events, from `version` on, that became dead letters on their way to this sink or at it.
+    pub fn dead_events(&self, version: u64) -> impl Stream<Item = Result<Event, Failure>> + '_ {
+        let letters = self.bus.dead_letters();
+        stream::try_unfold(0, move |mut after| async move {
+            while let Some((place, letter)) = letters.next(Some(&self.route.name), after).await? {
+                after = place;
+                let recent = |event: &Event| event.op.is_document() && event.version >= version;
+                if let Some(event) = letters.event(&letter).await?.filter(recent) {
+                    return Ok(Some((event, after)));
+                }
+            }
+            Ok(None)
+        })
+    }
+
+    /// Asks the tailer to send this sink the documents as they are now. The events come back with `note`.
+    pub async fn reread(&self, keys: &[Key], note: &str) -> Result<(), Failure> {
+        let audience = Audience { sinks: vec![self.label.clone()], note: note.to_owned(), ..Audience::default() };
+        let mut collections = BTreeMap::<_, Vec<_>>::new();
+        for (db, collection, id) in keys.iter().filter_map(Key::parts) {
+            collections.entry((db, collection)).or_default().push(id.as_bytes());
+        }
+        for ((db, collection), ids) in collections {
+            let longest = ids.iter().map(|id| id.len()).max().unwrap_or(1);
+            for ids in ids.chunks((REQUEST_BYTES / longest).max(1)) {
+                let job = format!("reread-{:016x}", fastrand::u64(..));
+                let audience = Some(Audience { job: job.clone(), ..audience.clone() });
+                let keys = ids.iter().map(|id| id.to_vec().into()).collect();
+                self.ask(job, Action::Reread(Reread { audience, db: db.into(), collection: collection.into(), keys }))
+                    .await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn ask(&self, id: String, action: Action) -> Result<(), Failure> {
+        let source = Inbox::Source(self.route.source.clone());
+        Ok(self.bus.request(&source, Request { id, action: Some(action) }).await?)
+    }
+
+    /// Stops the scan of a reindex, unless another sink of the route still needs it.
+    pub async fn release_scan(&self, job: &str) -> Result<(), Failure> {
+        for sink in &self.route.sinks {
+            let jobs: IndexJobs = self.bus.records().read(&IndexJobs::name(&self.route.name, &sink.name)).await?;
+            if jobs.rebuild.is_some_and(|rebuild| rebuild.job == job && rebuild.phase() <= RebuildPhase::Switching) {
+                return Ok(());
+            }
+        }
+        self.ask(format!("cancel-{job}"), Action::Cancel(Cancel { job: job.to_owned() })).await
+    }
+}

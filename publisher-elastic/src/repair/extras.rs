@@ -1,0 +1,108 @@
+//! Finds the copies in an index that no document of the source accounts for.
+
+use std::{collections::BTreeSet, io, pin::pin};
+
+use futures::TryStreamExt;
+use opgate_config::Deletes;
+use opgate_event::Event;
+use opgate_proto::v1::VerifyReport;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+
+use super::{
+    remove,
+    sieve::{Mark, Sieve},
+    verify::list,
+};
+use crate::{failure::Failure, layout::Place, scope::Scope, sink::Sink, write::places_in};
+
+pub struct Extras {
+    copies: Sieve<Place>,
+    /// A document that could not be compared has a copy that cannot be named.
+    blind: bool,
+}
+
+impl Extras {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self { copies: Sieve::new()?, blind: false })
+    }
+
+    pub fn expect(&mut self, place: &Place) -> io::Result<()> {
+        self.copies.clear(mark(place))
+    }
+
+    /// Whatever has one of a document's ids may be its copy.
+    pub fn spare(&mut self, ids: &[String]) -> io::Result<()> {
+        self.blind |= ids.is_empty();
+        ids.iter().try_for_each(|id| self.copies.clear(Mark(xxh3_64(id.as_bytes()), 0)))
+    }
+
+    /// With no write in flight. A repair deletes them here, which is in order with the changes before and after.
+    pub async fn report(
+        mut self,
+        sink: &Sink,
+        marker: &Event,
+        repair: bool,
+        report: &mut VerifyReport,
+    ) -> Result<(), Failure> {
+        if sink.options().deletes == Deletes::Ignore {
+            report.notes.push("extra documents were not looked for, because of `deletes: ignore`".into());
+            return Ok(());
+        }
+        self.gather(sink, &Scope::of(sink, marker).await?, report).await?;
+        let mut left = tokio::task::spawn_blocking(|| self.copies.remaining()).await.map_err(io::Error::other)??;
+        loop {
+            let places = left.by_ref().take(1000).collect::<io::Result<Vec<_>>>()?;
+            if places.is_empty() {
+                return Ok(());
+            }
+            // A record may name a copy that is not there.
+            let hits = sink.cluster.get(&places.iter().collect::<Vec<_>>(), "", false).await?;
+            let found = places.into_iter().zip(hits).filter_map(|(place, hit)| Some((place, hit?)));
+            let extras: Vec<_> = found
+                .filter(|(place, hit)| place.routing.is_none() || place.routing == hit.routing)
+                .map(|(place, hit)| (place, hit.version))
+                .collect();
+            if repair {
+                remove(sink, &extras, &[""]).await?;
+            }
+            report.extra += extras.len() as u64;
+            extras.into_iter().for_each(|(place, _)| list(report, "extra", place));
+        }
+    }
+
+    /// The candidates: all of an index that is the sink's own, and of any other what the sink's records name.
+    async fn gather(&mut self, sink: &Sink, scope: &Scope, report: &mut VerifyReport) -> Result<(), Failure> {
+        let mut by_records = BTreeSet::new();
+        for index in scope.indexes.keys() {
+            let mut scroll = sink.cluster.scroll(index, None).await?;
+            let blind = self.blind.then(|| "the id of a document that was not compared is unknown".to_owned());
+            let Some(reason) = scope.obstacle(sink, index).await?.or(blind) else {
+                while let Some(hits) = scroll.next().await? {
+                    let mut places = hits.into_iter().map(|hit| Place { index: index.clone(), ..hit.place() });
+                    places.try_for_each(|place| self.copies.add(mark(&place), &place))?;
+                }
+                continue;
+            };
+            scroll.close().await;
+            by_records.insert(index);
+            report.notes.extend((report.notes.len() < 20).then(|| match sink.locations {
+                Some(_) => format!("in `{index}` only recorded locations were searched for extras, because {reason}"),
+                None => format!("cannot tell which documents in `{index}` are extra, because {reason}"),
+            }));
+        }
+        let Some(table) = sink.locations.as_ref().filter(|_| !by_records.is_empty()) else { return Ok(()) };
+        let mut records = pin!(table.older_than(u64::MAX).await?);
+        while let Some((key, record)) = records.try_next().await? {
+            if key.parts().is_some_and(|(db, collection, _)| !scope.keeps(sink, &sink.namespace(db, collection))) {
+                let mut places = places_in(&record.value).into_iter().filter(|place| by_records.contains(&place.index));
+                places.try_for_each(|place| self.copies.add(mark(&place), &place))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn mark(Place { index, id, routing }: &Place) -> Mark {
+    let routing = routing.as_deref().unwrap_or_default();
+    Mark(xxh3_64(id.as_bytes()), xxh3_64_with_seed(routing.as_bytes(), xxh3_64(index.as_bytes())) | 1)
+}

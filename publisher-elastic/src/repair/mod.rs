@@ -1,0 +1,30 @@
+//! The jobs that judge an index as a whole. Each acts on an event that is handled alone, so no write is in flight.
+
+mod drop;
+mod extras;
+pub mod rebuild;
+mod sieve;
+pub mod sweep;
+mod verify;
+
+pub use drop::collection_gone;
+pub use verify::Verifier;
+
+use crate::{
+    cluster::{Bulk, Item},
+    failure::Failure,
+    layout::Place,
+    sink::Sink,
+};
+
+/// Deletes each copy unless its version is above the one given. `suffixes` name the indexes to do it in.
+async fn remove(sink: &Sink, copies: &[(Place, u64)], suffixes: &[&str]) -> Result<(), Failure> {
+    let mut bulk = Bulk::default();
+    for suffix in suffixes {
+        copies.iter().for_each(|(place, version)| bulk.delete(place, suffix, *version));
+    }
+    bulk.send(&sink.cluster).await.into_iter().try_for_each(|item| match item {
+        Item::Applied | Item::Outdated(_) => Ok(()),
+        Item::Failed(failure) => Err(failure),
+    })
+}

@@ -1,0 +1,248 @@
+//! Fills a new index beside each old one, and gives it the old one's name in one step.
+//!
+//! From `scan_started` on, every change is written to both. The phase is in the sink's record, so any replica can take
+//! over at any point, and every step here can be repeated.
+
+use std::{collections::HashMap, pin::pin, time::Duration};
+
+use futures::TryStreamExt;
+use opgate_bus::Fault;
+use opgate_event::Event;
+use opgate_mongo::state::Key;
+use opgate_proto::bus::{IndexJobs, Rebuild, RebuildPhase as Phase};
+use serde_json::{Map, Value, json};
+
+use crate::{
+    cluster::Aliases,
+    failure::Failure,
+    layout::{Place, as_it_was},
+    names::served_name,
+    scope::{Scope, named_by},
+    sink::{Sink, job_of},
+    write::stored_places,
+};
+
+/// For the searches that had already chosen the old index when the alias moved.
+const GRACE: Duration = Duration::from_secs(1);
+
+/// The rebuild that changes must also be written to.
+pub fn filling(jobs: &IndexJobs) -> Option<&Rebuild> {
+    jobs.rebuild.as_ref().filter(|rebuild| rebuild.phase() == Phase::Filling)
+}
+
+pub async fn start(sink: &Sink, marker: &Event) -> Result<(), Failure> {
+    let job = job_of(marker);
+    // Asked again at the end, when all the indexes are known. Asking now saves filling one in vain.
+    for namespace in named_by(&sink.route) {
+        let Some(index) = sink.layout.index_of(&namespace) else { continue };
+        let checked = sink.sharer(&index, &[namespace]).await.and_then(|reason| refuse_if(&index, reason));
+        if let Err(failure) = checked {
+            return give_up(sink, job, failure).await;
+        }
+    }
+    let started = |rebuild: &mut Rebuild| {
+        (rebuild.started, rebuild.fingerprint) = (marker.version, sink.fingerprint());
+    };
+    advance(sink, job, &[Phase::Requested, Phase::Filling], Phase::Filling, started).await.map(drop)
+}
+
+/// Makes sure that the new index beside `index` exists. Without `create` it is made like the old one.
+pub async fn create(sink: &Sink, rebuild: &Rebuild, index: &str) -> Result<(), Failure> {
+    let name = format!("{index}{}", rebuild.suffix);
+    let created = async {
+        if sink.cluster.exists(&name).await? {
+            return Ok(());
+        }
+        let mut definition = match &sink.options().create {
+            Some(definition) => definition.clone(),
+            None => sink.cluster.definition(index).await?,
+        };
+        // An alias would show it half full. It gets them at the switch.
+        definition.as_object_mut().and_then(|definition| definition.remove("aliases"));
+        sink.cluster.create(&name, &definition).await
+    };
+    match created.await {
+        Ok(()) => Ok(()),
+        Err(failure) => give_up(sink, &rebuild.job, failure).await,
+    }
+}
+
+/// The new index rejected these documents. If the old one has any of them, a switch would lose it.
+pub async fn refused(sink: &Sink, rebuild: &Rebuild, places: &[&Place], fault: &Fault) -> Result<(), Failure> {
+    if sink.cluster.get(places, "", false).await?.iter().all(Option::is_none) {
+        return Ok(());
+    }
+    let cause = format!("the new index rejects a document that the old one holds: {}", fault.cause());
+    give_up(sink, &rebuild.job, Failure::Denied(Fault::new(cause).fix("correct `create`, and reindex again"))).await
+}
+
+pub async fn finish(sink: &Sink, marker: &Event) -> Result<(), Failure> {
+    let jobs = sink.jobs().await?;
+    let running = |rebuild: &&Rebuild| matches!(rebuild.phase(), Phase::Filling | Phase::Switching);
+    let Some(rebuild) = jobs.rebuild.as_ref().filter(|rebuild| rebuild.job == job_of(marker)).filter(running) else {
+        return Ok(());
+    };
+    let switched = async {
+        if rebuild.phase() == Phase::Filling {
+            check(sink, rebuild, marker).await?;
+        }
+        if advance(sink, &rebuild.job, &[Phase::Filling, Phase::Switching], Phase::Switching, |_| ()).await? {
+            switch(sink, rebuild).await?;
+        }
+        Ok(())
+    };
+    match switched.await {
+        Ok(()) => Ok(()),
+        Err(failure) => give_up(sink, &rebuild.job, failure).await,
+    }
+}
+
+/// Refuses a switch that would lose documents.
+async fn check(sink: &Sink, rebuild: &Rebuild, marker: &Event) -> Result<(), Failure> {
+    if rebuild.fingerprint != sink.fingerprint() {
+        return Err(Failure::Denied(Fault::new("the sink changed during the reindex").fix("run it again")));
+    }
+    let scope = Scope::of(sink, marker).await?;
+    for (index, feeders) in &scope.indexes {
+        // The index of a dropped collection stays as it is.
+        if !feeders.iter().all(|namespace| scope.keeps(sink, namespace)) && sink.cluster.exists(index).await? {
+            refuse_if(index, scope.obstacle(sink, index).await?)?;
+            create(sink, rebuild, index).await?;
+        }
+    }
+    let mut letters = pin!(sink.dead_events(rebuild.started));
+    while let Some(event) = letters.try_next().await? {
+        let mut recorded = stored_places(sink, &[&event]).await?;
+        let mut places = Key::of(&event).and_then(|key| recorded.remove(&key)).unwrap_or_default();
+        places.extend(sink.layout.place(&as_it_was(&event)).ok());
+        let places: Vec<_> = places.iter().collect();
+        let old = sink.cluster.get(&places, "", false).await?;
+        let new = sink.cluster.get(&places, &rebuild.suffix, false).await?;
+        if old.iter().any(Option::is_some) && new.iter().all(Option::is_none) {
+            let fault = Fault::new("a document of the old index became a dead letter, so the new index lacks it");
+            return Err(Failure::Denied(fault.fix("see `opgate dead-letters list`, and reindex again")));
+        }
+    }
+    Ok(())
+}
+
+async fn switch(sink: &Sink, rebuild: &Rebuild) -> Result<(), Failure> {
+    let all_new = format!("*{}", rebuild.suffix);
+    sink.cluster.refresh(&all_new).await?;
+    let configured = sink.options().create.as_ref().and_then(|create| create["aliases"].as_object().cloned());
+    let (mut actions, mut aliases, mut replaced) = (Vec::new(), HashMap::new(), Vec::new());
+    for (new, found) in sink.cluster.resolve(&all_new).await? {
+        let name = served_name(&new).to_owned();
+        if !found.aliases.contains_key(&name) {
+            let mut carried = Map::from_iter([(name.clone(), json!({}))]);
+            for (old, Aliases { aliases }) in sink.cluster.resolve(&name).await? {
+                if old == name {
+                    // An alias cannot share its name with an index, so that index goes in the same step.
+                    actions.push(json!({"remove_index": {"index": old}}));
+                } else {
+                    actions.extend(aliases.keys().map(|alias| json!({"remove": {"index": old, "alias": alias}})));
+                    replaced.push(old);
+                }
+                carried.extend(aliases);
+            }
+            carried.extend(configured.clone().unwrap_or_default());
+            actions.extend(carried.into_iter().map(|(alias, options)| add(&new, &alias, options)));
+        }
+        aliases.insert(name, new);
+    }
+    if !actions.is_empty() {
+        sink.cluster.change_aliases(actions).await?;
+    }
+    let mut notes = Vec::new();
+    for (position, old) in replaced.iter().enumerate() {
+        let is_ours = served_name(old) != old;
+        if position == 0 {
+            tokio::time::sleep(GRACE).await;
+        }
+        if !is_ours || sink.cluster.delete(old).await.is_err() {
+            notes.push(format!("the old index `{old}` was left; delete it when you no longer need it"));
+        }
+    }
+    tracing::info!(sink = %sink.label, indexes = aliases.len(), "switched to the rebuilt index");
+    let done = |rebuild: &mut Rebuild| (rebuild.aliases, rebuild.notes) = (aliases.clone(), notes.clone());
+    advance(sink, &rebuild.job, &[Phase::Switching], Phase::Switched, done).await.map(drop)
+}
+
+fn add(index: &str, alias: &str, options: Value) -> Value {
+    let mut action = if let Value::Object(options) = options { options } else { Map::new() };
+    action.extend([("index".to_owned(), json!(index)), ("alias".to_owned(), json!(alias))]);
+    json!({"add": action})
+}
+
+/// Removes the indexes of a rebuild that was cancelled or has failed.
+pub async fn tidy(sink: &Sink) -> Result<(), Failure> {
+    let Some(rebuild) = sink.jobs().await?.rebuild.filter(|rebuild| rebuild.phase() == Phase::Abandoning) else {
+        return Ok(());
+    };
+    sink.release_scan(&rebuild.job).await?;
+    let notes = match remove_unused(sink, &rebuild.suffix).await {
+        Ok(()) => Vec::new(),
+        Err(failure) if failure.passes() => return Err(failure),
+        Err(failure) => vec![format!("delete the indexes `*{}` yourself: {}", rebuild.suffix, failure.explain())],
+    };
+    advance(sink, &rebuild.job, &[Phase::Abandoning], Phase::Abandoned, |done| done.notes = notes.clone())
+        .await
+        .map(drop)
+}
+
+/// A write that was in flight when its rebuild was abandoned may have brought a new index back.
+pub async fn after_writing(sink: &Sink, before: &IndexJobs) -> Result<(), Failure> {
+    let Some(rebuild) = filling(before) else { return Ok(()) };
+    let goes_on = |now: Rebuild| now.job == rebuild.job && now.phase() <= Phase::Switched;
+    if sink.jobs().await?.rebuild.is_some_and(goes_on) {
+        return Ok(());
+    }
+    remove_unused(sink, &rebuild.suffix).await.or_else(|failure| if failure.passes() { Err(failure) } else { Ok(()) })
+}
+
+async fn remove_unused(sink: &Sink, suffix: &str) -> Result<(), Failure> {
+    for (index, found) in sink.cluster.resolve(&format!("*{suffix}")).await? {
+        if served_name(&index) != index && !found.aliases.contains_key(served_name(&index)) {
+            sink.cluster.delete(&index).await?;
+        }
+    }
+    Ok(())
+}
+
+fn refuse_if(index: &str, obstacle: Option<String>) -> Result<(), Failure> {
+    obstacle.map_or(Ok(()), |reason| {
+        let fault = Fault::new(format!("a new `{index}` would lack documents, because {reason}"));
+        Err(Failure::Denied(fault.fix("give the route an index of its own")))
+    })
+}
+
+/// Waits out what passes. Anything else ends the rebuild, so that it never holds up the old index.
+async fn give_up(sink: &Sink, job: &str, failure: Failure) -> Result<(), Failure> {
+    if failure.passes() {
+        return Err(failure);
+    }
+    let running = [Phase::Requested, Phase::Filling, Phase::Switching];
+    if advance(sink, job, &running, Phase::Abandoning, |rebuild| rebuild.failure = failure.explain()).await? {
+        tracing::warn!(sink = %sink.label, "abandoned the reindex: {}", failure.explain());
+    }
+    Ok(())
+}
+
+/// False if the job is no longer in one of the phases `from`.
+async fn advance(
+    sink: &Sink,
+    job: &str,
+    from: &[Phase],
+    to: Phase,
+    edit: impl Fn(&mut Rebuild) + Sync,
+) -> Result<bool, Failure> {
+    sink.update_jobs(|jobs| {
+        let ours = jobs.rebuild.as_mut().filter(|rebuild| rebuild.job == job && from.contains(&rebuild.phase()));
+        let Some(rebuild) = ours else { return false };
+        rebuild.set_phase(to);
+        edit(rebuild);
+        jobs.epoch += 1;
+        true
+    })
+    .await
+}

@@ -1,0 +1,194 @@
+//! Finds the copies that a change makes obsolete, by each delete strategy.
+//!
+//! With `stateful`, a place is recorded before it is written to and forgotten only after its delete, so the record
+//! always lists at least the copies that exist.
+
+use std::collections::{HashMap, HashSet};
+
+use bson::RawDocument;
+use opgate_bus::Fault;
+use opgate_config::Deletes;
+use opgate_event::{Event, Op};
+use opgate_mongo::state::{Key, Write};
+use opgate_proto::bus::IndexClaim;
+use serde::{Deserialize, Serialize};
+
+use super::{Change, Progress};
+use crate::{
+    failure::Failure,
+    layout::{Intent, Place, as_it_was},
+    sink::Sink,
+};
+
+/// Empty when keys alone tell the places.
+#[derive(Default)]
+pub struct Copies(HashMap<Key, Document>);
+
+#[derive(Default)]
+struct Document {
+    /// Where it is, once the changes so far have been applied.
+    current: Vec<Place>,
+    /// Wherever it was or will be.
+    all: Vec<Place>,
+    /// Its record must be written: it has a new place, or a scan has vouched for it.
+    unsaved: bool,
+    version: u64,
+    /// A search found several copies, and `delete_protection` forbids a guess.
+    ambiguous: bool,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Stored {
+    places: Vec<Place>,
+}
+
+pub fn places_in(record: &RawDocument) -> Vec<Place> {
+    bson::deserialize_from_slice::<Stored>(record.as_bytes()).unwrap_or_default().places
+}
+
+/// The recorded places of the events' documents; none unless the sink is `stateful`.
+pub async fn stored_places(sink: &Sink, events: &[&Event]) -> Result<HashMap<Key, Vec<Place>>, Failure> {
+    let Some(table) = &sink.locations else { return Ok(HashMap::new()) };
+    let keys: Vec<_> = events.iter().filter_map(|event| Key::of(event)).collect();
+    Ok(table.get(&keys).await?.into_iter().map(|(key, record)| (key, places_in(&record.value))).collect())
+}
+
+fn tracks(sink: &Sink) -> bool {
+    sink.locations.is_some() || (sink.options().deletes == Deletes::Stateless && must_search(sink))
+}
+
+fn must_search(sink: &Sink) -> bool {
+    sink.layout.is_movable() || sink.options().delete_index_pattern.is_some()
+}
+
+impl Copies {
+    pub async fn find(sink: &Sink, changes: &[Change<'_>]) -> Result<Self, Failure> {
+        let mut copies = Self::default();
+        if let Some(table) = &sink.locations {
+            let keys: Vec<_> = changes.iter().filter_map(|change| Key::of(change.event)).collect();
+            for (key, record) in table.get(&keys).await? {
+                let places = places_in(&record.value);
+                let document = Document { current: places.clone(), all: places, ..Document::default() };
+                copies.0.insert(key, Document { version: record.version, ..document });
+            }
+        }
+        if tracks(sink) && must_search(sink) {
+            copies.search(sink, changes).await?;
+        }
+        Ok(copies)
+    }
+
+    /// Looks up by id the documents that are to go and have no record.
+    async fn search(&mut self, sink: &Sink, changes: &[Change<'_>]) -> Result<(), Failure> {
+        let (layout, stateless) = (&sink.layout, sink.locations.is_none());
+        // By pattern; and whether only the indexes that the sink has claimed count.
+        let mut searches = HashMap::<(String, bool), Vec<(String, Key)>>::new();
+        for Change { event, .. } in changes.iter().filter(|change| matches!(change.intent, Intent::Remove)) {
+            let Some((id, key)) = layout.id(&as_it_was(event)).ok().zip(Key::of(event)) else { continue };
+            let own = layout.index_of(&event.namespace).filter(|_| !layout.scripted);
+            let pattern = match sink.options().delete_index_pattern.clone().or(own) {
+                Some(pattern) => (pattern, false),
+                None => (layout.pattern(), true),
+            };
+            // With records, only a copy from before they were kept can lack one.
+            if stateless || (event.op == Op::Delete && !pattern.1 && !self.0.contains_key(&key)) {
+                searches.entry(pattern).or_default().push((id, key));
+            }
+        }
+        for ((pattern, claimed_only), sought) in searches {
+            let ids: Vec<_> = sought.iter().map(|(id, _)| id.as_str()).collect();
+            let mut found = HashMap::<String, HashSet<Place>>::new();
+            let mut scroll = sink.cluster.scroll(&pattern, Some(&ids)).await?;
+            while let Some(hits) = scroll.next().await? {
+                hits.iter().for_each(|hit| _ = found.entry(hit.id.clone()).or_default().insert(hit.place()));
+            }
+            let mut claims = HashMap::new();
+            for index in found.values().flatten().map(|place| &place.index).filter(|_| claimed_only) {
+                if !claims.contains_key(index) {
+                    claims.insert(index.clone(), sink.claims(index).await?);
+                }
+            }
+            for (id, key) in sought {
+                let Some((db, collection, _)) = key.parts() else { continue };
+                let is_ours = |place: &&Place| {
+                    let ours =
+                        |claim: &IndexClaim| sink.made(claim) && claim.db == db && claim.collection == collection;
+                    claims.get(&place.index).is_none_or(|claims| claims.iter().any(ours))
+                };
+                let places: Vec<_> = found.get(&id).into_iter().flatten().filter(is_ours).cloned().collect();
+                let ambiguous = places.len() > 1 && sink.options().delete_protection;
+                let current = if ambiguous { Vec::new() } else { places };
+                self.0.insert(key, Document { current, ambiguous, ..Document::default() });
+            }
+        }
+        Ok(())
+    }
+
+    /// Where a document was known to be before the batch.
+    pub fn known(&self, event: &Event) -> &[Place] {
+        Key::of(event).and_then(|key| self.0.get(&key)).map_or(&[], |document| &document.current)
+    }
+
+    /// The copies to delete for a change. Call it for each in order.
+    pub fn supersede(&mut self, sink: &Sink, change: &mut Change<'_>) -> Vec<Place> {
+        let event = change.event;
+        let by_key = || sink.layout.place(&as_it_was(event)).ok().filter(|_| !must_search(sink));
+        let Some(key) = tracks(sink).then(|| Key::of(event)).flatten() else {
+            return matches!(change.intent, Intent::Remove).then(by_key).flatten().into_iter().collect();
+        };
+        let (document, stateful) = (self.0.entry(key).or_default(), sink.locations.is_some());
+        document.version = document.version.max(change.version);
+        document.unsaved |= event.op == Op::Read && !document.all.is_empty();
+        match &change.intent {
+            Intent::Put(put) => {
+                if !document.all.contains(&put.place) {
+                    document.all.push(put.place.clone());
+                    document.unsaved = true;
+                }
+                document.current.retain(|place| *place != put.place);
+                let old = if stateful { std::mem::take(&mut document.current) } else { Vec::new() };
+                document.current.push(put.place.clone());
+                old
+            }
+            Intent::Remove if document.ambiguous => {
+                let fault = Fault::new("the document's id is in several places, so `delete_protection` deleted none");
+                change.fail(Failure::Rejected(fault.fix("narrow `delete_index_pattern`, or use `deletes: stateful`")));
+                Vec::new()
+            }
+            Intent::Remove => {
+                let mut old = std::mem::take(&mut document.current);
+                old.extend(by_key().filter(|place| !old.contains(place)));
+                if let (false, Op::Delete, Err(fault)) = (stateful, event.op, sink.layout.id(&as_it_was(event))) {
+                    change
+                        .fail(Failure::Rejected(fault.fix("use `deletes: stateful`, or the source's `before: true`")));
+                }
+                old
+            }
+            Intent::Keep | Intent::Unknown => Vec::new(),
+        }
+    }
+
+    /// Before the writes.
+    pub async fn remember(&self, sink: &Sink) -> Result<(), Failure> {
+        let Some(table) = &sink.locations else { return Ok(()) };
+        let unsaved = self.0.iter().filter(|(_, document)| document.unsaved);
+        Ok(table.write(&unsaved.map(|(key, d)| record(key, d.version, &d.all)).collect::<Vec<_>>()).await?)
+    }
+
+    /// After the writes.
+    pub async fn forget(mut self, sink: &Sink, changes: &[Change<'_>]) -> Result<(), Failure> {
+        let Some(table) = &sink.locations else { return Ok(()) };
+        let in_doubt = changes.iter().filter(|c| matches!(c.progress, Progress::Outdated(_) | Progress::Failed(_)));
+        in_doubt.filter_map(|change| Key::of(change.event)).for_each(|key| _ = self.0.remove(&key));
+        let shrunk = self.0.iter().filter(|(_, document)| document.current.len() < document.all.len());
+        Ok(table.write(&shrunk.map(|(key, d)| record(key, d.version, &d.current)).collect::<Vec<_>>()).await?)
+    }
+}
+
+fn record(key: &Key, version: u64, places: &[Place]) -> Write {
+    if places.is_empty() {
+        return Write::Remove { key: key.clone(), version };
+    }
+    let value = bson::serialize_to_raw_document_buf(&Stored { places: places.to_vec() }).expect("places are text");
+    Write::Put { key: key.clone(), version, value }
+}

@@ -1,0 +1,55 @@
+//! Carries each document's history from its indexed copy to the one that replaces it.
+
+use std::collections::HashMap;
+
+use opgate_event::Op;
+use opgate_mongo::state::Key;
+
+use super::{
+    Change,
+    copies::Copies,
+    history::{History, Moment},
+};
+use crate::{failure::Failure, layout::Intent, sink::Sink};
+
+/// Empty unless the sink has `patches`.
+#[derive(Default)]
+pub struct Histories(HashMap<Key, History>);
+
+impl Histories {
+    /// A get sees every earlier write, and no other batch holds these documents, so no entry is missed.
+    pub async fn read(sink: &Sink, changes: &[Change<'_>], copies: &Copies) -> Result<Self, Failure> {
+        let Some(options) = &sink.options().patches else { return Ok(Self::default()) };
+        let (mut keys, mut places, mut histories) = (Vec::new(), Vec::new(), HashMap::new());
+        for change in changes {
+            let Some((put, key)) = change.put().zip(Key::of(change.event)) else { continue };
+            if histories.insert(key.clone(), History::default()).is_none() {
+                let others = copies.known(change.event).iter().filter(|place| **place != put.place);
+                places.extend(others.chain([&put.place]));
+                keys.resize(places.len(), key);
+            }
+        }
+        let hits = sink.cluster.get(&places, "", true).await?;
+        let mut found: Vec<_> = keys.into_iter().zip(hits).filter_map(|(key, hit)| Some((key, hit?))).collect();
+        // Of a document's copies, the newest is read last.
+        found.sort_by_key(|(_, hit)| hit.version);
+        for (key, hit) in found {
+            histories.insert(key, History::stored(hit.source.as_ref().map_or("", |s| s.get()), hit.version, options));
+        }
+        Ok(Self(histories))
+    }
+
+    /// Call it for each change in order.
+    pub fn extend(&mut self, sink: &Sink, change: &mut Change<'_>) {
+        let Some(options) = &sink.options().patches else { return };
+        let Some(history) = Key::of(change.event).and_then(|key| self.0.get_mut(&key)) else { return };
+        // A version that a step chose is on another scale, and cannot show a repeat.
+        let version = if change.chosen_version().is_some() { u64::MAX } else { change.version };
+        let moment = Moment { version, seconds: change.event.time / 1000, read: change.event.op == Op::Read };
+        match &mut change.intent {
+            Intent::Put(put) => history.extend(&mut put.body, moment, options),
+            Intent::Remove => history.end(version),
+            Intent::Keep | Intent::Unknown => {}
+        }
+    }
+}
