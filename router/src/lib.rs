@@ -1,1 +1,65 @@
 //! Decides which routes each change belongs to.
+//!
+//! [`Routes`] makes the decision, and reaches outside only through the finder that it is given for scripts. What it
+//! must know of followed documents is read before it runs, and written before any of its events go on.
+
+mod follow;
+mod routes;
+mod rule;
+mod shortlist;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+pub use follow::Followed;
+use follow::Store;
+use opgate_bus::{Bus, Fault, Forward, Limits, Outcome, Queue, Role, Stage, Worker};
+use opgate_config::Plan;
+use opgate_event::Event;
+pub use routes::Routes;
+
+pub async fn serve(bus: Bus) {
+    bus.serve(Router).await
+}
+
+struct Router;
+
+struct SourceWorker {
+    routes: Routes,
+    store: Store,
+}
+
+impl Stage for Router {
+    const ROLE: Role = Role::Router;
+    type Worker = SourceWorker;
+
+    async fn open(&self, _: &Bus, plan: &Arc<Plan>, queue: &Queue) -> Result<SourceWorker, Fault> {
+        let source = plan.sources.iter().find(|source| matches!(queue, Queue::Changes(name) if *name == source.name));
+        let source = source.ok_or_else(|| Fault::new("the config has no source for this queue"))?;
+        let routes = Routes::new(plan, &source.name, opgate_mongo::source_finder(&source.uri));
+        Ok(SourceWorker { store: Store::open(plan, source, &routes).await?, routes })
+    }
+}
+
+impl Worker for SourceWorker {
+    fn limits(&self) -> Limits {
+        Limits::computing()
+    }
+
+    async fn handle(&self, events: &[Event]) -> Vec<Outcome> {
+        match self.route(events).await {
+            Ok(routed) => routed.into_iter().map(Outcome::Forward).collect(),
+            Err(fault) => vec![Outcome::Outage(fault); events.len()],
+        }
+    }
+}
+
+impl SourceWorker {
+    async fn route(&self, events: &[Event]) -> Result<Vec<Forward>, Fault> {
+        let mut followed = self.store.load(events).await?;
+        let routed = self.routes.decide(events, &mut followed).await?;
+        self.store.save(followed, events).await?;
+        Ok(routed)
+    }
+}

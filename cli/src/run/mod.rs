@@ -48,7 +48,7 @@ async fn stages(bus: &Bus) {
     let idle = bus.clone();
     stages.spawn(async move { idle.shutdown().cancelled().await });
     // stages.spawn(opgate_tailer::serve(bus.clone()));
-    // stages.spawn(opgate_router::serve(bus.clone()));
+    stages.spawn(opgate_router::serve(bus.clone()));
     // stages.spawn(opgate_processor::serve(bus.clone()));
     // stages.spawn(opgate_publisher_rest::serve(bus.clone()));
     stages.spawn(opgate_publisher_elastic::serve(bus.clone()));

@@ -92,6 +92,17 @@ impl Event {
         self.key.as_ref()?.value().get("_id")
     }
 
+    /// For a rename, the new name.
+    pub fn renamed_to(&self) -> Option<Namespace> {
+        let details = self.details.as_ref().filter(|_| self.op == Op::Rename)?;
+        let part = |path| Some(details.value().at(path)?.as_str()?.into_owned());
+        Some(Namespace {
+            source: self.namespace.source.clone(),
+            db: part("to.db")?,
+            collection: part("to.collection")?,
+        })
+    }
+
     /// About how much memory it holds.
     pub fn size(&self) -> usize {
         let payload = self.payload.as_ref().map(|payload| &payload.0);

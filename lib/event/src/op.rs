@@ -58,6 +58,11 @@ impl Op {
         self <= Op::Read
     }
 
+    /// Whether it takes documents out of a collection. A mirror gets these whatever the match and the steps say.
+    pub fn is_removal(self) -> bool {
+        matches!(self, Op::Delete | Op::Drop | Op::DropDatabase | Op::Rename)
+    }
+
     /// Whether it is Opgate's own message to a scan's audience, which no user sees.
     pub fn is_marker(self) -> bool {
         self >= Op::ScanStarted

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use opgate_config::Text;
 use opgate_event::Doc;
 use opgate_script::{FindError, Finder, Found, Search};
 
@@ -14,6 +15,19 @@ struct Source {
 /// Connects on first use. It reads at majority from the primary, which has every write that an event reports.
 pub fn finder(uri: impl Into<String>) -> Arc<dyn Finder> {
     Arc::new(Source { uri: uri.into() })
+}
+
+/// The same for a URI from the config. Its variables need to be set only if something is read.
+pub fn source_finder(uri: &Text) -> Arc<dyn Finder> {
+    uri.resolve().map_or_else(|error| Arc::new(Unresolved(error.to_string())) as _, finder)
+}
+
+struct Unresolved(String);
+
+impl Finder for Unresolved {
+    fn aggregate(&self, _: Search) -> Found<'_> {
+        Box::pin(async { Err(FindError::Outage(self.0.clone())) })
+    }
 }
 
 impl Source {

@@ -23,5 +23,5 @@ pub use collection::{Collection, Page, after_key};
 pub use cursor::Cursor;
 pub use deployment::{Deployment, Identity};
 pub use error::{Error, ErrorKind, Result};
-pub use finder::finder;
+pub use finder::{finder, source_finder};
 pub use pipeline::read_stages;

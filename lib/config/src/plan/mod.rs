@@ -2,6 +2,7 @@
 
 mod matcher;
 mod namespace;
+mod recipients;
 mod sink;
 mod source;
 mod step;

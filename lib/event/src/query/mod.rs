@@ -3,6 +3,7 @@
 mod matcher;
 mod parse;
 mod pattern;
+mod sieve;
 
 use std::{fmt, sync::Arc};
 
@@ -10,7 +11,7 @@ use bson::{Document, RawDocument, RawDocumentBuf};
 
 use self::matcher::Condition;
 pub(crate) use self::matcher::Operand;
-pub use self::parse::type_name;
+pub use self::{parse::type_name, sieve::Sieve};
 use crate::Doc;
 
 /// A compiled query. It matches the documents that `find` would return, without a collation.

@@ -1,0 +1,30 @@
+//! Which of a route's sinks get an event that has come through its match, or through its steps.
+
+use opgate_event::{Event, Op};
+
+use super::{OnDrop, Route, Sink, SinkKind};
+
+impl Route {
+    /// Places in `sinks`.
+    pub fn recipients<'a>(&'a self, event: &'a Event) -> impl Iterator<Item = usize> + 'a {
+        let gets = |sink: &Sink| sink.gets(event.op, event.excluded) && event.is_for(&self.name, &sink.name);
+        self.sinks.iter().enumerate().filter(move |(_, sink)| gets(sink)).map(|(place, _)| place)
+    }
+}
+
+impl Sink {
+    /// Whether it has a use for this kind of event, when the route took it or, if `excluded`, turned it away.
+    pub fn gets(&self, op: Op, excluded: bool) -> bool {
+        match op {
+            Op::ScanStarted | Op::ScanFinished => matches!(self.kind, SinkKind::Elastic(_) | SinkKind::Stats(_)),
+            _ if !excluded => true,
+            // A new document is in no mirror yet.
+            Op::Insert => false,
+            _ if op.is_document() => self.mirrors(),
+            _ => {
+                let deletes_index = matches!(&self.kind, SinkKind::Elastic(index) if index.on_drop == OnDrop::Delete);
+                op.is_removal() && (self.mirrors() || deletes_index)
+            }
+        }
+    }
+}

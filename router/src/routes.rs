@@ -1,0 +1,96 @@
+//! A source's routes in order, deciding on a batch of events.
+
+use std::sync::Arc;
+
+use opgate_bus::{Fault, Forward};
+use opgate_config::Plan;
+use opgate_event::{Event, Location, Purpose};
+use opgate_script::{Call, Finder, ScriptError};
+
+use crate::{
+    Followed,
+    rule::{Decision, Rule},
+    shortlist::Shortlists,
+};
+
+pub struct Routes {
+    pub(crate) rules: Vec<Rule>,
+    shortlists: Shortlists,
+    finder: Arc<dyn Finder>,
+}
+
+/// One event before one route.
+struct Case {
+    at: usize,
+    decision: Result<Decision, ScriptError>,
+}
+
+impl Routes {
+    /// `finder` answers the helpers of match scripts.
+    pub fn new(plan: &Plan, source: &str, finder: Arc<dyn Finder>) -> Self {
+        let own = plan.routes.iter().enumerate().filter(|(_, route)| route.source == source);
+        let rules = own.map(|(place, route)| Rule::new(place, route)).collect();
+        Self { rules, shortlists: Shortlists::default(), finder }
+    }
+
+    /// Where each event goes. It fails only if a script could not read MongoDB, and then `followed` must not be kept.
+    pub async fn decide(&self, events: &[Event], followed: &mut Followed) -> Result<Vec<Forward>, Fault> {
+        let (mut routed, mut stopped) = (vec![Forward::default(); events.len()], vec![false; events.len()]);
+        // Route by route, so that a script gets all its events in one call.
+        for pairs in self.shortlists.pairs(&self.rules, events).chunk_by(|a, b| a.0 == b.0) {
+            let rule = &self.rules[pairs[0].0];
+            // A route outside an event's audience can still stop it.
+            let heard = pairs.iter().map(|&(_, at)| at).filter(|&at| rule.route.stop || rule.is_addressed(&events[at]));
+            let screen = |at: usize| if stopped[at] { Decision::TurnedAway } else { rule.screen(&events[at]) };
+            let mut cases: Vec<_> = heard.map(|at| Case { at, decision: Ok(screen(at)) }).collect();
+            self.run_script(rule, events, &mut cases).await?;
+            for Case { at, mut decision } in cases {
+                let event = &events[at];
+                if rule.follows && followed.observe(rule, event, decision == Ok(Decision::Matched)) && !stopped[at] {
+                    decision = Ok(if rule.wants(event) { Decision::Matched } else { Decision::Ignored });
+                }
+                stopped[at] |= rule.route.stop && decision == Ok(Decision::Matched);
+                match decision {
+                    Ok(decision) => rule.send(event, decision, &mut routed[at].to),
+                    Err(error) if rule.is_addressed(event) => reject(rule, event, &error, &mut routed[at]),
+                    Err(_) => {}
+                }
+            }
+        }
+        Ok(routed)
+    }
+
+    async fn run_script(&self, rule: &Rule, events: &[Event], cases: &mut [Case]) -> Result<(), Fault> {
+        let Some(script) = &rule.route.matcher.script else { return Ok(()) };
+        let is_open =
+            |case: &&mut Case| matches!(case.decision, Ok(so_far) if rule.needs_script(&events[case.at], so_far));
+        let open: Vec<_> = cases.iter_mut().filter(is_open).collect();
+        let calls = open.iter().map(|case| Call::event(&events[case.at])).collect();
+        for (case, answer) in open.into_iter().zip(script.test(calls, Some(&self.finder)).await) {
+            match answer {
+                Ok(true) => {}
+                Ok(false) => case.decision = Ok(Decision::TurnedAway),
+                Err(error) if error.is_outage() => return Err(fault(rule, &error)),
+                Err(error) => case.decision = Err(error),
+            }
+        }
+        Ok(())
+    }
+}
+
+fn reject(rule: &Rule, event: &Event, error: &ScriptError, routed: &mut Forward) {
+    if event.purpose() == Purpose::Verify {
+        // The index must learn that the document cannot be judged, or it would call its copy an extra.
+        let location = Some(Box::new(Location { skip: true, ..Location::default() }));
+        return rule.send(&Event { location, ..event.clone() }, Decision::Unjudged, &mut routed.to);
+    }
+    routed.rejected.push((rule.route.name.clone(), fault(rule, error)));
+    // Mirrors get a removal whatever the script says, and had this one when it first failed.
+    if event.op.is_removal() && !event.replayed {
+        rule.send(event, Decision::TurnedAway, &mut routed.to);
+    }
+}
+
+fn fault(rule: &Rule, error: &ScriptError) -> Fault {
+    Fault::new(format!("the match of route `{}`: {error}", rule.route.name)).fix(error.fix())
+}

@@ -1,0 +1,110 @@
+//! What one route makes of one event in its namespaces.
+
+use opgate_bus::Target;
+use opgate_config::Route;
+use opgate_event::{Event, Namespace, Op, Query, Selection, Verdict, touches};
+
+pub(crate) struct Rule {
+    /// The route's place in the plan.
+    pub place: usize,
+    pub route: Route,
+    selection: Selection,
+    /// Whether it has `follow`, and a condition that a document could stop meeting.
+    pub follows: bool,
+    mirrored: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Decision {
+    Matched,
+    /// It passes for want of a document, so it does not count for `stop` and begins no following.
+    Unjudged,
+    /// The document does not belong to the route, so mirrors remove it.
+    TurnedAway,
+    /// The document may belong to the route, but this kind of change is not wanted.
+    Ignored,
+}
+
+impl Rule {
+    pub fn new(place: usize, route: &Route) -> Self {
+        let matcher = &route.matcher;
+        Self {
+            place,
+            selection: Selection::new(matcher.query.clone(), &matcher.ids, matcher.follow),
+            follows: matcher.follow && (matcher.query.is_some() || matcher.script.is_some()),
+            mirrored: route.is_mirrored(),
+            route: route.clone(),
+        }
+    }
+
+    pub fn covers(&self, namespace: &Namespace) -> bool {
+        self.route.matcher.covers(&namespace.db, &namespace.collection)
+    }
+
+    /// For an event about no document. A marker has no namespace, only an audience.
+    pub fn concerns(&self, event: &Event) -> bool {
+        event.op.is_marker() || self.covers(&event.namespace) || event.renamed_to().is_some_and(|to| self.covers(&to))
+    }
+
+    /// The query, if the route has nothing at all to do with a document that fails it.
+    pub fn required_query(&self) -> Option<&Query> {
+        let matcher = &self.route.matcher;
+        matcher.query.as_ref().filter(|_| matcher.ids.is_empty() && !self.follows && !self.mirrored)
+    }
+
+    pub fn is_addressed(&self, event: &Event) -> bool {
+        event.audience.is_none() || self.route.sinks.iter().any(|sink| event.is_for(&self.route.name, &sink.name))
+    }
+
+    /// The decision by all but `script` and `follow`.
+    pub fn screen(&self, event: &Event) -> Decision {
+        if event.op.is_marker() {
+            return Decision::Unjudged;
+        }
+        let wanted = self.wants(event);
+        if !wanted && !self.mirrored {
+            return Decision::Ignored;
+        }
+        match self.selection.judge(event) {
+            Verdict::TurnedAway => Decision::TurnedAway,
+            _ if !wanted => Decision::Ignored,
+            Verdict::Selected => Decision::Matched,
+            Verdict::Unjudged => Decision::Unjudged,
+        }
+    }
+
+    /// Whether the script can still change the decision. Even an unwanted update may take a document out of a mirror.
+    pub fn needs_script(&self, event: &Event, screened: Decision) -> bool {
+        match screened {
+            Decision::Matched | Decision::Unjudged => !event.op.is_marker(),
+            Decision::Ignored => self.mirrored && event.op.is_document(),
+            Decision::TurnedAway => false,
+        }
+    }
+
+    /// Whether `ops` and `changed` hold.
+    pub fn wants(&self, event: &Event) -> bool {
+        let matcher = &self.route.matcher;
+        // With no list of changes, any path may have been touched.
+        let changes = event.changes.as_ref().filter(|_| event.op == Op::Update && !matcher.changed.is_empty());
+        matcher.has_op(event.op) && changes.is_none_or(|changes| matcher.changed.iter().any(|at| touches(changes, at)))
+    }
+
+    /// Adds the event for each queue that it goes to.
+    pub fn send(&self, event: &Event, decision: Decision, to: &mut Vec<(Target, Event)>) {
+        let excluded = match decision {
+            Decision::Matched | Decision::Unjudged => false,
+            Decision::Ignored if !event.op.is_removal() => return,
+            Decision::Ignored | Decision::TurnedAway => true,
+        };
+        let Route { name, sinks, steps, .. } = &self.route;
+        let gets = |&at: &usize| sinks[at].gets(event.op, excluded) && event.is_for(name, &sinks[at].name);
+        let (mut recipients, route) = ((0..sinks.len()).filter(gets), self.place);
+        let copy = || Event { excluded, ..event.clone() };
+        if steps.is_empty() {
+            to.extend(recipients.map(|sink| (Target::Sink { route, sink }, copy())));
+        } else if recipients.next().is_some() {
+            to.push((Target::Steps { route }, copy()));
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! The rules of matching, as data. Events are written as a config's `tests` write them.
+
+use std::sync::Arc;
+
+use opgate_bus::{Forward, Target};
+use opgate_config::{Bundle, Plan};
+use opgate_event::{Audience, Event, Op, Purpose};
+
+use crate::{Followed, Routes};
+
+const MIRRORED: &str = "sinks: [{log: {}}, {elastic: {url: 'http://search'}}]";
+
+/// A route on `shop.orders`, with a `log` sink unless `rest` names others.
+fn route(name: &str, conditions: &str, rest: &str) -> String {
+    let sinks = if rest.contains("sinks") { "" } else { "sinks: [{log: {}}]," };
+    format!("{{name: {name}, match: {{namespace: shop.orders, {conditions}}}, {sinks} {rest}}}")
+}
+
+fn plan(routes: &[String], events: &[&str]) -> Plan {
+    let test = |(at, event): (usize, &&str)| {
+        let collection = if event.contains("collection") { "" } else { "collection: orders," };
+        format!("{{name: t{at}, event: {{db: shop, {collection} version: '{}', op: {event}}}}}", at + 1)
+    };
+    let tests: Vec<_> = events.iter().enumerate().map(test).collect();
+    let (routes, tests) = (routes.join(", "), tests.join(", "));
+    let text = format!("sources: {{shop: {{uri: 'mongodb://db'}}}}\nroutes: [{routes}]\ntests: [{tests}]");
+    Plan::check(&Bundle::from_text("test", text)).unwrap_or_else(|problems| panic!("{problems}"))
+}
+
+/// Where each event goes: `route/sink`, or `route` for its steps; after `-` if excluded, or `!` if a dead letter.
+async fn decide(plan: &Plan, events: &[Event]) -> Vec<String> {
+    let routes = Routes::new(plan, "shop", opgate_mongo::finder("mongodb://db"));
+    let target = |(target, event): &(Target, Event)| {
+        let name = match *target {
+            Target::Steps { route } => plan.routes[route].name.clone(),
+            Target::Sink { route, sink } => {
+                format!("{}/{}", plan.routes[route].name, plan.routes[route].sinks[sink].name)
+            }
+        };
+        if event.excluded { format!("-{name}") } else { name }
+    };
+    let summary = |Forward { to, rejected }: &Forward| {
+        to.iter().map(target).chain(rejected.iter().map(|(route, _)| format!("!{route}"))).collect::<Vec<_>>().join(" ")
+    };
+    routes.decide(events, &mut Followed::default()).await.unwrap().iter().map(summary).collect()
+}
+
+/// The events come in one batch, in order.
+async fn check(routes: &[String], cases: &[(&str, &str)]) {
+    let plan = plan(routes, &cases.iter().map(|case| case.0).collect::<Vec<_>>());
+    let events: Vec<_> = plan.tests.iter().map(|test| test.event.clone()).collect();
+    for (got, (event, expected)) in decide(&plan, &events).await.iter().zip(cases) {
+        assert_eq!(got, expected, "{event}");
+    }
+}
+
+#[tokio::test]
+async fn every_condition_must_hold() {
+    let conditions = "ops: [update], query: {paid: true}, ids: [7], changed: [paid], script: 'e => !e.document.test'";
+    let cases = [
+        ("update, document: {_id: 1, paid: true}, changes: {updated: {paid: true}}", "r/log"),
+        ("update, document: {_id: 7}, changes: {removed: [paid]}", "r/log"),
+        ("update, document: {_id: 1, paid: false}, changes: {updated: {paid: false}}", ""),
+        ("update, document: {_id: 1, paid: true}, changes: {updated: {n: 1}}", ""),
+        ("update, document: {_id: 1, paid: true, test: true}, changes: {updated: {paid: true}}", ""),
+        ("update, key: {_id: 1}, changes: {updated: {paid: true}}", ""),
+        ("insert, document: {_id: 1, paid: true}", ""),
+        ("update, collection: other, document: {_id: 1, paid: true}, changes: {updated: {paid: true}}", ""),
+    ];
+    check(&[route("r", conditions, "")], &cases).await;
+}
+
+#[tokio::test]
+async fn only_a_judged_event_is_stopped() {
+    let routes = [route("first", "ops: [all], query: {paid: true}", "stop: true"), route("then", "ops: [all]", "")];
+    let cases = [
+        ("insert, document: {_id: 1, paid: true}", "first/log"),
+        ("insert, document: {_id: 1}", "then/log"),
+        ("delete, before: {_id: 1, paid: true}", "first/log"),
+        ("delete, before: {_id: 1}", "then/log"),
+        ("delete, key: {_id: 1}", "first/log then/log"),
+        ("drop", "first/log then/log"),
+    ];
+    check(&routes, &cases).await;
+}
+
+#[tokio::test]
+async fn a_mirror_hears_of_what_leaves_and_other_sinks_do_not() {
+    let routes = [
+        route("first", "ids: [9]", "stop: true"),
+        route("r", "query: {listed: true}, changed: [name], script: 'e => !e.document?.hidden'", MIRRORED),
+    ];
+    let cases = [
+        ("insert, document: {_id: 1, listed: true}", "r/log r/elastic"),
+        ("insert, document: {_id: 1}", ""),
+        ("read, document: {_id: 1}", "-r/elastic"),
+        ("update, document: {_id: 1, listed: true}, changes: {updated: {n: 1}}", ""),
+        ("update, document: {_id: 1}, changes: {removed: [listed]}", "-r/elastic"),
+        ("update, document: {_id: 1, listed: true, hidden: 1}, changes: {updated: {hidden: 1}}", "-r/elastic"),
+        ("replace, document: {_id: 9, listed: true}", "first/log -r/elastic"),
+        ("delete, before: {_id: 1}", "-r/elastic"),
+        ("drop", "-r/elastic"),
+        ("rename, collection: staging, details: {to: {db: shop, collection: orders}}", "-r/elastic"),
+        ("drop, collection: other", ""),
+        ("create", ""),
+    ];
+    check(&routes, &cases).await;
+}
+
+#[tokio::test]
+async fn a_followed_document_matches_up_to_its_delete() {
+    let cases = [
+        ("insert, document: {_id: 1, n: 0}", ""),
+        ("update, document: {_id: 1, n: 1}", "r/log"),
+        ("update, document: {_id: 1, n: 2}", "r/log"),
+        ("update, document: {_id: 2, n: 2}", ""),
+        ("update, key: {_id: 1}", "r/log"),
+        ("delete, key: {_id: 2}", ""),
+        ("delete, key: {_id: 1}", "r/log"),
+        ("insert, document: {_id: 1, n: 0}", ""),
+        ("update, document: {_id: 1, n: 2}", ""),
+    ];
+    check(&[route("r", "query: {n: 1}, follow: true", "")], &cases).await;
+    check(&[route("r", "script: 'e => e.document?.n === 1', follow: true", "")], &cases).await;
+}
+
+#[tokio::test]
+async fn a_script_that_throws_fails_its_own_route_and_spares_no_mirror_a_delete() {
+    let routes = [route("r", "script: 'e => e.document.n'", &format!("stop: true, {MIRRORED}")), route("then", "", "")];
+    check(&routes, &[("update, key: {_id: 1}", "then/log !r"), ("delete, key: {_id: 1}", "-r/elastic then/log !r")])
+        .await;
+}
+
+#[tokio::test]
+async fn an_audience_limits_who_hears_but_not_who_stops() {
+    let routes = [
+        route("first", "ids: [9]", "stop: true"),
+        route("failing", "script: 'e => e.no.such'", MIRRORED),
+        route("r", "", MIRRORED),
+        route("stepped", "", &format!("steps: [{{full_document: {{}}}}], {MIRRORED}")),
+    ];
+    let plan = plan(&routes, &["read, document: {_id: 1}", "read, document: {_id: 9}"]);
+    let [read, stopped] = [0, 1].map(|at| plan.tests[at].event.clone());
+    let marker = Event::new(read.id, Op::ScanStarted, Arc::default());
+    let to = |sinks: &str, purpose: Purpose, event: &Event| {
+        let sinks = sinks.split(' ').map(String::from).collect();
+        let audience = Audience { sinks, purpose: purpose.into(), ..Audience::default() };
+        Event { audience: Some(audience.into()), ..event.clone() }
+    };
+    let events = [
+        to("r/log stepped/log", Purpose::Deliver, &read),
+        to("r/log r/elastic stepped/log", Purpose::Deliver, &stopped),
+        to("failing/elastic r/log r/elastic stepped/elastic", Purpose::Deliver, &marker),
+        to("failing/elastic", Purpose::Deliver, &read),
+        to("failing/elastic", Purpose::Verify, &read),
+    ];
+    let expected = ["r/log stepped", "-r/elastic", "failing/elastic r/elastic stepped", "!failing", "failing/elastic"];
+    assert_eq!(decide(&plan, &events).await, expected);
+}
+
+#[test]
+fn of_a_hundred_routes_only_the_one_that_matches_is_tried() {
+    let by_query = (0..50).map(|n| route(&format!("q{n}"), &format!("query: {{tenant: {n}}}"), ""));
+    let by_name = (0..50).map(|n| route(&format!("n{n}"), "", "").replace("orders", &format!("c{n}")));
+    let events = ["insert, document: {_id: 1, tenant: 7}", "insert, collection: c7, document: {_id: 1}"];
+    let plan = plan(&by_query.chain(by_name).collect::<Vec<_>>(), &events);
+    let routes = Routes::new(&plan, "shop", opgate_mongo::finder("mongodb://db"));
+    let events: Vec<_> = plan.tests.iter().map(|test| test.event.clone()).collect();
+    assert_eq!(crate::shortlist::Shortlists::default().pairs(&routes.rules, &events), [(7, 0), (57, 1)]);
+}
