@@ -19,7 +19,7 @@ mod webhook;
 pub use mongo::{Mongo, MongoOptions};
 pub use names::{fixture, free_port, repository, unique};
 pub use nats::Nats;
-pub use opgate::{Opgate, STAGES, opgate};
+pub use opgate::{Opgate, STAGES, binaries, opgate};
 pub use process::{Output, Process, output, show_logs_only_on_panic};
 pub use search::Search;
 pub use tls::Authority;

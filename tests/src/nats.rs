@@ -88,6 +88,12 @@ impl Nats {
         self.node(index).until("JetStream", async || self.monitor(index, path).await.is_some_and(led)).await;
     }
 
+    /// Waits until this node has caught up on every stream, so that the cluster can spare another.
+    pub async fn current(&self, index: usize) {
+        let healthy = async || self.monitor(index, "/healthz").await.is_some_and(|health| health["status"] == "ok");
+        self.node(index).until("its streams to catch up", healthy).await;
+    }
+
     /// A page of the node's monitoring port, such as `/jsz?streams=true`.
     pub async fn monitor(&self, index: usize, path: &str) -> Option<Value> {
         http().get(format!("{}{path}", self.nodes[index].monitor)).send().await.ok()?.json().await.ok()

@@ -12,6 +12,12 @@ use crate::{Nats, Output, Process, free_port, http, output, programs};
 pub const STAGES: [&str; 6] =
     ["tailer", "router", "processor", "publisher-rest", "publisher-elastic", "publisher-stats"];
 
+/// The names of all the programs that users install.
+pub fn binaries() -> Vec<String> {
+    let services = STAGES.iter().chain(&["control"]).map(|service| format!("opgate-{service}"));
+    std::iter::once("opgate".to_owned()).chain(services).collect()
+}
+
 /// The `opgate` command with these arguments, for [`output`] or [`Process::spawn`].
 pub fn opgate(arguments: &[&str]) -> Command {
     let mut command = Command::new(programs::binary("opgate"));
@@ -63,6 +69,11 @@ impl Opgate {
 
     pub fn nats(self, nats: &Nats) -> Self {
         self.arg("--nats").arg(&nats.url())
+    }
+
+    /// An address other than the free one that it was given.
+    pub fn listen(self, address: &str) -> Self {
+        Self { address: address.to_owned(), ..self }
     }
 
     pub fn arg(mut self, argument: &str) -> Self {

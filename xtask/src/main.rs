@@ -15,10 +15,10 @@ Usage: cargo xtask <TASK> [ARGUMENTS]
   bench           Measure Opgate beside its peers
   chaos           Inject faults into a replicated deployment under load
   compose         Run docker-compose.yml on images made from local programs, and break it
-  dist            Make the release archive
+  dist            Make the release archive, and deliver a change with it
   install-check   Install from this repository's git URL, and deliver a change
 
-bench, chaos, compose and dist build with optimizations, unless given --debug.
+The last five build with optimizations, unless given --debug.
 `cargo xtask <TASK> --help` lists a task's options.";
 
 type Outcome = Result<(), String>;
@@ -30,8 +30,8 @@ fn main() -> ExitCode {
         ["test"] => test(),
         ["lint"] => lint(),
         ["e2e", ref filter @ ..] => run_tests(&["--test", "e2e"], filter),
-        ["demo" | "servers" | "install-check", ..] => hand_over(false, &arguments),
-        ["bench" | "chaos" | "compose" | "dist", ..] => {
+        ["demo" | "servers", ..] => hand_over(false, &arguments),
+        ["bench" | "chaos" | "compose" | "dist" | "install-check", ..] => {
             let rest: Vec<_> = arguments.iter().copied().filter(|&argument| argument != "--debug").collect();
             hand_over(rest.len() == arguments.len() && !rest.contains(&"--help"), &rest)
         }
@@ -51,15 +51,20 @@ fn main() -> ExitCode {
 }
 
 fn test() -> Outcome {
-    lint()?;
+    build_for_tests()?;
+    // Downloads and lints need not wait for each other.
+    std::thread::scope(|scope| {
+        let downloads = scope.spawn(|| run(&mut lab(false, &["prepare"])));
+        lint().and(downloads.join().expect("running a command does not panic"))
+    })?;
     run_tests(&[], &[])?;
-    run(&mut lab(false, &["chaos", "--short"]))
+    [&["demo", "--once"][..], &["dist"], &["chaos", "--short"]].iter().try_for_each(|task| run(&mut lab(false, task)))
 }
 
 fn lint() -> Outcome {
+    build_for_tests()?;
     run(&mut cargo(&["fmt", "--all", "--check"]))?;
     run(&mut cargo(&["clippy", "--workspace", "--all-targets", "--locked", "--", "-D", "warnings"]))?;
-    build_for_tests()?;
     run(&mut lab(false, &["lint"]))
 }
 

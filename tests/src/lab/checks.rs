@@ -42,7 +42,7 @@ pub fn lint() -> Result<()> {
 }
 
 /// The files of the repository that match a pattern, relative to its root.
-fn tracked(pattern: &str) -> Vec<String> {
+pub fn tracked(pattern: &str) -> Vec<String> {
     let mut git = Command::new("git");
     git.current_dir(repository()).args(["ls-files", "--cached", "--others", "--exclude-standard", pattern]);
     programs::run(&mut git).lines().map(str::to_owned).collect()

@@ -1,7 +1,11 @@
 //! The programs behind `cargo xtask` that need the test harness.
 
 mod bench;
+mod chaos;
 mod checks;
+mod compose;
+mod demo;
+mod dist;
 mod servers;
 
 use std::process::ExitCode;
@@ -16,7 +20,15 @@ enum Task {
     /// Lint and type-check what is not Rust
     Lint,
     Servers(servers::Options),
+    Demo(demo::Options),
     Bench(bench::Options),
+    Chaos(chaos::Options),
+    /// Run docker-compose.yml on images made from local programs, and break it under writes
+    Compose,
+    /// Make the release archive in target/dist, unpack it elsewhere, and deliver a change with it
+    Dist,
+    /// Run `cargo install --git` on this repository's last commit, and deliver a change with the result
+    InstallCheck,
 }
 
 #[tokio::main]
@@ -27,6 +39,11 @@ async fn main() -> ExitCode {
             Task::Prepare => checks::prepare(),
             Task::Lint => checks::lint(),
             Task::Bench(options) => bench::run(options).await,
+            Task::Demo(options) => demo::run(options).await,
+            Task::Chaos(options) => chaos::run(options).await,
+            Task::Compose => compose::run().await,
+            Task::Dist => dist::archive().await,
+            Task::InstallCheck => dist::install_from_git().await,
             Task::Servers(options) => servers::run(options).await,
         }
     };

@@ -4,6 +4,7 @@
 //! and an id is never used again after its delete, so each delivered event names exactly one write.
 
 mod audit;
+mod mirrors;
 mod writer;
 
 use std::collections::BTreeMap;
@@ -74,7 +75,12 @@ impl Ledger {
         self.books().changes
     }
 
-    /// How many of them have reached the sink that is furthest behind.
+    /// How many of them were deletes.
+    pub fn deletes(&self) -> u64 {
+        self.books().written.iter().filter(|ops| ops.last() == Some(&Op::Delete)).count() as u64
+    }
+
+    /// How many changes have reached the sink that is furthest behind.
     pub fn delivered(&self) -> u64 {
         self.books().sinks.values().map(|audit| audit.first_arrivals).min().unwrap_or(0)
     }

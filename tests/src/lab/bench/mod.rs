@@ -4,6 +4,7 @@ mod backfill;
 mod backlog;
 mod contender;
 mod drain;
+mod fan_out;
 mod latency;
 mod peers;
 mod receiver;
@@ -64,6 +65,8 @@ enum Scenario {
     Latency,
     /// A slow script on one processor and on two
     Scaling,
+    /// One change that refreshes a whole backlog of joined documents, beside other changes
+    FanOut,
     /// The `stats` sink, and a query over a month
     Stats,
     /// Filling an index, beside prepared bulk requests
@@ -108,6 +111,8 @@ pub async fn run(options: Options) -> Result<()> {
     finish(&mut report, "Latency", outcome)?;
     let outcome = scenarios::scaling(&rig, &mut report).await;
     finish(&mut report, "Scaling", outcome)?;
+    let outcome = fan_out::run(&rig, &mut report).await;
+    finish(&mut report, "Fan-out", outcome)?;
     let outcome = scenarios::large(&rig, &mut report, usual_memory).await;
     finish(&mut report, "The large backlog", outcome)?;
 

@@ -1,0 +1,48 @@
+//! The config under test, and its revisions.
+
+/// The routes whose webhooks the ledger judges. `stream` always has steps; `oplog` gains and loses them.
+pub const JUDGED: [&str; 2] = ["stream", "oplog"];
+/// No job touches this index, so nothing can repair a change that it missed.
+pub const MIRROR: &str = "mirror";
+/// The index that is backfilled, rebuilt, and refreshed through its join.
+pub const JOINED: &str = "joined";
+
+/// Each revision differs from the one before in a route's steps, a sink's options and the set of routes.
+pub fn revision(number: u32) -> String {
+    let (batch, odd) = ([500, 100, 1000][number as usize % 3], number % 2 == 1);
+    let sink = |path: &str| format!("{{rest: {{url: '${{WEBHOOK_URL}}/{path}', batch: {{max_events: {batch}}}}}}}");
+    let changes = "{namespace: shop.orders, ops: [insert, update, replace, delete]}";
+    let steps = if odd { "{filter: {script: 'doc => true'}}" } else { "" };
+    let mut config = format!(
+        "sources:
+  stream:
+    uri: '${{MONGO_URI}}'
+    relate: [{{from: shop.tiers, to: shop.orders, to_field: n}}]
+  oplog: {{uri: '${{MONGO_URI}}', read: oplog}}
+state: {{uri: '${{MONGO_URI}}'}}
+bus: {{replicas: 3, max_queue_size: 128MiB}}
+routes:
+  - {{name: stream, source: stream, match: {changes}, steps: [{{transform: {{script: 'e => e'}}}}], sinks: [{}]}}
+  - {{name: oplog, source: oplog, match: {changes}, steps: [{steps}], sinks: [{}]}}
+  - {{name: counts, source: oplog, match: {changes}, sinks: [{{stats: {{}}}}]}}
+  - name: {MIRROR}
+    source: oplog
+    match: {{namespace: shop.orders}}
+    sinks: [{{elastic: {{url: '${{SEARCH_URL}}', index: {MIRROR}}}}}]
+  - name: {JOINED}
+    source: stream
+    match: {{namespace: shop.orders}}
+    steps: [{{lookup: {{from: tiers, local_field: n, as: tier}}}}]
+    sinks: [{{elastic: {{url: '${{SEARCH_URL}}', index: {JOINED}, create: {{settings: {{number_of_replicas: 0}}}}}}}}]
+",
+        sink(JUDGED[0]),
+        sink(JUDGED[1]),
+    );
+    if odd {
+        let extra = sink("extra");
+        config += &format!(
+            "  - {{name: extra, source: stream, match: {{namespace: shop.orders, ops: delete}}, sinks: [{extra}]}}\n"
+        );
+    }
+    config
+}

@@ -1,0 +1,96 @@
+//! Which faults happen, and which happen together. Every deck holds each kind.
+
+use opgate_tests::STAGES;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fault {
+    /// An owner is killed with nothing else wrong, and stays dead until delivery has caught up.
+    TimedKill(&'static str),
+    Kill(&'static str),
+    /// For longer than a lease.
+    Freeze(&'static str),
+    /// SIGTERM, as in a rolling restart.
+    Stop(&'static str),
+    KillControl,
+    KillNats,
+    FreezeNats,
+    StepDown,
+    KillMember,
+    /// The primary dies holding a write that no other member has.
+    Rollback,
+    WebhookDown,
+    WebhookFailing,
+    IndexBlocked,
+    KillSearch,
+    Apply,
+}
+
+/// Work that a round starts, and that its faults then interrupt.
+#[derive(Clone, Copy, Debug)]
+pub enum Job {
+    Backfill,
+    Reindex,
+    Relate,
+}
+
+#[derive(Default)]
+pub struct Round {
+    pub faults: Vec<Fault>,
+    pub job: Option<Job>,
+}
+
+impl Fault {
+    pub fn kind(self) -> &'static str {
+        match self {
+            Self::TimedKill(_) | Self::Kill(_) | Self::KillControl => "killed services",
+            Self::Freeze(_) => "frozen services",
+            Self::Stop(_) => "clean restarts",
+            Self::KillNats | Self::FreezeNats => "NATS faults",
+            Self::StepDown | Self::KillMember | Self::Rollback => "MongoDB faults",
+            Self::WebhookDown | Self::WebhookFailing | Self::IndexBlocked | Self::KillSearch => "sink outages",
+            Self::Apply => "config changes",
+        }
+    }
+
+    /// A round hits each once at most, so that a majority of every replicated part survives.
+    fn target(self) -> &'static str {
+        match self {
+            Self::TimedKill(stage) | Self::Kill(stage) | Self::Freeze(stage) | Self::Stop(stage) => stage,
+            Self::KillControl | Self::Apply => "control",
+            Self::KillNats | Self::FreezeNats => "nats",
+            Self::StepDown | Self::KillMember | Self::Rollback => "mongo",
+            Self::WebhookDown | Self::WebhookFailing => "webhook",
+            Self::IndexBlocked | Self::KillSearch => "search",
+        }
+    }
+}
+
+/// A short deck has fewer and fuller rounds, and spares the search server its slow start.
+pub fn deal(random: &mut fastrand::Rng, short: bool) -> Vec<Round> {
+    use Fault::*;
+    // The ledger sees the deliveries of the first four stages as they happen.
+    let mut timed = STAGES[..4].to_vec();
+    random.shuffle(&mut timed);
+    let untimed = [&timed.split_off(if short { 1 } else { 4 }), &STAGES[4..]].concat();
+    let mut faults = vec![KillControl, KillNats, FreezeNats, StepDown, KillMember, Rollback];
+    faults.extend([WebhookDown, WebhookFailing, IndexBlocked, Apply, Apply, Stop(STAGES[random.usize(..6)])]);
+    faults.extend(untimed.into_iter().map(Kill).chain(STAGES.map(Freeze)).chain((!short).then_some(KillSearch)));
+    random.shuffle(&mut faults);
+
+    let (most, mut rounds) = (if short { 6 } else { 4 }, Vec::<Round>::new());
+    for fault in faults {
+        let fits = |round: &&mut Round| {
+            round.faults.len() < most && round.faults.iter().all(|other| other.target() != fault.target())
+        };
+        match rounds.iter_mut().find(fits) {
+            Some(round) => round.faults.push(fault),
+            None => rounds.push(Round { faults: vec![fault], job: None }),
+        }
+    }
+    for (round, job) in rounds.iter_mut().zip([Job::Backfill, Job::Reindex, Job::Relate]) {
+        round.job = Some(job);
+    }
+    rounds.extend(timed.into_iter().map(|stage| Round { faults: vec![TimedKill(stage)], job: None }));
+    random.shuffle(&mut rounds);
+    rounds
+}

@@ -1,0 +1,116 @@
+//! Everything that runs, and the last word on its sinks.
+
+use std::cell::{Cell, RefCell};
+
+use anyhow::{Result, ensure};
+use bson::{Document, doc};
+use mongodb::{Database, IndexModel};
+use opgate_tests::ledger::Ledger;
+use opgate_tests::{Mongo, Nats, Opgate, Output, Process, STAGES, Search, Webhook, eventually};
+
+use super::config::{self, JOINED, JUDGED, MIRROR};
+
+pub struct Deployment {
+    pub ledger: Ledger,
+    pub control: Opgate,
+    stages: Vec<(&'static str, Opgate)>,
+    pub hook: Webhook,
+    pub search: Search,
+    pub nats: Nats,
+    pub mongo: Mongo,
+    pub revision: Cell<u32>,
+    /// The newest `opgate reindex`.
+    pub reindex: RefCell<Option<Process>>,
+}
+
+impl Deployment {
+    pub async fn start() -> Self {
+        let (mongo, nats, search, hook) =
+            tokio::join!(Mongo::private().members(3).start(), Nats::cluster(), Search::private(), Webhook::start());
+        let by_tier = IndexModel::builder().keys(doc! {"n": 1, "_id": 1}).build();
+        mongo.client().database("shop").collection::<Document>("orders").create_index(by_tier).await.unwrap();
+        let ledger = Ledger::default();
+        JUDGED.iter().for_each(|route| ledger.open(route));
+        ledger.watch(&hook);
+        let spawn = |service: Opgate| {
+            service
+                .env("MONGO_URI", mongo.uri())
+                .env("WEBHOOK_URL", &hook.url())
+                .env("SEARCH_URL", search.url())
+                .spawn()
+        };
+        let stages = STAGES.repeat(2).into_iter().map(|stage| (stage, spawn(Opgate::stage(stage, &nats)))).collect();
+        let control = spawn(Opgate::control(&config::revision(0), &nats));
+        control.ready().await;
+        Self { ledger, control, stages, hook, search, nats, mongo, revision: Cell::new(0), reindex: RefCell::default() }
+    }
+
+    pub fn shop(&self) -> Database {
+        self.mongo.client().database("shop")
+    }
+
+    /// The replica that owns this stage's part of one of the routes.
+    pub async fn owner(&self, stage: &str) -> &Opgate {
+        let route = match stage {
+            "publisher-stats" => "counts",
+            "publisher-elastic" => JOINED,
+            _ => JUDGED[0],
+        };
+        eventually(&format!("an owner among the replicas of {stage}"), async || {
+            let status = self.command(&["status", "--json"], &[0, 1]).await.json();
+            let route = status["routes"].as_array()?.iter().find(|found| found["name"] == route)?;
+            let source = status["sources"].as_array()?.iter().find(|source| source["name"] == route["source"])?;
+            let activity = match stage {
+                "tailer" | "router" => &source[stage],
+                "processor" => &route["steps"],
+                _ => &route["sinks"][0]["publisher"],
+            };
+            // An owner is named `host-pid-random`.
+            let pid: u32 = activity["owner"].as_str()?.rsplit('-').nth(1)?.parse().ok()?;
+            self.stages.iter().map(|(_, replica)| replica).find(|replica| replica.id() == pid)
+        })
+        .await
+    }
+
+    /// Repeats a command, as an operator would during an outage, until it exits with one of these and an answer.
+    pub async fn command(&self, arguments: &[&str], codes: &[i32]) -> Output {
+        let mut said = String::new();
+        eventually(&format!("`opgate {}`", arguments.join(" ")), async || {
+            let output = self.control.cli(arguments).await;
+            if codes.contains(&output.code) && (output.code == 0 || !output.stdout.is_empty()) {
+                return Some(output);
+            }
+            if output.stderr != said {
+                eprintln!("{:>25}{} is tried again: {:.300}", "", arguments[0], output.stderr.trim());
+                said = output.stderr;
+            }
+            tokio::time::sleep(std::time::Duration::from_millis(500)).await;
+            None
+        })
+        .await
+    }
+
+    pub fn assert_all_running(&self) {
+        for service in self.stages.iter().map(|(_, replica)| replica).chain([&self.control]) {
+            assert_eq!(service.status(), None, "the service at {} ended by itself", service.address());
+        }
+    }
+
+    /// Once the writer has finished and the webhooks have settled.
+    pub async fn audit(&self) -> Result<()> {
+        self.finish_reindex().await;
+        for index in [MIRROR, JOINED] {
+            self.ledger.mirrored(&self.search, index).await;
+        }
+        self.joins_refreshed().await;
+        self.ledger.counted(&self.control.url(""), "none").await;
+        for route in [MIRROR, JOINED] {
+            let verified = self.control.cli(&["verify", route]).await;
+            ensure!(verified.code == 0, "`opgate verify {route}` failed:\n{}{}", verified.stdout, verified.stderr);
+        }
+        let dead = self.command(&["dead-letters", "list", "--json"], &[0]).await;
+        ensure!(dead.stdout.is_empty(), "a fault made dead letters:\n{:.2000}", dead.stdout);
+        self.assert_all_running();
+        Ok(())
+    }
+}

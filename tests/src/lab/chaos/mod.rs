@@ -1,0 +1,95 @@
+//! `cargo xtask chaos`: seeded rounds of faults in a replicated deployment under writes, judged by the ledger.
+
+mod config;
+mod deck;
+mod deployment;
+mod faults;
+mod jobs;
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use futures::future::join_all;
+use opgate_tests::ledger::Writer;
+use opgate_tests::programs;
+
+use deck::Fault;
+use deployment::Deployment;
+
+const RESUME_TARGET: Duration = Duration::from_secs(10);
+
+/// Inject faults into a replicated deployment under load, and check that nothing is lost
+#[derive(clap::Args)]
+pub struct Options {
+    /// Each kind of fault once, at a low rate, with no limit on times
+    #[arg(long)]
+    short: bool,
+    /// Repeats the writes and the order of faults of an earlier run [default: random]
+    #[arg(long)]
+    seed: Option<u64>,
+    /// Go on until this many faults were injected
+    #[arg(long, default_value_t = 100, default_value_if("short", "true", "1"))]
+    faults: usize,
+    /// And until this many changes were written
+    #[arg(long, default_value_t = 1_000_000, default_value_if("short", "true", "1"))]
+    changes: u64,
+    /// Changes a second, at most
+    #[arg(long, default_value_t = 4000, default_value_if("short", "true", "100"))]
+    #[arg(value_parser = clap::value_parser!(u32).range(20..=100_000))]
+    rate: u32,
+}
+
+pub async fn run(options: Options) -> Result<()> {
+    programs::debian("nats-server", "nats-server");
+    let seed = options.seed.unwrap_or_else(|| fastrand::u64(..1_000_000));
+    eprintln!("Seed {seed}. Starting three MongoDB members, three NATS nodes, OpenSearch, and two of each stage");
+    let (deployment, mut random) = (Deployment::start().await, fastrand::Rng::with_seed(seed));
+    let ledger = &deployment.ledger;
+    let writer = Writer::start(ledger, deployment.shop(), seed, options.rate);
+    ledger.flowing("the start").await;
+
+    let (started, mut injected, mut resumes) = (Instant::now(), BTreeMap::<_, usize>::new(), Vec::new());
+    let enough = |injected: &BTreeMap<_, _>| {
+        injected.values().sum::<usize>() >= options.faults && ledger.written() >= options.changes
+    };
+    'decks: for deck in 0.. {
+        for round in deck::deal(&mut random, options.short) {
+            // The first deck is played out, so that every kind of fault occurs.
+            if deck > 0 && enough(&injected) {
+                break 'decks;
+            }
+            let names = round.faults.iter().map(|fault| format!("{fault:?}"));
+            let names = names.chain(round.job.map(|job| format!("{job:?}"))).collect::<Vec<_>>().join(", ");
+            eprintln!("{:>4} s {:>8} changes  {names}", started.elapsed().as_secs(), ledger.written());
+            if let Some(job) = round.job {
+                deployment.begin(job, random.u64(..)).await;
+            }
+            if let [Fault::TimedKill(stage)] = round.faults[..] {
+                resumes.push(deployment.time_a_takeover(stage).await);
+                eprintln!("{:>25}resumed after {:.1?}", "", resumes[resumes.len() - 1]);
+            } else {
+                join_all(round.faults.iter().map(|&fault| deployment.suffer(fault, random.fork()))).await;
+            }
+            ledger.flowing(&names).await;
+            deployment.assert_all_running();
+            round.faults.iter().for_each(|fault| *injected.entry(fault.kind()).or_default() += 1);
+        }
+    }
+
+    writer.finish().await;
+    let elapsed = started.elapsed().as_secs();
+    eprintln!("Comparing the sinks with the ledger");
+    ledger.settled().await;
+    deployment.audit().await?;
+
+    resumes.sort();
+    let (median, slowest) = (resumes[resumes.len() / 2], resumes[resumes.len() - 1]);
+    let kinds: Vec<_> = injected.iter().map(|(kind, count)| format!("{count} {kind}")).collect();
+    println!("Seed {seed}: {} faults in {elapsed} s: {}", injected.values().sum::<usize>(), kinds.join(", "));
+    println!("{} changes, none lost or out of order; {} deliveries were repeats", ledger.written(), ledger.repeats());
+    println!("Both indexes hold the {} documents left, and verify; the count is exact", ledger.documents().len());
+    println!("Caught up after a killed owner: median {median:.1?}, slowest {slowest:.1?}, of {}", resumes.len());
+    ensure!(options.short || slowest <= RESUME_TARGET, "delivery should resume within {RESUME_TARGET:?}");
+    Ok(())
+}
