@@ -1,1 +1,44 @@
 //! Follows MongoDB and writes its changes to the bus.
+//!
+//! A tailer is the only writer of its source's queue, so all ordering is decided here: `follow` interleaves the
+//! stream's batches with the chunks of `jobs`, and ships each with the `checkpoint` that comes after it.
+
+mod checkpoint;
+mod context;
+mod follow;
+mod gaps;
+mod headroom;
+mod jobs;
+mod mirrors;
+mod opening;
+mod progress;
+mod relate;
+mod requests;
+
+use opgate_bus::{Bus, Fault, Feed, Producer};
+
+pub async fn serve(bus: Bus) {
+    bus.produce(Tailer).await;
+}
+
+struct Tailer;
+
+impl Producer for Tailer {
+    async fn produce(&self, feed: &mut Feed) -> Result<(), Fault> {
+        let stopping = feed.stopping();
+        let opened = tokio::select! {
+            opened = opening::open(feed) => opened?,
+            () = stopping => return Ok(()),
+        };
+        follow::Follower::new(feed, opened).run().await
+    }
+}
+
+fn fault(error: opgate_mongo::Error) -> Fault {
+    let fault = Fault::new(error.cause).fix(error.fix);
+    if error.kind == opgate_mongo::ErrorKind::HistoryLost { fault.history_lost() } else { fault }
+}
+
+fn now_millis() -> i64 {
+    bson::DateTime::now().timestamp_millis()
+}

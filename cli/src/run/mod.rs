@@ -47,7 +47,7 @@ async fn stages(bus: &Bus) {
     let mut stages = JoinSet::new();
     let idle = bus.clone();
     stages.spawn(async move { idle.shutdown().cancelled().await });
-    // stages.spawn(opgate_tailer::serve(bus.clone()));
+    stages.spawn(opgate_tailer::serve(bus.clone()));
     stages.spawn(opgate_router::serve(bus.clone()));
     // stages.spawn(opgate_processor::serve(bus.clone()));
     // stages.spawn(opgate_publisher_rest::serve(bus.clone()));

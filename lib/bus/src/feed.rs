@@ -95,9 +95,15 @@ impl Feed {
         self.mailbox.finish(id).await
     }
 
-    /// For `lag_ms`, `oplog_seconds_left`, `scans` and `gaps`. The bus fills in the rest.
+    /// For `lag_ms`, `scans` and `gaps`. The bus fills in the rest.
     pub fn report(&self, change: impl FnOnce(&mut Report)) {
         self.session.reporter.edit(change);
+    }
+
+    /// Reports `oplog_seconds_left` from another task, since it matters most while [`Feed::ship`] waits.
+    pub fn headroom_gauge(&self) -> impl Fn(i64) + Send + use<> {
+        let reporter = self.session.reporter.clone();
+        move |seconds| reporter.edit(|report| report.oplog_seconds_left = Some(seconds))
     }
 }
 

@@ -87,11 +87,15 @@ impl Position {
 
     /// Whether reading up to here is known to have included everything up to `other`.
     pub(crate) fn includes(&self, other: &Self) -> bool {
+        // A new stream reports its own start, a cluster time that may not have come yet and cannot be read as of.
+        if other.read == Read::Nothing {
+            return self.start() >= other.time;
+        }
         if self.time != other.time {
             return self.time > other.time;
         }
         match (&self.read, &other.read) {
-            (Read::All, _) | (_, Read::Nothing) => true,
+            (Read::All, _) => true,
             (Read::Token(mine), Read::Token(theirs)) => mine >= theirs,
             (Read::Operations(mine), Read::Operations(theirs)) => mine >= theirs,
             _ => false,
@@ -170,6 +174,7 @@ mod tests {
         assert!(token(7, "2B").includes(&token(7, "2B")) && !token(7, "2B").includes(&token(7, "2C")));
         assert!(Position::before(8).includes(&token(7, "2B")) && !Position::before(7).includes(&token(7, "2B")));
         assert!(Position::after(7).includes(&Position::at_operation(7, 9)));
+        assert!(Position::after(7).includes(&Position::before(8)) && !token(7, "2B").includes(&Position::before(8)));
         assert!(!token(7, "2B").includes(&Position::at_operation(7, 1)));
         assert!(!Position::at_operation(7, 9).includes(&token(7, "2B")));
     }

@@ -1,0 +1,121 @@
+//! All that a source remembers across restarts, and its stored form.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use opgate_bus::Fault;
+use opgate_mongo::{Identity, Position};
+use opgate_proto::bus as stored;
+use prost::Message;
+
+use crate::{gaps::Gaps, jobs::Jobs};
+
+const FORMAT: u32 = 1;
+
+pub(crate) struct Checkpoint {
+    pub(crate) position: Position,
+    pub(crate) deployment: Identity,
+    pub(crate) jobs: Jobs,
+    /// By `route/sink`: a hash of what the route selected when that sink's backfill was queued.
+    pub(crate) backfilled: BTreeMap<String, u64>,
+    /// Requests that were acted on, and may still be in the inbox.
+    pub(crate) requests: Vec<String>,
+    pub(crate) gaps: Gaps,
+}
+
+#[derive(Debug, PartialEq)]
+pub(crate) enum Unreadable {
+    Damaged,
+    Newer(u32),
+}
+
+impl Checkpoint {
+    pub(crate) fn new(position: Position, deployment: Identity) -> Self {
+        let (jobs, gaps) = (Jobs::default(), Gaps::default());
+        Self { position, deployment, jobs, backfilled: BTreeMap::new(), requests: Vec::new(), gaps }
+    }
+
+    pub(crate) fn decode(bytes: Bytes) -> Result<Self, Unreadable> {
+        /// The one field that every format keeps.
+        #[derive(Message)]
+        struct Header {
+            #[prost(uint32, tag = "1")]
+            format: u32,
+        }
+        match Header::decode(bytes.clone()).map_or(0, |header| header.format) {
+            0 => return Err(Unreadable::Damaged),
+            FORMAT => {}
+            newer => return Err(Unreadable::Newer(newer)),
+        }
+        let stored = stored::Checkpoint::decode(bytes).map_err(|_| Unreadable::Damaged)?;
+        let stored::DeploymentIdentity { name, id, hosts } = stored.deployment.ok_or(Unreadable::Damaged)?;
+        Ok(Self {
+            position: stored.position.parse().map_err(|_| Unreadable::Damaged)?,
+            deployment: Identity { name, id, hosts },
+            jobs: Jobs::restore(stored.jobs).ok_or(Unreadable::Damaged)?,
+            backfilled: stored.backfilled.into_iter().map(|entry| (entry.sink, entry.selection)).collect(),
+            requests: stored.requests,
+            gaps: Gaps::restore(stored.gaps),
+        })
+    }
+
+    pub(crate) fn encode(&self) -> Bytes {
+        let Identity { name, id, hosts } = self.deployment.clone();
+        let backfilled = self.backfilled.iter();
+        let stored = stored::Checkpoint {
+            format: FORMAT,
+            position: self.position.to_string(),
+            deployment: Some(stored::DeploymentIdentity { name, id, hosts }),
+            jobs: self.jobs.stored(),
+            backfilled: backfilled
+                .map(|(sink, &selection)| stored::Backfilled { sink: sink.clone(), selection })
+                .collect(),
+            requests: self.requests.clone(),
+            gaps: self.gaps.stored(),
+        };
+        stored.encode_to_vec().into()
+    }
+}
+
+impl Unreadable {
+    pub(crate) fn fault(&self, source: &str) -> Fault {
+        match self {
+            Self::Damaged => Fault::new("the source's checkpoint is damaged")
+                .fix(format!("run `opgate seek {source} TIME` with a time up to which everything was delivered")),
+            Self::Newer(format) => Fault::new(format!(
+                "the source's checkpoint has format {format}, and this build reads only up to {FORMAT}"
+            ))
+            .fix("upgrade Opgate"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn sample() -> Bytes {
+        let identity = Identity { name: "rs0".into(), id: "1".into(), hosts: vec!["a:1".into()] };
+        let mut checkpoint = Checkpoint::new(Position::after(7), identity);
+        checkpoint.backfilled.insert("orders/elastic".into(), 9);
+        checkpoint.encode()
+    }
+
+    #[test]
+    fn it_reads_what_it_wrote() {
+        assert_eq!(Checkpoint::decode(sample()).unwrap().encode(), sample());
+    }
+
+    #[test]
+    fn a_damaged_checkpoint_is_never_taken_for_none() {
+        for bytes in [Bytes::new(), "nonsense".into(), sample().slice(..2), sample().slice(..10)] {
+            assert_eq!(Checkpoint::decode(bytes).err(), Some(Unreadable::Damaged));
+        }
+    }
+
+    #[test]
+    fn a_newer_format_is_named_whatever_else_has_changed() {
+        let position_as_a_number = Bytes::from_static(&[0x08, 2, 0x10, 1]);
+        assert_eq!(Checkpoint::decode(position_as_a_number).err(), Some(Unreadable::Newer(2)));
+    }
+}

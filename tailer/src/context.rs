@@ -1,0 +1,85 @@
+//! A source's config and deployment, as they stay for one run, and what follows from them.
+
+use std::sync::Arc;
+
+use opgate_config::{Matcher, Plan, Route, Sink, SinkKind, Source};
+use opgate_event::{Audience, Namespace};
+use opgate_mongo::{Deployment, Mongo, is_internal};
+use xxhash_rust::xxh3::Xxh3;
+
+pub(crate) struct Context {
+    pub(crate) plan: Arc<Plan>,
+    pub(crate) source: Source,
+    pub(crate) mongo: Mongo,
+    pub(crate) deployment: Deployment,
+    /// `(db, name)` of the views that the config names.
+    pub(crate) views: Vec<(String, String)>,
+}
+
+impl Context {
+    pub(crate) fn routes(&self) -> impl Iterator<Item = &Route> {
+        self.plan.routes_of(&self.source.name)
+    }
+
+    pub(crate) fn routes_covering<'c>(&'c self, db: &'c str, collection: &'c str) -> impl Iterator<Item = &'c Route> {
+        self.routes().filter(move |route| self.covers(route, db, collection))
+    }
+
+    pub(crate) fn covers(&self, route: &Route, db: &str, collection: &str) -> bool {
+        db != self.plan.state.database && !is_internal(db, collection) && route.matcher.covers(db, collection)
+    }
+
+    pub(crate) fn routes_of<'c>(&'c self, audience: &'c Audience) -> impl Iterator<Item = &'c Route> {
+        let includes = |route: &Route| audience.sinks.iter().any(|sink| route_of(sink) == route.name);
+        self.routes().filter(move |route| includes(route))
+    }
+
+    /// Whether `route/sink` is one of this source's.
+    pub(crate) fn has_sink(&self, name: &str) -> bool {
+        let sink = name.split_once('/').map_or("", |(_, sink)| sink);
+        self.routes().any(|route| route.name == route_of(name) && route.sink(sink).is_some())
+    }
+
+    pub(crate) fn namespace(&self, db: &str, collection: &str) -> Arc<Namespace> {
+        Arc::new(Namespace { source: self.source.name.clone(), db: db.to_owned(), collection: collection.to_owned() })
+    }
+
+    /// A hash of which documents belong in a mirror, and of its index. It is stored, so it must not vary by build.
+    pub(crate) fn selection(&self, route: &Route, sink: &Sink) -> u64 {
+        let mut hash = Xxh3::new();
+        let earlier = self.routes().take_while(|earlier| earlier.name != route.name);
+        for deciding in earlier.filter(|earlier| earlier.stop).chain([route]) {
+            for part in conditions(&deciding.matcher) {
+                hash.update(&part.len().to_le_bytes()[..4]);
+                hash.update(&part);
+            }
+        }
+        if let SinkKind::Elastic(elastic) = &sink.kind {
+            hash.update(elastic.index.text().written().as_bytes());
+        }
+        hash.digest()
+    }
+}
+
+fn conditions(matcher: &Matcher) -> [Vec<u8>; 6] {
+    let listed: Vec<String> = matcher.listed().map(ToString::to_string).collect();
+    let regexes = [&matcher.namespace_regex, &matcher.exclude_regex];
+    let [included, excluded] = regexes.map(|regex| regex.as_ref().map_or("", |regex| regex.as_str()).into());
+    [
+        listed.join("\0").into(),
+        included,
+        excluded,
+        matcher.query.as_ref().map_or(&[][..], |query| query.source().as_bytes()).into(),
+        bson::doc! {"ids": &matcher.ids}.to_vec().unwrap_or_default(),
+        matcher.script.as_ref().map_or("", |script| script.source()).into(),
+    ]
+}
+
+pub(crate) fn route_of(sink: &str) -> &str {
+    sink.split_once('/').map_or(sink, |(route, _)| route)
+}
+
+/// `route/sink` for each of the route's sinks that is `chosen`.
+pub(crate) fn sinks(route: &Route, chosen: impl Fn(&Sink) -> bool) -> Vec<String> {
+    route.sinks.iter().filter(|sink| chosen(sink)).map(|sink| format!("{}/{}", route.name, sink.name)).collect()
+}

@@ -1,0 +1,255 @@
+//! The tailer's loop: batches of the stream, chunks of jobs and requests, one at a time.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::{FutureExt, future::join_all};
+use opgate_bus::{Fault, Feed, Queue};
+use opgate_config::Documents;
+use opgate_event::{Event, Op};
+use opgate_mongo::{Batch, Changes, ErrorKind, Position, Watch};
+use tokio::time::{Instant, sleep_until};
+
+use crate::{
+    checkpoint::Checkpoint,
+    context::Context,
+    fault,
+    headroom::Headroom,
+    jobs::{Moment, Turn},
+    mirrors, now_millis,
+    opening::{Opened, open_stream},
+    progress::Progress,
+    relate, requests,
+};
+
+/// NATS takes a megabyte. A checkpoint that jobs swell beyond this is not saved until they have run.
+const MAX_CHECKPOINT_BYTES: usize = 512 << 10;
+const REPORT_EVERY: Duration = Duration::from_millis(200);
+const JOB_RETRY: Duration = Duration::from_secs(3);
+/// A job that holds back for its queues looks again this soon, and goes on anyway after the longer time.
+const PACE: (Duration, Duration) = (Duration::from_millis(10), Duration::from_secs(1));
+
+pub(crate) struct Follower<'f> {
+    feed: &'f mut Feed,
+    context: Context,
+    watch: Watch,
+    changes: Option<Changes>,
+    checkpoint: Checkpoint,
+    /// The last checkpoint that was small enough to save, and whether it is the current one.
+    saved: (Bytes, bool),
+    /// Every change up to this cluster time is shipped.
+    complete: u64,
+    /// Until then the stream goes before jobs: it is owed as much time as the last chunk took.
+    stream_first_until: Instant,
+    next_report: Instant,
+    progress: Progress,
+    headroom: Option<Headroom>,
+}
+
+impl<'f> Follower<'f> {
+    pub(crate) fn new(feed: &'f mut Feed, Opened { context, checkpoint, watch, changes }: Opened) -> Self {
+        let report = feed.headroom_gauge();
+        let watch_oplog = || Headroom::watch(context.mongo.clone(), checkpoint.position.time(), report);
+        Self {
+            saved: (feed.checkpoint().unwrap_or_default(), false),
+            complete: 0,
+            stream_first_until: Instant::now(),
+            next_report: Instant::now(),
+            progress: Progress::new(&context.source.name),
+            headroom: (!context.deployment.sharded).then(watch_oplog),
+            feed,
+            context,
+            watch,
+            changes,
+            checkpoint,
+        }
+    }
+
+    pub(crate) async fn run(mut self) -> Result<(), Fault> {
+        self.ship(Vec::new()).await?;
+        self.report();
+        self.feed.settle().await?;
+        let mut stopping = std::pin::pin!(self.feed.stopping());
+        let mut stream_is_owed = true;
+        while (&mut stopping).now_or_never().is_none() {
+            if Instant::now() >= self.next_report {
+                self.report();
+            }
+            if self.checkpoint.jobs.is_full() {
+                self.run_job().await?;
+                continue;
+            }
+            if self.take_requests().await? {
+                continue;
+            }
+            let now = Instant::now();
+            let due = self.checkpoint.jobs.next().map(|place| self.checkpoint.jobs.at(place).due);
+            let stream_is_ready = self.changes.as_ref().is_some_and(Changes::is_ready);
+            let stream_goes_first = stream_is_ready && (stream_is_owed || now < self.stream_first_until);
+            if due.is_some_and(|due| due <= now) && !stream_goes_first {
+                self.run_job().await?;
+                stream_is_owed = true;
+            } else if stream_is_ready {
+                self.read_stream().await?;
+                stream_is_owed = false;
+            } else if let Some(changes) = &mut self.changes {
+                tokio::select! {
+                    biased;
+                    () = changes.ready() => stream_is_owed = true,
+                    () = &mut stopping => break,
+                    () = self.feed.requested() => {}
+                    () = sleep_until(due.unwrap_or(now)), if due.is_some() => {}
+                }
+            } else {
+                // No route reads the source. One that is added later begins from about then.
+                self.checkpoint.position = Position::after(self.context.mongo.deployment().await.map_err(fault)?.time);
+                self.ship(Vec::new()).await?;
+                tokio::select! { () = &mut stopping => break, () = sleep_until(now + PACE.1) => {} }
+            }
+        }
+        Ok(())
+    }
+
+    async fn read_stream(&mut self) -> Result<(), Fault> {
+        let Some(changes) = &mut self.changes else { return Ok(()) };
+        let Batch { changes, position } = match changes.next().await {
+            Err(error) if error.kind == ErrorKind::HistoryLost => return self.reopen().await,
+            batch => batch.map_err(fault)?,
+        };
+        let mut events: Vec<Event> = changes.into_iter().map(|change| change.event).collect();
+        let lag = events.last().map_or(0, |last| (now_millis() - last.time).max(0) as u64);
+        self.feed.report(|report| report.lag_ms = lag);
+        // The next batch may hold more events of the last one's cluster time.
+        self.complete = position.time().saturating_sub(u64::from(!events.is_empty()));
+        self.checkpoint.position = position;
+        let (context, checkpoint) = (&self.context, &mut self.checkpoint);
+        relate::queue(context, checkpoint, &events, None);
+        if let [alone] = events.as_slice() {
+            mirrors::after_collection_event(context, checkpoint, alone);
+        }
+        if context.deployment.sharded {
+            mirrors::spare_moved(context, checkpoint, &mut events).await.map_err(fault)?;
+        }
+        if context.source.documents == Documents::None {
+            // Only a relation needed them.
+            events.iter_mut().filter(|event| event.op == Op::Update).for_each(|event| event.document = None);
+        }
+        self.ship(events).await
+    }
+
+    async fn run_job(&mut self) -> Result<(), Fault> {
+        let (jobs, began) = (&mut self.checkpoint.jobs, Instant::now());
+        let (is_full, Some(place)) = (jobs.is_full(), jobs.next()) else { return Ok(()) };
+        let job = jobs.at(place);
+        if let Some((routes, limit)) = job.pace(&self.context).filter(|_| !is_full && job.last_run.elapsed() < PACE.1)
+            && backlog(self.feed, &routes).await? > limit
+        {
+            job.due = Instant::now() + PACE.0;
+            return Ok(());
+        }
+        let related_since = job.audience.is_none().then_some(job.caused_at);
+        let now = Moment { position: &self.checkpoint.position, complete: self.complete };
+        let turn = jobs.run(place, &self.context, now).await;
+        self.stream_first_until = Instant::now() + began.elapsed();
+        match turn {
+            Ok(Turn::Read(events) | Turn::Last(events)) => {
+                if related_since.is_some() {
+                    relate::queue(&self.context, &mut self.checkpoint, &events, related_since);
+                }
+                self.announce(&events);
+                return self.ship(events).await;
+            }
+            Ok(Turn::Wait(pause)) if is_full => tokio::time::sleep(pause).await,
+            Ok(Turn::Wait(_)) => {}
+            Err(error) if is_full => return Err(fault(error)),
+            // One collection that cannot be read must not stop the changes of the others.
+            Err(error) => {
+                let job = jobs.at(place);
+                if job.failure.as_ref() != Some(&error) {
+                    tracing::warn!(source = self.context.source.name, job = job.id, fix = error.fix, "{}", error.cause);
+                }
+                (job.failure, job.due) = (Some(error), Instant::now() + JOB_RETRY);
+            }
+        }
+        Ok(())
+    }
+
+    /// A request leaves the inbox only once a saved checkpoint holds its effect. True if there was one to act on.
+    async fn take_requests(&mut self) -> Result<bool, Fault> {
+        let (mut taken, mut moved) = (Vec::new(), false);
+        for request in self.feed.requests() {
+            if self.checkpoint.jobs.is_full() {
+                break;
+            }
+            taken.push(request.id.clone());
+            moved |= requests::admit(&self.context, &mut self.checkpoint, request).await.map_err(fault)?;
+        }
+        if taken.is_empty() {
+            self.checkpoint.requests.clear();
+            return Ok(false);
+        }
+        if moved {
+            self.reopen().await?;
+        }
+        self.ship(Vec::new()).await?;
+        while !self.saved.1 && self.checkpoint.jobs.is_full() {
+            self.run_job().await?;
+        }
+        self.feed.settle().await?;
+        // Whoever waits for a request to finish then finds its scan in the report.
+        self.report();
+        for id in &taken {
+            self.feed.finish(id).await?;
+        }
+        self.checkpoint.requests.retain(|id| !taken.contains(id));
+        Ok(true)
+    }
+
+    async fn reopen(&mut self) -> Result<(), Fault> {
+        (self.changes, self.complete) = (None, 0);
+        self.changes = open_stream(&self.context, &self.watch, &mut self.checkpoint).await?;
+        Ok(())
+    }
+
+    async fn ship(&mut self, events: Vec<Event>) -> Result<(), Fault> {
+        let encoded = self.checkpoint.encode();
+        self.saved.1 = encoded.len() <= MAX_CHECKPOINT_BYTES;
+        if self.saved.1 {
+            self.saved.0 = encoded;
+        }
+        self.headroom.iter().for_each(|headroom| headroom.moved_to(self.checkpoint.position.time()));
+        self.feed.ship(events, self.saved.0.clone()).await
+    }
+
+    fn announce(&mut self, events: &[Event]) {
+        let [Event { op: op @ (Op::ScanStarted | Op::ScanFinished), audience: Some(to), .. }] = events else { return };
+        let what = if *op == Op::ScanStarted { "scan started" } else { "scan finished" };
+        tracing::info!(source = self.context.source.name, job = to.job, sinks = to.sinks.join(", "), "{what}");
+        self.next_report = Instant::now();
+    }
+
+    fn report(&mut self) {
+        self.next_report = Instant::now() + REPORT_EVERY;
+        let (scans, gaps) = (self.progress.update(&self.checkpoint.jobs), self.checkpoint.gaps.problems());
+        let failure = self.checkpoint.jobs.failure().map(|error| opgate_proto::v1::Problem {
+            cause: format!("documents cannot be read again: {}", error.cause),
+            fix: error.fix.clone(),
+            time: now_millis(),
+        });
+        self.feed.report(|report| {
+            (report.scans, report.gaps) = (scans, gaps);
+            report.last_error = failure.or(report.last_error.take());
+        });
+    }
+}
+
+/// The most messages that wait in one queue on the way to these routes' sinks.
+async fn backlog(feed: &Feed, routes: &[String]) -> Result<u64, Fault> {
+    let mut queues = vec![Queue::Changes(feed.source().name.clone())];
+    for route in routes.iter().filter_map(|name| feed.plan().route(name)) {
+        queues.extend((!route.steps.is_empty()).then(|| Queue::Steps(route.name.clone())));
+        queues.extend(route.sinks.iter().map(|sink| Queue::Sink(route.name.clone(), sink.name.clone())));
+    }
+    let depths = join_all(queues.iter().map(|queue| feed.bus().depth(queue))).await;
+    depths.into_iter().try_fold(0, |most, depth| Ok(most.max(depth?.batches())))
+}

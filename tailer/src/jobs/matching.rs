@@ -1,0 +1,130 @@
+//! Reads the documents whose field holds one of some values: given keys, or the far end of a relation.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use opgate_event::Doc;
+use opgate_mongo::{BatchSize, Result};
+use opgate_proto::bus::MatchJob;
+
+use super::{
+    Turn,
+    reads::{Reads, Target},
+    search::Search,
+};
+
+const MAX_VALUES: usize = 1000;
+const MAX_VALUE_BYTES: usize = 64 << 10;
+
+pub(super) struct Matching {
+    pub(super) cursor: MatchJob,
+    target: Option<Target>,
+    search: Option<Search>,
+    size: BatchSize,
+}
+
+impl Matching {
+    /// None if the cursor is damaged.
+    pub(super) fn new(cursor: MatchJob) -> Option<Self> {
+        let mut keys = cursor.values.iter().chain(Some(&cursor.after).filter(|after| !after.is_empty()));
+        let is_whole = keys.all(|key| Doc::new(key.clone()).is_ok_and(|key| key.value().get("_id").is_some()));
+        is_whole.then(|| Self { cursor, target: None, search: None, size: BatchSize::new(100, 500) })
+    }
+
+    /// Jobs of bounded size that between them hold each of the values once.
+    pub(super) fn parts(mut whole: MatchJob) -> Vec<Self> {
+        let mut values = std::mem::take(&mut whole.values);
+        values.sort();
+        values.dedup();
+        let (mut parts, mut bytes) = (Vec::<MatchJob>::new(), 0);
+        for value in values {
+            bytes += value.len();
+            match parts.last_mut().filter(|part| part.values.len() < MAX_VALUES && bytes <= MAX_VALUE_BYTES) {
+                Some(part) => part.values.push(value),
+                None => {
+                    bytes = value.len();
+                    parts.push(MatchJob { values: vec![value], ..whole.clone() });
+                }
+            }
+        }
+        parts.into_iter().filter_map(Self::new).collect()
+    }
+
+    /// Takes the values of `other` if it looks at the same field, has room and has not begun.
+    pub(super) fn absorb(&mut self, other: &mut MatchJob) -> bool {
+        let mine = &mut self.cursor;
+        let fits = is_same_field(mine, other)
+            && self.target.is_none()
+            && mine.after.is_empty()
+            && mine.values.len() + other.values.len() <= MAX_VALUES
+            && mine.values.iter().chain(&other.values).map(Bytes::len).sum::<usize>() <= MAX_VALUE_BYTES;
+        if fits {
+            mine.values.append(&mut other.values);
+            mine.values.sort();
+            mine.values.dedup();
+        }
+        fits
+    }
+
+    /// Takes from `other` the values that this job is part-way through.
+    pub(super) fn take_repeats(&self, other: &mut MatchJob) -> Option<MatchJob> {
+        if self.cursor.after.is_empty() || !is_same_field(&self.cursor, other) {
+            return None;
+        }
+        let is_mine = |value: &mut Bytes| self.cursor.values.binary_search(value).is_ok();
+        let values: Vec<Bytes> = other.values.extract_if(.., is_mine).collect();
+        (!values.is_empty()).then(|| MatchJob { values, ..other.clone() })
+    }
+
+    pub(super) async fn turn(&mut self, reads: &Reads<'_>) -> Result<Turn> {
+        let cursor = &mut self.cursor;
+        let target = match &self.target {
+            Some(target) => target,
+            None => self.target.insert(Target::new(reads.context, &cursor.db, &cursor.collection).await?),
+        };
+        let keys: Vec<Doc> = if cursor.field == "_id" {
+            cursor.values.iter().take(self.size.get()).map(|key| Doc::new(key.clone())).collect::<Result<_, _>>()?
+        } else {
+            // Most searches are over at once. A long one must not hold up the stream more than this one time.
+            let patience = if self.search.is_none() { Duration::from_millis(20) } else { Duration::ZERO };
+            let search = self.search.get_or_insert_with(|| Search::start(reads.stored(target), cursor));
+            match search.fill(patience).await {
+                Ok(()) if search.found.is_empty() && !search.is_over => {
+                    return Ok(Turn::Wait(Duration::from_millis(5)));
+                }
+                Ok(()) => search.found.iter().take(self.size.get()).cloned().collect(),
+                Err(error) => {
+                    self.search = None;
+                    return Err(error);
+                }
+            }
+        };
+        let collection = reads.shaped(target);
+        let documents = if keys.is_empty() { Vec::new() } else { collection.by_ids(&keys).await? };
+        let count = documents.len();
+        self.size.observe(count, documents.iter().flatten().map(|document| document.as_bytes().len()).sum());
+        // A related collection reports its own deletes. A view cannot.
+        let is_view = reads.context.views.iter().any(|(db, name)| *db == cursor.db && *name == cursor.collection);
+        let tells_of_deletes = reads.audience.is_some() || is_view;
+        let mut events = Vec::with_capacity(count);
+        for (key, document) in keys.iter().zip(documents).filter(|(_, found)| found.is_some() || tells_of_deletes) {
+            events.push(reads.document(target, collection.key_of(document.as_ref().unwrap_or(key))?, document));
+        }
+        let is_over = match &mut self.search {
+            Some(search) => {
+                let last = search.found.drain(..count).next_back();
+                cursor.after = last.map_or(Bytes::new(), |key| Bytes::copy_from_slice(key.as_bytes()));
+                search.is_over && search.found.is_empty()
+            }
+            None => {
+                cursor.values.drain(..count);
+                cursor.values.is_empty()
+            }
+        };
+        Ok(if is_over { Turn::Last(events) } else { Turn::Read(events) })
+    }
+}
+
+fn is_same_field(one: &MatchJob, other: &MatchJob) -> bool {
+    (&one.db, &one.collection, &one.field) == (&other.db, &other.collection, &other.field)
+}

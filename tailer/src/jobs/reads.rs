@@ -1,0 +1,70 @@
+//! The events that a job makes in one turn.
+
+use std::sync::Arc;
+
+use bson::RawDocumentBuf;
+use opgate_event::{Audience, Doc, Event, EventId, Namespace, Op};
+use opgate_mongo::{Collection, Position, Result, read_stages};
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed, xxh3_128_with_seed};
+
+use crate::{context::Context, now_millis};
+
+pub(super) struct Reads<'c> {
+    pub(super) context: &'c Context,
+    pub(super) audience: Option<Arc<Audience>>,
+    version: u64,
+    time: i64,
+    seed: u64,
+}
+
+/// A collection with the stages of the source's `pipeline` for it.
+pub(super) struct Target {
+    pub(super) namespace: Arc<Namespace>,
+    stages: Vec<RawDocumentBuf>,
+    seed: u64,
+}
+
+impl Target {
+    pub(super) async fn new(context: &Context, db: &str, collection: &str) -> Result<Self> {
+        let namespace = context.namespace(db, collection);
+        let seed = xxh3_64(format!("{}/{namespace}", namespace.source).as_bytes());
+        Ok(Self { namespace, stages: read_stages(&context.source, db, collection).await?, seed })
+    }
+}
+
+impl<'c> Reads<'c> {
+    pub(super) fn new(context: &'c Context, job: &str, audience: Option<&Audience>, position: &Position) -> Self {
+        // After a crash a related document may be read for more changes than it was before. Keeping its id would let
+        // a receiver take the newer state for a repeat.
+        let round = if audience.is_none() { position.time() } else { 0 };
+        let seed = xxh3_64_with_seed(job.as_bytes(), round);
+        Self { context, audience: audience.cloned().map(Arc::new), version: position.time(), time: now_millis(), seed }
+    }
+
+    /// The collection, no older than the stream's position.
+    pub(super) fn stored(&self, target: &Target) -> Collection {
+        self.context.mongo.collection(&target.namespace.db, &target.namespace.collection).after(self.version)
+    }
+
+    /// The same, as the source's `pipeline` shapes it.
+    pub(super) fn shaped(&self, target: &Target) -> Collection {
+        self.stored(target).through(target.stages.clone())
+    }
+
+    /// A `read`, or a `delete` if there is no document.
+    pub(super) fn document(&self, target: &Target, key: Doc, document: Option<Doc>) -> Event {
+        let op = if document.is_some() { Op::Read } else { Op::Delete };
+        let id = xxh3_128_with_seed(key.as_bytes(), self.seed ^ target.seed ^ op as u64);
+        Event { key: Some(key), document, ..self.event(id, op, target.namespace.clone()) }
+    }
+
+    pub(super) fn marker(&self, op: Op, details: RawDocumentBuf) -> Event {
+        let id = xxh3_128_with_seed(op.name().as_bytes(), self.seed);
+        Event { details: Some(details.into()), ..self.event(id, op, self.context.namespace("", "")) }
+    }
+
+    fn event(&self, id: u128, op: Op, namespace: Arc<Namespace>) -> Event {
+        let (time, version, audience) = (self.time, self.version, self.audience.clone());
+        Event { time, version, audience, ..Event::new(EventId(id), op, namespace) }
+    }
+}

@@ -1,0 +1,144 @@
+//! A scan: every collection of a route, in order of name and then of `_id`, between two markers.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use bson::{RawArrayBuf, RawDocumentBuf, rawdoc};
+use bytes::Bytes;
+use opgate_config::{NamespacePattern, Route};
+use opgate_event::{Doc, Op, Purpose};
+use opgate_mongo::{BatchSize, CollectionKind, Result};
+use opgate_proto::bus::ScanJob;
+
+use super::{
+    Turn,
+    reads::{Reads, Target},
+};
+
+pub(super) struct Scan {
+    pub(super) cursor: ScanJob,
+    /// Listed once in each run. One that is created later is filled by changes that the stream brings.
+    collections: Option<BTreeSet<Found>>,
+    target: Option<Target>,
+    size: BatchSize,
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Found {
+    db: String,
+    collection: String,
+    is_view: bool,
+}
+
+impl Default for Scan {
+    fn default() -> Self {
+        Self { cursor: ScanJob::default(), collections: None, target: None, size: first_size() }
+    }
+}
+
+/// Nothing is known about the size of a collection's documents before one is read.
+fn first_size() -> BatchSize {
+    BatchSize::new(1, 1000)
+}
+
+impl Scan {
+    /// None if the cursor is damaged.
+    pub(super) fn new(cursor: ScanJob) -> Option<Self> {
+        (cursor.after.is_empty() || Doc::new(cursor.after.clone()).is_ok()).then(|| Self { cursor, ..Self::default() })
+    }
+
+    /// `complete` is the cluster time up to which every change is shipped.
+    pub(super) async fn turn(&mut self, reads: &Reads<'_>, complete: u64) -> Result<Turn> {
+        let collections = match &self.collections {
+            Some(collections) => collections,
+            None => self.collections.insert(list(reads).await?),
+        };
+        let cursor = &mut self.cursor;
+        if !cursor.started {
+            let mut total = 0;
+            for found in collections.iter().filter(|found| !found.is_view) {
+                total += reads.context.mongo.collection(&found.db, &found.collection).count().await?;
+            }
+            (cursor.started, cursor.total) = (true, total);
+            return Ok(Turn::Read(vec![reads.marker(Op::ScanStarted, details(collections))]));
+        }
+        if cursor.read_at > 0 {
+            // A verify may judge only once its sinks have seen every change that its reads already showed.
+            let is_verify = reads.audience.as_ref().is_some_and(|audience| audience.purpose() == Purpose::Verify);
+            if is_verify && complete < cursor.read_at {
+                return Ok(Turn::Wait(Duration::from_millis(50)));
+            }
+            return Ok(Turn::Last(vec![reads.marker(Op::ScanFinished, details(collections))]));
+        }
+        if !cursor.collection.is_empty() && self.page_is_left() {
+            return self.page(reads).await;
+        }
+        self.next_collection(reads).await?;
+        Ok(Turn::Read(Vec::new()))
+    }
+
+    /// False if the collection was dropped, or left the route, while the source was stopped.
+    fn page_is_left(&self) -> bool {
+        let mut listed = self.collections.iter().flatten();
+        listed.any(|found| found.db == self.cursor.db && found.collection == self.cursor.collection)
+    }
+
+    async fn page(&mut self, reads: &Reads<'_>) -> Result<Turn> {
+        let target = match &self.target {
+            Some(target) => target,
+            None => self.target.insert(Target::new(reads.context, &self.cursor.db, &self.cursor.collection).await?),
+        };
+        let collection = reads.shaped(target);
+        let after = Doc::new(self.cursor.after.clone()).ok();
+        let page = collection.page(after.as_deref(), self.size.get()).await?;
+        let Some(last) = page.last else {
+            self.next_collection(reads).await?;
+            return Ok(Turn::Read(Vec::new()));
+        };
+        self.size.observe(page.read, page.documents.iter().map(|document| document.as_bytes().len()).sum());
+        let event = |document: Doc| Ok(reads.document(target, collection.key_of(&document)?, Some(document)));
+        let events = page.documents.into_iter().map(event).collect::<Result<_>>()?;
+        self.cursor.after = last.into_bytes();
+        self.cursor.done += page.read as u64;
+        Ok(Turn::Read(events))
+    }
+
+    async fn next_collection(&mut self, reads: &Reads<'_>) -> Result<()> {
+        let cursor = &mut self.cursor;
+        let is_later = |found: &&Found| (&found.db, &found.collection) > (&cursor.db, &cursor.collection);
+        match self.collections.iter().flatten().find(is_later) {
+            Some(next) => (cursor.db, cursor.collection) = (next.db.clone(), next.collection.clone()),
+            None => cursor.read_at = reads.context.mongo.deployment().await?.time,
+        }
+        (cursor.after, self.target, self.size) = (Bytes::new(), None, first_size());
+        Ok(())
+    }
+}
+
+/// The collections of the audience's routes. A view counts only where it is named: a wildcard would also take the
+/// collection behind it, and no change to the view is ever reported.
+async fn list(reads: &Reads<'_>) -> Result<BTreeSet<Found>> {
+    let context = reads.context;
+    let routes: Vec<&Route> = reads.audience.iter().flat_map(|audience| context.routes_of(audience)).collect();
+    let bounds: Vec<NamespacePattern> = routes.iter().flat_map(|route| route.matcher.bounds()).collect();
+    let mut databases: BTreeSet<String> = bounds.iter().filter_map(|pattern| pattern.db().map(str::to_owned)).collect();
+    if bounds.iter().any(|pattern| pattern.db().is_none()) {
+        databases.extend(context.mongo.databases().await?);
+    }
+    let mut found = BTreeSet::new();
+    for db in databases.iter().filter(|db| routes.iter().any(|route| context.covers(route, db, ""))) {
+        for collection in context.mongo.collections(db).await? {
+            let is_named = bounds.iter().any(|pattern| pattern.parts() == (db, &collection.name));
+            let is_view = collection.kind == CollectionKind::View;
+            let is_readable = collection.kind == CollectionKind::Collection || (is_view && is_named);
+            if is_readable && routes.iter().any(|route| context.covers(route, db, &collection.name)) {
+                found.insert(Found { db: db.clone(), collection: collection.name, is_view });
+            }
+        }
+    }
+    Ok(found)
+}
+
+fn details(collections: &BTreeSet<Found>) -> RawDocumentBuf {
+    let name = |found: &Found| rawdoc! {"db": found.db.as_str(), "collection": found.collection.as_str()};
+    rawdoc! {"namespaces": collections.iter().map(name).collect::<RawArrayBuf>()}
+}

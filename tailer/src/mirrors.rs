@@ -1,0 +1,109 @@
+//! What keeps a mirror right when the changes alone would not: scans for new sinks and replaced collections, and
+//! second looks at deletes on a sharded cluster.
+
+use std::{collections::HashMap, sync::Arc};
+
+use bson::rawdoc;
+use bytes::Bytes;
+use opgate_config::{Route, Sink};
+use opgate_event::{Audience, Doc, Event, Namespace, Op};
+use opgate_mongo::Result;
+use opgate_proto::bus::MatchJob;
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::{
+    checkpoint::Checkpoint,
+    context::{Context, sinks},
+    now_millis,
+};
+
+/// Queues the scans that `backfill: true` asks for: for each new sink, and for a mirror whose selection has changed.
+pub(crate) fn queue_backfills(context: &Context, checkpoint: &mut Checkpoint) {
+    checkpoint.backfilled.retain(|sink, _| context.has_sink(sink));
+    for route in context.routes().filter(|route| route.backfill) {
+        let mut due = Vec::new();
+        for (sink, name) in route.sinks.iter().zip(sinks(route, |_| true)) {
+            let selection = context.selection(route, sink);
+            let before = checkpoint.backfilled.insert(name.clone(), selection);
+            if before.is_none_or(|before| before != selection && sink.mirrors()) {
+                due.push(name);
+            }
+        }
+        checkpoint.jobs.add_rescan(job_name("backfill", route, checkpoint), due);
+    }
+}
+
+pub(crate) fn rescan(route: &Route, checkpoint: &mut Checkpoint) {
+    checkpoint.jobs.add_rescan(job_name("rescan", route, checkpoint), sinks(route, Sink::mirrors));
+}
+
+fn job_name(kind: &str, route: &Route, checkpoint: &Checkpoint) -> String {
+    let moment = format!("{}/{}/{}", route.name, checkpoint.position, now_millis());
+    format!("{kind}-{:016x}", xxh3_64(moment.as_bytes()))
+}
+
+/// A rename or a drop changes many documents and reports none. The mirrors of the target are scanned again, and
+/// those of whatever is related to either end.
+pub(crate) fn after_collection_event(context: &Context, checkpoint: &mut Checkpoint, event: &Event) {
+    if !matches!(event.op, Op::Rename | Op::Drop) {
+        return;
+    }
+    let end = |field| Some(event.details.as_ref()?.value().at(field)?.as_str()?.into_owned());
+    let target = end("to.db").zip(end("to.collection"));
+    let mut changed: Vec<(&str, &str)> = vec![(&event.namespace.db, &event.namespace.collection)];
+    changed.extend(target.iter().map(|(db, collection)| (db.as_str(), collection.as_str())));
+    // Relations have no cycles, so this ends.
+    let mut next = 0;
+    while let Some(&(db, collection)) = changed.get(next) {
+        let related = context.source.relate.iter().filter(|relation| relation.from.is(db, collection));
+        changed.extend(related.map(|relation| (relation.to.db.as_str(), relation.to.collection.as_str())));
+        next += 1;
+    }
+    for route in context.routes() {
+        if changed[1..].iter().any(|(db, collection)| context.covers(route, db, collection)) {
+            rescan(route, checkpoint);
+        }
+    }
+}
+
+/// A document that changes shards is deleted on one and inserted on the other, and the delete may come last. So a
+/// delete whose `_id` still exists goes only to the other sinks, and the mirrors are sent the stored document.
+pub(crate) async fn spare_moved(context: &Context, checkpoint: &mut Checkpoint, events: &mut Vec<Event>) -> Result<()> {
+    let mut deletes = HashMap::<Arc<Namespace>, Vec<(usize, Doc)>>::new();
+    for (place, event) in events.iter().enumerate().filter(|(_, event)| event.op == Op::Delete) {
+        // With `_id` alone as its shard key, a document cannot move.
+        if let Some(id) = event.id_key().filter(|id| Some(id) != event.key.as_ref()) {
+            deletes.entry(event.namespace.clone()).or_default().push((place, id));
+        }
+    }
+    for (namespace, deletes) in deletes {
+        let Namespace { db, collection, .. } = &*namespace;
+        let audience = |mirrors: bool| {
+            let chosen = context
+                .routes_covering(db, collection)
+                .flat_map(|route| sinks(route, |sink| sink.mirrors() == mirrors));
+            Audience { sinks: chosen.collect(), ..Audience::default() }
+        };
+        let (mirrors, others) = (audience(true), Arc::new(audience(false)));
+        if mirrors.sinks.is_empty() {
+            continue;
+        }
+        let stored = context.mongo.collection(db, collection).after(checkpoint.position.time());
+        let stored = stored.through(vec![rawdoc! {"$project": {"_id": 1}}]);
+        let (places, keys): (Vec<usize>, Vec<Doc>) = deletes.into_iter().unzip();
+        let mut found = Vec::new();
+        while found.len() < keys.len() {
+            found.extend(stored.by_ids(&keys[found.len()..]).await?);
+        }
+        let mut values = Vec::new();
+        for (&place, key) in places.iter().zip(found).filter_map(|(place, key)| Some((place, key?))) {
+            events[place].audience = Some(others.clone());
+            values.push(Bytes::copy_from_slice(key.as_bytes()));
+        }
+        let (field, first) = ("_id".to_owned(), &events[places[0]]);
+        let job = MatchJob { db: db.clone(), collection: collection.clone(), field, values, after: Bytes::new() };
+        checkpoint.jobs.add_matching(format!("moved-{}", first.id), Some(mirrors), first.version, job);
+    }
+    events.retain(|event| event.audience.as_ref().is_none_or(|audience| !audience.sinks.is_empty()));
+    Ok(())
+}
