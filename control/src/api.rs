@@ -56,6 +56,18 @@ impl control_server::Control for Control {
         self.discard_letters(request.into_inner()).await.map(Response::new)
     }
 
+    type VerifyStream = Replies<v1::VerifyResponse>;
+
+    async fn verify(&self, request: Request<v1::VerifyRequest>) -> Reply<Replies<v1::VerifyResponse>> {
+        crate::repair::verify(self, request.into_inner()).await.map(Response::new)
+    }
+
+    type ReindexStream = Replies<v1::ReindexResponse>;
+
+    async fn reindex(&self, request: Request<v1::ReindexRequest>) -> Reply<Replies<v1::ReindexResponse>> {
+        crate::repair::reindex(self, request.into_inner()).await.map(Response::new)
+    }
+
     type TailStream = Replies<v1::TailResponse>;
 
     async fn tail(&self, _: Request<v1::TailRequest>) -> Reply<Replies<v1::TailResponse>> {

@@ -7,6 +7,7 @@ mod host;
 mod json;
 mod letters;
 mod operate;
+mod repair;
 mod status;
 
 use std::sync::Arc;

@@ -3,7 +3,7 @@
 pub mod client;
 mod letters;
 mod status;
-mod table;
+pub mod table;
 
 use std::{
     path::{Path, PathBuf},

@@ -1,0 +1,139 @@
+//! A job on a route's indexes: its records, its scan, and how far it is.
+
+use std::time::Duration;
+
+use opgate_bus::{Bus, Fault, Health, Inbox, Queue, Request};
+use opgate_config::SinkKind;
+use opgate_event::{Audience, Op, Purpose};
+use opgate_proto::{
+    bus::{Cancel, IndexJobs, Scan, request::Action},
+    v1::JobProgress,
+};
+use tonic::Status;
+
+use super::Replies;
+use crate::{Control, find_route, request_id, unavailable};
+
+const POLL: Duration = Duration::from_millis(100);
+const POLLS_A_REPLY: u32 = 5;
+
+/// The `elastic` sinks of one route.
+pub(super) struct Indexes {
+    bus: Bus,
+    pub route: String,
+    source: String,
+    pub sinks: Vec<String>,
+}
+
+impl Indexes {
+    pub async fn of(control: &Control, name: &str) -> Result<Self, Status> {
+        let deployed = control.deployed().await?;
+        let route = find_route(&deployed, name)?;
+        let elastic = route.sinks.iter().filter(|sink| matches!(sink.kind, SinkKind::Elastic(_)));
+        let sinks: Vec<_> = elastic.map(|sink| sink.name.clone()).collect();
+        if sinks.is_empty() {
+            return Err(Status::failed_precondition(format!("the route `{name}` has no `elastic` sink")));
+        }
+        if !route.matcher.has_op(Op::Read) {
+            return Err(Status::failed_precondition(format!("the route `{name}` takes no `read` events; add it to `ops`")));
+        }
+        Ok(Self { bus: control.bus.clone(), route: route.name.clone(), source: route.source.clone(), sinks })
+    }
+
+    /// In the order of `sinks`.
+    pub async fn records(&self) -> Result<Vec<IndexJobs>, Fault> {
+        let mut records = Vec::new();
+        for sink in &self.sinks {
+            records.push(self.bus.records().read(&IndexJobs::name(&self.route, sink)).await?);
+        }
+        Ok(records)
+    }
+
+    pub async fn update<T>(&self, sink: &str, edit: impl FnMut(&mut IndexJobs) -> T) -> Result<T, Status> {
+        self.bus.records().update(&IndexJobs::name(&self.route, sink), edit).await.map_err(unavailable)
+    }
+
+    /// Does nothing if the tailer is already scanning for this job.
+    pub async fn scan(&self, job: &str, purpose: Purpose) -> Result<(), Status> {
+        let sinks = self.sinks.iter().map(|sink| format!("{}/{sink}", self.route)).collect();
+        let audience = Audience { sinks, purpose: purpose.into(), job: job.to_owned(), note: String::new() };
+        self.ask(Action::Scan(Scan { audience: Some(audience) })).await
+    }
+
+    pub async fn stop_scan(&self, job: &str) -> Result<(), Status> {
+        self.ask(Action::Cancel(Cancel { job: job.to_owned() })).await
+    }
+
+    async fn ask(&self, action: Action) -> Result<(), Status> {
+        let request = Request { id: request_id("job"), action: Some(action) };
+        self.bus.request(&Inbox::Source(self.source.clone()), request).await.map_err(unavailable)
+    }
+
+    /// Reports progress until `ended` finds the job's result in the records, or the caller hangs up.
+    pub async fn follow<T, R>(
+        &self,
+        job: &str,
+        replies: &Replies<R>,
+        reply: impl Fn(JobProgress) -> R,
+        ended: impl Fn(Vec<IndexJobs>) -> Option<T>,
+    ) -> Result<T, Status> {
+        let (mut progress, mut polls) = (JobProgress::default(), (0..POLLS_A_REPLY).cycle());
+        while !replies.is_closed() {
+            // A lost connection shows as the reason for waiting.
+            if let Some(result) = self.records().await.ok().and_then(&ended) {
+                return Ok(result);
+            }
+            if polls.next() == Some(0) {
+                self.check_config()?;
+                progress.waiting = self.measure(job, &mut progress).await.unwrap_or_else(|fault| fault.to_string());
+                // A caller who is slow to read misses some progress, and nothing else.
+                drop(replies.try_send(Ok(reply(progress.clone()))));
+            }
+            tokio::time::sleep(POLL).await;
+        }
+        Err(Status::cancelled("the caller hung up"))
+    }
+
+    fn check_config(&self) -> Result<(), Status> {
+        let deployed = self.bus.deployed().map_err(unavailable)?;
+        let route = deployed.plan.route(&self.route).filter(|route| route.source == self.source);
+        let is_elastic = |name: &String| Some(matches!(route?.sink(name)?.kind, SinkKind::Elastic(_)));
+        if self.sinks.iter().all(|name| is_elastic(name) == Some(true)) {
+            return Ok(());
+        }
+        Err(Status::aborted(format!("the sinks of `{}` were changed meanwhile", self.route)))
+    }
+
+    /// Brings the counts up to date, and says what holds the job up, if anything does.
+    async fn measure(&self, job: &str, progress: &mut JobProgress) -> Result<String, Fault> {
+        let deployed = self.bus.deployed()?;
+        if deployed.is_paused(&self.route) {
+            return Ok(format!("the route is paused; run `opgate resume {}`", self.route));
+        }
+        let mut waiting = String::new();
+        for (unit, role) in deployed.units().into_iter().filter(|(unit, _)| self.passes(unit)) {
+            let Some(report) = self.bus.report(&unit).await? else {
+                waiting = format!("nothing runs `{unit}`; start `{}`", role.service());
+                continue;
+            };
+            if let Inbox::Source(_) = unit {
+                // Once the scan is over, the sinks are still working through it.
+                let scan = report.scans.iter().find(|scan| scan.job == job);
+                (progress.done, progress.total) = scan.map_or((progress.total, progress.total), |s| (s.done, s.total));
+            }
+            // The last in line is the cause: those before it only wait for room.
+            if let Some(problem) = report.problem.filter(|_| report.state != Health::Waiting.name()) {
+                waiting = Fault::new(format!("`{unit}`: {}", problem.cause)).fix(problem.fix).to_string();
+            }
+        }
+        Ok(waiting)
+    }
+
+    fn passes(&self, unit: &Inbox) -> bool {
+        match unit {
+            Inbox::Source(source) | Inbox::Queue(Queue::Changes(source)) => *source == self.source,
+            Inbox::Queue(Queue::Steps(route)) => *route == self.route,
+            Inbox::Queue(Queue::Sink(route, sink)) => *route == self.route && self.sinks.contains(sink),
+        }
+    }
+}

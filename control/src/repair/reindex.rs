@@ -1,0 +1,91 @@
+//! `opgate reindex`: starts a rebuild, follows the one that is running, or cancels it.
+
+use futures::stream::BoxStream;
+use opgate_event::Purpose;
+use opgate_proto::{
+    bus::{IndexJobs, Rebuild, RebuildPhase as Phase},
+    v1::{ReindexReport, ReindexRequest, ReindexResponse},
+};
+use tonic::Status;
+
+use super::{
+    job::Indexes,
+    streamed,
+};
+use crate::{Control, request_id, unavailable};
+
+/// Hanging up does not stop it.
+pub(crate) async fn reindex(
+    control: &Control,
+    request: ReindexRequest,
+) -> Result<BoxStream<'static, Result<ReindexResponse, Status>>, Status> {
+    let indexes = Indexes::of(control, &request.route).await?;
+    let records = indexes.records().await.map_err(unavailable)?;
+    let running = records.into_iter().filter_map(|record| record.rebuild).find(|rebuild| !has_ended(rebuild));
+    let resumed = running.is_some();
+    let job = match (running, request.cancel) {
+        (Some(Rebuild { job, .. }), true) => cancel(&indexes, &job).await.map(|()| job)?,
+        (None, true) => return Err(Status::failed_precondition(format!("`{}` is not being reindexed", indexes.route))),
+        (Some(Rebuild { job, .. }), false) => job,
+        (None, false) => start(&indexes).await?,
+    };
+    if !request.cancel {
+        // Also for one that is running: whoever started it may have crashed before asking for the scan.
+        indexes.scan(&job, Purpose::Reindex).await?;
+    }
+    Ok(streamed(move |replies| async move {
+        let reply = |progress| ReindexResponse { progress: Some(progress), resumed, reports: Vec::new() };
+        let reports = indexes.follow(&job, &replies, reply, |records| reports(&indexes, &job, records)).await?;
+        indexes.stop_scan(&job).await?;
+        Ok(ReindexResponse { progress: None, resumed, reports })
+    }))
+}
+
+fn has_ended(rebuild: &Rebuild) -> bool {
+    matches!(rebuild.phase(), Phase::Switched | Phase::Abandoned)
+}
+
+/// Of two that start at once, both end up with the job of whichever reached the first sink first.
+async fn start(indexes: &Indexes) -> Result<String, Status> {
+    let (mut job, now) = (request_id("reindex"), jiff::Timestamp::now().as_microsecond());
+    // Sinks may share a cluster, and each knows its new indexes by their suffix.
+    for (sink, stamp) in indexes.sinks.iter().zip(now..) {
+        let ours = Rebuild { job, suffix: format!("--r{stamp:016}"), ..Rebuild::default() };
+        let join = |jobs: &mut IndexJobs| {
+            jobs.rebuild.take_if(|rebuild| has_ended(rebuild));
+            jobs.rebuild.get_or_insert_with(|| ours.clone()).job.clone()
+        };
+        job = indexes.update(sink, join).await?;
+    }
+    Ok(job)
+}
+
+/// The publisher then removes the new indexes. A sink that is already switching goes on.
+async fn cancel(indexes: &Indexes, job: &str) -> Result<(), Status> {
+    let abandon = |jobs: &mut IndexJobs| {
+        if let Some(rebuild) = jobs.rebuild.as_mut().filter(|r| r.job == job && r.phase() < Phase::Switching) {
+            rebuild.set_phase(Phase::Abandoning);
+            jobs.epoch += 1;
+        }
+    };
+    for sink in &indexes.sinks {
+        indexes.update(sink, abandon).await?;
+    }
+    Ok(())
+}
+
+/// None until every sink that takes part has ended.
+fn reports(indexes: &Indexes, job: &str, records: Vec<IndexJobs>) -> Option<Vec<ReindexReport>> {
+    let rebuilds = indexes.sinks.iter().zip(records).filter_map(|(sink, record)| Some((sink, record.rebuild?)));
+    let report = |(sink, rebuild): (&String, Rebuild)| {
+        let result = match rebuild.phase() {
+            Phase::Switched => "switched",
+            Phase::Abandoned if rebuild.failure.is_empty() => "cancelled",
+            Phase::Abandoned => "failed",
+            Phase::Requested | Phase::Filling | Phase::Switching | Phase::Abandoning => return None,
+        };
+        let notes = Some(rebuild.failure).filter(|failure| !failure.is_empty()).into_iter().chain(rebuild.notes);
+        Some(ReindexReport { sink: sink.clone(), result: result.into(), aliases: rebuild.aliases, notes: notes.collect() })
+    };
+    rebuilds.filter(|(_, rebuild)| rebuild.job == job).map(report).collect()
+}

@@ -1,0 +1,114 @@
+//! `opgate reindex`.
+
+use std::cell::Cell;
+
+use bson::doc;
+use opgate_tests::{Opgate, Process, until};
+use serde_json::{Value, json};
+
+use super::{Shop, apply, churn::Churn, numbered, proxy::Proxy};
+
+fn config(shop: &Shop, url: &str, kind: &str) -> String {
+    let options = format!("url: '{url}', create: {{mappings: {{properties: {{n: {{type: {kind}}}}}}}}}");
+    shop.config("", &[&format!("{{name: r, backfill: true, match: {{namespace: DB.items}}, sinks: [{{elastic: {{{options}}}}}]}}")])
+}
+
+/// Starts a reindex, and returns when its new index exists and the proxy holds a write.
+async fn half_way(shop: &Shop, opgate: &Opgate, proxy: &Proxy) -> Process {
+    let command = Process::spawn("reindex", opgate.cli_command(&["reindex", "r"]));
+    until("the new index", async || {
+        proxy.allow(1);
+        !shop.indexes("DB.items--r*").await.is_empty()
+    })
+    .await;
+    proxy.allow(0);
+    command
+}
+
+#[tokio::test]
+async fn a_new_mapping_takes_over_under_writes_and_a_crash_and_every_search_is_whole() {
+    const UNTOUCHED: i32 = 12_000;
+    let shop = Shop::new().await;
+    let (churn, proxy) = (Churn::new(&shop, 400).await, Proxy::before(&shop.search).await);
+    shop.insert("items", (0..UNTOUCHED).map(|id| doc! {"_id": 1000 + id, "n": id, "untouched": true})).await;
+    let opgate = Opgate::run(&config(&shop, &proxy.url(), "keyword")).await;
+    shop.mirrors("items", "items", doc! {}).await;
+    shop.request("PUT", "DB.items/_alias/DB.alias", Value::Null).await;
+    apply(&opgate, &config(&shop, &proxy.url(), "integer")).await;
+
+    let (done, searches) = (Cell::new(false), Cell::new(0));
+    let reader = async {
+        while !done.get() {
+            let index = ["items", "alias"][searches.replace(searches.get() + 1) % 2];
+            let found = shop.request("GET", &format!("DB.{index}/_count?q=untouched:true"), Value::Null).await;
+            assert_eq!((&found["count"], &found["_shards"]["failed"]), (&json!(UNTOUCHED), &json!(0)));
+        }
+    };
+    let operator = async {
+        let first = half_way(&shop, &opgate, &proxy).await;
+        assert_eq!(shop.type_of("items", "n").await, "keyword");
+        opgate.kill();
+        assert_eq!(first.exited().await.code(), Some(1));
+        proxy.allow(usize::MAX);
+        opgate.restart().await;
+        // It goes on with nobody asking.
+        opgate.wait_for_log("switched to the rebuilt index").await;
+        assert_eq!(shop.type_of("alias", "n").await, "integer");
+        // From an alias to the next index, with the same mapping.
+        let first = shop.indexes("DB.items*").await;
+        until("a second switch", async || {
+            let report = opgate.cli(&["reindex", "r", "--json"]).await.success().json()["reports"][0].take();
+            assert_eq!(report["result"], "switched");
+            report["aliases"][shop.named("DB.items")] != first[0]
+        })
+        .await;
+        done.set(true);
+    };
+    churn.during(async { tokio::join!(reader, operator) }).await;
+    shop.mirrors("items", "items", doc! {}).await;
+    assert_eq!(shop.indexes("DB.items*").await, shop.indexes("DB.alias").await);
+    assert!(searches.get() > 20);
+    opgate.cli(&["verify", "r"]).await.success();
+}
+
+#[tokio::test]
+async fn a_cancelled_or_unfit_reindex_leaves_the_old_index_in_use() {
+    let shop = Shop::new().await;
+    let proxy = Proxy::before(&shop.search).await;
+    shop.insert("items", numbered(0..300)).await;
+    let opgate = Opgate::run(&config(&shop, &proxy.url(), "integer")).await;
+    shop.mirrors("items", "items", doc! {}).await;
+    let only_the_old_is_left = async |id| {
+        shop.insert("items", numbered(id..id + 1)).await;
+        shop.mirrors("items", "items", doc! {}).await;
+        until("one index", async || shop.indexes("DB.items*").await == [shop.named("DB.items")]).await;
+    };
+    let nothing = opgate.cli(&["reindex", "r", "--cancel"]).await;
+    assert!(nothing.code == 1 && nothing.stderr.contains("not being reindexed"), "{nothing:?}");
+
+    proxy.allow(0);
+    let following = Process::spawn("reindex", opgate.cli_command(&["reindex", "r"]));
+    until("the new index", async || !shop.indexes("DB.items--r*").await.is_empty()).await;
+    assert!(opgate.cli(&["reindex", "r", "--cancel"]).await.success().stdout.contains("cancelled"));
+    assert_eq!(following.exited().await.code(), Some(1));
+    proxy.allow(usize::MAX);
+    only_the_old_is_left(300).await;
+
+    for (id, kind, cause) in [(301, "byte", "the new index rejects a document"), (302, "nonsense", "nonsense")] {
+        apply(&opgate, &config(&shop, &proxy.url(), kind)).await;
+        let failed = opgate.cli(&["reindex", "r"]).await;
+        assert!(failed.code == 1 && failed.stdout.contains(cause), "{failed:?}");
+        only_the_old_is_left(id).await;
+    }
+}
+
+#[tokio::test]
+async fn a_shared_index_is_not_rebuilt_from_one_of_its_routes() {
+    let shop = Shop::new().await;
+    let route = |name| format!("{{name: {name}, match: {{namespace: DB.{name}}}, sinks: [{{elastic: {{url: URL, index: DB.both}}}}]}}");
+    let opgate = shop.run(&[&route("a"), &route("b")]).await;
+    shop.insert("b", numbered(1..2)).await;
+    let refused = opgate.cli(&["reindex", "a"]).await;
+    assert!(refused.code == 1 && refused.stdout.contains("shared with `b/elastic`"), "{refused:?}");
+    shop.holds("both*", json!({"1": {"n": 1}})).await;
+}
