@@ -27,7 +27,8 @@ fn describe(VerifyRequest { route, repair }: &VerifyRequest, report: &VerifyRepo
         let rows = report.drift.iter().cloned().map(|Drift { kind, index, id, routing }| [kind, index, id, routing]);
         lines.push(table(["DRIFT", "INDEX", "ID", "ROUTING"], rows.collect()).trim_end().to_owned());
     }
-    lines.extend((found > report.drift.len() as u64).then(|| format!("and {} more", found - report.drift.len() as u64)));
+    lines
+        .extend((found > report.drift.len() as u64).then(|| format!("and {} more", found - report.drift.len() as u64)));
     let counts = match found {
         0 => "no drift".to_owned(),
         _ => format!("{missing} missing, {stale} stale, {extra} extra"),

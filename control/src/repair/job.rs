@@ -35,7 +35,9 @@ impl Indexes {
             return Err(Status::failed_precondition(format!("the route `{name}` has no `elastic` sink")));
         }
         if !route.matcher.has_op(Op::Read) {
-            return Err(Status::failed_precondition(format!("the route `{name}` takes no `read` events; add it to `ops`")));
+            return Err(Status::failed_precondition(format!(
+                "the route `{name}` takes no `read` events; add it to `ops`"
+            )));
         }
         Ok(Self { bus: control.bus.clone(), route: route.name.clone(), source: route.source.clone(), sinks })
     }

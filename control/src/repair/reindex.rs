@@ -8,10 +8,7 @@ use opgate_proto::{
 };
 use tonic::Status;
 
-use super::{
-    job::Indexes,
-    streamed,
-};
+use super::{job::Indexes, streamed};
 use crate::{Control, request_id, unavailable};
 
 /// Hanging up does not stop it.
@@ -85,7 +82,12 @@ fn reports(indexes: &Indexes, job: &str, records: Vec<IndexJobs>) -> Option<Vec<
             Phase::Requested | Phase::Filling | Phase::Switching | Phase::Abandoning => return None,
         };
         let notes = Some(rebuild.failure).filter(|failure| !failure.is_empty()).into_iter().chain(rebuild.notes);
-        Some(ReindexReport { sink: sink.clone(), result: result.into(), aliases: rebuild.aliases, notes: notes.collect() })
+        Some(ReindexReport {
+            sink: sink.clone(),
+            result: result.into(),
+            aliases: rebuild.aliases,
+            notes: notes.collect(),
+        })
     };
     rebuilds.filter(|(_, rebuild)| rebuild.job == job).map(report).collect()
 }

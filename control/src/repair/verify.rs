@@ -9,11 +9,7 @@ use opgate_proto::{
 use prost::Message;
 use tonic::Status;
 
-use super::{
-    Replies,
-    job::Indexes,
-    streamed,
-};
+use super::{Replies, job::Indexes, streamed};
 use crate::{Control, request_id};
 
 /// Hanging up stops it.

@@ -51,7 +51,11 @@ async fn a_node_that_fails_is_passed_over_and_only_an_oversized_document_is_give
     proxy.rules().max_bytes = Some(100_000);
     let urls = format!("url: ['{}', '{}', '{}']", down.url(), sick.url(), proxy.url());
     let opgate = shop.run(&[&route("items", &urls)]).await;
-    shop.insert("items", (0..11).map(|id| doc! {"_id": id, "text": "x ".repeat(if id == 4 { 100_000 } else { 15_000 })})).await;
+    shop.insert(
+        "items",
+        (0..11).map(|id| doc! {"_id": id, "text": "x ".repeat(if id == 4 { 100_000 } else { 15_000 })}),
+    )
+    .await;
     shop.mirrors("items", "items", doc! {"_id": {"$ne": 4}}).await;
     assert!(dead_letter(&opgate).await["cause"].to_string().contains("413"));
     assert!(!sick.requests().is_empty());

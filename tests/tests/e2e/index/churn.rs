@@ -62,7 +62,8 @@ impl<'s> Churn<'s> {
         for _ in 0..4 {
             self.write((id + random.i32(0..2)) % self.ids, random, session).await;
         }
-        if random.u8(..4) > 0 { session.commit_transaction().await } else { session.abort_transaction().await }.unwrap();
+        if random.u8(..4) > 0 { session.commit_transaction().await } else { session.abort_transaction().await }
+            .unwrap();
     }
 
     async fn write(&self, id: i32, random: &mut Rng, session: &mut ClientSession) {

@@ -20,7 +20,8 @@ async fn random_writes_during_a_backfill_converge_though_the_tailer_the_publishe
     let proxy = Proxy::before(&shop.search).await;
     proxy.allow(0);
     let config = shop.config("", &ROUTES).replace(shop.search.url(), &proxy.url());
-    let [tailer, _router, publisher] = ["tailer", "router", "publisher-elastic"].map(|stage| Opgate::stage(stage, &nats).spawn());
+    let [tailer, _router, publisher] =
+        ["tailer", "router", "publisher-elastic"].map(|stage| Opgate::stage(stage, &nats).spawn());
     let control = Opgate::control(&config, &nats).spawn();
     let faults = async {
         until("the first bulk request", async || proxy.rules().bulks > 0).await;

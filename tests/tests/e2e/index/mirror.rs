@@ -84,7 +84,8 @@ async fn a_version_that_another_tool_left_hides_no_change() {
     shop.insert("items", numbered(1..3)).await;
     let ahead = (DateTime::now().timestamp_millis() / 1000 + 3600) << 32;
     for id in [1, 2] {
-        shop.request("PUT", &format!("DB.items/_doc/{id}?version={ahead}&version_type=external"), json!({"n": 0})).await;
+        shop.request("PUT", &format!("DB.items/_doc/{id}?version={ahead}&version_type=external"), json!({"n": 0}))
+            .await;
     }
     let _opgate = shop.run(&[ITEMS]).await;
     shop.mirrors("items", "items", doc! {}).await;
@@ -98,12 +99,17 @@ async fn the_example_in_the_guide_works() {
     let shop = Shop::new().await;
     let guide = std::fs::read_to_string(repository().join("docs/elasticsearch.md")).unwrap();
     let example = guide.split("```yaml\n").nth(1).unwrap().split("```").next().unwrap();
-    let config = shop.named(&example.replace("shop.products", "DB.products").replace("index: products", "index: DB.products"));
+    let config =
+        shop.named(&example.replace("shop.products", "DB.products").replace("index: products", "index: DB.products"));
     shop.insert("products", [doc! {"_id": 1, "name": "Blue teapot", "listed": true, "cost": 4}]).await;
     let opgate = Opgate::new(&config).env("MONGO_URI", &shop.uri).env("SEARCH_URL", shop.search.url()).start().await;
     shop.insert("products", [doc! {"_id": 2, "name": "Red teapots", "listed": true}]).await;
     shop.insert("products", [doc! {"_id": 3, "name": "Old teapot", "listed": false}]).await;
-    shop.holds("products", json!({"1": {"name": "Blue teapot", "listed": true}, "2": {"name": "Red teapots", "listed": true}})).await;
+    shop.holds(
+        "products",
+        json!({"1": {"name": "Blue teapot", "listed": true}, "2": {"name": "Red teapots", "listed": true}}),
+    )
+    .await;
     let found = shop.request("GET", "DB.products/_search?q=name:teapot", Value::Null).await;
     assert_eq!(found["hits"]["total"]["value"], 2, "the example's analyzer is in use");
     opgate.cli(&["verify", "products"]).await.success();

@@ -40,7 +40,8 @@ impl Shop {
     /// One source with these options, and these routes. `DB` is the database, and `URL` the search server.
     fn config(&self, source: &str, routes: &[&str]) -> String {
         let routes: String = routes.iter().map(|route| format!("  - {route}\n")).collect();
-        let config = format!("sources: {{shop: {{uri: 'URI', {source}}}}}\nstate: {{database: DB_state}}\nroutes:\n{routes}");
+        let config =
+            format!("sources: {{shop: {{uri: 'URI', {source}}}}}\nstate: {{database: DB_state}}\nroutes:\n{routes}");
         self.named(&config).replace("URL", &format!("'{}'", self.search.url())).replace("URI", &self.uri)
     }
 
@@ -123,7 +124,8 @@ impl Drop for Shop {
 
 async fn indexes(search: &Search, pattern: &str) -> Vec<String> {
     let (status, found) = search.request("GET", &format!("{pattern}/_alias"), Value::Null).await;
-    let mut names: Vec<_> = found.as_object().filter(|_| status == 200).into_iter().flat_map(|o| o.keys().cloned()).collect();
+    let mut names: Vec<_> =
+        found.as_object().filter(|_| status == 200).into_iter().flat_map(|o| o.keys().cloned()).collect();
     names.sort();
     names
 }
@@ -155,7 +157,8 @@ async fn dead_letters(opgate: &Opgate) -> Vec<Value> {
 
 /// Waits for a dead letter, which must be the only one.
 async fn dead_letter(opgate: &Opgate) -> Value {
-    let mut letters = eventually("a dead letter", async || Some(dead_letters(opgate).await).filter(|all| !all.is_empty())).await;
+    let mut letters =
+        eventually("a dead letter", async || Some(dead_letters(opgate).await).filter(|all| !all.is_empty())).await;
     assert_eq!(letters.len(), 1, "{letters:?}");
     letters.remove(0)
 }

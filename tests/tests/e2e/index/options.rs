@@ -21,10 +21,12 @@ async fn create_shapes_a_missing_index_and_leaves_one_that_exists() {
 #[tokio::test]
 async fn a_missing_ingest_pipeline_is_waited_for() {
     let shop = Shop::new().await;
-    let opgate = shop.run(&["{name: r, match: {namespace: DB.items}, sinks: [{elastic: {url: URL, pipeline: DB}}]}"]).await;
+    let opgate =
+        shop.run(&["{name: r, match: {namespace: DB.items}, sinks: [{elastic: {url: URL, pipeline: DB}}]}"]).await;
     shop.insert("items", numbered(1..2)).await;
     problem(&opgate, 0, "create the ingest pipeline").await;
-    shop.request("PUT", "_ingest/pipeline/DB", json!({"processors": [{"set": {"field": "seen", "value": true}}]})).await;
+    shop.request("PUT", "_ingest/pipeline/DB", json!({"processors": [{"set": {"field": "seen", "value": true}}]}))
+        .await;
     shop.holds("items", json!({"1": {"n": 1, "seen": true}})).await;
     assert!(dead_letters(&opgate).await.is_empty());
     assert!(opgate.cli(&["verify", "r"]).await.success().stdout.contains("only presence was checked"));
@@ -34,9 +36,11 @@ async fn a_missing_ingest_pipeline_is_waited_for() {
 #[tokio::test]
 async fn children_are_found_through_their_parent_and_follow_a_new_one() {
     let shop = Shop::new().await;
-    let create = "{settings: {number_of_shards: 4}, mappings: {properties: {kin: {type: join, relations: {author: book}}}}}";
+    let create =
+        "{settings: {number_of_shards: 4}, mappings: {properties: {kin: {type: join, relations: {author: book}}}}}";
     let route = |name: &str, parent: &str| {
-        let options = format!("url: URL, index: DB.library, create: {create}, join: {{field: kin, name: {name}, {parent}}}");
+        let options =
+            format!("url: URL, index: DB.library, create: {create}, join: {{field: kin, name: {name}, {parent}}}");
         format!("{{name: {name}, match: {{namespace: DB.{name}}}, sinks: [{{elastic: {{{options}}}}}]}}")
     };
     let opgate = shop.run(&[&route("author", ""), &route("book", "parent: '{document.by}'")]).await;
@@ -46,7 +50,8 @@ async fn children_are_found_through_their_parent_and_follow_a_new_one() {
         found["hits"]["hits"].as_array().unwrap().iter().map(|hit| hit["_id"].clone()).collect::<Vec<_>>()
     };
     let library = |by: &str| {
-        let (author, book) = (json!({"kin": {"name": "author"}}), json!({"by": by, "kin": {"name": "book", "parent": by}}));
+        let (author, book) =
+            (json!({"kin": {"name": "author"}}), json!({"by": by, "kin": {"name": "book", "parent": by}}));
         json!({"ann": author, "bob": author, "1": book})
     };
     shop.insert("author", [doc! {"_id": "ann"}, doc! {"_id": "bob"}]).await;
@@ -69,7 +74,8 @@ async fn a_monstache_script_chooses_the_place_and_a_delete_finds_it() {
     let script = "module.exports = function(doc) { doc._meta_monstache = doc.skip ? {skip: true} : \
                   {index: \"DB.\" + doc.kind, id: \"p\" + doc._id, routing: doc.kind}; return doc; }";
     let steps = format!("[{{map: {{script: '{script}'}}}}]");
-    let route = format!("{{name: r, match: {{namespace: DB.items}}, steps: {steps}, sinks: [{{elastic: {{url: URL}}}}]}}");
+    let route =
+        format!("{{name: r, match: {{namespace: DB.items}}, steps: {steps}, sinks: [{{elastic: {{url: URL}}}}]}}");
     let opgate = shop.run(&[&route]).await;
     shop.insert("items", [doc! {"_id": 1, "kind": "pots"}, doc! {"_id": 2, "kind": "pots"}]).await;
     shop.holds("pots", json!({"p1": {"kind": "pots"}, "p2": {"kind": "pots"}})).await;

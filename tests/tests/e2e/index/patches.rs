@@ -24,7 +24,8 @@ async fn states(shop: &Shop, index: &str, n: i32) -> Vec<Value> {
 #[tokio::test]
 async fn rapid_updates_crashes_replays_and_backfills_lose_and_repeat_no_entry() {
     let shop = Shop::new().await;
-    let sinks = "[{elastic: {url: URL, patches: {}}}, {elastic: {name: short, url: URL, index: DB.short, patches: {keep: 3}}}]";
+    let sinks =
+        "[{elastic: {url: URL, patches: {}}}, {elastic: {name: short, url: URL, index: DB.short, patches: {keep: 3}}}]";
     let opgate = shop.run(&[&format!("{{name: r, match: {{namespace: DB.items}}, sinks: {sinks}}}")]).await;
     let start = jiff::Timestamp::now().to_string();
     let state = |n| json!({"n": n, "box": {"fixed": true}});
@@ -45,7 +46,10 @@ async fn rapid_updates_crashes_replays_and_backfills_lose_and_repeat_no_entry() 
     opgate.cli(&["backfill", "r"]).await.success();
     until("the backfill's end", async || opgate.logs().matches("swept the index").count() == 2).await;
     opgate.cli(&["verify", "r"]).await.success();
-    shop.collection("items").update_one(doc! {"_id": 1}, doc! {"$set": {"n": 61}, "$unset": {"box.fixed": 1}}).await.unwrap();
+    shop.collection("items")
+        .update_one(doc! {"_id": 1}, doc! {"$set": {"n": 61}, "$unset": {"box.fixed": 1}})
+        .await
+        .unwrap();
     let all: Vec<_> = (0..=60).map(state).chain([json!({"n": 61, "box": {}})]).collect();
     assert_eq!(states(&shop, "items", 61).await, all);
     assert_eq!(states(&shop, "short", 61).await, all[59..]);

@@ -10,7 +10,10 @@ use super::{Shop, apply, churn::Churn, numbered, proxy::Proxy};
 
 fn config(shop: &Shop, url: &str, kind: &str) -> String {
     let options = format!("url: '{url}', create: {{mappings: {{properties: {{n: {{type: {kind}}}}}}}}}");
-    shop.config("", &[&format!("{{name: r, backfill: true, match: {{namespace: DB.items}}, sinks: [{{elastic: {{{options}}}}}]}}")])
+    shop.config(
+        "",
+        &[&format!("{{name: r, backfill: true, match: {{namespace: DB.items}}, sinks: [{{elastic: {{{options}}}}}]}}")],
+    )
 }
 
 /// Starts a reindex, and returns when its new index exists and the proxy holds a write.
@@ -105,7 +108,9 @@ async fn a_cancelled_or_unfit_reindex_leaves_the_old_index_in_use() {
 #[tokio::test]
 async fn a_shared_index_is_not_rebuilt_from_one_of_its_routes() {
     let shop = Shop::new().await;
-    let route = |name| format!("{{name: {name}, match: {{namespace: DB.{name}}}, sinks: [{{elastic: {{url: URL, index: DB.both}}}}]}}");
+    let route = |name| {
+        format!("{{name: {name}, match: {{namespace: DB.{name}}}, sinks: [{{elastic: {{url: URL, index: DB.both}}}}]}}")
+    };
     let opgate = shop.run(&[&route("a"), &route("b")]).await;
     shop.insert("b", numbered(1..2)).await;
     let refused = opgate.cli(&["reindex", "a"]).await;

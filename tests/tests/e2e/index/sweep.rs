@@ -12,7 +12,8 @@ const ITEMS: &str = "{name: items, backfill: true, match: {namespace: DB.items},
 async fn a_delete_that_was_lost_with_the_history_leaves_the_index() {
     let (mongo, hook) = (Mongo::private().tiny_oplog().start().await, Webhook::start().await);
     let shop = Shop::on(&mongo, Search::shared());
-    let webhook = format!("{{name: hook, match: {{namespace: DB.items}}, sinks: [{{rest: {{url: '{}'}}}}]}}", hook.url());
+    let webhook =
+        format!("{{name: hook, match: {{namespace: DB.items}}, sinks: [{{rest: {{url: '{}'}}}}]}}", hook.url());
     shop.insert("items", numbered(1..4)).await;
     let opgate = Opgate::run(&shop.config("on_history_lost: backfill", &[ITEMS, &webhook])).await;
     shop.mirrors("items", "items", doc! {}).await;
@@ -22,13 +23,17 @@ async fn a_delete_that_was_lost_with_the_history_leaves_the_index() {
     mongo.roll_oplog().await;
     opgate.restart().await;
     shop.holds("items", json!({"1": {"n": 1}, "3": {"n": 7}})).await;
-    until("the webhook's gap", async || status(&opgate).await["sources"][0]["tailer"]["gaps"].to_string().contains("hook")).await;
+    until("the webhook's gap", async || {
+        status(&opgate).await["sources"][0]["tailer"]["gaps"].to_string().contains("hook")
+    })
+    .await;
 }
 
 #[tokio::test]
 async fn a_collection_that_is_replaced_whole_replaces_its_index() {
     let shop = Shop::new().await;
-    let routed = ITEMS.replace("name: items", "name: routed").replace("URL", "URL, index: DB.routed, routing: '{document.n}'");
+    let routed =
+        ITEMS.replace("name: items", "name: routed").replace("URL", "URL, index: DB.routed, routing: '{document.n}'");
     shop.insert("items", numbered(0..3)).await;
     let _opgate = shop.run(&[ITEMS, &routed]).await;
     let converges = async || {
@@ -88,12 +93,17 @@ async fn an_order_and_its_line_that_are_inserted_back_to_back_are_indexed_togeth
     let shop = Shop::new().await;
     let relate = "relate: [{from: DB.lines, from_field: order, to: DB.orders, to_field: _id}]";
     let lookup = "{lookup: {from: DB.lines, local_field: _id, foreign_field: order, as: lines, many: true}}";
-    let route = format!("{{name: r, match: {{namespace: DB.orders}}, steps: [{lookup}], sinks: [{{elastic: {{url: URL}}}}]}}");
+    let route =
+        format!("{{name: r, match: {{namespace: DB.orders}}, steps: [{lookup}], sinks: [{{elastic: {{url: URL}}}}]}}");
     let opgate = Opgate::run(&shop.config(relate, &[&route])).await;
     for id in 0..50 {
         shop.insert("orders", [doc! {"_id": id}]).await;
         shop.insert("lines", [doc! {"_id": id + 100, "order": id}]).await;
     }
-    shop.holds("orders", (0..50).map(|id| (id.to_string(), json!({"lines": [{"_id": id + 100, "order": id}]}))).collect()).await;
+    shop.holds(
+        "orders",
+        (0..50).map(|id| (id.to_string(), json!({"lines": [{"_id": id + 100, "order": id}]}))).collect(),
+    )
+    .await;
     opgate.cli(&["verify", "r"]).await.success();
 }

@@ -101,7 +101,8 @@ async fn it_runs_the_steps_and_calls_no_webhook_and_spares_other_routes_document
 async fn it_says_what_it_waits_for_and_starts_over_when_the_publisher_does() {
     let shop = Shop::new().await;
     let proxy = super::proxy::Proxy::before(&shop.search).await;
-    let route = format!("{{name: r, match: {{namespace: DB.items}}, sinks: [{{elastic: {{url: '{}'}}}}]}}", proxy.url());
+    let route =
+        format!("{{name: r, match: {{namespace: DB.items}}, sinks: [{{elastic: {{url: '{}'}}}}]}}", proxy.url());
     shop.insert("items", numbered(0..5)).await;
     let opgate = shop.run(&[&route]).await;
     opgate.cli(&["pause", "r"]).await.success();
