@@ -133,6 +133,12 @@ impl Webhook {
         self.shared.accepted.lock().unwrap().clone()
     }
 
+    /// Gives the accepted requests, and forgets every request so far.
+    pub fn take(&self) -> Vec<Request> {
+        self.shared.arrived.lock().unwrap().clear();
+        std::mem::take(&mut self.shared.accepted.lock().unwrap())
+    }
+
     /// The JSON bodies of the accepted requests, with batches flattened.
     pub fn events(&self) -> Vec<Value> {
         self.accepted().iter().flat_map(Request::events).collect()
