@@ -147,15 +147,16 @@ async fn ask(session: &Session, helper: &str, events: &[Event]) -> Option<Vec<Ou
     let inbox = client.new_inbox();
     let mut replies = client.subscribe(inbox.clone()).await.ok()?;
     let batch = Some(batch::pack(session.deployed.revision(), events.iter().cloned()));
-    for frame in frame::cut(&Work { queue: session.unit.to_string(), batch }) {
+    let tenure_ms = || session.tenure.end().saturating_duration_since(Instant::now()).as_millis() as u64;
+    for frame in frame::cut(&Work { queue: session.unit.to_string(), batch, tenure_ms: tenure_ms() }) {
         client.publish_with_reply(helper::subject(helper), inbox.clone(), frame.encode_to_vec().into()).await.ok()?;
     }
     let mut joiner = frame::Joiner::default();
     loop {
         let reply = timeout(LEASE, replies.next()).await.ok()?.filter(|reply| reply.status.is_none())?;
-        if !reply.payload.is_empty()
-            && let Some(whole) = joiner.push::<Answer>(frame::read(reply.payload).ok()?).ok()?
-        {
+        if let Some(heartbeat) = reply.reply {
+            drop(client.publish(heartbeat, tenure_ms().encode_to_vec().into()).await);
+        } else if let Some(whole) = joiner.push::<Answer>(frame::read(reply.payload).ok()?).ok()? {
             return answer::unpack(whole).filter(|outcomes| outcomes.len() == events.len());
         }
     }

@@ -12,17 +12,20 @@ use futures::StreamExt;
 use opgate_proto::bus::{Answer, Batch, Work};
 use opgate_service::metrics::{self, Counter};
 use prost::Message;
-use tokio::{task::JoinSet, time::timeout};
+use tokio::{
+    task::JoinSet,
+    time::{Instant, sleep_until, timeout},
+};
 
 use super::{answer, crew::Traced};
 use crate::{
     Bus, Inbox, Queue, Stage,
     log::{batch, frame},
-    owner::Member,
+    owner::{Member, Tenure},
     trace::Tracer,
 };
 
-/// An empty reply this often tells the owner that the piece is still being worked on.
+/// This often a helper tells the owner that it is still at work, and learns that the owner still has its lease.
 const HEARTBEAT: Duration = Duration::from_secs(1);
 /// Pieces whose owner died between their frames are forgotten beyond this many.
 const MAX_UNFINISHED: usize = 64;
@@ -53,10 +56,10 @@ pub(super) async fn run<S: Stage>(stage: &S, bus: &Bus, member: &Member) {
             }
             Err(_) => Work::default(),
         };
-        let batch = work.batch.unwrap_or_default();
+        let (batch, owner) = (work.batch.unwrap_or_default(), Instant::now() + Duration::from_millis(work.tenure_ms));
         // The owner waits only so long for a sign of life.
         let opened = timeout(HEARTBEAT / 2, workers.open(&work.queue, batch.revision)).await.ok().flatten();
-        running.spawn(member.tenure.guard(reply_to(bus.clone(), reply, opened, batch)));
+        running.spawn(member.tenure.guard(reply_to(bus.clone(), reply, opened, batch, Tenure::until(owner))));
     }
     drop(offers);
     running.join_all().await;
@@ -88,7 +91,8 @@ impl<S: Stage> Workers<'_, S> {
     }
 }
 
-async fn reply_to<W: crate::Worker>(bus: Bus, reply: Subject, opened: Option<Opened<W>>, batch: Batch) {
+/// Works only within the owner's tenure, or the piece could reach a sink after what the next owner sends.
+async fn reply_to<W: crate::Worker>(bus: Bus, reply: Subject, opened: Option<Opened<W>>, batch: Batch, owner: Tenure) {
     let client = &bus.nats.client;
     let work = async {
         let ((worker, helped), mut events) = opened.zip(batch::unpack(batch).ok())?;
@@ -97,12 +101,16 @@ async fn reply_to<W: crate::Worker>(bus: Bus, reply: Subject, opened: Option<Ope
         Some(answer::pack(outcomes))
     };
     let beat = async {
-        loop {
-            tokio::time::sleep(HEARTBEAT).await;
-            drop(client.publish(reply.clone(), Bytes::new()).await);
+        let mut asked = Instant::now();
+        while asked < owner.end() {
+            sleep_until(asked + HEARTBEAT).await;
+            asked = Instant::now();
+            if let Ok(Ok(told)) = timeout(HEARTBEAT, client.request(reply.clone(), Bytes::new())).await {
+                owner.extend(asked + Duration::from_millis(u64::decode(told.payload).unwrap_or(0)));
+            }
         }
     };
-    let answer: Option<Answer> = tokio::select! { answer = work => answer, never = beat => never };
+    let answer: Option<Answer> = tokio::select! { answer = owner.guard(work) => answer, () = beat => None };
     for frame in frame::cut(&answer.unwrap_or_default()) {
         drop(client.publish(reply.clone(), frame.encode_to_vec().into()).await);
     }

@@ -37,7 +37,7 @@ pub(super) struct Gate {
     sent: u64,
     /// The latest piece of which anything was accepted.
     accepted: u64,
-    /// What had been sent when an event last failed for the first time.
+    /// The latest piece in which an event failed for the first time, or that was sent before an outage showed.
     fresh_failure: u64,
     /// Failures in a row, where all the pieces in flight together count as one.
     streak: u32,
@@ -90,7 +90,7 @@ impl Gate {
     pub fn judge(&mut self, piece: u64, attempts: &mut Attempts, events: usize, now: Instant) -> Verdict {
         attempts.failures += 1;
         if attempts.failures == 1 {
-            self.fresh_failure = self.sent;
+            self.fresh_failure = self.fresh_failure.max(piece);
         }
         let works = self.sink_works();
         if !works && (attempts.failures == 1 || events > 1) {

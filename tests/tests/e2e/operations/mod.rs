@@ -1,1 +1,68 @@
-//! Control, sharing work and telemetry.
+//! Operating a running Opgate: its API, its commands, its replicas and its traces.
+
+mod access;
+mod apply;
+mod commands;
+mod hosting;
+mod sharing;
+mod traces;
+
+use bson::{Document, doc};
+use mongodb::Database;
+use opgate_tests::{Mongo, Opgate, Webhook};
+use serde_json::Value;
+
+/// A database with `orders`, and a webhook at which each route has its own path.
+struct Shop {
+    mongo: Mongo,
+    database: Database,
+    hook: Webhook,
+}
+
+impl Shop {
+    async fn open() -> Self {
+        let mongo = Mongo::shared().await;
+        Self { database: mongo.database(), mongo, hook: Webhook::start().await }
+    }
+
+    /// Each route is a name and its steps.
+    fn config(&self, routes: &[(&str, &str)]) -> String {
+        let (database, url) = (self.database.name(), self.hook.url());
+        let route = |(name, steps): &(&str, &str)| {
+            format!(
+                "  - {{name: {name}, match: {{namespace: {database}.orders}}, steps: [{steps}],
+     sinks: [{{rest: {{url: '{url}/{name}'}}}}]}}\n"
+            )
+        };
+        format!(
+            "sources: {{shop: {{uri: '{}'}}}}\nroutes:\n{}",
+            self.mongo.uri(),
+            String::from_iter(routes.iter().map(route))
+        )
+    }
+
+    async fn insert(&self, ids: impl IntoIterator<Item = i32>) {
+        let orders = self.database.collection::<Document>("orders");
+        orders.insert_many(ids.into_iter().map(|id| doc! {"_id": id})).await.unwrap();
+    }
+
+    /// Waits for at least `count` events, and gives their documents' ids, sorted.
+    async fn ids(&self, count: usize) -> Vec<i64> {
+        let events = self.hook.wait_events(count).await;
+        let mut ids: Vec<_> = events.iter().map(|event| event["key"]["_id"].as_i64().unwrap()).collect();
+        ids.sort_unstable();
+        ids
+    }
+}
+
+const IDENTITY: &str = "{transform: {script: 'e => e'}}";
+
+async fn status(opgate: &Opgate) -> Value {
+    opgate.cli(&["status", "--json"]).await.success().json()
+}
+
+/// Waits until `status` has this value at a JSON pointer.
+async fn shows(opgate: &Opgate, pointer: &str, value: impl Into<Value>) {
+    let probe = async || status(opgate).await.pointer(pointer).cloned();
+    opgate_tests::eventually_eq(pointer, Some(value.into()), probe).await;
+}

@@ -1,0 +1,49 @@
+//! `opgate run` and its NATS server.
+
+use std::fs::{self, File};
+
+use opgate_tests::{Nats, Opgate, opgate, output, until};
+use rustix::process::{Pid, Signal, kill_process};
+
+use super::Shop;
+
+fn private_nats(running: &Opgate) -> Pid {
+    let children = fs::read_to_string(format!("/proc/{0}/task/{0}/children", running.id())).unwrap();
+    let is_nats = |id: &&str| fs::read_to_string(format!("/proc/{id}/comm")).is_ok_and(|name| name.contains("nats"));
+    Pid::from_raw(children.split(' ').find(is_nats).unwrap().parse().unwrap()).unwrap()
+}
+
+#[tokio::test]
+async fn the_private_nats_is_restarted_is_not_shared_and_ends_with_a_killed_run() {
+    let shop = Shop::open().await;
+    let running = Opgate::run(&shop.config(&[("orders", "")])).await;
+    kill_process(private_nats(&running), Signal::KILL).unwrap();
+    shop.insert([1]).await;
+    assert_eq!(shop.ids(1).await, [1]);
+
+    let mut second = opgate(&["run", "--listen", "127.0.0.1:0"]);
+    second.current_dir(running.directory());
+    let second = output(second).await;
+    assert!(second.code == 1 && second.stderr.contains("another `opgate run`"), "{}", second.stderr);
+
+    kill_process(Pid::from_raw(running.id() as i32).unwrap(), Signal::KILL).unwrap();
+    let held = File::open(running.directory().join("opgate-data/nats.lock")).unwrap();
+    until("nats-server to end", async || held.try_lock().is_ok()).await;
+}
+
+#[tokio::test]
+async fn credentials_in_the_nats_url_are_used_and_never_shown() {
+    let (shop, nats) = (Shop::open().await, Nats::with_arguments(&["--user=opgate", "--pass=p@ss-word"]).await);
+    let with = |password: &str| {
+        let url = nats.url().replace("://", &format!("://opgate:{password}@"));
+        Opgate::new(&shop.config(&[("orders", "")])).env("OPGATE_NATS", &url)
+    };
+    let refused = with("wrong-word").spawn();
+    assert_eq!(refused.exited().await.code(), Some(1));
+    assert!(refused.logs().contains("check --nats") && !refused.logs().contains("-word"), "{}", refused.logs());
+
+    let running = with("p%40ss-word").start().await;
+    shop.insert([1]).await;
+    assert_eq!(shop.ids(1).await, [1]);
+    assert!(running.stop().await.success() && !running.logs().contains("-word"), "{}", running.logs());
+}
