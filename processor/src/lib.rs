@@ -1,1 +1,66 @@
-//! Runs the steps of each route.
+//! Runs the steps of each route, and passes what is left of each event to the route's sinks.
+
+mod batch;
+mod chain;
+mod steps;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+pub use batch::{Blame, Failure};
+pub use chain::{Chain, Processed, empty_finder};
+use opgate_bus::{Bus, Fault, Forward, Limits, Outcome, Queue, Role, Stage, Target, Worker};
+use opgate_config::Plan;
+use opgate_event::Event;
+
+pub async fn serve(bus: Bus) {
+    bus.serve(Processor).await
+}
+
+struct Processor;
+
+struct RouteWorker {
+    /// The route's place in the plan.
+    route: usize,
+    chain: Chain,
+}
+
+impl Stage for Processor {
+    const ROLE: Role = Role::Processor;
+    type Worker = RouteWorker;
+
+    async fn open(&self, bus: &Bus, plan: &Arc<Plan>, queue: &Queue) -> Result<RouteWorker, Fault> {
+        let route = plan.routes.iter().position(|route| matches!(queue, Queue::Steps(name) if *name == route.name));
+        let route = route.ok_or_else(|| Fault::new("the config has no route for this queue"))?;
+        Ok(RouteWorker { route, chain: Chain::open(bus, plan, &plan.routes[route])? })
+    }
+}
+
+impl Worker for RouteWorker {
+    fn limits(&self) -> Limits {
+        Limits::computing()
+    }
+
+    async fn handle(&self, events: &[Event]) -> Vec<Outcome> {
+        self.chain.run(events.to_vec()).await.into_iter().map(|processed| self.outcome(processed)).collect()
+    }
+}
+
+impl RouteWorker {
+    fn outcome(&self, Processed { event, sinks, failure }: Processed) -> Outcome {
+        let rejected = match failure {
+            None if sinks.is_empty() => return Outcome::Skipped,
+            None => Vec::new(),
+            Some(Failure { blame, fault }) => match blame {
+                Blame::Outage => return Outcome::Outage(fault),
+                Blame::Unknown => return Outcome::Retry(fault),
+                Blame::Batch => return Outcome::Refused(fault),
+                Blame::Event if sinks.is_empty() => return Outcome::Rejected(fault),
+                Blame::Event => vec![(self.chain.route().name.clone(), fault)],
+            },
+        };
+        let targets = sinks.iter().map(|&sink| Target::Sink { route: self.route, sink });
+        Outcome::Forward(Forward { to: targets.zip(std::iter::repeat_n(event, sinks.len())).collect(), rejected })
+    }
+}

@@ -1,1 +1,5 @@
-fn main() {}
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    opgate_bus::main("opgate-processor", opgate_processor::serve)
+}

@@ -1,1 +1,64 @@
-//! Counts events into time buckets.
+//! Counts events, or documents, into time buckets.
+//!
+//! Counts are exact because each batch is one MongoDB transaction that holds the counts, the ids of the events that
+//! made them, and a write to the sink's head. Two transactions cannot both write the head, and the later one sees the
+//! ids of the earlier. So an event that comes again, from a replay upstream or from a former owner, adds nothing.
+
+mod counter;
+mod head;
+mod ledger;
+mod measure;
+mod member;
+mod tally;
+mod transaction;
+
+use std::sync::Arc;
+
+use opgate_bus::{Bus, Fault, Limits, Outcome, Queue, Role, Stage, Worker};
+use opgate_config::{Plan, SinkKind};
+use opgate_event::Event;
+use opgate_mongo::statistics::Store;
+use tokio::sync::Mutex;
+
+pub use measure::{Effect, Placement, effect};
+
+use crate::counter::Counter;
+
+pub async fn serve(bus: Bus) {
+    bus.serve(Publisher).await
+}
+
+struct Publisher;
+
+struct SinkWorker(Mutex<Counter>);
+
+impl Stage for Publisher {
+    const ROLE: Role = Role::Stats;
+    type Worker = SinkWorker;
+
+    async fn open(&self, _: &Bus, plan: &Arc<Plan>, queue: &Queue) -> Result<SinkWorker, Fault> {
+        let unknown = || Fault::new("the config has no `stats` sink for this queue");
+        let Queue::Sink(route, sink) = queue else { return Err(unknown()) };
+        let route = plan.route(route).ok_or_else(unknown)?;
+        let SinkKind::Stats(options) = &route.sink(sink).ok_or_else(unknown)?.kind else { return Err(unknown()) };
+        let store = Store::open(plan, route, sink, options).await.map_err(fault)?;
+        let counter = Counter::open(store, &route.source, options.clone()).await.map_err(fault)?;
+        Ok(SinkWorker(Mutex::new(counter)))
+    }
+}
+
+impl Worker for SinkWorker {
+    fn limits(&self) -> Limits {
+        Limits { max_events: 10_000, max_bytes: 8 << 20, concurrency: 1, shareable: false }
+    }
+
+    async fn handle(&self, events: &[Event]) -> Vec<Outcome> {
+        // Whatever is wrong with one event is found before anything is written, so an error is never an event's fault.
+        let outcomes = self.0.lock().await.count(events).await;
+        outcomes.unwrap_or_else(|error| events.iter().map(|_| Outcome::Outage(fault(error.clone()))).collect())
+    }
+}
+
+fn fault(error: opgate_mongo::Error) -> Fault {
+    Fault::new(format!("the state database: {}", error.cause)).fix(error.fix)
+}

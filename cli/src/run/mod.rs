@@ -49,9 +49,9 @@ async fn stages(bus: &Bus) {
     stages.spawn(async move { idle.shutdown().cancelled().await });
     stages.spawn(opgate_tailer::serve(bus.clone()));
     stages.spawn(opgate_router::serve(bus.clone()));
-    // stages.spawn(opgate_processor::serve(bus.clone()));
+    stages.spawn(opgate_processor::serve(bus.clone()));
     // stages.spawn(opgate_publisher_rest::serve(bus.clone()));
     stages.spawn(opgate_publisher_elastic::serve(bus.clone()));
-    // stages.spawn(opgate_publisher_stats::serve(bus.clone()));
+    stages.spawn(opgate_publisher_stats::serve(bus.clone()));
     stages.join_all().await;
 }

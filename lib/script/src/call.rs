@@ -3,7 +3,7 @@
 use std::{rc::Rc, sync::Arc};
 
 use bson::{DateTime, RawBson, RawDocumentBuf, rawdoc};
-use opgate_event::{Doc, DocBuilder, Event, Namespace, Value as Bson};
+use opgate_event::{Doc, DocBuilder, Event, Namespace};
 use rquickjs::{Ctx, Function, Object, Value, function::This};
 
 use crate::values::{Element, Realm};
@@ -47,7 +47,7 @@ impl Call {
     /// The value that the result is likely to be an edited copy of.
     pub(crate) fn original(&self) -> Option<Element<'_>> {
         match &self.0 {
-            Signature::Document { document, .. } => document.as_deref().map(Element::document),
+            Signature::Document { document, .. } => document.as_ref().map(Doc::value),
             Signature::Event(_) | Signature::Pipeline { .. } => None,
         }
     }
@@ -87,10 +87,10 @@ fn event_document(event: &Event) -> RawDocumentBuf {
     };
     let changes = event.changes.as_ref().map(|changes| renamed(changes, |names| names.0).into());
     let mut out = DocBuilder::with_capacity(event.size() + 256);
-    fn or_null(part: &Option<Doc>) -> Bson<'_> {
-        part.as_ref().map_or(Bson::NULL, Doc::value)
+    fn or_null(part: &Option<Doc>) -> Element<'_> {
+        part.as_ref().map_or(Element::NULL, Doc::value)
     }
-    for (name, value) in Bson::from(&*scalars).fields() {
+    for (name, value) in Element::from(&*scalars).fields() {
         out.push(name, if name == b"key" { or_null(&event.key) } else { value });
     }
     out.push("document", or_null(&event.document));

@@ -43,8 +43,11 @@ pub fn install<'js>(ctx: &Ctx<'js>, realm: &Rc<Realm>, host: &Rc<Host>) -> Resul
     native.set("log", Function::new(ctx.clone(), log)?)?;
 
     let own = realm.clone();
-    let binary = move |ctx: Ctx<'js>, value: Value<'js>| match own.scalar(&value).filter(|scalar| scalar.is_binary()) {
-        Some(binary) => binary.text().into_js(&ctx),
+    let binary = move |ctx: Ctx<'js>, value: Value<'js>| match own
+        .scalar(&value)
+        .filter(|scalar| scalar.as_binary().is_some())
+    {
+        Some(binary) => opgate_event::text(binary).into_js(&ctx),
         None => Ok(Value::new_null(ctx)),
     };
     native.set("binary", Function::new(ctx.clone(), binary)?)?;

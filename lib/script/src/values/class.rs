@@ -8,7 +8,6 @@ use std::{ffi::c_int, ptr::NonNull};
 use rquickjs::{CString, Ctx, Error, Exception, Object, Result, Value, qjs, qjs::JSValue};
 
 use super::{
-    element::DOCUMENT,
     fields::{State, View},
     read,
 };
@@ -50,7 +49,7 @@ impl Classes {
     }
 
     pub fn object<'js>(&self, ctx: &Ctx<'js>, view: Box<View>) -> Result<Value<'js>> {
-        let class = if view.element().kind == DOCUMENT { self.document } else { self.scalar };
+        let class = if view.element().is_document() { self.document } else { self.scalar };
         // SAFETY: the object is new and of a class of ours.
         unsafe {
             let object = adopt(ctx, qjs::JS_NewObjectClass(ctx.as_raw().as_ptr(), class))?;

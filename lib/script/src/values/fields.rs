@@ -6,12 +6,10 @@ use std::{
     rc::Rc,
 };
 
+use bson::spec::ElementType as Kind;
 use rquickjs::{Error, Result, qjs::JSValue};
 
-use super::{
-    Realm,
-    element::{DOCUMENT, Element},
-};
+use super::{Element, Realm};
 
 /// Up to this many fields, comparing names beats hashing them.
 const SEARCHED_IN_ORDER: usize = 64;
@@ -25,7 +23,7 @@ pub struct Buffer {
 /// A part of a [`Buffer`].
 #[derive(Clone, Copy)]
 pub struct Span {
-    kind: u8,
+    kind: Kind,
     start: u32,
     end: u32,
 }
@@ -37,17 +35,21 @@ impl Buffer {
     }
 
     pub fn root(&self) -> Element<'_> {
-        Element { kind: DOCUMENT, bytes: &self.bytes }
+        self.at(self.span(Kind::EmbeddedDocument, &self.bytes))
     }
 
     pub fn at(&self, span: Span) -> Element<'_> {
-        Element { kind: span.kind, bytes: &self.bytes[span.start as usize..span.end as usize] }
+        Element::read(span.kind, self.bytes(span)).unwrap_or(Element::NULL)
     }
 
-    /// `element` must lie in this buffer.
-    fn span(&self, element: Element) -> Span {
-        let start = (element.bytes.as_ptr().addr() - self.bytes.as_ptr().addr()) as u32;
-        Span { kind: element.kind, start, end: start + element.bytes.len() as u32 }
+    fn bytes(&self, span: Span) -> &[u8] {
+        &self.bytes[span.start as usize..span.end as usize]
+    }
+
+    /// `part` must lie in this buffer.
+    fn span(&self, kind: Kind, part: &[u8]) -> Span {
+        let start = (part.as_ptr().addr() - self.bytes.as_ptr().addr()) as u32;
+        Span { kind, start, end: start + part.len() as u32 }
     }
 }
 
@@ -103,7 +105,14 @@ impl State {
 impl View {
     pub fn new(buffer: &Rc<Buffer>, element: Element) -> Result<Box<Self>> {
         let (fields, positions, opened, charged) = Default::default();
-        let view = Self { buffer: buffer.clone(), span: buffer.span(element), fields, positions, opened, charged };
+        let view = Self {
+            buffer: buffer.clone(),
+            span: buffer.span(element.kind(), element.bytes()),
+            fields,
+            positions,
+            opened,
+            charged,
+        };
         view.charge(size_of::<Self>())?;
         Ok(Box::new(view))
     }
@@ -122,9 +131,9 @@ impl View {
             return Ok(());
         }
         let mut fields = Vec::with_capacity(16);
-        fields.extend(self.element().children().map(|(name, value)| Field {
-            name: Name::Original(self.buffer.span(Element { kind: 0, bytes: name })),
-            original: Some(self.buffer.span(value)),
+        fields.extend(self.element().fields().map(|(name, value)| Field {
+            name: Name::Original(self.buffer.span(Kind::String, name)),
+            original: Some(self.buffer.span(value.kind(), value.bytes())),
             state: State::Unread,
         }));
         self.charge(fields.capacity() * size_of::<Field>())?;
@@ -135,7 +144,7 @@ impl View {
 
     pub fn name<'a>(&'a self, field: &'a Field) -> &'a [u8] {
         match &field.name {
-            Name::Original(span) => self.buffer.at(*span).bytes,
+            Name::Original(span) => self.buffer.bytes(*span),
             Name::Added(name) => name,
         }
     }

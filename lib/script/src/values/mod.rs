@@ -4,15 +4,15 @@
 //! change leaves as the bytes that it came as, so types and the order of keys survive, and unread fields cost nothing.
 
 mod class;
-mod element;
 mod fields;
 mod read;
 mod write;
 
 use std::rc::Rc;
 
-pub use element::Element;
 use opgate_event::Payload;
+/// A BSON value, as opposed to a JavaScript one.
+pub use opgate_event::Value as Element;
 use rquickjs::{Ctx, Exception, Function, Object, Result, Value, function::This};
 
 use crate::meter::Meter;
@@ -32,7 +32,7 @@ impl Realm {
         let realm = Rc::new(Self { meter, classes: class::Classes::register(ctx, &scalars)? });
         let own = realm.clone();
         let print = Function::new(ctx.clone(), move |ctx: Ctx<'js>, this: This<Value<'js>>| {
-            own.scalar(&this).map(|scalar| scalar.text()).ok_or_else(|| Exception::throw_type(&ctx, "not a BSON value"))
+            own.scalar(&this).map(opgate_event::text).ok_or_else(|| Exception::throw_type(&ctx, "not a BSON value"))
         })?;
         scalars.prop("toString", print.clone())?;
         scalars.prop("toJSON", print)?;
@@ -52,6 +52,6 @@ impl Realm {
 
     /// The BSON behind a decimal, a binary or another type that JavaScript lacks.
     pub fn scalar<'v>(&self, value: &'v Value) -> Option<Element<'v>> {
-        self.classes.view(value).map(|view| view.element()).filter(|element| element.kind != element::DOCUMENT)
+        self.classes.view(value).map(|view| view.element()).filter(|element| !element.is_document())
     }
 }

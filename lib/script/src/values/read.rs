@@ -2,11 +2,11 @@
 
 use std::rc::Rc;
 
+use bson::spec::ElementType as Kind;
 use rquickjs::{Ctx, Exception, Result, Value};
 
 use super::{
-    MAX_DEPTH, class,
-    element::*,
+    Element, MAX_DEPTH, class,
     fields::{Buffer, View},
 };
 
@@ -26,16 +26,16 @@ pub fn value<'js>(ctx: &Ctx<'js>, buffer: &Rc<Buffer>, element: Element, depth: 
         let new = if number == 0.0 && number.is_sign_negative() { Value::new_float } else { Value::new_number };
         return Ok(new(ctx.clone(), number));
     }
-    match element.kind {
-        STRING => string(element.string()),
-        OBJECT_ID => string(&element.hex()),
-        INT64 => Value::new_big_int(ctx.clone(), i64::from_le_bytes(element.fixed())),
-        BOOLEAN => Ok(Value::new_bool(ctx.clone(), element.bytes != [0])),
-        NULL => Ok(Value::new_null(ctx.clone())),
-        DATE => class::new_date(ctx, millis(element)),
-        ARRAY if depth == MAX_DEPTH => Err(Exception::throw_range(ctx, "the document is nested too deeply")),
-        ARRAY => {
-            let items = element.children().map(|(_, item)| value(ctx, buffer, item, depth + 1));
+    match element.kind() {
+        Kind::String => string(element.string_bytes()),
+        Kind::ObjectId => string(&hex(element)),
+        Kind::Int64 => Value::new_big_int(ctx.clone(), element.as_i64().unwrap_or(0)),
+        Kind::Boolean => Ok(Value::new_bool(ctx.clone(), element.as_bool() == Some(true))),
+        Kind::Null => Ok(Value::new_null(ctx.clone())),
+        Kind::DateTime => class::new_date(ctx, millis(element)),
+        Kind::Array if depth == MAX_DEPTH => Err(Exception::throw_range(ctx, "the document is nested too deeply")),
+        Kind::Array => {
+            let items = element.items().map(|item| value(ctx, buffer, item, depth + 1));
             class::new_array(ctx, &items.collect::<Result<Vec<_>>>()?)
         }
         _ => buffer.realm.classes.object(ctx, View::new(buffer, element)?),
@@ -44,15 +44,15 @@ pub fn value<'js>(ctx: &Ctx<'js>, buffer: &Rc<Buffer>, element: Element, depth: 
 
 /// The number that a script sees, if it sees one.
 pub fn number(element: Element) -> Option<f64> {
-    match element.kind {
-        DOUBLE => Some(f64::from_le_bytes(element.fixed())),
-        INT32 => Some(i32::from_le_bytes(element.fixed()).into()),
-        INT64 => Some(i64::from_le_bytes(element.fixed())).filter(|n| n.unsigned_abs() <= MAX_EXACT).map(|n| n as f64),
-        _ => None,
-    }
+    element.as_f64().or(element.as_i64().filter(|whole| whole.unsigned_abs() <= MAX_EXACT).map(|whole| whole as f64))
+}
+
+/// The string that a script sees for an ObjectId.
+pub fn hex(id: Element) -> [u8; 24] {
+    std::array::from_fn(|at| b"0123456789abcdef"[usize::from(id.bytes()[at / 2] >> (4 - at % 2 * 4) & 15)])
 }
 
 /// The time of the `Date` that a script sees.
 pub fn millis(date: Element) -> f64 {
-    i64::from_le_bytes(date.fixed()).clamp(-MAX_DATE, MAX_DATE) as f64
+    date.as_date().unwrap_or(0).clamp(-MAX_DATE, MAX_DATE) as f64
 }

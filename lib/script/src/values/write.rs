@@ -1,13 +1,12 @@
 //! Turns what a script returns into raw BSON.
 
-use bson::{Decimal128, RawDocumentBuf};
+use bson::{Decimal128, RawDocumentBuf, spec::ElementType as Kind};
 use opgate_event::Payload;
 use rquickjs::{Coerced, Ctx, Error, Exception, Object, Result, Value, atom::PredefinedAtom, function::This};
 
 use super::{
-    MAX_DEPTH, Realm,
+    Element, MAX_DEPTH, Realm,
     class::{self, Builtin},
-    element::*,
     fields::{State, View},
     read,
 };
@@ -18,7 +17,7 @@ const MAX_BYTES: usize = 64 << 20;
 const MAX_SEARCHED: usize = 64;
 
 pub fn payload(realm: &Realm, value: &Value, original: Option<Element>) -> Result<Payload> {
-    let out = Vec::with_capacity(original.map_or(0, |original| original.bytes.len()) + 256);
+    let out = Vec::with_capacity(original.map_or(0, |original| original.bytes().len()) + 256);
     let mut writer = Writer { ctx: value.ctx(), realm, out, depth: 0 };
     writer.container(|writer| writer.field(b"v", |writer| writer.value(value, original)))?;
     RawDocumentBuf::from_bytes(writer.out).map(|holder| Payload(holder.into())).map_err(|_| Error::Unknown)
@@ -33,11 +32,11 @@ struct Writer<'a, 'js> {
 }
 
 impl<'js> Writer<'_, 'js> {
-    fn value(&mut self, value: &Value<'js>, original: Option<Element>) -> Result<u8> {
+    fn value(&mut self, value: &Value<'js>, original: Option<Element>) -> Result<Kind> {
         let original_if = |same: &dyn Fn(Element) -> bool| original.filter(|&original| same(original));
         if let Some(text) = value.as_string() {
             let text = text.clone().to_cstring()?;
-            return Ok(match original_if(&|id| id.kind == OBJECT_ID && id.hex() == text.as_bytes()) {
+            return Ok(match original_if(&|id| id.kind() == Kind::ObjectId && read::hex(id) == text.as_bytes()) {
                 Some(id) => self.copy(id),
                 None => self.string(text.as_bytes()),
             });
@@ -49,53 +48,54 @@ impl<'js> Writer<'_, 'js> {
             });
         }
         match (value.as_bool(), value.as_object()) {
-            (Some(flag), _) => Ok(self.put(BOOLEAN, &[flag.into()])),
+            (Some(flag), _) => Ok(self.put(Kind::Boolean, &[flag.into()])),
             (_, Some(object)) if !value.is_function() => self.object(object, original),
             _ if value.is_big_int() => self.big_int(&value.get::<Coerced<String>>()?),
-            _ => Ok(NULL),
+            _ => Ok(Kind::Null),
         }
     }
 
-    fn object(&mut self, object: &Object<'js>, original: Option<Element>) -> Result<u8> {
-        let original_of = |kind| original.filter(|original| original.kind == kind);
+    fn object(&mut self, object: &Object<'js>, original: Option<Element>) -> Result<Kind> {
+        let original_of = |kind| original.filter(|original| original.kind() == kind);
         if let Some(view) = self.realm.classes.view(object) {
             return if view.is_untouched() { Ok(self.copy(view.element())) } else { self.edited(view) };
         }
         if let Some(array) = object.as_value().as_array() {
-            let mut originals = original_of(ARRAY).into_iter().flat_map(Element::children).map(|child| child.1);
+            let mut originals = original_of(Kind::Array).into_iter().flat_map(Element::items);
             self.container(|writer| {
                 (0..array.len()).try_for_each(|at| {
                     let mut digits = itoa::Buffer::new();
                     writer.field(digits.format(at).as_bytes(), |writer| writer.value(&array.get(at)?, originals.next()))
                 })
             })?;
-            return Ok(ARRAY);
+            return Ok(Kind::Array);
         }
         match class::builtin(object) {
             Some(Builtin::Date) => Ok(match object.as_value().get::<Coerced<f64>>()?.0 {
-                millis if millis.is_nan() => NULL,
-                millis => match original_of(DATE).filter(|&old| read::millis(old) == millis) {
+                millis if millis.is_nan() => Kind::Null,
+                millis => match original_of(Kind::DateTime).filter(|&old| read::millis(old) == millis) {
                     Some(old) => self.copy(old),
-                    None => self.put(DATE, &(millis as i64).to_le_bytes()),
+                    None => self.put(Kind::DateTime, &(millis as i64).to_le_bytes()),
                 },
             }),
             Some(Builtin::RegExp) => {
                 let (pattern, flags): (String, String) = (object.get("source")?, object.get("flags")?);
                 let flags: String = flags.chars().filter(|flag| "imsu".contains(*flag)).collect();
-                Ok(self.put(REGEX, format!("{}\0{flags}\0", pattern.replace('\0', "\\x00")).as_bytes()))
+                Ok(self
+                    .put(Kind::RegularExpression, format!("{}\0{flags}\0", pattern.replace('\0', "\\x00")).as_bytes()))
             }
             Some(Builtin::MapOrSet) => {
                 Err(self.refuse("a Map or a Set has no JSON form; make it an object or an array"))
             }
             None => match object.get::<_, Value>(PredefinedAtom::ToJSON)?.as_function() {
                 Some(to_json) => self.nested(|writer| writer.value(&to_json.call((This(object.clone()),))?, None)),
-                None => self.plain(object, original_of(DOCUMENT)),
+                None => self.plain(object, original_of(Kind::EmbeddedDocument)),
             },
         }
     }
 
     /// A document that the script has touched. Only an object can have changed by being read.
-    fn edited(&mut self, view: &View) -> Result<u8> {
+    fn edited(&mut self, view: &View) -> Result<Kind> {
         self.container(|writer| {
             let count = view.fields.borrow().len();
             for at in 0..count {
@@ -108,7 +108,7 @@ impl<'js> Writer<'_, 'js> {
                         let kind_at = writer.begin_field(name)?;
                         // The value's getters may edit this document.
                         drop(fields);
-                        writer.out[kind_at] = writer.value(&value, original)?;
+                        writer.out[kind_at] = writer.value(&value, original)? as u8;
                     }
                     (State::Unread | State::Read(_), None, Some(original)) => {
                         writer.field(name, |writer| Ok(writer.copy(original)))?
@@ -120,8 +120,8 @@ impl<'js> Writer<'_, 'js> {
         })
     }
 
-    fn plain(&mut self, object: &Object<'js>, original: Option<Element>) -> Result<u8> {
-        let originals: Vec<_> = original.into_iter().flat_map(Element::children).collect();
+    fn plain(&mut self, object: &Object<'js>, original: Option<Element>) -> Result<Kind> {
+        let originals: Vec<_> = original.into_iter().flat_map(Element::fields).collect();
         self.container(|writer| {
             for (at, property) in object.props::<rquickjs::Atom, Value>().enumerate() {
                 let (name, value) = property?;
@@ -137,47 +137,47 @@ impl<'js> Writer<'_, 'js> {
         })
     }
 
-    fn number(&mut self, number: f64) -> u8 {
+    fn number(&mut self, number: f64) -> Kind {
         let whole = number as i64;
         if (whole as f64).to_bits() != number.to_bits() || whole.unsigned_abs() > read::MAX_EXACT {
-            return self.put(DOUBLE, &number.to_le_bytes());
+            return self.put(Kind::Double, &number.to_le_bytes());
         }
         match i32::try_from(whole) {
-            Ok(small) => self.put(INT32, &small.to_le_bytes()),
-            Err(_) => self.put(INT64, &whole.to_le_bytes()),
+            Ok(small) => self.put(Kind::Int32, &small.to_le_bytes()),
+            Err(_) => self.put(Kind::Int64, &whole.to_le_bytes()),
         }
     }
 
-    fn big_int(&mut self, digits: &str) -> Result<u8> {
+    fn big_int(&mut self, digits: &str) -> Result<Kind> {
         match digits.parse::<i64>() {
-            Ok(number) => Ok(self.put(INT64, &number.to_le_bytes())),
+            Ok(number) => Ok(self.put(Kind::Int64, &number.to_le_bytes())),
             Err(_) => match digits.parse::<Decimal128>() {
-                Ok(number) => Ok(self.put(DECIMAL, &number.bytes())),
+                Ok(number) => Ok(self.put(Kind::Decimal128, &number.bytes())),
                 Err(_) => Err(self.refuse("a BigInt has more than 34 digits; make it a string")),
             },
         }
     }
 
-    fn string(&mut self, text: &[u8]) -> u8 {
+    fn string(&mut self, text: &[u8]) -> Kind {
         // Half of a surrogate pair is no UTF-8.
         let text = std::str::from_utf8(text).map_or_else(|_| String::from_utf8_lossy(text), Into::into);
         self.out.extend_from_slice(&(text.len() as u32 + 1).to_le_bytes());
         self.out.extend_from_slice(text.as_bytes());
-        self.put(STRING, &[0])
+        self.put(Kind::String, &[0])
     }
 
-    fn copy(&mut self, element: Element) -> u8 {
-        self.put(element.kind, element.bytes)
+    fn copy(&mut self, element: Element) -> Kind {
+        self.put(element.kind(), element.bytes())
     }
 
-    fn put(&mut self, kind: u8, bytes: &[u8]) -> u8 {
+    fn put(&mut self, kind: Kind, bytes: &[u8]) -> Kind {
         self.out.extend_from_slice(bytes);
         kind
     }
 
-    fn field(&mut self, name: &[u8], value: impl FnOnce(&mut Self) -> Result<u8>) -> Result<()> {
+    fn field(&mut self, name: &[u8], value: impl FnOnce(&mut Self) -> Result<Kind>) -> Result<()> {
         let kind_at = self.begin_field(name)?;
-        self.out[kind_at] = value(self)?;
+        self.out[kind_at] = value(self)? as u8;
         Ok(())
     }
 
@@ -188,13 +188,13 @@ impl<'js> Writer<'_, 'js> {
         }
         self.check_size()?;
         let kind_at = self.out.len();
-        self.out.push(NULL);
+        self.out.push(0);
         self.out.extend_from_slice(name);
         self.out.push(0);
         Ok(kind_at)
     }
 
-    fn container(&mut self, fields: impl FnOnce(&mut Self) -> Result<()>) -> Result<u8> {
+    fn container(&mut self, fields: impl FnOnce(&mut Self) -> Result<()>) -> Result<Kind> {
         let start = self.out.len();
         self.out.extend_from_slice(&[0; 4]);
         self.nested(fields)?;
@@ -202,7 +202,7 @@ impl<'js> Writer<'_, 'js> {
         self.out.push(0);
         let size = (self.out.len() - start) as u32;
         self.out[start..start + 4].copy_from_slice(&size.to_le_bytes());
-        Ok(DOCUMENT)
+        Ok(Kind::EmbeddedDocument)
     }
 
     fn nested<T>(&mut self, write: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {

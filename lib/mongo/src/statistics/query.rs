@@ -1,0 +1,128 @@
+//! Sums segments into rows.
+
+use std::{collections::HashMap, ops::Range};
+
+use bson::{RawDocument, rawdoc};
+use opgate_event::Value;
+
+use super::{Page, Segment, Store};
+use crate::Result;
+
+/// How many stored groups are remembered, so that each is judged once.
+const REMEMBERED_GROUPS: usize = 200_000;
+
+#[derive(Clone, Debug)]
+pub struct Question {
+    /// In milliseconds.
+    pub size: i64,
+    /// Buckets that start in it are counted.
+    pub times: Range<i64>,
+    pub group_by: Vec<String>,
+    /// A dimension and the labels that it may have.
+    pub filters: Vec<(String, Vec<String>)>,
+    pub max_rows: usize,
+}
+
+#[derive(Debug, Default)]
+pub struct Answer {
+    /// Each holds the label of every dimension in `group_by`.
+    pub groups: Vec<Vec<String>>,
+    /// By time, then by group. No count is 0.
+    pub rows: Vec<Row>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Row {
+    pub slice: i64,
+    /// A place in [`Answer::groups`].
+    pub group: usize,
+    pub count: i64,
+}
+
+impl Store {
+    /// None if there would be more than `max_rows`.
+    pub async fn query(&self, question: &Question) -> Result<Option<Answer>> {
+        let first = Page::of(question.size, question.times.start).0;
+        // One snapshot, because merging replaces segments: a plain cursor could see a count twice or not at all.
+        let find = rawdoc! {
+            "find": self.counts(), "sort": {"start": 1}, "batchSize": 10_000, "readConcern": {"level": "snapshot"},
+            "filter": {"size": question.size, "start": {"$gte": first.start, "$lt": question.times.end}},
+        };
+        let mut cursor = self.mongo.cursor(&self.database, find, None).await?;
+        let mut sum = Sum::new(question, first);
+        while let Some(batch) = cursor.next_batch().await? {
+            for stored in batch {
+                if !sum.add(&Segment::read(stored.value())?) {
+                    return Ok(None);
+                }
+            }
+        }
+        Ok(sum.finish())
+    }
+}
+
+struct Sum<'q> {
+    question: &'q Question,
+    answer: Answer,
+    places: HashMap<Vec<String>, usize>,
+    /// For a stored group, its place in the answer, unless it is filtered out.
+    judged: HashMap<Vec<u8>, Option<usize>>,
+    page: Page,
+    /// The counts of the current page, by group and slot.
+    open: HashMap<usize, i64>,
+}
+
+impl<'q> Sum<'q> {
+    fn new(question: &'q Question, page: Page) -> Self {
+        let (answer, places, judged, open) = Default::default();
+        Self { question, answer, places, judged, page, open }
+    }
+
+    /// False once the answer is known to be too long. Segments must come page by page.
+    fn add(&mut self, segment: &Segment) -> bool {
+        if segment.page != self.page {
+            self.close_page();
+            self.page = segment.page;
+        }
+        let mut places = vec![None; segment.groups.len()];
+        for cell in segment.cells().filter(|cell| self.question.times.contains(&segment.page.slice(cell.slot))) {
+            if let Some(place) = *places[cell.group].get_or_insert_with(|| self.place(segment.groups[cell.group])) {
+                *self.open.entry(place << 8 | usize::from(cell.slot)).or_default() += cell.count;
+            }
+        }
+        // Later segments may still take open counts back to 0, hence the slack.
+        self.answer.rows.len() + self.open.len() / 4 <= self.question.max_rows
+    }
+
+    fn place(&mut self, group: &RawDocument) -> Option<usize> {
+        if let Some(&place) = self.judged.get(group.as_bytes()) {
+            return place;
+        }
+        // A dimension that was added to the config later is missing from older groups.
+        let label = |name: &String| Value::from(group).get(name).and_then(Value::as_str).unwrap_or("null".into());
+        let passes = self.question.filters.iter().all(|(name, allowed)| allowed.iter().any(|one| *one == label(name)));
+        let place = passes.then(|| {
+            let labels: Vec<_> = self.question.group_by.iter().map(|name| label(name).into_owned()).collect();
+            *self.places.entry(labels).or_insert_with_key(|labels| {
+                self.answer.groups.push(labels.clone());
+                self.answer.groups.len() - 1
+            })
+        });
+        if self.judged.len() < REMEMBERED_GROUPS {
+            self.judged.insert(group.as_bytes().to_vec(), place);
+        }
+        place
+    }
+
+    fn close_page(&mut self) {
+        let row = |(key, count): (usize, i64)| Row { slice: self.page.slice(key as u8), group: key >> 8, count };
+        self.answer.rows.extend(self.open.drain().filter(|cell| cell.1 != 0).map(row));
+    }
+
+    fn finish(mut self) -> Option<Answer> {
+        self.close_page();
+        let Answer { groups, rows } = &mut self.answer;
+        rows.sort_unstable_by_key(|row| (row.slice, &groups[row.group]));
+        (rows.len() <= self.question.max_rows).then_some(self.answer)
+    }
+}

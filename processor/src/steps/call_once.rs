@@ -1,0 +1,147 @@
+//! `call_once`: one request that must succeed before any event goes on.
+//!
+//! A record on the bus says whether it has. The replica that makes the call claims the record and keeps renewing it, so
+//! the call is made twice only if that replica dies between the endpoint's answer and the write.
+
+use std::{
+    error::Error,
+    time::{Duration, Instant},
+};
+
+use opgate_bus::{Bus, Fault};
+use reqwest::{Client, Method, header::CONTENT_TYPE};
+use serde::{Deserialize, Serialize};
+use tokio::sync::OnceCell;
+use xxhash_rust::xxh3::xxh3_128;
+
+use crate::{
+    Blame, Failure,
+    batch::{self, Slot},
+};
+
+const FORMAT: u32 = 1;
+const TIMEOUT: Duration = Duration::from_secs(30);
+const RENEWAL: Duration = Duration::from_secs(1);
+/// A claim that has not been renewed for this long has lost its maker.
+const ABANDONED: Duration = Duration::from_secs(6);
+const POLL: Duration = Duration::from_millis(100);
+
+pub struct CallOnce {
+    bus: Bus,
+    record: String,
+    options: opgate_config::CallOnce,
+    client: Client,
+    made: OnceCell<()>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    format: u32,
+    /// A hash of the options as they are written, so it holds no variable's value.
+    options: String,
+    state: State,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum State {
+    Claimed,
+    Failed,
+    Made,
+}
+
+impl CallOnce {
+    pub fn new(bus: &Bus, record: String, options: &opgate_config::CallOnce) -> Result<Self, Fault> {
+        let client = opgate_bus::http::client(&options.tls)?.timeout(TIMEOUT).build().map_err(Fault::new)?;
+        Ok(Self { bus: bus.clone(), record, options: options.clone(), client, made: OnceCell::new() })
+    }
+
+    pub async fn gate(&self, step: &str, mut slots: Vec<&mut Slot>) {
+        if let Err(fault) = self.made.get_or_try_init(|| self.make()).await {
+            batch::fail(&mut slots, &Failure::new(Blame::Outage, step, fault.cause(), fault.remedy()));
+        }
+    }
+
+    async fn make(&self) -> Result<(), Fault> {
+        let Some(mut revision) = self.claim().await? else { return Ok(()) };
+        let mut call = std::pin::pin!(self.call());
+        let result = loop {
+            match tokio::time::timeout(RENEWAL, &mut call).await {
+                Ok(result) => break result,
+                Err(_) => revision = self.store(revision, State::Claimed).await.ok().flatten().unwrap_or(revision),
+            }
+        };
+        // If the claim was lost meanwhile, its new holder records its own call.
+        self.store(revision, if result.is_ok() { State::Made } else { State::Failed }).await?;
+        result
+    }
+
+    /// The revision of this replica's claim, or None if the call has been made.
+    async fn claim(&self) -> Result<Option<u64>, Fault> {
+        let (began, mut watched) = (Instant::now(), (0, Instant::now()));
+        while began.elapsed() < TIMEOUT + ABANDONED {
+            let (revision, state) = self.load().await?;
+            if watched.0 != revision {
+                watched = (revision, Instant::now());
+            }
+            match state {
+                Some(State::Made) => return Ok(None),
+                Some(State::Claimed) if watched.1.elapsed() < ABANDONED => tokio::time::sleep(POLL).await,
+                _ => {
+                    if let Some(claim) = self.store(revision, State::Claimed).await? {
+                        return Ok(Some(claim));
+                    }
+                }
+            }
+        }
+        Err(Fault::new("another replica is still making the call").fix("see that replica's log"))
+    }
+
+    /// The record's revision, and its state if it is about these options.
+    async fn load(&self) -> Result<(u64, Option<State>), Fault> {
+        let Some(record) = self.bus.records().get(&self.record).await? else { return Ok((0, None)) };
+        let stored = serde_json::from_slice::<Stored>(&record.value).ok().filter(|stored| stored.format <= FORMAT);
+        let newer =
+            || Fault::new("the record of the call has a format that this build cannot read").fix("upgrade Opgate");
+        let stored = stored.ok_or_else(newer)?;
+        Ok((record.revision, (stored.options == self.fingerprint()).then_some(stored.state)))
+    }
+
+    async fn store(&self, revision: u64, state: State) -> Result<Option<u64>, Fault> {
+        let stored = Stored { format: FORMAT, options: self.fingerprint(), state };
+        self.bus.records().swap(&self.record, revision, serde_json::to_vec(&stored).map_err(Fault::new)?).await
+    }
+
+    fn fingerprint(&self) -> String {
+        let opgate_config::CallOnce { url, method, content_type, body, headers, tls: _ } = &self.options;
+        let headers: Vec<_> = headers.iter().map(|(name, value)| (name, value.written())).collect();
+        let body = body.as_ref().map(|body| body.written());
+        let written = serde_json::json!([url.written(), method, content_type, body, headers]);
+        format!("{:032x}", xxh3_128(written.to_string().as_bytes()))
+    }
+
+    async fn call(&self) -> Result<(), Fault> {
+        let opgate_config::CallOnce { url, method, content_type, body, headers, .. } = &self.options;
+        let resolve = |text: &opgate_config::Text| text.resolve().map_err(Fault::new);
+        let mut request = self.client.request(method.parse::<Method>().map_err(Fault::new)?, resolve(url)?);
+        for (name, value) in headers {
+            request = request.header(name, resolve(value)?);
+        }
+        if let Some(content_type) = content_type {
+            request = request.header(CONTENT_TYPE, content_type);
+        }
+        if let Some(body) = body {
+            request = request.body(resolve(body)?);
+        }
+        let cause = match request.send().await.map_err(reqwest::Error::without_url) {
+            Ok(response) if response.status().is_success() => return Ok(()),
+            Ok(response) => format!("was answered with {}", response.status()),
+            Err(error) => {
+                let root = std::iter::successors(Some(&error as &dyn Error), |error| (*error).source()).last();
+                format!("failed: {}", url.conceal(&root.unwrap_or(&error).to_string()))
+            }
+        };
+        Err(Fault::new(format!("{method} {url} {cause}"))
+            .fix("the route waits until it succeeds: correct the endpoint, or change or remove the step"))
+    }
+}

@@ -1,0 +1,82 @@
+//! `lookup` and `full_document`, which each make one query for a batch and collection.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use opgate_config::Lookup;
+use opgate_event::{Doc, DocBuilder, Event, Value, overlay};
+use opgate_script::{FindError, Finder};
+
+use super::index::{self, Index};
+use crate::{
+    Failure,
+    batch::{self, Slot},
+};
+
+pub async fn full_document(step: &str, finder: &Arc<dyn Finder>, slots: Vec<&mut Slot>) {
+    let collection = |event: &Event| (event.namespace.db.clone(), event.namespace.collection.clone());
+    for ((db, collection), mut slots) in grouped(slots, collection) {
+        let ids = slots.iter().filter_map(|slot| slot.event.document_id()).collect();
+        let found = match index::fetch(finder, (&db, &collection), "_id", ids).await {
+            Ok(found) => found,
+            Err(error) => {
+                batch::fail(&mut slots, &Failure::of_search(step, &error));
+                continue;
+            }
+        };
+        let by_id = Index::new(&found, "_id");
+        for Slot { event, .. } in slots {
+            let stored = event.document_id().and_then(|id| by_id.find(id).next()).map(|at| &found[at]);
+            // As the source does it: what the update wrote stays visible, even if it has been overwritten since.
+            event.document =
+                stored.map(|stored| event.changes.as_ref().map_or_else(|| stored.clone(), |new| overlay(stored, new)));
+        }
+    }
+}
+
+pub async fn lookup(step: &str, options: &Lookup, finder: &Arc<dyn Finder>, slots: Vec<&mut Slot>) {
+    let database = |event: &Event| options.db.as_ref().unwrap_or(&event.namespace.db).clone();
+    for (db, mut slots) in grouped(slots, database) {
+        let documents: Vec<_> = slots.iter().filter_map(|slot| slot.event.document.clone()).collect();
+        match join(options, finder, &db, &documents).await {
+            Ok(joined) => slots.into_iter().zip(joined).for_each(|(slot, joined)| slot.event.document = Some(joined)),
+            Err(error) => batch::fail(&mut slots, &Failure::of_search(step, &error)),
+        }
+    }
+}
+
+async fn join(options: &Lookup, finder: &Arc<dyn Finder>, db: &str, documents: &[Doc]) -> Result<Vec<Doc>, FindError> {
+    let local = |document| {
+        let mut values = Vec::new();
+        index::values_at(Doc::value(document), &options.local_field, &mut values);
+        values
+    };
+    let wanted: Vec<_> = documents.iter().map(local).collect();
+    let found = index::fetch(finder, (db, &options.collection), &options.foreign_field, wanted.concat()).await?;
+    let by_value = Index::new(&found, &options.foreign_field);
+    // Many events can share one large match, so what is built is bounded as well as what is fetched.
+    let mut room = index::MAX_BYTES;
+    let attach = |(document, values): (&Doc, &Vec<Value>)| {
+        let mut matches: Vec<_> = values.iter().flat_map(|value| by_value.find(*value)).collect();
+        matches.sort_unstable();
+        matches.dedup();
+        matches.truncate(if options.many { usize::MAX } else { 1 });
+        room =
+            room.checked_sub(matches.iter().map(|&at| found[at].as_bytes().len()).sum()).ok_or(FindError::TooLarge)?;
+        let mut matches = matches.iter().map(|&at| found[at].value());
+        let mut changes = DocBuilder::new();
+        changes.document("updated", |updated| match options.many {
+            true => updated.array(&options.into, matches),
+            false => updated.push(&options.into, matches.next().unwrap_or(Value::NULL)),
+        });
+        Ok(overlay(document, &changes.finish()))
+    };
+    documents.iter().zip(&wanted).map(attach).collect()
+}
+
+fn grouped<K: Ord>(slots: Vec<&mut Slot>, key: impl Fn(&Event) -> K) -> BTreeMap<K, Vec<&mut Slot>> {
+    let mut groups = BTreeMap::<_, Vec<_>>::new();
+    for slot in slots {
+        groups.entry(key(&slot.event)).or_default().push(slot);
+    }
+    groups
+}

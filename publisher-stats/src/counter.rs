@@ -1,0 +1,204 @@
+//! Applies a batch of events, or one collection event, to a sink's stored state.
+
+use std::time::Duration;
+
+use bson::{DateTime, Document, doc};
+use mongodb::error::TRANSIENT_TRANSACTION_ERROR;
+use opgate_bus::Outcome;
+use opgate_config::{Count, Stats};
+use opgate_event::{Event, Op, Purpose};
+use opgate_mongo::{state, statistics::Store};
+
+use crate::{
+    head::Head,
+    ledger::{self, Entry},
+    measure::{self, Effect},
+    member::{self, Counted, Key, Member, Members},
+    tally::Tally,
+    transaction::{Attempt, Failure, MEMBERS, Session},
+};
+
+/// How often a batch is tried while another writer holds the head, before that is reported.
+const ATTEMPTS: u32 = 4;
+const SWEPT_AT_ONCE: usize = 2000;
+
+pub struct Counter {
+    session: Session,
+    source: String,
+    options: Stats,
+    /// In milliseconds.
+    sizes: Vec<i64>,
+}
+
+impl Counter {
+    pub async fn open(store: Store, source: &str, options: Stats) -> opgate_mongo::Result<Self> {
+        let sizes = options.sizes.iter().map(|size| size.as_millis().try_into().unwrap_or(i64::MAX)).collect();
+        Ok(Self { session: Session::open(store).await?, source: source.to_owned(), options, sizes })
+    }
+
+    /// Safe to repeat after any error, even one that leaves it unknown whether the transaction was committed.
+    pub async fn count(&mut self, events: &[Event]) -> opgate_mongo::Result<Vec<Outcome>> {
+        let effects: Vec<_> = events.iter().map(|event| measure::effect(&self.options, event)).collect();
+        for attempt in 1.. {
+            let result = match events {
+                [event] if !event.op.is_document() => self.collection_event(event).await,
+                _ => self.batch(events, &effects).await,
+            };
+            let Err(failure) = result else { break };
+            self.session.abort().await;
+            match &failure {
+                Failure::Driver(error) if attempt < ATTEMPTS && is_contention(error) => {
+                    self.session.displace_others().await?;
+                    tokio::time::sleep(Duration::from_millis(20) * attempt).await;
+                }
+                _ => return Err(failure.into()),
+            }
+        }
+        let outcome = |effect| match effect {
+            Effect::None => Outcome::Skipped,
+            Effect::Place(_) | Effect::Remove => Outcome::Done,
+            Effect::Reject(fault) => Outcome::Rejected(fault),
+        };
+        Ok(effects.into_iter().map(outcome).collect())
+    }
+
+    async fn batch(&mut self, events: &[Event], effects: &[Effect]) -> Attempt<()> {
+        let mut work: Vec<_> =
+            events.iter().zip(effects).filter(|(_, effect)| !matches!(effect, Effect::None)).collect();
+        if work.is_empty() {
+            return Ok(());
+        }
+        let mut head = Head::take(&mut self.session, &self.source).await?;
+        // A read says where its document is, however often it comes, so it needs no entry.
+        let changes = work.iter().filter(|(event, _)| event.op != Op::Read);
+        let entries: Vec<_> =
+            changes.map(|(event, effect)| Entry::of(event, matches!(effect, Effect::Reject(_)))).collect();
+        let mut is_new = ledger::enter(&mut self.session, &mut head.coverage, &entries).await?.into_iter();
+        work.retain(|(event, _)| event.op == Op::Read || is_new.next() == Some(true));
+
+        let has_members = self.mirrors() || !self.options.keep.is_empty();
+        let key = |event: &Event| has_members.then(|| state::Key::of(event).map(state::Key::into_bytes))?;
+        let keys: Vec<_> = work.iter().map(|(event, _)| key(event)).collect();
+        let mut members = Members::load(&mut self.session, keys.iter().flatten()).await?;
+        let mut tally = Tally::default();
+        for ((event, effect), key) in work.into_iter().zip(&keys) {
+            if let Effect::Place(placement) = effect
+                && !self.mirrors()
+                && event.op != Op::Read
+            {
+                tally.add(placement.time, &placement.group, &self.sizes, 1);
+            }
+            if let Some(key) = key
+                && let Some(member) = self.successor(members.get(key), event, effect, head.sequence)
+            {
+                members.set(key, member, &mut tally);
+            }
+        }
+        members.save(&mut self.session).await?;
+        tally.save(&mut self.session).await?;
+        let floor = head.coverage.raise_floor(DateTime::now().timestamp_millis());
+        head.commit(&mut self.session).await?;
+        if let Some(floor) = floor {
+            ledger::prune(&self.session, floor).await?;
+        }
+        Ok(())
+    }
+
+    /// What the event makes of a document's record, if it changes it.
+    fn successor(&self, old: Option<&Member>, event: &Event, effect: &Effect, stamp: i64) -> Option<Member> {
+        let version = ledger::version(event);
+        match effect {
+            _ if old.is_some_and(|old| old.version > version) => None,
+            Effect::Place(placement) if self.mirrors() || placement.kept.is_some() => {
+                // With no time field a document belongs to its last change, which being read again is not.
+                let stays = |old: &&Member| event.op == Op::Read && self.options.time.is_none() && old.time != 0;
+                let time = old.filter(stays).map_or(placement.time, |old| old.time);
+                let counted =
+                    self.mirrors().then(|| Counted { group: placement.group.clone(), sizes: self.sizes.clone() });
+                Some(Member { version, stamp, time, counted, kept: placement.kept.clone() })
+            }
+            Effect::Remove if old.is_some() => Some(Member::gone(version, stamp)),
+            Effect::Reject(_) if self.mirrors() => Some(Member::gone(version, stamp)),
+            _ => None,
+        }
+    }
+
+    /// Removes the documents of a collection that is gone, or those that a whole scan did not come across.
+    async fn collection_event(&mut self, event: &Event) -> Attempt<()> {
+        let Some(scope) = scope(event).filter(|_| self.mirrors() && event.purpose() == Purpose::Deliver) else {
+            return Ok(());
+        };
+        let job = event.audience.as_ref().map_or("", |audience| &audience.job);
+        let entry = [Entry::of(event, false)];
+        let mut head = Head::take(&mut self.session, &self.source).await?;
+        let before = match event.op {
+            Op::ScanStarted => {
+                head.start_scan(job);
+                return head.commit(&mut self.session).await;
+            }
+            Op::ScanFinished => head.scan_start(job),
+            _ => ledger::enter(&mut self.session, &mut head.coverage, &entry).await?[0].then_some(head.sequence),
+        };
+        // That was only a look: the event is entered once the sweep is complete.
+        self.session.abort().await;
+        let Some(before) = before else { return Ok(()) };
+        self.sweep(scope, before, ledger::version(event)).await?;
+        let mut head = Head::take(&mut self.session, &self.source).await?;
+        match event.op {
+            Op::ScanFinished => head.finish_scan(job),
+            _ => drop(ledger::enter(&mut self.session, &mut head.coverage, &entry).await?),
+        }
+        head.commit(&mut self.session).await
+    }
+
+    /// Removes the members in `scope` that were last written before this sequence, a transaction for each few.
+    async fn sweep(&mut self, mut scope: Document, before: i64, version: i64) -> Attempt<()> {
+        scope.extend(doc! {"stamp": {"$lt": before}, "counted": {"$exists": true}});
+        let records = self.session.collection(&self.session.store.collection(MEMBERS));
+        let mut cursor = records.find(scope).projection(doc! {"_id": 1}).batch_size(SWEPT_AT_ONCE as u32).await?;
+        loop {
+            let mut keys: Vec<Key> = Vec::new();
+            while keys.len() < SWEPT_AT_ONCE && cursor.advance().await? {
+                keys.push(member::key(cursor.current().into())?);
+            }
+            if keys.is_empty() {
+                return Ok(());
+            }
+            let head = Head::take(&mut self.session, &self.source).await?;
+            let (mut members, mut tally) = (Members::load(&mut self.session, keys.iter()).await?, Tally::default());
+            for key in &keys {
+                // Checked again inside the transaction, in case this is a former owner that has just woken.
+                if let Some(old) = members.get(key).filter(|old| old.stamp < before) {
+                    members.set(key, Member::gone(old.version.max(version), head.sequence), &mut tally);
+                }
+            }
+            members.save(&mut self.session).await?;
+            tally.save(&mut self.session).await?;
+            head.commit(&mut self.session).await?;
+        }
+    }
+
+    fn mirrors(&self) -> bool {
+        self.options.count == Count::Documents
+    }
+}
+
+/// A filter for the records that a collection event concerns, if it concerns any.
+fn scope(event: &Event) -> Option<Document> {
+    let own = doc! {"db": &event.namespace.db, "collection": &event.namespace.collection};
+    match event.op {
+        Op::ScanStarted | Op::ScanFinished => Some(doc! {}),
+        Op::Drop => Some(own),
+        Op::DropDatabase => Some(doc! {"db": &event.namespace.db}),
+        // The collection of the new name, if there was one, is overwritten with no drop.
+        Op::Rename => {
+            let name = |path| event.details.as_ref()?.value().at(path)?.as_str().map(String::from);
+            Some(doc! {"$or": [own, {"db": name("to.db"), "collection": name("to.collection")}]})
+        }
+        _ => None,
+    }
+}
+
+fn is_contention(error: &mongodb::error::Error) -> bool {
+    error.contains_label(TRANSIENT_TRANSACTION_ERROR) && matches!(*error.kind, mongodb::error::ErrorKind::Command(_))
+}

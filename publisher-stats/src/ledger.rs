@@ -1,0 +1,142 @@
+//! Which changes have been counted.
+//!
+//! A queue position cannot tell, because a replay upstream puts a change in the queue again. Nor can a version, which
+//! all changes of a transaction share. So the ids of recent changes are stored, one document for a batch, and older
+//! ones are known by a range of versions.
+
+use std::collections::HashSet;
+
+use bson::{Binary, DateTime, doc, raw::cstr, rawdoc, spec::BinarySubtype};
+use opgate_event::{Event, Value};
+use opgate_mongo::{
+    state::RETIRED_FOR,
+    statistics::{FORMAT, check_format, damaged},
+};
+
+use crate::transaction::{Attempt, LEDGER, Session};
+
+/// Ids are stored for one to two of these, in milliseconds.
+const PERIOD: i64 = 5 * 60 * 1000;
+
+/// All but the last field are versions.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Coverage {
+    /// Where counting began.
+    pub first: i64,
+    /// Every change from `first` up to here, and not including it, has been counted or has become a dead letter.
+    pub floor: i64,
+    /// The highest in the ledger.
+    pub high: i64,
+    /// What `high` was when the floor was last raised.
+    pub next_floor: i64,
+    pub floor_raised: i64,
+}
+
+#[derive(Clone, Copy)]
+pub struct Entry {
+    id: u128,
+    version: i64,
+    replayed: bool,
+}
+
+impl Entry {
+    /// A rejection is entered under an id of its own, so that the dead letter's replay can still count.
+    pub fn of(event: &Event, rejected: bool) -> Self {
+        Self { id: if rejected { !event.id.0 } else { event.id.0 }, version: version(event), replayed: event.replayed }
+    }
+}
+
+pub fn version(event: &Event) -> i64 {
+    i64::try_from(event.version).unwrap_or(i64::MAX)
+}
+
+/// When what only a late repeat could need is removed.
+pub fn expiry() -> DateTime {
+    DateTime::now().saturating_add_duration(RETIRED_FOR)
+}
+
+impl Coverage {
+    /// Whether it comes out of order, from a dead letter or a `seek` to before the start, so that no range covers it.
+    fn is_stray(&self, entry: &Entry) -> bool {
+        entry.replayed || entry.version < self.first
+    }
+
+    /// Answers with the new floor, if it is time for one.
+    pub fn raise_floor(&mut self, now: i64) -> Option<i64> {
+        (now - self.floor_raised >= PERIOD).then(|| {
+            (self.floor, self.next_floor, self.floor_raised) = (self.next_floor, self.high, now);
+            self.floor
+        })
+    }
+}
+
+/// Whether each entry is new. The new ones are entered, as part of the open transaction.
+pub async fn enter(session: &mut Session, coverage: &mut Coverage, entries: &[Entry]) -> Attempt<Vec<bool>> {
+    let name = session.store.collection(LEDGER);
+    if coverage.first == i64::MAX {
+        let in_order = entries.iter().filter(|entry| !entry.replayed);
+        coverage.first = in_order.map(|entry| entry.version).min().unwrap_or(i64::MAX);
+    }
+    let open = || entries.iter().filter(|entry| coverage.is_stray(entry) || entry.version >= coverage.floor);
+    let mut unseen: HashSet<_> = open().map(|entry| entry.id).collect();
+
+    let high = coverage.high;
+    let doubtful = |stray| open().filter(move |entry| entry.version <= high && entry.replayed == stray);
+    let ranges = [false, true].into_iter().filter_map(|stray| span(doubtful(stray)));
+    let ranges: Vec<_> = ranges.map(|(low, high)| doc! {"high": {"$gte": low}, "low": {"$lte": high}}).collect();
+    if !ranges.is_empty() {
+        let strike = |stored: Value| {
+            check_format(stored)?;
+            for id in stored.get("ids").and_then(Value::as_binary).ok_or_else(damaged)?.1.as_chunks().0 {
+                unseen.remove(&u128::from_le_bytes(*id));
+            }
+            Ok(())
+        };
+        session.each(&name, doc! {"$or": ranges}, doc! {}, strike).await?;
+    }
+
+    let is_new: Vec<_> = entries.iter().map(|entry| unseen.remove(&entry.id)).collect();
+    let mut pages = Vec::new();
+    for stray in [false, true] {
+        let new = entries.iter().zip(&is_new).filter(|(entry, new)| **new && coverage.is_stray(entry) == stray);
+        let new: Vec<_> = new.map(|(entry, _)| entry).collect();
+        let Some((low, high)) = span(new.iter().copied()) else { continue };
+        let ids = Binary {
+            subtype: BinarySubtype::Generic,
+            bytes: new.iter().flat_map(|new| new.id.to_le_bytes()).collect(),
+        };
+        let mut page = rawdoc! {"format": FORMAT, "low": low, "high": high, "ids": ids};
+        if stray {
+            page.append(cstr!("expires"), expiry());
+        }
+        pages.push(page);
+        coverage.high = coverage.high.max(high);
+    }
+    session.exchange(&name, Vec::new(), pages).await?;
+    Ok(is_new)
+}
+
+/// Removes the ids that a committed floor has made needless.
+pub async fn prune(session: &Session, floor: i64) -> Attempt<()> {
+    let ledger = session.collection(&session.store.collection(LEDGER));
+    ledger.delete_many(doc! {"high": {"$lt": floor}, "expires": {"$exists": false}}).await?;
+    Ok(())
+}
+
+fn span<'a>(entries: impl Iterator<Item = &'a Entry>) -> Option<(i64, i64)> {
+    entries.map(|entry| (entry.version, entry.version)).reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_floor_trails_by_a_whole_period() {
+        let mut coverage = Coverage { first: 1, floor: 0, high: 10, next_floor: 0, floor_raised: 0 };
+        assert_eq!(coverage.raise_floor(PERIOD), Some(0));
+        coverage.high = 20;
+        assert_eq!(coverage.raise_floor(2 * PERIOD - 1), None);
+        assert_eq!(coverage.raise_floor(9 * PERIOD), Some(10));
+    }
+}

@@ -1,0 +1,144 @@
+//! What one event means for the counts. No I/O.
+
+use std::collections::BTreeMap;
+
+use bson::{RawDocumentBuf, raw::CString};
+use opgate_bus::Fault;
+use opgate_config::{Count, Stats};
+use opgate_event::{DocBuilder, Event, Op, Purpose, Value, type_name};
+use opgate_mongo::statistics::label;
+
+/// The years 0 to 9999, which is what a date prints as.
+const TIMES: std::ops::Range<i64> = -62_167_219_200_000..253_402_300_800_000;
+const MAX_LABEL_BYTES: usize = 1024;
+const MAX_KEPT_BYTES: usize = 1 << 20;
+/// Leaves room below MongoDB's own limit for the record around the kept fields.
+const MAX_KEPT_DEPTH: usize = 100;
+
+pub enum Effect {
+    None,
+    /// The event, or its document, belongs here.
+    Place(Placement),
+    /// The document no longer counts.
+    Remove,
+    /// The event becomes a dead letter, and its document no longer counts.
+    Reject(Fault),
+}
+
+pub struct Placement {
+    pub time: i64,
+    /// From dimension to label.
+    pub group: RawDocumentBuf,
+    pub kept: Option<RawDocumentBuf>,
+}
+
+pub fn effect(options: &Stats, event: &Event) -> Effect {
+    let mirrors = options.count == Count::Documents;
+    match event.op {
+        op if !op.is_document() || event.purpose() != Purpose::Deliver => Effect::None,
+        op if op == Op::Delete || event.excluded => match mirrors {
+            true => Effect::Remove,
+            false => Effect::None,
+        },
+        // The document is gone, and its delete follows.
+        _ if mirrors && event.document.is_none() => Effect::None,
+        Op::Read if !mirrors && options.keep.is_empty() => Effect::None,
+        _ => placement(options, event).map_or_else(Effect::Reject, Effect::Place),
+    }
+}
+
+fn placement(options: &Stats, event: &Event) -> Result<Placement, Fault> {
+    let document = event.document.as_ref().map(|document| document.value());
+    let time = match (&options.time, document) {
+        (Some(path), Some(document)) => time(document.at(path), path)?,
+        // An update whose document is gone still counts once.
+        _ => event.time,
+    };
+    let mut group = RawDocumentBuf::new();
+    for (name, path) in &options.dimensions {
+        let label = label(document.and_then(|document| document.at(path)).unwrap_or(Value::NULL));
+        if label.len() > MAX_LABEL_BYTES {
+            let cause = format!("the value of the dimension `{name}` is longer than {MAX_LABEL_BYTES} bytes");
+            return Err(Fault::new(cause).fix("shorten it in a `map` step, or group by another field"));
+        }
+        group.append(
+            CString::try_from(name.as_str()).map_err(|_| Fault::new("a dimension's name holds NUL"))?,
+            label.as_str(),
+        );
+    }
+    let kept = document.filter(|_| !options.keep.is_empty()).map(|document| kept(options, document)).transpose()?;
+    Ok(Placement { time, group, kept })
+}
+
+fn time(value: Option<Value>, path: &str) -> Result<i64, Fault> {
+    let unusable = |what: &str| {
+        Fault::new(format!("the time field `{path}` {what}"))
+            .fix("store a date or epoch milliseconds there, or compute one in a `map` step")
+    };
+    let value = value.ok_or_else(|| unusable("is missing"))?;
+    let millis = match value.as_date().or(value.as_i64()) {
+        Some(millis) => Some(millis),
+        None if value.is_number() => label(value).parse::<f64>().ok().map(|millis| millis.floor() as i64),
+        None => return Err(unusable(&format!("is of type {}", type_name(value.kind())))),
+    };
+    millis.filter(|millis| TIMES.contains(millis)).ok_or_else(|| unusable("is not a time in the years 0 to 9999"))
+}
+
+/// The fields of `keep` and the time field, nested as they are in the document.
+fn kept(options: &Stats, document: Value) -> Result<RawDocumentBuf, Fault> {
+    let mut out = DocBuilder::new();
+    copy(&mut out, document, options.keep.iter().chain(&options.time).map(String::as_str).collect());
+    let kept = out.finish();
+    if kept.as_bytes().len() > MAX_KEPT_BYTES || !is_shallow(Value::from(&*kept), MAX_KEPT_DEPTH) {
+        let cause = "the fields of `keep` are larger than 1 MiB, or nested more than 100 levels deep";
+        return Err(Fault::new(cause).fix("keep fewer or smaller fields"));
+    }
+    Ok(kept)
+}
+
+fn copy(out: &mut DocBuilder, from: Value, paths: Vec<&str>) {
+    let mut tails = BTreeMap::<_, Vec<_>>::new();
+    for path in paths {
+        let (name, tail) = path.split_once('.').unwrap_or((path, ""));
+        tails.entry(name).or_default().push(tail);
+    }
+    for (name, tails) in tails {
+        match from.get(name) {
+            Some(value) if tails.contains(&"") || value.is_array() => out.push(name, value),
+            Some(value) if value.is_document() => out.document(name, |inner| copy(inner, value, tails)),
+            _ => {}
+        }
+    }
+}
+
+fn is_shallow(value: Value, levels: usize) -> bool {
+    value.items().all(|inner| levels > 0 && is_shallow(inner, levels - 1))
+}
+
+#[cfg(test)]
+mod tests {
+    use bson::{DateTime, Decimal128, rawdoc};
+
+    use super::*;
+
+    #[test]
+    fn a_time_is_a_date_or_milliseconds() {
+        let decimal: Decimal128 = "5.9".parse().unwrap();
+        let usable = rawdoc! {"a": DateTime::from_millis(5), "b": 5, "c": 5_i64, "d": 5.5, "e": decimal};
+        for value in Value::from(&*usable).items() {
+            assert_eq!(time(Some(value), "at").ok(), Some(5));
+        }
+        let unusable = rawdoc! {"a": "5", "b": null, "c": f64::NAN, "d": i64::MAX, "e": 1e300, "f": [5]};
+        for value in Value::from(&*unusable).items().map(Some).chain([None]) {
+            assert!(time(value, "at").is_err(), "{value:?}");
+        }
+    }
+
+    #[test]
+    fn kept_fields_keep_their_nesting() {
+        let mut out = DocBuilder::new();
+        let document = rawdoc! {"a": {"b": 1, "c": 2, "d": 3}, "e": 4, "f": 5};
+        copy(&mut out, Value::from(&*document), vec!["a.b", "a.d", "e", "f.g", "h"]);
+        assert_eq!(out.finish(), rawdoc! {"a": {"b": 1, "d": 3}, "e": 4});
+    }
+}

@@ -1,0 +1,138 @@
+//! What is stored for each document: where it is counted, and the fields of `keep`.
+
+use std::collections::HashMap;
+
+use bson::{Binary, Bson, DateTime, RawArrayBuf, RawDocumentBuf, doc, raw::cstr, rawdoc, spec::BinarySubtype};
+use opgate_event::{DocBuilder, Value};
+use opgate_mongo::statistics::{FORMAT, check_format, damaged};
+
+use crate::{
+    ledger,
+    tally::Tally,
+    transaction::{Attempt, MEMBERS, Session},
+};
+
+/// The bytes of a [`opgate_mongo::state::Key`].
+pub type Key = Vec<u8>;
+
+/// With neither `counted` nor `kept` it marks a document that left, which a late event must not bring back.
+pub struct Member {
+    /// That of the last event applied.
+    pub version: i64,
+    /// The head's sequence when it was written.
+    pub stamp: i64,
+    pub time: i64,
+    pub counted: Option<Counted>,
+    /// Not read back.
+    pub kept: Option<RawDocumentBuf>,
+}
+
+/// Stored, and not worked out again, so that a document leaves the very cells that it entered, whatever the config
+/// says by then.
+pub struct Counted {
+    pub group: RawDocumentBuf,
+    pub sizes: Vec<i64>,
+}
+
+/// The members that a transaction works on.
+#[derive(Default)]
+pub struct Members {
+    stored: HashMap<Key, Member>,
+    changed: HashMap<Key, Member>,
+}
+
+impl Members {
+    pub async fn load<'k>(session: &mut Session, keys: impl Iterator<Item = &'k Key>) -> Attempt<Self> {
+        let mut members = Self::default();
+        let ids: Vec<Bson> = keys.map(|key| id(key).into()).collect();
+        if !ids.is_empty() {
+            let read = |stored: Value| {
+                check_format(stored)?;
+                members.stored.insert(key(stored)?, Member::read(stored).ok_or_else(damaged)?);
+                Ok(())
+            };
+            session
+                .each(&session.store.collection(MEMBERS), doc! {"_id": {"$in": ids}}, doc! {"fields": 0}, read)
+                .await?;
+        }
+        Ok(members)
+    }
+
+    pub fn get(&self, key: &Key) -> Option<&Member> {
+        self.changed.get(key).or_else(|| self.stored.get(key))
+    }
+
+    /// Moves the document's count too.
+    pub fn set(&mut self, key: &Key, member: Member, tally: &mut Tally) {
+        for (member, count) in [(self.get(key), -1), (Some(&member), 1)] {
+            if let Some(Member { time, counted: Some(counted), .. }) = member {
+                tally.add(*time, &counted.group, &counted.sizes, count);
+            }
+        }
+        self.changed.insert(key.clone(), member);
+    }
+
+    pub async fn save(self, session: &mut Session) -> Attempt<()> {
+        let old = self.changed.keys().filter(|key| self.stored.contains_key(*key)).map(|key| id(key).into()).collect();
+        let mut changed: Vec<_> = self.changed.into_iter().collect();
+        // MongoDB inserts faster in the order of the index.
+        changed.sort_unstable_by(|a, b| a.0.cmp(&b.0));
+        let new = changed.into_iter().map(|(key, member)| member.write(&key)).collect();
+        Ok(session.exchange(&session.store.collection(MEMBERS), old, new).await?)
+    }
+}
+
+impl Member {
+    pub fn gone(version: i64, stamp: i64) -> Self {
+        Self { version, stamp, time: 0, counted: None, kept: None }
+    }
+
+    fn read(stored: Value) -> Option<Self> {
+        let counted = |counted: Value| {
+            let sizes = counted.get("sizes")?.items().map(Value::as_i64).collect::<Option<_>>()?;
+            Some(Counted { group: counted.get("group")?.as_document()?.to_owned(), sizes })
+        };
+        Some(Self {
+            version: stored.get("version")?.as_i64()?,
+            stamp: stored.get("stamp")?.as_i64()?,
+            time: stored.get("time").and_then(Value::as_date).unwrap_or(0),
+            counted: stored.get("counted").map_or(Some(None), |stored| counted(stored).map(Some))?,
+            kept: None,
+        })
+    }
+
+    fn write(self, key: &Key) -> RawDocumentBuf {
+        let mut parts = key.splitn(3, |byte| *byte == 0);
+        let mut name = || String::from_utf8_lossy(parts.next().unwrap_or_default()).into_owned();
+        let mut record = rawdoc! {
+            "_id": id(key), "format": FORMAT, "version": self.version, "stamp": self.stamp,
+            "db": name(), "collection": name(),
+        };
+        if self.counted.is_none() && self.kept.is_none() {
+            record.append(cstr!("expires"), ledger::expiry());
+            return record;
+        }
+        record.append(cstr!("time"), DateTime::from_millis(self.time));
+        if let Some(Counted { group, sizes }) = self.counted {
+            record.append(cstr!("counted"), rawdoc! {"group": group, "sizes": RawArrayBuf::from_iter(sizes)});
+        }
+        if let Some(kept) = &self.kept {
+            let id = parts.next().and_then(|id| bson::RawDocument::from_bytes(id).ok());
+            let mut fields = DocBuilder::with_capacity(kept.as_bytes().len() + key.len());
+            let others = Value::from(&**kept).fields().filter(|(name, _)| *name != b"_id");
+            for (name, value) in id.into_iter().flat_map(|id| Value::from(id).fields()).chain(others) {
+                fields.push(name, value);
+            }
+            record.append(cstr!("fields"), fields.finish());
+        }
+        record
+    }
+}
+
+pub fn key(stored: Value) -> opgate_mongo::Result<Key> {
+    stored.get("_id").and_then(Value::as_binary).map(|(_, key)| key.to_vec()).ok_or_else(damaged)
+}
+
+fn id(key: &Key) -> Binary {
+    Binary { subtype: BinarySubtype::Generic, bytes: key.clone() }
+}

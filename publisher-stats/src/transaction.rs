@@ -1,0 +1,156 @@
+//! One session on a sink's collections, and the transactions that it runs.
+
+use bson::{Bson, Document, RawDocumentBuf, doc};
+use mongodb::{
+    ClientSession, Collection, Database,
+    error::Result,
+    options::{DatabaseOptions, ReadConcern, ReadPreference, ReturnDocument, WriteConcern},
+};
+use opgate_event::Value;
+use opgate_mongo::statistics::{FORMAT, Store};
+
+/// The sink's head, and the sessions of its latest writers.
+pub const POSITION: &str = "position";
+pub const LEDGER: &str = "seen";
+pub const MEMBERS: &str = "records";
+const REMEMBERED_WRITERS: i32 = 4;
+const ILLEGAL_OPERATION: i32 = 20;
+
+pub struct Session {
+    pub store: Store,
+    database: Database,
+    session: ClientSession,
+}
+
+/// The driver's error keeps the labels that say whether to try again.
+pub enum Failure {
+    Driver(mongodb::error::Error),
+    Stored(opgate_mongo::Error),
+}
+
+pub type Attempt<T> = std::result::Result<T, Failure>;
+
+impl Session {
+    /// Creating the indexes creates the collections, which a transaction cannot always do.
+    pub async fn open(store: Store) -> Attempt<Self> {
+        let options = DatabaseOptions::builder().selection_criteria(Some(ReadPreference::Primary.into())).build();
+        let database = store.mongo.client().database_with_options(&store.database, options);
+        let expiry = doc! {"key": {"expires": 1}, "name": "expires", "sparse": true, "expireAfterSeconds": 0};
+        for (collection, indexes) in [
+            (store.counts(), vec![doc! {"key": {"size": 1, "start": 1, "bytes": 1, "_id": 1}, "name": "pages"}]),
+            (store.collection(LEDGER), vec![doc! {"key": {"high": 1, "low": 1}, "name": "versions"}, expiry.clone()]),
+            (store.collection(MEMBERS), vec![expiry]),
+        ] {
+            database.run_command(doc! {"createIndexes": collection, "indexes": indexes}).await?;
+        }
+        let session = Self { session: store.mongo.client().start_session().await?, store, database };
+        session.register().await?;
+        Ok(session)
+    }
+
+    /// Ends the sessions of other writers. One that was killed or frozen inside a transaction would otherwise hold the
+    /// head until MongoDB gives up on it, a minute later. This only saves time: exactness does not rest on it.
+    pub async fn displace_others(&self) -> Attempt<()> {
+        let others = self.register().await?;
+        // An empty list would mean every session of the user.
+        if !others.is_empty() {
+            self.store.mongo.client().database("admin").run_command(doc! {"killSessions": others}).await?;
+        }
+        Ok(())
+    }
+
+    /// Answers with the other sessions that were registered.
+    async fn register(&self) -> Result<Vec<Bson>> {
+        let own = Bson::from(self.session.id());
+        let push =
+            doc! {"$set": {"format": FORMAT}, "$push": {"sessions": {"$each": [&own], "$slice": -REMEMBERED_WRITERS}}};
+        let position = self.database.collection::<Document>(&self.store.collection(POSITION));
+        let writers = position.find_one_and_update(doc! {"_id": "writers"}, push).upsert(true);
+        let writers = writers.return_document(ReturnDocument::After).await?.unwrap_or_default();
+        Ok(writers.get_array("sessions").into_iter().flatten().filter(|id| **id != own).cloned().collect())
+    }
+
+    pub async fn begin(&mut self) -> Result<()> {
+        // A transaction is left open by an error, or by a batch that was cancelled.
+        let _ = self.session.abort_transaction().await;
+        let transaction = self.session.start_transaction().read_concern(ReadConcern::snapshot());
+        transaction.write_concern(WriteConcern::majority()).selection_criteria(ReadPreference::Primary.into()).await
+    }
+
+    pub async fn commit(&mut self) -> Result<()> {
+        self.session.commit_transaction().await
+    }
+
+    pub async fn abort(&mut self) {
+        let _ = self.session.abort_transaction().await;
+    }
+
+    /// For what is done outside a transaction.
+    pub fn collection(&self, name: &str) -> Collection<RawDocumentBuf> {
+        self.database.collection(name)
+    }
+
+    /// Answers with the document as it is afterwards.
+    pub async fn upsert(&mut self, name: &str, id: &str, update: Document) -> Result<Option<RawDocumentBuf>> {
+        let collection = self.collection(name);
+        let upsert = collection.find_one_and_update(doc! {"_id": id}, update).upsert(true);
+        upsert.return_document(ReturnDocument::After).session(&mut self.session).await
+    }
+
+    pub async fn each(
+        &mut self,
+        name: &str,
+        filter: Document,
+        projection: Document,
+        mut visit: impl FnMut(Value) -> opgate_mongo::Result<()>,
+    ) -> Attempt<()> {
+        let collection = self.collection(name);
+        let find = collection.find(filter).projection(projection).batch_size(20_000);
+        let mut cursor = find.session(&mut self.session).await?;
+        while cursor.advance(&mut self.session).await? {
+            visit(cursor.current().into())?;
+        }
+        Ok(())
+    }
+
+    /// Deletes the documents with these ids, then inserts the new ones.
+    pub async fn exchange(&mut self, name: &str, old: Vec<Bson>, new: Vec<RawDocumentBuf>) -> Result<()> {
+        let collection = self.collection(name);
+        if !old.is_empty() {
+            collection.delete_many(doc! {"_id": {"$in": old}}).session(&mut self.session).await?;
+        }
+        if !new.is_empty() {
+            collection.insert_many(new).session(&mut self.session).await?;
+        }
+        Ok(())
+    }
+}
+
+impl From<mongodb::error::Error> for Failure {
+    fn from(error: mongodb::error::Error) -> Self {
+        Self::Driver(error)
+    }
+}
+
+impl From<opgate_mongo::Error> for Failure {
+    fn from(error: opgate_mongo::Error) -> Self {
+        Self::Stored(error)
+    }
+}
+
+impl From<Failure> for opgate_mongo::Error {
+    fn from(failure: Failure) -> Self {
+        let (mut error, no_transactions) = match failure {
+            Failure::Stored(error) => return error,
+            Failure::Driver(error) => {
+                let refused = matches!(*error.kind, mongodb::error::ErrorKind::Transaction { .. });
+                (Self::from(error), refused)
+            }
+        };
+        if no_transactions || error.code == Some(ILLEGAL_OPERATION) {
+            error.cause = "it has no transactions, which exact counts need".to_owned();
+            error.fix = "point `state.uri` at a replica set; one member is enough".to_owned();
+        }
+        error
+    }
+}
