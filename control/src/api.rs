@@ -68,6 +68,14 @@ impl control_server::Control for Control {
         crate::repair::reindex(self, request.into_inner()).await.map(Response::new)
     }
 
+    async fn statistics(&self, request: Request<v1::StatisticsRequest>) -> Reply<v1::StatisticsResponse> {
+        crate::statistics::query(&self.deployed().await?.plan, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn list_statistics(&self, _: Request<v1::ListStatisticsRequest>) -> Reply<v1::ListStatisticsResponse> {
+        Ok(Response::new(crate::statistics::list(&self.deployed().await?.plan)))
+    }
+
     type TailStream = Replies<v1::TailResponse>;
 
     async fn tail(&self, _: Request<v1::TailRequest>) -> Reply<Replies<v1::TailResponse>> {

@@ -14,7 +14,7 @@ use opgate_proto::v1::{self, control_server::ControlServer};
 use opgate_service::{Readiness, Server, Usage};
 use tonic::Code;
 
-use crate::{Control, guard::Guard, json};
+use crate::{Control, console, guard::Guard, json, statistics};
 
 const HOUSEKEEPING: Duration = Duration::from_secs(2);
 
@@ -78,7 +78,8 @@ impl Host {
 
 fn routes(control: &Control, guard: Guard) -> anyhow::Result<Router> {
     let grpc = Server::reflection(v1::DESCRIPTORS)?.add_service(ControlServer::new(control.clone()));
-    Ok(guard.around(grpc.into_axum_router().merge(json::routes(control.clone()))))
+    let api = grpc.into_axum_router().merge(json::routes(control.clone())).merge(statistics::routes(control.clone()));
+    Ok(guard.around(api).merge(console::routes()))
 }
 
 impl Control {

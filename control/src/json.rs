@@ -39,6 +39,8 @@ async fn call(control: &Control, method: &str, body: &[u8]) -> Result<Response, 
         "ShowDeadLetter" => one(Api::show_dead_letter(control, parse(body)?).await?),
         "ReplayDeadLetters" => one(Api::replay_dead_letters(control, parse(body)?).await?),
         "DiscardDeadLetters" => one(Api::discard_dead_letters(control, parse(body)?).await?),
+        "Statistics" => one(Api::statistics(control, parse(body)?).await?),
+        "ListStatistics" => one(Api::list_statistics(control, parse(body)?).await?),
         "Tail" => lines(Api::tail(control, parse(body)?).await?),
         _ => return Err(Status::not_found("opgate.v1.Control has no such method")),
     })
@@ -60,6 +62,21 @@ fn lines<T: Serialize>(reply: tonic::Response<impl Stream<Item = Result<T, Statu
         Ok::<_, Infallible>(format!("{value}\n"))
     };
     ([(CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(reply.into_inner().map(line))).into_response()
+}
+
+/// The error of a handler outside `/api`.
+pub(crate) struct Refusal(Status);
+
+impl From<Status> for Refusal {
+    fn from(status: Status) -> Self {
+        Self(status)
+    }
+}
+
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        refusal(&self.0)
+    }
 }
 
 pub(crate) fn refusal(status: &Status) -> Response {

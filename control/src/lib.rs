@@ -2,12 +2,14 @@
 
 mod api;
 mod apply;
+mod console;
 mod guard;
 mod host;
 mod json;
 mod letters;
 mod operate;
 mod repair;
+mod statistics;
 mod status;
 
 use std::sync::Arc;

@@ -32,7 +32,7 @@ def decide(event: dict[str, Any], *, dry_run: bool) -> dict[str, Any]:
 class Plugin:
     """Serves opgate.v1.Plugin."""
 
-    def Process(self, request: Any, _context: object) -> Any:
+    def Process(self, request: Any, _context: object) -> object:  # noqa: ANN401 (its class is made at run time)
         """Answer with one result for each event, in order."""
         events = (json.loads(event.json) for event in request.events)
         return messages.ProcessResponse(results=[decide(event, dry_run=request.dry_run) for event in events])

@@ -108,7 +108,7 @@ impl Control {
     }
 
     /// Gives what still runs an older config when patience ends. A queue that nobody owns runs none.
-    async fn wait_in_force(&self, revision: u64) -> Result<Vec<String>, Status> {
+    pub(crate) async fn wait_in_force(&self, revision: u64) -> Result<Vec<String>, Status> {
         let began = Instant::now();
         loop {
             let (mut pending, mut hopeless) = (Vec::new(), true);

@@ -9,7 +9,7 @@ use opgate_tests::{programs, repository};
 
 pub fn prepare() -> Result<()> {
     programs::debian("nats-server", "nats-server");
-    programs::debian("chromium", "chromium");
+    programs::debian("chromedriver", "chromium-driver");
     programs::conda("mongodb", programs::MONGODB_VERSION);
     programs::conda("opensearch", programs::OPENSEARCH_VERSION);
     programs::grpcurl();
@@ -21,6 +21,12 @@ pub fn prepare() -> Result<()> {
 
 pub fn lint() -> Result<()> {
     let linters = programs::python("xtask/linters.txt");
+    let scripts = tracked("*.js");
+    for task in [&["fmt", "--check"][..], &["lint"], &["check"]] {
+        let mut deno = Command::new(linters.with_file_name("deno"));
+        check(deno.env("DENO_NO_UPDATE_CHECK", "1").args(task).arg("--quiet").args(&scripts))?;
+    }
+
     let sources = tracked("*.py");
     check(Command::new(linters.with_file_name("ruff")).arg("check").args(&sources))?;
     check(Command::new(linters.with_file_name("ruff")).args(["format", "--check"]).args(&sources))?;

@@ -10,7 +10,7 @@
  * @typedef {{sort?: object, limit?: number, select?: object} | undefined} Options
  */
 
-(/** @type {Native} */ native) => {
+((/** @type {Native} */ native) => {
   /** @param {unknown} value */
   function show(value) {
     if (typeof value !== "object" || value instanceof Error) return String(value);
@@ -55,5 +55,9 @@
   // Few scripts use `_`, so it is parsed when one first does.
   /** @param {unknown} value */
   const set = (value) => Object.defineProperty(globalThis, "_", { value, writable: true, configurable: true });
-  Object.defineProperty(globalThis, "_", { get: () => Reflect.get(set(native.underscore()), "_"), set, configurable: true });
-};
+  Object.defineProperty(globalThis, "_", {
+    get: () => Reflect.get(set(native.underscore()), "_"),
+    set,
+    configurable: true,
+  });
+});

@@ -26,7 +26,9 @@
   function choose(object, names, wanted) {
     const listed = names.flat(Infinity).map(String);
     const test = typeof names[0] === "function" ? names[0] : undefined;
-    const chosen = keys(object).filter((key) => (test ? !!test(object[key], key, object) : listed.includes(key)) === wanted);
+    const chosen = keys(object).filter((key) =>
+      (test ? !!test(object[key], key, object) : listed.includes(key)) === wanted
+    );
     return Object.fromEntries(chosen.map((key) => [key, object[key]]));
   }
 
@@ -35,7 +37,8 @@
     if (!isObject(a) || !isObject(b)) return Object.is(a, b);
     if (Object.getPrototypeOf(a) !== Object.getPrototypeOf(b)) return false;
     if (typeof a.toJSON === "function") return a.toJSON() === b.toJSON();
-    return keys(a).length === keys(b).length && keys(a).every((key) => Object.hasOwn(b, key) && isEqual(a[key], b[key]));
+    return keys(a).length === keys(b).length &&
+      keys(a).every((key) => Object.hasOwn(b, key) && isEqual(a[key], b[key]));
   }
 
   /** @type {Functions} */
@@ -54,7 +57,8 @@
       return object;
     },
     clone: (value) => (Array.isArray(value) ? [...value] : isObject(value) ? { ...value } : value),
-    mapObject: (object, by) => Object.fromEntries(entries(object).map(([key, item]) => [key, judge(by)(item, key, object)])),
+    mapObject: (object, by) =>
+      Object.fromEntries(entries(object).map(([key, item]) => [key, judge(by)(item, key, object)])),
     each: (list, act) => judged(list, act) && list,
     map: (list, by) => judged(list, by).map((row) => row.result),
     filter: (list, by) => judged(list, by).flatMap((row) => (row.result ? [row.item] : [])),
@@ -82,7 +86,7 @@
     uniq(list, by) {
       const seen = new Set();
       return judged(list, by === true || by === false ? null : by).flatMap((row) =>
-        !seen.has(row.result) && seen.add(row.result) ? [row.item] : [],
+        !seen.has(row.result) && seen.add(row.result) ? [row.item] : []
       );
     },
     union: (...lists) => [...new Set(lists.flatMap(values))],

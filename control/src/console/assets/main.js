@@ -1,0 +1,113 @@
+// The frame: navigation, the token, and the status that every page shares. The URL's fragment names the page.
+
+import { call, hasToken, poll, setToken, Unauthorized } from "./api.js";
+import { failure, field, h, patch, submitted } from "./dom.js";
+import { compact, sum } from "./format.js";
+import { letters } from "./letters.js";
+import { overview } from "./overview.js";
+import { statistics } from "./statistics.js";
+import { tail } from "./tail.js";
+
+/**
+ * @typedef {object} Context
+ * @property {HTMLElement} root
+ * @property {AbortSignal} signal Aborted when the page is left.
+ * @property {URLSearchParams} params
+ * @property {() => void} save Writes `params` to the URL.
+ * @property {() => void} refresh Asks for the status now.
+ *
+ * @typedef {(context: Context) => (status: import("./api.js").Status) => void} Page Gives what hears of each status.
+ */
+
+/** @type {{path: string, title: string, open: Page}[]} */
+const PAGES = [
+  { path: "", title: "Overview", open: overview },
+  { path: "statistics", title: "Statistics", open: statistics },
+  { path: "tail", title: "Live tail", open: tail },
+  { path: "dead-letters", title: "Dead letters", open: letters },
+];
+
+const [header, main] = document.querySelectorAll("header, main");
+let leave = new AbortController();
+
+function navigate() {
+  leave.abort();
+  const { signal } = leave = new AbortController();
+  const [, path, query] = location.hash.match(/^#\/([^?]*)\??(.*)/) ?? [];
+  const page = PAGES.find((page) => page.path === path) ?? PAGES[0];
+  const [alerts, root, params] = [h("div"), h("div", { class: "page" }), new URLSearchParams(query)];
+  const save = () => history.replaceState(null, "", `#/${page.path}${params.size ? "?" : ""}${params}`);
+  document.title = `${page.title} · Opgate`;
+  main.replaceChildren(h("h1", { class: "unseen" }, page.title), alerts, root);
+  if (!header.hasChildNodes()) frame(page.path, ["", "Connecting"]);
+
+  /** @type {ReturnType<Page> | undefined} */
+  let hear;
+  const refresh = poll(signal, 1000, async () => {
+    const status = await call("Status").catch((/** @type {Error} */ error) => error);
+    if (signal.aborted) return;
+    if (status instanceof Unauthorized) return askForToken(hasToken() && status);
+    patch(alerts, failure(status));
+    root.classList.toggle("stale", status instanceof Error);
+    if (status instanceof Error) return frame(page.path, ["bad", "Offline"]);
+    const dead = sum(status.routes.map((route) => route.dead_letters));
+    frame(
+      page.path,
+      !status.revision ? ["", "No config"] : status.healthy ? ["good", "Healthy"] : ["bad", "Needs attention"],
+      dead,
+    );
+    (hear ??= page.open({ root, signal, params, save, refresh }))(status);
+  });
+}
+
+/** @param {string | null} current The page's path. Null hides the links. @param {string[]} health Tone and text. */
+function frame(current, [tone, text], dead = 0) {
+  const links = PAGES.map(({ path, title, open }) =>
+    h(
+      "a",
+      { href: `#/${path}`, "aria-current": path === current && "page" },
+      title,
+      open === letters && dead > 0 && h("span", { class: "count" }, compact(dead)),
+    )
+  );
+  patch(
+    header,
+    h("a", { class: "brand", href: "#/" }, h("img", { src: "console/icon.svg", alt: "" }), "Opgate"),
+    current !== null && h("nav", { "aria-label": "Pages" }, links),
+    h("span", { class: `state ${tone}`, role: "status" }, text),
+  );
+}
+
+/** @param {Error | false} refusal */
+function askForToken(refusal) {
+  leave.abort();
+  frame(null, ["", "Locked"]);
+  const input = h("input", {
+    name: "token",
+    type: "password",
+    required: true,
+    pattern: "[ -~]+",
+    autocomplete: "current-password",
+  });
+  const onsubmit = submitted(({ token }) => {
+    setToken(token.trim());
+    navigate();
+  });
+  const hint = h("p", {}, "Enter the value of ", h("code", {}, "OPGATE_TOKEN"), ". It is kept until this tab closes.");
+  const button = h("button", { class: "primary" }, "Unlock");
+  main.replaceChildren(
+    h(
+      "form",
+      { class: "card token", onsubmit },
+      h("h1", {}, "This console needs a token"),
+      hint,
+      failure(refusal),
+      field("Token", input),
+      button,
+    ),
+  );
+  input.focus();
+}
+
+addEventListener("hashchange", navigate);
+navigate();

@@ -1,0 +1,68 @@
+// One source and its routes as a picture: a tree of nested lists, whose branches the style sheet draws.
+
+import { bar, h } from "./dom.js";
+import { bytes, compact, counted, duration } from "./format.js";
+
+/** @import {Activity, Route, Source} from "./api.js" */
+
+/** Every other state is a failure. @type {Record<string, string>} */
+const TONES = { running: "good", paused: "warn", waiting: "warn", starting: "idle" };
+
+/** @param {Source} source @param {Route[]} routes @param {(route: Route) => void} toggle Pauses or resumes. */
+export function pipeline({ name, tailer, router }, routes, toggle) {
+  const branches = routes.map((route) => {
+    const sinks = route.sinks.map((sink) =>
+      twig(sink.publisher.rate, stage(`${sink.kind} sink`, sink.name, sink.publisher))
+    );
+    const rate = route.steps?.rate ?? Math.max(...route.sinks.map((sink) => sink.publisher.rate));
+    return twig(rate, head(route, toggle), h("ul", {}, sinks));
+  });
+  const routing = twig(
+    router.rate,
+    stage("router", counted(routes.length, "route"), router),
+    routes.length > 0 && h("ul", {}, branches),
+  );
+  return h(
+    "section",
+    { class: "card pipeline", "data-key": `source ${name}`, "aria-label": `The pipeline of ${name}` },
+    stage("source", name, tailer),
+    h("ul", {}, routing),
+  );
+}
+
+/** @param {number} rate @param {import("./dom.js").Child[]} parts */
+const twig = (rate, ...parts) => h("li", { class: rate > 0 && "flowing" }, ...parts);
+
+/** @param {Route} route @param {(route: Route) => void} toggle */
+function head(route, toggle) {
+  const verb = route.paused ? "Resume" : "Pause";
+  const letters = `#/dead-letters?${new URLSearchParams({ route: route.name })}`;
+  const actions = h(
+    "div",
+    { class: "actions" },
+    h("button", { "aria-label": `${verb} ${route.name}`, "data-key": route.name, onclick: () => toggle(route) }, verb),
+    route.dead_letters > 0 && h("a", { href: letters }, counted(route.dead_letters, "dead letter")),
+  );
+  if (route.steps) return stage("route · steps", route.name, route.steps, actions);
+  return h("div", { class: "stage" }, h("span", { class: "kind" }, "route"), h("h3", {}, route.name), actions);
+}
+
+/** @param {string} kind @param {string} name @param {Activity} activity @param {Node} [actions] */
+function stage(kind, name, activity, actions) {
+  const { state, rate, lag_ms: lag, queue_bytes: queued, queue_limit_bytes: limit, oplog_seconds_left: oplog } =
+    activity;
+  const tone = TONES[state] ?? "bad";
+  const figures = [["Rate", `${compact(rate)}/s`], ["Lag", duration(lag)]];
+  if (limit) figures.push(["Queue", bytes(queued)]);
+  if (oplog !== null) figures.push(["Oplog", duration(oplog * 1000)]);
+  return h(
+    "div",
+    { class: `stage ${tone}`, title: activity.owner && `Run by ${activity.owner}` },
+    h("span", { class: "kind" }, kind),
+    h("span", { class: `state ${tone}` }, state.replace("_", " ")),
+    h("h3", {}, name),
+    h("dl", {}, figures.map(([term, value]) => h("div", {}, h("dt", {}, term), h("dd", {}, value)))),
+    limit > 0 && bar(`How full the queue of ${name} is`, queued, limit),
+    actions,
+  );
+}
