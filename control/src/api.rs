@@ -78,7 +78,7 @@ impl control_server::Control for Control {
 
     type TailStream = Replies<v1::TailResponse>;
 
-    async fn tail(&self, _: Request<v1::TailRequest>) -> Reply<Replies<v1::TailResponse>> {
-        Err(Status::unimplemented("Tail"))
+    async fn tail(&self, request: Request<v1::TailRequest>) -> Reply<Replies<v1::TailResponse>> {
+        self.tail(request.get_ref()).await.map(Response::new)
     }
 }

@@ -11,6 +11,7 @@ mod operate;
 mod repair;
 mod statistics;
 mod status;
+pub mod tail;
 
 use std::sync::Arc;
 

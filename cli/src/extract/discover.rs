@@ -1,7 +1,6 @@
 //! `opgate discover`.
 
 use std::{
-    io::{self, Write},
     process::ExitCode,
     time::{Duration, Instant},
 };
@@ -11,6 +10,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use opgate_mongo::{CollectionInfo, CollectionKind, Mongo};
 
 use super::schema::Schema;
+use crate::operate::table::{plain, table};
 
 /// How often progress is logged where there is no terminal for a bar.
 const REPORT_EVERY: Duration = Duration::from_secs(5);
@@ -47,12 +47,9 @@ impl Discover {
             let by_name = schemas.iter().map(|(name, schema)| (*name, schema.json_schema()));
             format!("{:#}\n", by_name.collect::<serde_json::Value>())
         } else {
-            table(&schemas)
+            fields(&schemas)
         };
-        match io::stdout().write_all(text.as_bytes()) {
-            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
-            _ => Ok(ExitCode::SUCCESS),
-        }
+        crate::print(&text).map(|()| ExitCode::SUCCESS)
     }
 
     async fn schema(&self, mongo: &Mongo, collection: &CollectionInfo) -> anyhow::Result<Schema> {
@@ -62,7 +59,7 @@ impl Discover {
             CollectionKind::View | CollectionKind::TimeSeries => None,
         };
         let total = stored.into_iter().chain(self.sample.map(u64::from)).min();
-        let bar = total.map_or_else(ProgressBar::no_length, ProgressBar::new).with_message(printable(name));
+        let bar = total.map_or_else(ProgressBar::no_length, ProgressBar::new).with_message(plain(name));
         bar.set_style(ProgressStyle::with_template("{msg} {wide_bar} {human_pos}/{human_len}, {eta} left")?);
         let mut reported = Instant::now();
         let progress = |read| {
@@ -70,7 +67,7 @@ impl Discover {
             if bar.is_hidden() && reported.elapsed() >= REPORT_EVERY {
                 reported = Instant::now();
                 let of = total.map(|total| format!(" of {total}")).unwrap_or_default();
-                eprintln!("{}: read {read}{of} documents", printable(name));
+                eprintln!("{}: read {read}{of} documents", plain(name));
             }
         };
         let schema = Schema::discover(mongo, &self.database, name, self.sample, progress).await;
@@ -79,27 +76,16 @@ impl Discover {
     }
 }
 
-fn table(schemas: &[(&str, Schema)]) -> String {
-    let mut rows = vec![["COLLECTION", "FIELD", "TYPE", "DOCUMENTS", "BSON TYPES"].map(String::from)];
+fn fields(schemas: &[(&str, Schema)]) -> String {
+    let mut rows = Vec::new();
     for (collection, schema) in schemas {
         if schema.documents == 0 {
-            rows.push([collection, "-", "-", "0", "-"].map(printable));
+            rows.push([collection, "-", "-", "0", "-"].map(String::from));
         }
         rows.extend(schema.fields().map(|(name, field)| {
             let count = format!("{} of {}", field.count, schema.documents);
-            [collection, name.as_str(), field.kind().name(), &count, &field.bson_types.join(", ")].map(printable)
+            [collection, name.as_str(), field.kind().name(), &count, &field.bson_types.join(", ")].map(String::from)
         }));
     }
-    let widths: [_; 5] =
-        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count().min(48)).max().unwrap_or(0));
-    let line = |row: &[String; 5]| {
-        let cells: Vec<_> = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
-        format!("{}\n", cells.join("  ").trim_end())
-    };
-    rows.iter().map(line).collect()
-}
-
-/// Names come from the database, and must not be able to drive the terminal.
-fn printable(name: &str) -> String {
-    name.replace(char::is_control, "\u{fffd}")
+    table(["COLLECTION", "FIELD", "TYPE", "DOCUMENTS", "BSON TYPES"], rows)
 }

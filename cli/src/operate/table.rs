@@ -1,11 +1,14 @@
 //! Text for a terminal.
 
+/// A longer cell pushes its own row aside, and widens no column.
+const WIDEST: usize = 100;
+
 /// Rows with their columns aligned.
 pub fn table<const N: usize>(head: [&str; N], rows: Vec<[String; N]>) -> String {
     let rows: Vec<_> =
         [head.map(String::from)].into_iter().chain(rows).map(|row| row.map(|cell| plain(&cell))).collect();
     let widths: [usize; N] =
-        std::array::from_fn(|at| rows.iter().map(|row| row[at].chars().count()).max().unwrap_or(0));
+        std::array::from_fn(|at| rows.iter().map(|row| row[at].chars().count().min(WIDEST)).max().unwrap_or(0));
     let line = |row: &[String; N]| {
         let cells: Vec<_> = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
         format!("{}\n", cells.join("  ").trim_end())

@@ -87,7 +87,6 @@ mod tests {
         let deliver = |&(op, version, matched): &Change| {
             let followed = op != Op::Insert && spans.cover(version);
             spans.apply(op, version, matched);
-            *spans = Spans::from_record(&spans.to_record()).unwrap();
             matched || followed
         };
         changes.iter().map(deliver).collect()
@@ -110,6 +109,7 @@ mod tests {
             let changes = history(&mut random, length, transactions);
             let (expected, mut spans, mut reached) = (by_a_flag(&changes), Spans::default(), 0);
             while reached < length {
+                spans = Spans::from_record(&spans.to_record()).unwrap();
                 let from = random.usize(..=reached);
                 reached = random.usize(reached + 1..=length);
                 let got = delivered(&mut spans, &changes[from..reached]);

@@ -64,9 +64,9 @@ pub async fn read(stream: &mut Stream<'_>, state: &Json) -> Result<(), Failure> 
 }
 
 fn emit(stream: &mut Stream<'_>, event: &Event) -> Result<(), Failure> {
-    let renamed_to = event.details.as_ref().and_then(|details| details.value().at("to.collection")?.as_str());
     // A `*` in a collection's name is a wildcard to the reader.
-    if event.namespace.collection != stream.name() && renamed_to.as_deref() != Some(stream.name()) {
+    if event.namespace.collection != stream.name() && event.renamed_to().is_none_or(|to| to.collection != stream.name())
+    {
         return Ok(());
     }
     match (event.op, &event.document, event.id_key()) {

@@ -1,1 +1,6 @@
-//! Schema discovery and the Airbyte protocol.
+//! `opgate discover` and `opgate airbyte`.
+
+mod connection;
+mod connector;
+mod discover;
+mod reading;

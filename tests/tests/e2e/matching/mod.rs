@@ -2,3 +2,4 @@
 
 mod oracle;
 mod routes;
+mod tail;
