@@ -1,1 +1,3 @@
-fn main() {}
+fn main() -> std::process::ExitCode {
+    opgate_bus::main("opgate-publisher-rest", opgate_publisher_rest::serve)
+}

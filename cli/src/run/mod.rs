@@ -45,12 +45,10 @@ pub async fn run(flags: Flags) -> anyhow::Result<ExitCode> {
 
 async fn stages(bus: &Bus) {
     let mut stages = JoinSet::new();
-    let idle = bus.clone();
-    stages.spawn(async move { idle.shutdown().cancelled().await });
     stages.spawn(opgate_tailer::serve(bus.clone()));
     stages.spawn(opgate_router::serve(bus.clone()));
     stages.spawn(opgate_processor::serve(bus.clone()));
-    // stages.spawn(opgate_publisher_rest::serve(bus.clone()));
+    stages.spawn(opgate_publisher_rest::serve(bus.clone()));
     stages.spawn(opgate_publisher_elastic::serve(bus.clone()));
     stages.spawn(opgate_publisher_stats::serve(bus.clone()));
     stages.join_all().await;

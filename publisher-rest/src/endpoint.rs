@@ -1,0 +1,118 @@
+//! Sends one request, with the sink's headers, signature, pace and time limit.
+
+use std::time::Duration;
+
+use opgate_bus::{Fault, Outcome};
+use opgate_config::{Rest, Text};
+use reqwest::{
+    Client, Response,
+    header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue, RETRY_AFTER},
+};
+
+use crate::{
+    destination::Address,
+    pace::Pace,
+    reply::{self, Label},
+    signature::Signer,
+};
+
+/// An answer is read only so that its connection can be used again, which is not worth more than this.
+const MAX_ANSWER_BYTES: usize = 64 << 10;
+const MAX_CONNECT_TIME: Duration = Duration::from_secs(10);
+
+pub struct Endpoint {
+    client: Client,
+    headers: HeaderMap,
+    signer: Option<Signer>,
+    pace: Option<Pace>,
+    /// None when a script chooses the URLs.
+    url: Option<Text>,
+}
+
+pub struct Message {
+    pub id: String,
+    pub traceparent: String,
+    pub replayed: bool,
+    pub body: Option<Vec<u8>>,
+}
+
+impl Endpoint {
+    pub fn open(options: &Rest) -> Result<Self, Fault> {
+        let client = opgate_bus::http::client(&options.tls)?
+            .retry(reqwest::retry::never())
+            .timeout(options.timeout)
+            // Shorter than the whole, so that a host that never answers counts as an outage, not as the event's fault.
+            .connect_timeout(MAX_CONNECT_TIME.min(options.timeout * 3 / 4))
+            .build()
+            .map_err(|error| Fault::new(format!("cannot set up HTTP: {error}")).fix("check the files in `tls`"))?;
+        let url = match &options.destination {
+            opgate_config::Destination::Url(url) => Some(url.text().clone()),
+            opgate_config::Destination::Target { .. } => None,
+        };
+        let (headers, signer) = (headers(&options.headers)?, Signer::open(&options.secrets)?);
+        Ok(Self { client, headers, signer, pace: options.rate_limit.map(Pace::new), url })
+    }
+
+    pub async fn send(&self, address: &Address, message: Message) -> Outcome {
+        if let Some(pace) = &self.pace {
+            pace.turn().await;
+        }
+        let mut headers = HeaderMap::with_capacity(self.headers.len() + 8);
+        headers.extend(self.headers.iter().map(|(name, value)| (name.clone(), value.clone())));
+        if message.body.is_some() {
+            headers.entry(CONTENT_TYPE).or_insert(HeaderValue::from_static("application/json"));
+        }
+        let mut set = |name, value: String| {
+            headers.insert(HeaderName::from_static(name), value.try_into().expect("ids and signatures are ASCII"));
+        };
+        if let Some(signer) = &self.signer {
+            let timestamp = jiff::Timestamp::now().as_second().to_string();
+            set("webhook-signature", signer.sign(&message.id, &timestamp, message.body.as_deref().unwrap_or_default()));
+            set("webhook-timestamp", timestamp);
+        }
+        set("webhook-id", message.id);
+        set("traceparent", message.traceparent);
+        if message.replayed {
+            set("opgate-replay", "true".to_owned());
+        }
+        let mut request = self.client.request(address.method.clone(), address.url.clone()).headers(headers);
+        if let Some(body) = message.body {
+            request = request.body(body);
+        }
+
+        let label = Label { written: self.url.as_ref(), url: &address.url };
+        match request.send().await {
+            Ok(answer) => {
+                let wait = answer.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok());
+                let wait = wait.and_then(|value| reply::retry_after(value, jiff::Timestamp::now()));
+                let outcome = reply::of_status(&label, &address.method, answer.status(), wait);
+                drain(answer).await;
+                outcome
+            }
+            Err(error) => reply::of_error(&label, &error),
+        }
+    }
+}
+
+/// The status has decided the outcome, so a body that fails or never ends changes nothing.
+async fn drain(mut answer: Response) {
+    let mut left = MAX_ANSWER_BYTES;
+    while let Ok(Some(chunk)) = answer.chunk().await
+        && chunk.len() < left
+    {
+        left -= chunk.len();
+    }
+}
+
+fn headers(configured: &[(String, Text)]) -> Result<HeaderMap, Fault> {
+    let mut headers = HeaderMap::new();
+    for (name, value) in configured {
+        let invalid =
+            || Fault::new(format!("the header `{name}` is not valid")).fix("remove line breaks from its variables");
+        let value = value.resolve().map_err(Fault::new)?;
+        let mut value = HeaderValue::from_bytes(value.trim().as_bytes()).map_err(|_| invalid())?;
+        value.set_sensitive(true);
+        headers.insert(HeaderName::try_from(name).map_err(|_| invalid())?, value);
+    }
+    Ok(headers)
+}

@@ -1,0 +1,31 @@
+//! Checks that an endpoint can be reached, for `opgate validate --connect`.
+
+use std::time::Duration;
+
+use opgate_bus::Fault;
+use opgate_config::{Rest, Text, Tls, check_url};
+
+use crate::{
+    reply::{self, Label},
+    webhook::Webhook,
+};
+
+/// Sends `HEAD /` with no credentials, which sets no webhook off. Any answer shows that the host and its TLS work.
+pub async fn probe(written: &Text, tls: &Tls) -> Result<(), Fault> {
+    let resolved = written.resolve().map_err(Fault::new)?;
+    let url = check_url(&resolved).map_err(|error| {
+        Fault::new(format!("{} is not a valid URL: {error}", written.origin())).fix("check its variables")
+    })?;
+    let client = opgate_bus::http::client(tls)?;
+    let label = Label { written: Some(written), url: &url };
+    let request = async {
+        let client = client.timeout(Duration::from_secs(10)).build()?;
+        client.head(url.origin().ascii_serialization()).send().await
+    };
+    request.await.map(drop).map_err(|error| reply::unreachable(&label, &error))
+}
+
+/// Whether the sink could start here: its variables are set, and its secrets and TLS files are sound.
+pub fn check_options(options: &Rest) -> Result<(), Fault> {
+    Webhook::open(String::new(), options, None).map(drop)
+}

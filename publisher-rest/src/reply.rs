@@ -1,0 +1,124 @@
+//! What an endpoint's answer, or the lack of one, means for the events that were sent.
+//!
+//! A fault names the endpoint, but never a path, a resolved variable or the answer's body: they may hold secrets or
+//! parts of a document.
+
+use std::{error::Error, fmt, time::Duration};
+
+use jiff::Timestamp;
+use opgate_bus::{Fault, Outcome};
+use opgate_config::Text;
+use reqwest::{Method, StatusCode, Url};
+
+const MAX_RETRY_AFTER: Duration = Duration::from_secs(3600);
+
+/// An endpoint as messages name it: its scheme, host and port, as the config has them.
+pub struct Label<'l> {
+    pub written: Option<&'l Text>,
+    pub url: &'l Url,
+}
+
+pub fn of_status(label: &Label, method: &Method, status: StatusCode, wait: Option<Duration>) -> Outcome {
+    let fault = |fix: &str| {
+        let fault = Fault::new(format!("{label} answered {status}")).fix(fix);
+        match wait {
+            Some(wait) => fault.retry_after(wait),
+            None => fault,
+        }
+    };
+    match status.as_u16() {
+        200..=299 => Outcome::Done,
+        404 | 410 if method == Method::DELETE => Outcome::Done,
+        300..=399 => Outcome::Rejected(fault("redirects are not followed; set `url` to the final address")),
+        401 | 407 => Outcome::Outage(fault("check the credentials in `headers` and `secret`")),
+        // For every request it is refused credentials, and waited out; for one alone it is about that event.
+        403 => Outcome::Retry(fault("check the credentials in `headers` and `secret`, and what they may do")),
+        408 | 425 => Outcome::Outage(fault("check the endpoint and the network")),
+        429 => Outcome::Outage(fault("if it keeps happening, set `rate_limit` or lower `concurrency`")),
+        413 => Outcome::Refused(fault("raise the endpoint's size limit, or send less with a `transform`")),
+        400..=499 => Outcome::Refused(fault("see the endpoint's log for why, then replay the dead letter")),
+        503 if wait.is_some() => Outcome::Outage(fault("wait for the endpoint")),
+        _ => Outcome::Retry(fault("see the endpoint's log")),
+    }
+}
+
+pub fn of_error(label: &Label, error: &reqwest::Error) -> Outcome {
+    if error.is_builder() {
+        return Outcome::Rejected(
+            Fault::new(format!("the URL for {label} is not valid")).fix("check `url` or `target`"),
+        );
+    }
+    let fault = unreachable(label, error);
+    if error.is_connect() || is_about_certificates(&root_cause(error)) {
+        Outcome::Outage(fault)
+    } else {
+        Outcome::Retry(fault)
+    }
+}
+
+pub fn unreachable(label: &Label, error: &reqwest::Error) -> Fault {
+    if error.is_timeout() && !error.is_connect() {
+        return Fault::new(format!("{label} did not answer in time")).fix("check the endpoint, or raise `timeout`");
+    }
+    let mut cause = root_cause(error);
+    let fix = match cause.as_str() {
+        cause if cause.contains("UnknownIssuer") => "if its certificate is from a private authority, set `tls.ca_file`",
+        cause if cause.contains("invalid peer certificate") => "check the server's certificate, and `tls.ca_file`",
+        cause if is_about_certificates(cause) => {
+            "it wants a client certificate; check `tls.cert_file` and `tls.key_file`"
+        }
+        _ => "check that it is running, and that the URL's scheme, host and port are right",
+    };
+    if let Some(host) = label.url.host_str().filter(|host| !label.to_string().contains(host)) {
+        cause = cause.replace(host, "…");
+    }
+    let what = if error.is_connect() { "cannot connect to" } else { "lost the connection to" };
+    Fault::new(format!("{what} {label}: {cause}")).fix(fix)
+}
+
+/// Skips the error itself, which quotes the URL.
+fn root_cause(error: &reqwest::Error) -> String {
+    let causes = std::iter::successors(error.source(), |&cause| cause.source());
+    causes.last().map_or_else(|| "no reason given".to_owned(), ToString::to_string)
+}
+
+/// In TLS 1.3 a server refuses a client's certificate only after the connection seems to stand.
+fn is_about_certificates(cause: &str) -> bool {
+    cause.contains("fatal alert") && (cause.contains("Certificate") || cause.contains("UnknownCA"))
+}
+
+/// Seconds or an HTTP date.
+pub fn retry_after(value: &str, now: Timestamp) -> Option<Duration> {
+    let until = |date| Duration::try_from(now.duration_until(date)).unwrap_or_default();
+    let by_date = || jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(value).ok().map(until);
+    Some(value.trim().parse().ok().map(Duration::from_secs).or_else(by_date)?.min(MAX_RETRY_AFTER))
+}
+
+impl fmt::Display for Label<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.written {
+            Some(written) => f.write_str(&written.origin()),
+            None => f.write_str(&self.url.origin().ascii_serialization()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn retry_after_is_seconds_or_a_date_and_at_most_an_hour() {
+        let now = "2026-03-01T10:15:00Z".parse().unwrap();
+        for (value, seconds) in [
+            ("7", Some(7)),
+            ("Sun, 01 Mar 2026 10:15:30 GMT", Some(30)),
+            ("Sun, 01 Mar 2026 10:00:00 GMT", Some(0)),
+            ("99999999999", Some(3600)),
+            ("-1", None),
+            ("soon", None),
+        ] {
+            assert_eq!(retry_after(value, now), seconds.map(Duration::from_secs), "{value}");
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! Groups the addresses of a call's events into requests, and writes their bodies and ids. No I/O.
+
+use std::collections::HashMap;
+
+use opgate_event::{
+    Event,
+    json::{self, Format},
+};
+use reqwest::Method;
+use xxhash_rust::xxh3::{xxh3_128, xxh3_128_with_seed};
+
+use crate::destination::{Address, Addresses};
+
+pub struct Request<'a> {
+    pub address: &'a Address,
+    pub parts: Vec<Part>,
+}
+
+/// An event in a request.
+#[derive(Clone, Copy)]
+pub struct Part {
+    /// Its position in the call.
+    pub event: usize,
+    /// Which of the event's requests this is.
+    pub ordinal: usize,
+}
+
+/// When the requests are sent one after another, each document's events arrive in order.
+pub fn group<'a>(events: &[Event], addresses: &'a [Addresses<'_>], batched: bool) -> Vec<Request<'a>> {
+    let parts = addresses.iter().enumerate().flat_map(|(event, addresses)| {
+        let addresses = addresses.as_deref().unwrap_or_default().iter().enumerate();
+        addresses.map(move |(ordinal, address)| (Part { event, ordinal }, address))
+    });
+    let Some((_, first)) = parts.clone().next() else { return Vec::new() };
+    if !batched {
+        return parts.map(|(part, address)| Request { address, parts: vec![part] }).collect();
+    }
+    let is_first = |address: &Address| std::ptr::eq(address, first) || address == first;
+    if has_body(&first.method) && parts.clone().all(|(part, address)| part.ordinal == 0 && is_first(address)) {
+        return vec![Request { address: first, parts: parts.map(|(part, _)| part).collect() }];
+    }
+
+    let mut requests: Vec<Request> = Vec::new();
+    let (mut latest_to, mut latest_of) = (HashMap::new(), HashMap::new());
+    for (part, address) in parts {
+        let previous = latest_of.entry(events[part.event].document_hash()).or_insert(0);
+        // Joining a request that goes out before the document's previous one would overtake it.
+        let joinable =
+            |at: &usize| *at >= *previous && has_body(&address.method) && requests[*at].parts.len() < events.len();
+        *previous = latest_to.get(address).copied().filter(joinable).unwrap_or_else(|| {
+            latest_to.insert(address, requests.len());
+            requests.push(Request { address, parts: Vec::new() });
+            requests.len() - 1
+        });
+        requests[*previous].parts.push(part);
+    }
+    requests
+}
+
+pub fn has_body(method: &Method) -> bool {
+    method != Method::GET && method != Method::HEAD
+}
+
+impl Request<'_> {
+    /// Decided by the sink and by what the request holds, so a repeat has the same id and no other request does.
+    pub fn id(&self, sink: &str, events: &[Event]) -> String {
+        let link = |chain: u128, part: &Part| {
+            let linked = [chain.to_le_bytes(), events[part.event].id.0.to_le_bytes()];
+            xxh3_128_with_seed(linked.as_flattened(), part.ordinal as u64)
+        };
+        format!("msg_{:032x}", self.parts.iter().fold(xxh3_128(sink.as_bytes()), link))
+    }
+}
+
+/// The one event's JSON, or with `batched` an array.
+pub fn body<'e>(events: impl Iterator<Item = &'e Event> + Clone, format: Format, batched: bool) -> Vec<u8> {
+    // JSON is rarely a quarter larger than its BSON, so the buffer seldom has to move.
+    let mut body = Vec::with_capacity(events.clone().map(|event| event.size() * 5 / 4).sum());
+    for event in events {
+        if batched {
+            body.push(if body.is_empty() { b'[' } else { b',' });
+        }
+        json::body(&mut body, event, format);
+    }
+    body.extend(batched.then_some(b']'));
+    body
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use opgate_event::{EventId, Op};
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..Default::default() })]
+        #[test]
+        fn batches_hold_each_part_once_and_keep_each_document_in_order(
+            changes in prop::collection::vec((0..3, prop::collection::vec(0..3, 0..3)), 0..12),
+        ) {
+            let event = |(n, (id, _)): (usize, &(i32, _))| Event {
+                key: Some(bson::rawdoc! {"_id": *id}.into()),
+                ..Event::new(EventId(n as u128), Op::Update, Arc::default())
+            };
+            let events: Vec<_> = changes.iter().enumerate().map(event).collect();
+            let address = |path| Address { method: Method::POST, url: format!("http://h/{path}").parse().unwrap() };
+            let addresses: Vec<Addresses> = changes.iter().map(|(_, to)| Ok(to.iter().map(address).collect())).collect();
+
+            let requests = group(&events, &addresses, true);
+
+            let sent = || requests.iter().flat_map(|request| request.parts.iter().map(|part| (part.event, request.address.clone())));
+            for id in 0..3 {
+                let own = changes.iter().enumerate().filter(|(_, change)| change.0 == id);
+                let wanted: Vec<_> = own.flat_map(|(n, (_, to))| to.iter().map(move |path| (n, address(path)))).collect();
+                prop_assert_eq!(sent().filter(|(n, _)| changes[*n].0 == id).collect::<Vec<_>>(), wanted);
+            }
+            let ids: std::collections::HashSet<_> = requests.iter().map(|request| request.id("r/s", &events)).collect();
+            prop_assert_eq!(ids.len(), requests.len());
+        }
+    }
+}

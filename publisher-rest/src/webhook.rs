@@ -1,0 +1,124 @@
+//! The `rest` sink: sends a call's requests in order, and gives each event its outcome.
+
+use std::{collections::HashMap, sync::Arc};
+
+use opgate_bus::{Fault, Limits, Outcome};
+use opgate_config::{Format, Rest};
+use opgate_event::Event;
+use opgate_script::Finder;
+
+use crate::{
+    destination::Destination,
+    endpoint::{Endpoint, Message},
+    pace,
+    request::{self, Part, Request},
+};
+
+/// A batch stops growing here, counted as BSON. A larger event goes alone.
+const MAX_BATCH_BYTES: usize = 4 << 20;
+
+pub struct Webhook {
+    /// `route/sink`
+    name: String,
+    destination: Destination,
+    endpoint: Endpoint,
+    format: Format,
+    batched: bool,
+    limits: Limits,
+}
+
+impl Webhook {
+    pub fn open(name: String, options: &Rest, finder: Option<Arc<dyn Finder>>) -> Result<Self, Fault> {
+        let limits = Limits {
+            max_events: options.batch.unwrap_or(1),
+            max_bytes: MAX_BATCH_BYTES,
+            concurrency: options.rate_limit.map_or(usize::MAX, pace::useful_concurrency).min(options.concurrency),
+            // A rate is kept by one process.
+            shareable: options.rate_limit.is_none(),
+        };
+        let (destination, endpoint) = (Destination::open(options, finder)?, Endpoint::open(options)?);
+        Ok(Self { name, destination, endpoint, format: options.format, batched: options.batch.is_some(), limits })
+    }
+
+    pub fn limits(&self) -> Limits {
+        self.limits
+    }
+
+    /// One request at a time, so that `concurrency` calls make that many requests.
+    pub async fn deliver(&self, events: &[Event]) -> Vec<Outcome> {
+        let addresses = self.destination.addresses(events).await;
+        let mut tally = Tally { events, outcomes: Vec::with_capacity(events.len()), waiting: HashMap::new() };
+        for (at, addresses) in addresses.iter().enumerate() {
+            tally.outcomes.push(Outcome::Done);
+            if let Err(outcome) = addresses {
+                tally.record(at, outcome);
+            }
+        }
+        let mut outage = None;
+        for mut request in request::group(events, &addresses, self.batched) {
+            request.parts.retain(|part| tally.may_send(part.event));
+            if request.parts.is_empty() {
+                continue;
+            }
+            let outcome = match outage.take() {
+                Some(known) => known,
+                None => self.endpoint.send(request.address, self.message(&request, events)).await,
+            };
+            request.parts.iter().for_each(|part| tally.record(part.event, &outcome));
+            outage = matches!(outcome, Outcome::Outage(_)).then_some(outcome);
+        }
+        tally.outcomes
+    }
+
+    fn message(&self, request: &Request, events: &[Event]) -> Message {
+        let held = request.parts.iter().map(|Part { event, .. }| &events[*event]);
+        let traced = held.clone().find(|event| event.span != 0).unwrap_or(&events[request.parts[0].event]);
+        Message {
+            id: request.id(&self.name, events),
+            traceparent: traced.traceparent(),
+            replayed: held.clone().any(|event| event.replayed),
+            body: request::has_body(&request.address.method).then(|| request::body(held, self.format, self.batched)),
+        }
+    }
+}
+
+/// The outcomes of a call so far.
+struct Tally<'e> {
+    events: &'e [Event],
+    outcomes: Vec<Outcome>,
+    /// By document, its first event that will be tried again. Its later ones must wait for that.
+    waiting: HashMap<u64, usize>,
+}
+
+impl Tally<'_> {
+    fn record(&mut self, at: usize, outcome: &Outcome) {
+        let repeats = match outcome {
+            Outcome::Done => return,
+            Outcome::Outage(_) | Outcome::Retry(_) | Outcome::Refused(_) => true,
+            Outcome::Skipped | Outcome::Rejected(_) | Outcome::Forward(_) => false,
+        };
+        if repeats {
+            let first = self.waiting.entry(self.events[at].document_hash()).or_insert(at);
+            *first = at.min(*first);
+        }
+        // Of an event's several requests, one that is to be repeated decides.
+        if repeats || self.outcomes[at] == Outcome::Done {
+            self.outcomes[at] = outcome.clone();
+        }
+    }
+
+    /// An event that is held back shares the outcome of the one that it waits for.
+    fn may_send(&mut self, at: usize) -> bool {
+        if self.waiting.is_empty() {
+            return true;
+        }
+        match self.waiting.get(&self.events[at].document_hash()) {
+            Some(&first) if first < at => {
+                self.outcomes[at] = self.outcomes[first].clone();
+                false
+            }
+            // One URL's refusal does not keep an event from its other URLs.
+            _ => !matches!(self.outcomes[at], Outcome::Outage(_) | Outcome::Retry(_)),
+        }
+    }
+}
