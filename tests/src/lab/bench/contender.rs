@@ -127,10 +127,6 @@ fn config(rig: &Rig, backlog: &Backlog, receiver: &Receiver, reader: Reader, wor
     config += &format!(
         "  - {{name: orders, match: {{namespace: {database}.orders}}, steps: [{steps}], sinks: [{{{sink}}}]}}\n"
     );
-    if work == Work::HundredRoutes {
-        // Each queue reserves its size on disk.
-        config += "bus: {max_queue_size: 64MiB}\n";
-    }
     config
 }
 

@@ -45,6 +45,13 @@ impl Stack {
         command
     }
 
+    /// The build stage is left behind without a name, and only its label finds it.
+    fn remove_images(&self) {
+        let images = ["OPGATE_IMAGE", "RUST_IMAGE"].map(|image| self.variable(image));
+        Command::new("docker").args(["image", "rm"]).args(images).output().ok();
+        Command::new("docker").args(["image", "prune", "--force", "--filter=label=opgate-stand-in"]).output().ok();
+    }
+
     /// Brings it up with this many replicas of each stage, and waits for every health check.
     pub async fn up(&self, replicas: usize) -> Result<()> {
         let mut up = self.compose(&["up", "--detach", "--wait", "--wait-timeout=300"]);
@@ -88,7 +95,6 @@ impl Drop for Stack {
             self.compose(&["logs", "--tail=15", "control"]).args(STAGES).status().ok();
         }
         self.compose(&["down", "--volumes", "--timeout=0"]).status().ok();
-        let images = ["OPGATE_IMAGE", "RUST_IMAGE"].map(|image| self.variable(image));
-        Command::new("docker").args(["image", "rm"]).args(images).output().ok();
+        self.remove_images();
     }
 }

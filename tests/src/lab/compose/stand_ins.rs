@@ -80,7 +80,7 @@ exec bash bin/opensearch -Enetwork.host=0.0.0.0 $(cat /proc/1/environ | sed -zn 
 fn jaeger(name: &str) -> Result<()> {
     let image = python()?;
     image.file(&fixture("stand-ins/collector.py"), "/collector.py")?;
-    image.import(name, &["STOPSIGNAL SIGINT", r#"CMD ["python3", "/collector.py"]"#])
+    image.import(name, &[r#"CMD ["python3", "/collector.py"]"#])
 }
 
 fn python() -> Result<Image> {
@@ -107,5 +107,5 @@ fn rust(name: &str) -> Result<()> {
     let certificates = "/etc/ssl/certs/ca-certificates.crt";
     image.file(Path::new(certificates), certificates)?;
     image.script("/usr/bin/cargo", "mkdir target; cp -r /built target/release")?;
-    image.import(name, &[])
+    image.import(name, &["LABEL opgate-stand-in=build"])
 }
