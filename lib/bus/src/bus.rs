@@ -48,9 +48,10 @@ impl Bus {
         let servers = flags.servers()?;
         let name: Arc<str> = process_name().into();
         // With `retry_on_initial_connect` the client would hide refused credentials, so try once without it.
-        let connection = watch::Sender::new(());
+        let (connection, mut announced) = watch::channel(());
         let client = match flags.options(&servers, &name, &connection).await?.connect(&servers).await {
-            Ok(client) => client,
+            // The client announces its first connection late, and a request under way would take that for a loss.
+            Ok(client) => announced.changed().await.map(|()| client).map_err(crate::nats::failed)?,
             Err(error)
                 if matches!(
                     error.kind(),
