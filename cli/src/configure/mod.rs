@@ -1,12 +1,58 @@
 //! Commands that write and check a config.
 
-use std::process::ExitCode;
+mod init;
+mod monstache;
+mod validate;
+
+use std::{path::PathBuf, process::ExitCode};
+
+use opgate_config::Problems;
 
 #[derive(clap::Subcommand)]
-pub enum Command {}
+pub enum Command {
+    /// Write a starter config
+    Init {
+        /// The file to create; one that exists is never overwritten
+        #[arg(short, long, value_name = "FILE", default_value = "opgate.yaml")]
+        config: PathBuf,
+    },
+    /// Check a config, and report every problem in it
+    Validate {
+        /// The config
+        #[arg(short, long, value_name = "FILE", env = "OPGATE_CONFIG", default_value = "opgate.yaml")]
+        config: PathBuf,
+        /// Also check that MongoDB and every endpoint can be reached and used
+        #[arg(long)]
+        connect: bool,
+    },
+    /// Print the config's JSON Schema
+    Schema,
+    /// Turn another tool's config into Opgate's
+    #[command(subcommand)]
+    Import(Import),
+}
+
+#[derive(clap::Subcommand)]
+pub enum Import {
+    /// Print a monstache 6 config as Opgate YAML, and list what will behave differently
+    Monstache {
+        /// monstache's TOML file
+        file: PathBuf,
+    },
+}
 
 impl Command {
     pub async fn run(self) -> anyhow::Result<ExitCode> {
-        match self {}
+        match self {
+            Self::Init { config } => init::run(&config),
+            Self::Validate { config, connect } => validate::run(&config, connect).await,
+            Self::Schema => crate::print(&format!("{:#}\n", opgate_config::schema())).map(|()| ExitCode::SUCCESS),
+            Self::Import(Import::Monstache { file }) => monstache::run(&file),
+        }
     }
+}
+
+fn bad_config(problems: &Problems) -> ExitCode {
+    eprintln!("{problems}");
+    ExitCode::from(2)
 }

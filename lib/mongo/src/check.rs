@@ -1,8 +1,8 @@
 //! What only the deployment can say about a source's config: the checks behind `opgate validate --connect`.
 
-use std::collections::{HashMap, hash_map::Entry};
+use std::collections::{BTreeSet, HashMap, hash_map::Entry};
 
-use opgate_config::{Documents, Plan, Source, Start};
+use opgate_config::{Documents, Lookup, Plan, Source, Start, Step};
 
 use crate::{Changes, CollectionInfo, CollectionKind, Error, ErrorKind, Mongo, Position, Result, Watch, connect};
 
@@ -67,7 +67,7 @@ pub async fn first_position(mongo: &Mongo, source: &Source) -> Result<Position> 
     }
 }
 
-/// Looks at every collection that the source's routes and relations name without a wildcard.
+/// Looks at every collection that the source's routes, look-ups and relations name without a wildcard.
 pub async fn survey(mongo: &Mongo, plan: &Plan, source: &Source) -> Result<Survey> {
     let (mut survey, mut catalog) = (Survey::default(), Catalog { mongo, databases: HashMap::new() });
     for route in plan.routes_of(&source.name) {
@@ -75,6 +75,17 @@ pub async fn survey(mongo: &Mongo, plan: &Plan, source: &Source) -> Result<Surve
             let Some(found) = catalog.find(db, name).await? else { continue };
             let is_read = route.backfill || source.relate.iter().any(|relation| relation.to.is(db, name));
             survey.judge(source, db, &found, is_read);
+        }
+        for step in &route.steps {
+            let Step::Lookup(Lookup { db, collection, foreign_field: field, .. }) = step else { continue };
+            let listed: BTreeSet<_> = route.matcher.listed().filter_map(|pattern| pattern.db()).collect();
+            for db in db.as_deref().map_or(listed, |named| [named].into()) {
+                if mongo.is_indexed(db, collection, field).await? == Some(false) {
+                    let cause =
+                        format!("{db}.{collection} has no index on `{field}`, so each `lookup` reads all of it");
+                    survey.add(false, cause, format!("create an index on {{{field:?}: 1}}"));
+                }
+            }
         }
     }
     for relation in &source.relate {

@@ -1,1 +1,58 @@
-//! The rest and log sinks.
+//! The `rest` and `log` sinks.
+
+mod delivery;
+mod failures;
+mod requests;
+mod targets;
+
+use bson::Document;
+use mongodb::{Collection, Database};
+use opgate_tests::{Mongo, Opgate, Webhook, eventually};
+use serde_json::Value;
+
+/// A database of its own, and an endpoint.
+struct Shop {
+    mongo: Mongo,
+    db: Database,
+    hook: Webhook,
+}
+
+impl Shop {
+    async fn open() -> Self {
+        let mongo = Mongo::shared().await;
+        Self { db: mongo.database(), mongo, hook: Webhook::start().await }
+    }
+
+    /// One route over the database for each item, which holds its steps and sinks. `${HOOK}` is the endpoint.
+    fn opgate(&self, routes: &[&str]) -> Opgate {
+        let route = |(n, keys)| format!("  - {{name: r{n}, match: {{namespace: {}}}, {keys}}}\n", self.db.name());
+        let routes: String = routes.iter().enumerate().map(route).collect();
+        let config = format!("sources: {{shop: {{uri: '${{MONGO_URI}}'}}}}\nroutes:\n{routes}");
+        Opgate::new(&config).env("MONGO_URI", self.mongo.uri()).env("HOOK", &self.hook.url())
+    }
+
+    /// One route with one `rest` sink, started.
+    async fn run(&self, options: &str) -> Opgate {
+        self.opgate(&[&format!("sinks: [rest: {{{options}}}]")]).start().await
+    }
+
+    fn orders(&self) -> Collection<Document> {
+        self.db.collection("orders")
+    }
+
+    async fn insert(&self, documents: impl IntoIterator<Item = Document>) {
+        self.orders().insert_many(documents).await.unwrap();
+    }
+}
+
+/// Waits for at least `count`, and gives them all.
+async fn dead_letters(opgate: &Opgate, count: usize) -> Vec<Value> {
+    let list = async || opgate.cli(&["dead-letters", "list", "--json"]).await.success().json_lines();
+    eventually("the dead letters", async || Some(list().await).filter(|letters| letters.len() >= count)).await
+}
+
+/// The distinct `_id`s, sorted.
+fn ids(events: &[Value]) -> Vec<i64> {
+    let ids: std::collections::BTreeSet<_> = events.iter().filter_map(|event| event["key"]["_id"].as_i64()).collect();
+    ids.into_iter().collect()
+}

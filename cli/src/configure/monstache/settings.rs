@@ -1,0 +1,185 @@
+//! monstache's TOML: the keys that have a counterpart, with monstache's defaults, and the rest by name.
+
+use std::{path::Path, sync::LazyLock};
+
+use opgate_config::{Problem, read_text};
+use regex::Regex;
+use serde::Deserialize;
+use toml::Table;
+
+/// Stands for `${` from a `-tpl` placeholder, to tell it from a `${` that is the user's own text.
+const VARIABLE: &str = "\u{e000}";
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "kebab-case")]
+pub struct Settings {
+    pub mongo_url: String,
+    pub mongo_config_url: String,
+    pub config_database_name: String,
+    pub change_stream_namespaces: Vec<String>,
+    pub disable_change_events: bool,
+    pub enable_oplog: bool,
+    pub namespace_regex: String,
+    pub namespace_exclude_regex: String,
+    pub namespace_drop_regex: String,
+    pub namespace_drop_exclude_regex: String,
+    pub resume_from_timestamp: i64,
+    pub resume_from_earliest_timestamp: bool,
+    pub replay: bool,
+    pub direct_read_namespaces: Vec<String>,
+    pub direct_read_dynamic_include_regex: String,
+    pub direct_read_dynamic_exclude_regex: String,
+    pub elasticsearch_urls: Vec<String>,
+    pub elasticsearch_user: String,
+    pub elasticsearch_password: String,
+    pub elasticsearch_api_key: String,
+    pub elasticsearch_pem_file: String,
+    pub elasticsearch_pki_auth: Pki,
+    pub elasticsearch_client_timeout: u32,
+    pub routing_namespaces: Vec<String>,
+    pub delete_strategy: DeleteStrategy,
+    pub delete_index_pattern: String,
+    pub disable_delete_protection: bool,
+    pub dropped_collections: Option<bool>,
+    pub dropped_databases: Option<bool>,
+    pub enable_patches: bool,
+    pub patch_namespaces: Vec<String>,
+    pub merge_patch_attribute: String,
+    pub mapping: Vec<Mapping>,
+    pub script: Vec<Script>,
+    pub filter: Vec<Script>,
+    pub pipeline: Vec<Script>,
+    pub relate: Vec<Relate>,
+    #[serde(flatten)]
+    pub others: Table,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "kebab-case")]
+pub struct Pki {
+    pub cert_file: String,
+    pub key_file: String,
+    #[serde(flatten)]
+    pub others: Table,
+}
+
+#[derive(Clone, Copy, Default, Deserialize, PartialEq)]
+#[serde(try_from = "i64")]
+pub enum DeleteStrategy {
+    #[default]
+    Stateless,
+    Stateful,
+    Ignore,
+}
+
+#[derive(Deserialize)]
+pub struct Mapping {
+    pub namespace: String,
+    #[serde(default)]
+    pub index: String,
+    #[serde(default)]
+    pub pipeline: String,
+    #[serde(flatten)]
+    pub others: Table,
+}
+
+/// A `[[script]]`, a `[[filter]]` or a `[[pipeline]]`.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Script {
+    /// Empty for all.
+    pub namespace: String,
+    /// Once read, the text of `path` too.
+    pub script: String,
+    path: String,
+    pub routing: bool,
+    #[serde(flatten)]
+    pub others: Table,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub struct Relate {
+    pub namespace: String,
+    pub with_namespace: String,
+    #[serde(default)]
+    pub src_field: String,
+    #[serde(default)]
+    pub match_field: String,
+    #[serde(default)]
+    pub keep_src: bool,
+    #[serde(flatten)]
+    pub others: Table,
+}
+
+impl Settings {
+    pub fn read(path: &Path) -> Result<Self, Problem> {
+        static PLACEHOLDER: LazyLock<Regex> =
+            LazyLock::new(|| Regex::new(r#"\{\{\s*(?:index\s+\.\s+"(\w+)"|\.(\w+))\s*\}\}"#).expect("a valid regex"));
+        let problem = |message: String, help: &str| Problem::of_file(&path.display().to_string(), message, help);
+        let text = read_text(path)
+            .map_err(|cause| problem(format!("cannot read it: {cause}"), "name monstache's TOML file"))?;
+        let text = PLACEHOLDER.replace_all(&text, format!("{VARIABLE}$1$2}}"));
+        let mut settings: Self = toml::from_str(&text).map_err(|error| {
+            let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
+            let (line, last) = before.split('\n').enumerate().last().unwrap_or_default();
+            // Where a value is of the wrong type the message quotes it, and it may be a password.
+            let message =
+                error.message().split_once(", expected").filter(|(found, _)| found.starts_with("invalid type"));
+            let message = message.map_or(error.message().to_owned(), |(_, wanted)| format!("expected{wanted}"));
+            let problem =
+                problem(format!("not a monstache config: {message}"), "correct it as monstache would need it");
+            Problem { line: line + 1, column: last.chars().count() + 1, ..problem }
+        })?;
+
+        for entry in [&mut settings.script, &mut settings.filter, &mut settings.pipeline].into_iter().flatten() {
+            if entry.script.is_empty() == entry.path.is_empty() {
+                let message = "a script, filter or pipeline needs either `script` or `path`".to_owned();
+                return Err(problem(message, "give each exactly one of the two"));
+            }
+            if entry.script.is_empty() {
+                let beside = path.with_file_name(&entry.path);
+                entry.script = read_text(Path::new(&entry.path)).or_else(|_| read_text(&beside)).map_err(|cause| {
+                    let help = "run the import in monstache's working directory, or put the script beside the TOML";
+                    problem(format!("cannot read the script {}: {cause}", entry.path), help)
+                })?;
+            }
+            entry.script = entry.script.replace("\r\n", "\n").replace(VARIABLE, "${").trim().to_owned() + "\n";
+        }
+        let pattern_of = [
+            ("namespace-regex", &settings.namespace_regex),
+            ("namespace-exclude-regex", &settings.namespace_exclude_regex),
+            ("namespace-drop-regex", &settings.namespace_drop_regex),
+            ("namespace-drop-exclude-regex", &settings.namespace_drop_exclude_regex),
+            ("direct-read-dynamic-include-regex", &settings.direct_read_dynamic_include_regex),
+            ("direct-read-dynamic-exclude-regex", &settings.direct_read_dynamic_exclude_regex),
+        ];
+        match pattern_of.iter().find(|(_, pattern)| Regex::new(pattern).is_err()) {
+            Some((key, _)) => Err(problem(format!("`{key}` is not a valid regular expression"), "correct it")),
+            None => Ok(settings),
+        }
+    }
+}
+
+impl TryFrom<i64> for DeleteStrategy {
+    type Error = &'static str;
+
+    fn try_from(number: i64) -> Result<Self, Self::Error> {
+        match number {
+            0 => Ok(Self::Stateless),
+            1 => Ok(Self::Stateful),
+            2 => Ok(Self::Ignore),
+            _ => Err("`delete-strategy` is 0, 1 or 2"),
+        }
+    }
+}
+
+/// A value as Opgate's config has to spell it to mean the same.
+pub fn spelt(value: &str) -> String {
+    value.replace("${", "$${").replace(VARIABLE, "${")
+}
+
+/// In monstache an empty value is one that is not set.
+pub fn given(value: &str) -> Option<&str> {
+    Some(value).filter(|value| !value.is_empty())
+}

@@ -1,0 +1,77 @@
+//! The `elastic` sink of a route.
+
+use serde_json::{Value, json};
+
+use super::{
+    selection::passes,
+    settings::{DeleteStrategy, Settings, given, spelt},
+};
+
+/// `namespace` is a collection, or the scope of a wide route. A route that does not follow changes only reads.
+pub fn elastic(settings: &Settings, namespace: &str, follows: bool) -> Value {
+    let text = |value: &str| given(value).map(spelt);
+    let url = match &settings.elasticsearch_urls[..] {
+        [] => json!("${MONSTACHE_ES_URLS:-http://localhost:9200}"),
+        urls => one_or_list(urls),
+    };
+    let mapping = settings.mapping.iter().rfind(|mapping| mapping.namespace == namespace);
+    let deletes = match settings.delete_strategy {
+        DeleteStrategy::Stateless if follows => "stateless",
+        DeleteStrategy::Stateful if follows => "stateful",
+        _ => "ignore",
+    };
+    let searches = deletes == "stateless" && is_routed(settings, namespace);
+    let patches = settings.enable_patches && settings.patch_namespaces.iter().any(|patched| patched == namespace);
+    let api_key = text(&settings.elasticsearch_api_key);
+    let user = text(&settings.elasticsearch_user).filter(|_| api_key.is_none());
+    let tls = without_nulls(json!({
+        "ca_file": text(&settings.elasticsearch_pem_file),
+        "cert_file": text(&settings.elasticsearch_pki_auth.cert_file),
+        "key_file": text(&settings.elasticsearch_pki_auth.key_file),
+    }));
+    without_nulls(json!({
+        "url": url,
+        "index": mapping.and_then(|mapping| text(&mapping.index)),
+        "pipeline": mapping.and_then(|mapping| text(&mapping.pipeline)),
+        "deletes": deletes,
+        "delete_index_pattern": searches.then(|| text(&settings.delete_index_pattern).unwrap_or("*".to_owned())),
+        "delete_protection": (searches && settings.disable_delete_protection).then_some(false),
+        "on_drop": if follows && deletes_on_drop(settings, namespace) { "delete" } else { "keep" },
+        "patches": patches.then(|| json!({"attribute": text(&settings.merge_patch_attribute).unwrap_or("json-merge-patches".to_owned())})),
+        "user": user,
+        "password": user.as_ref().and_then(|_| text(&settings.elasticsearch_password)),
+        "api_key": api_key,
+        "timeout": Some(settings.elasticsearch_client_timeout).filter(|seconds| *seconds > 0).map(|seconds| format!("{seconds}s")),
+        "tls": Some(tls).filter(|tls| *tls != json!({})),
+    }))
+}
+
+/// Whether monstache has to search for a document to delete it.
+fn is_routed(settings: &Settings, namespace: &str) -> bool {
+    let by_script = settings.script.iter().filter(|script| script.routing).map(|script| &script.namespace);
+    by_script.chain(&settings.routing_namespaces).any(|routed| routed.is_empty() || routed == namespace)
+}
+
+/// Where the one setting cannot say what monstache's four do, the index is kept.
+fn deletes_on_drop(settings: &Settings, namespace: &str) -> bool {
+    let (include, exclude) = (&settings.namespace_drop_regex, &settings.namespace_drop_exclude_regex);
+    let selected = match namespace.contains('.') {
+        true => passes(include, exclude, namespace),
+        false => include.is_empty() && exclude.is_empty(),
+    };
+    selected && settings.dropped_collections.unwrap_or(true) && settings.dropped_databases.unwrap_or(true)
+}
+
+pub fn one_or_list(values: &[String]) -> Value {
+    match values {
+        [one] => spelt(one).into(),
+        several => several.iter().map(|value| spelt(value)).collect(),
+    }
+}
+
+pub fn without_nulls(mut object: Value) -> Value {
+    if let Some(fields) = object.as_object_mut() {
+        fields.retain(|_, value| !value.is_null());
+    }
+    object
+}

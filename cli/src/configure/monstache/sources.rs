@@ -1,0 +1,83 @@
+//! The sources. Opgate has one stream and one pipeline for each, so every pipeline of monstache's gets its own.
+
+use serde_json::{Map, Value, json};
+
+use super::{
+    routes::Route,
+    selection::Selection,
+    settings::{Script, Settings, given, spelt},
+    sink::without_nulls,
+};
+
+pub fn sources(selection: &Selection, routes: &[Route]) -> Map<String, Value> {
+    let mut sources = Map::new();
+    for pipeline in routes.iter().map(|route| route.treatment.pipeline.as_deref()) {
+        sources.entry(name(pipeline)).or_insert_with(|| source(selection, pipeline));
+    }
+    if sources.is_empty() {
+        sources.insert(name(None), source(selection, None));
+    }
+    sources
+}
+
+/// The name of the source whose pipeline is for this namespace.
+pub fn name(pipeline: Option<&str>) -> String {
+    pipeline.and_then(given).map_or("mongo".to_owned(), |namespace| format!("mongo-{}", identifier(namespace)))
+}
+
+pub fn identifier(namespace: &str) -> String {
+    namespace.chars().map(|c| if c.is_ascii_alphanumeric() || c == '_' { c } else { '-' }).take(56).collect()
+}
+
+fn source(selection: &Selection, pipeline: Option<&str>) -> Value {
+    let settings = selection.settings;
+    let script = pipeline.and_then(|namespace| selection.pipeline(namespace));
+    let field = |path: &str| spelt(given(path).unwrap_or("_id"));
+    // A related document is read by the source of the route that indexes it.
+    let own = selection.relations.iter().filter(|relate| {
+        selection.pipeline(&relate.with_namespace).map(|pipeline| pipeline.namespace.as_str()) == pipeline
+    });
+    let relate = own.map(|relate| {
+        json!({
+            "from": spelt(&relate.namespace),
+            "from_field": field(&relate.src_field),
+            "to": spelt(&relate.with_namespace),
+            "to_field": field(&relate.match_field),
+        })
+    });
+    let oplog = selection.reads_oplog() && script.is_none() && settings.mongo_config_url.is_empty();
+    without_nulls(json!({
+        "uri": given(&settings.mongo_url).map_or("${MONSTACHE_MONGO_URL:-mongodb://localhost:27017}".to_owned(), spelt),
+        "read": oplog.then_some("oplog"),
+        "start": start(settings),
+        "pipeline": script.map(|script| json!({"script": stages(selection, script)})),
+        "relate": Some(relate.collect::<Vec<_>>()).filter(|relate| !relate.is_empty()),
+    }))
+}
+
+fn start(settings: &Settings) -> Option<String> {
+    if settings.replay || settings.resume_from_earliest_timestamp {
+        return Some("earliest".to_owned());
+    }
+    let given = Some(settings.resume_from_timestamp).filter(|timestamp| *timestamp > 0)?;
+    let seconds = if given > i64::from(i32::MAX) { given >> 32 } else { given };
+    jiff::Timestamp::from_second(seconds).ok().map(|time| time.to_string())
+}
+
+/// monstache runs a pipeline only on the stream and the direct read that are named exactly as it is, and tells it that
+/// name. Opgate asks a source's script about everything, so the script is wrapped.
+fn stages(selection: &Selection, pipeline: &Script) -> String {
+    let name = pipeline.namespace.as_str();
+    let listed = selection.settings.change_stream_namespaces.iter().any(|stream| stream == name);
+    let on_stream = !selection.reads_oplog() && (name.is_empty() || listed);
+    let call = |applies: bool, stream: bool| match applies {
+        true => format!("original.exports({}, {stream})", json!(name)),
+        false => "[]".to_owned(),
+    };
+    let (stream, read) = (call(on_stream, true), call(name.is_empty() || name.contains('.'), false));
+    format!(
+        "const original = {{}};\n(function (module) {{\n{}}})(original);\n\
+         module.exports = (ns, changeStream) => changeStream ? {stream} : {read};\n",
+        pipeline.script
+    )
+}

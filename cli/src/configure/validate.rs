@@ -1,0 +1,100 @@
+//! `opgate validate`: the config alone, and with `--connect` everything that it names. It writes nowhere.
+
+use std::{path::Path, process::ExitCode};
+
+use futures::{FutureExt, future::LocalBoxFuture, future::join_all};
+use opgate_bus::Fault;
+use opgate_config::{Bundle, Destination, Plan, Route, SinkKind, Step, Text};
+use opgate_mongo::Finding;
+use opgate_publisher_rest::{check_options, probe};
+
+/// What is checked, and what is found.
+type Check<'p> = (String, LocalBoxFuture<'p, Vec<Finding>>);
+
+pub async fn run(path: &Path, connect: bool) -> anyhow::Result<ExitCode> {
+    let plan = match Bundle::read(path).and_then(|bundle| Plan::check(&bundle)) {
+        Ok(plan) => plan,
+        Err(problems) => return Ok(super::bad_config(&problems)),
+    };
+    let (subjects, checks): (Vec<_>, Vec<_>) = if connect { checks(&plan) } else { Vec::new() }.into_iter().unzip();
+    let mut failed = false;
+    for (subject, findings) in subjects.iter().zip(join_all(checks).await) {
+        for Finding { is_error, cause, fix } in &findings {
+            let help = if fix.is_empty() { String::new() } else { format!("\n  help: {fix}") };
+            eprintln!("{}: {subject}: {cause}{help}", if *is_error { "error" } else { "warning" });
+        }
+        match findings.iter().any(|finding| finding.is_error) {
+            true => failed = true,
+            false => crate::print(&format!("ok: {subject}\n"))?,
+        }
+    }
+    if failed {
+        return Ok(ExitCode::FAILURE);
+    }
+    let count = |count, what| format!("{count} {what}{}", if count == 1 { "" } else { "s" });
+    let (sources, routes) = (count(plan.sources.len(), "source"), count(plan.routes.len(), "route"));
+    crate::print(&format!("{} is valid: {sources}, {routes}\n", path.display()))?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn checks(plan: &Plan) -> Vec<Check<'_>> {
+    let sources = plan
+        .sources
+        .iter()
+        .map(|source| (format!("source {}", source.name), opgate_mongo::check_source(plan, source).boxed_local()));
+    let state = plan.state.uri.iter().map(|uri| check("the state database".to_owned(), reach_state(uri)));
+    sources.chain(state).chain(plan.routes.iter().flat_map(endpoints)).collect()
+}
+
+fn endpoints(route: &Route) -> Vec<Check<'_>> {
+    let mut checks = Vec::new();
+    for step in &route.steps {
+        let subject = format!("step {} of route {}", step.name(), route.name);
+        match step {
+            Step::CallOnce(call) => checks.push(check(subject, probe(&call.url, &call.tls))),
+            Step::Plugin(plugin) => checks.push(check(subject, reach_plugin(&plugin.url))),
+            _ => {}
+        }
+    }
+    for sink in &route.sinks {
+        let subject = format!("sink {}/{}", route.name, sink.name);
+        match &sink.kind {
+            SinkKind::Rest(rest) => checks.push(check(subject, async {
+                check_options(rest)?;
+                match &rest.destination {
+                    Destination::Url(url) => probe(url.text(), &rest.tls).await,
+                    Destination::Target { .. } => Ok(()),
+                }
+            })),
+            SinkKind::Elastic(elastic) => checks.push(check(subject, opgate_publisher_elastic::probe(elastic))),
+            SinkKind::Stats(_) | SinkKind::Log(_) => {}
+        }
+    }
+    checks
+}
+
+fn check<'p>(subject: String, attempt: impl Future<Output = Result<(), Fault>> + 'p) -> Check<'p> {
+    let finding =
+        |fault: Fault| Finding { is_error: true, cause: fault.cause().to_owned(), fix: fault.remedy().to_owned() };
+    (subject, attempt.map(move |result| result.err().map(finding).into_iter().collect()).boxed_local())
+}
+
+async fn reach_state(uri: &Text) -> Result<(), Fault> {
+    let uri = uri.resolve().map_err(Fault::new)?;
+    let reached = async { opgate_mongo::connect(&uri).await?.deployment().await.map(drop) };
+    reached.await.map_err(|error| Fault::new(error.cause).fix(error.fix))
+}
+
+/// A gRPC server does not speak HTTP/1, so this shows only that the port is open.
+async fn reach_plugin(written: &Text) -> Result<(), Fault> {
+    let unreachable = |cause: &dyn std::fmt::Display| {
+        Fault::new(format!("cannot connect to {}: {cause}", written.origin()))
+            .fix("start the plugin, or correct its `url`")
+    };
+    let url = written.resolve().map_err(|error| unreachable(&error))?;
+    let url = opgate_config::check_url(&url).map_err(|error| unreachable(&error))?;
+    let address = format!("{}:{}", url.host_str().unwrap_or_default(), url.port_or_known_default().unwrap_or_default());
+    let connected =
+        tokio::time::timeout(std::time::Duration::from_secs(10), tokio::net::TcpStream::connect(address)).await;
+    connected.map_err(|error| unreachable(&error))?.map(drop).map_err(|error| unreachable(&error))
+}

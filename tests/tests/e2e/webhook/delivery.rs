@@ -1,0 +1,111 @@
+//! Order, formats and batches.
+
+use std::time::Duration;
+
+use bson::{Binary, DateTime, Decimal128, Regex, doc, spec::BinarySubtype};
+use opgate_tests::{Reply, eventually_eq};
+use serde_json::{Value, json};
+
+use super::{Shop, ids};
+
+/// Case 5.
+#[tokio::test]
+async fn a_delayed_request_is_not_overtaken_by_its_documents_next() {
+    let shop = Shop::open().await;
+    let _opgate = shop.run("url: '${HOOK}'").await;
+    shop.hook.reply_with(|request| match request.json()["document"]["n"].as_i64() {
+        Some(1) => Reply::ok().after(Duration::from_millis(700)),
+        _ => Reply::ok(),
+    });
+
+    shop.insert([doc! {"_id": 1, "n": 0}]).await;
+    for n in [1, 2] {
+        shop.orders().update_one(doc! {"_id": 1}, doc! {"$set": {"n": n}}).await.unwrap();
+    }
+
+    let seen: Vec<_> = shop.hook.wait_events(3).await.iter().map(|event| event["document"]["n"].clone()).collect();
+    assert_eq!(seen, [0, 1, 2]);
+}
+
+/// Case 7.
+#[tokio::test]
+async fn awkward_values_arrive_as_documented_with_and_without_a_script() {
+    let shop = Shop::open().await;
+    let routes = [
+        "sinks: [rest: {url: '${HOOK}/bare'}]",
+        "steps: [transform: {script: 'e => e'}], sinks: [rest: {url: '${HOOK}/transformed'}]",
+        "steps: [map: {script: 'd => d'}], sinks: [rest: {url: '${HOOK}/mapped'}]",
+        "sinks: [rest: {url: '${HOOK}/extended', format: extended}]",
+    ];
+    let _opgate = shop.opgate(&routes).start().await;
+    let regex = Regex { pattern: "^a".try_into().unwrap(), options: "i".try_into().unwrap() };
+    let awkward = doc! {
+        "_id": 1,
+        "v": [f64::NAN, f64::INFINITY],
+        "decimal": "1234567890123456789.01".parse::<Decimal128>().unwrap(),
+        "long": 9_007_199_254_740_993_i64,
+        "date": DateTime::from_millis(400_000_000_000_000),
+        "inside": [[Binary { subtype: BinarySubtype::Uuid, bytes: (0..16).collect() }], [regex]],
+    };
+
+    shop.insert([awkward.clone(), doc! {"_id": 2}]).await;
+
+    let requests = shop.hook.wait_accepted(8).await;
+    let of = |path, id: Value| {
+        let found = requests.iter().find(|request| request.path == path && request.json()["key"]["_id"] == id);
+        found.unwrap_or_else(|| panic!("{path} got no document {id}"))
+    };
+    let plain = concat!(
+        r#""document":{"_id":1,"v":[null,null],"decimal":1234567890123456789.01,"long":9007199254740993,"#,
+        r#""date":"9999-12-31T23:59:59.999Z","inside":[["00010203-0405-0607-0809-0a0b0c0d0e0f"],"#,
+        r#"[{"$regularExpression":{"pattern":"^a","options":"i"}}]]}"#,
+    );
+    for path in ["/bare", "/transformed", "/mapped"] {
+        assert!(of(path, json!(1)).text().contains(plain), "{path}: {}", of(path, json!(1)).text());
+        assert_eq!(of(path, json!(2)).json()["document"], json!({"_id": 2}));
+    }
+    let extended = of("/extended", json!({"$numberInt": "1"})).json();
+    assert_eq!(extended["document"], bson::Bson::from(awkward).into_canonical_extjson());
+}
+
+#[tokio::test]
+async fn batches_share_a_url_and_keep_each_document_in_order_through_failures() {
+    let shop = Shop::open().await;
+    let _opgate = shop.run("url: '${HOOK}/{op}', batch: {max_events: 7}, concurrency: 3").await;
+    let mut random = fastrand::Rng::with_seed(7);
+    shop.hook.reply_with(move |_| Reply::status(if random.u8(..10) == 0 { 500 } else { 200 }));
+    shop.hook.hold();
+
+    shop.insert((0..20).map(|id| doc! {"_id": id, "n": 0})).await;
+    shop.orders().update_many(doc! {}, doc! {"$set": {"n": 1}}).await.unwrap();
+    shop.orders().delete_many(doc! {}).await.unwrap();
+    shop.insert((0..20).map(|id| doc! {"_id": id, "n": 2})).await;
+    shop.hook.release();
+
+    let history = |id: i64| {
+        let (mut seen, own) = (std::collections::HashSet::new(), shop.hook.events());
+        let first_arrivals =
+            own.iter().filter(|event| event["key"]["_id"] == id && seen.insert(event["id"].to_string()));
+        first_arrivals.map(|event| event["op"].as_str().unwrap().to_owned()).collect::<Vec<_>>().join(" ")
+    };
+    let whole = vec!["insert update delete insert".to_owned(); 20];
+    eventually_eq("each document's history", whole, async || (0..20).map(history).collect()).await;
+    let requests = shop.hook.requests();
+    for request in &requests {
+        assert!(request.json().is_array() && request.events().len() <= 7);
+        assert!(request.events().iter().all(|event| event["op"] == request.path[1..]));
+    }
+    assert!(requests.iter().any(|request| request.events().len() > 1));
+    assert_eq!(ids(&shop.hook.events()).len(), 20);
+}
+
+#[tokio::test]
+async fn the_log_sink_writes_its_note_and_the_event() {
+    let shop = Shop::open().await;
+    let opgate = shop.opgate(&["sinks: [log: {note: an order changed}]"]).start().await;
+
+    shop.insert([doc! {"_id": 1, "item": "kettle"}]).await;
+
+    opgate.wait_for_log("an order changed").await;
+    assert!(opgate.logs().lines().any(|line| line.contains("an order changed") && line.contains("kettle")));
+}
