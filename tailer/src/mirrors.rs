@@ -48,10 +48,9 @@ pub(crate) fn after_collection_event(context: &Context, checkpoint: &mut Checkpo
     if !matches!(event.op, Op::Rename | Op::Drop) {
         return;
     }
-    let end = |field| Some(event.details.as_ref()?.value().at(field)?.as_str()?.into_owned());
-    let target = end("to.db").zip(end("to.collection"));
+    let target = event.renamed_to();
     let mut changed: Vec<(&str, &str)> = vec![(&event.namespace.db, &event.namespace.collection)];
-    changed.extend(target.iter().map(|(db, collection)| (db.as_str(), collection.as_str())));
+    changed.extend(target.iter().map(|to| (to.db.as_str(), to.collection.as_str())));
     // Relations have no cycles, so this ends.
     let mut next = 0;
     while let Some(&(db, collection)) = changed.get(next) {

@@ -26,6 +26,8 @@ pub(super) struct Reader {
     pub(super) split: bool,
     /// Where reading began.
     origin: Position,
+    /// The cluster time at which the present cursor began.
+    cursor_start: u64,
     seed: u64,
     names: HashMap<Box<[u8]>, Name>,
     changes: Vec<Change>,
@@ -65,6 +67,7 @@ impl Reader {
             deployment,
             watch,
             origin: position.clone(),
+            cursor_start: 0,
             position,
             batch_size,
             split: false,
@@ -78,6 +81,7 @@ impl Reader {
 
     pub(super) async fn run(mut self) {
         let error = loop {
+            self.cursor_start = self.position.start();
             // Both return when their cursor must be opened again.
             let outcome = match self.watch.read {
                 Read::ChangeStream => stream::read(&mut self).await,
@@ -161,6 +165,12 @@ impl Reader {
         if !self.position.includes(&position) {
             self.position = position;
         }
+    }
+
+    /// Whether to open the cursor again with another batch size. Never within the cluster time that it began at: a
+    /// transaction is read again from its start, so one of small and large documents would never be got through.
+    pub(super) fn resize(&mut self, count: usize, reply: &Reply) -> bool {
+        self.position.time() > self.cursor_start && self.batch_size.observe(count, reply.0.as_bytes().len())
     }
 
     /// Hands over what was pushed, once the caller has taken the batch before it.

@@ -49,7 +49,7 @@ pub(super) async fn read(reader: &mut Reader) -> Result<()> {
         }
         reader.flush().await;
         // Reopening inside a split event would fetch it again.
-        if fragments.is_none() && reader.batch_size.observe(count, reply.0.as_bytes().len()) {
+        if fragments.is_none() && reader.resize(count, &reply) {
             break;
         }
     }

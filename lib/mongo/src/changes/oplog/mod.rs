@@ -48,7 +48,7 @@ pub(super) async fn read(reader: &mut Reader) -> Result<()> {
             reader.pass(Position::after(cluster_time(seen)));
         }
         reader.flush().await;
-        if reader.batch_size.observe(entries.len(), reply.0.as_bytes().len()) {
+        if reader.resize(entries.len(), &reply) {
             break;
         }
     }
