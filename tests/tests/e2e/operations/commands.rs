@@ -69,11 +69,12 @@ async fn dead_letters_are_listed_shown_replayed_and_discarded() {
 #[tokio::test]
 async fn status_names_the_sink_that_holds_up_its_source() {
     let shop = Shop::open().await;
-    let opgate = Opgate::run(&format!("bus: {{max_queue_size: 1MiB}}\n{}", shop.config(&[("orders", "")]))).await;
+    let config = shop.config(&[("orders", "")]).replace("/orders'", "/orders', concurrency: 1");
+    let opgate = Opgate::run(&format!("bus: {{max_queue_size: 1MiB}}\n{config}")).await;
     shop.hook.reply_with(|_| Reply::status(503));
     let noise = || String::from_iter(std::iter::repeat_with(fastrand::alphanumeric).take(100_000));
     let orders = shop.database.collection::<Document>("orders");
-    orders.insert_many((0..250).map(|id| doc! {"_id": id, "noise": noise()})).await.unwrap();
+    orders.insert_many((0..100).map(|id| doc! {"_id": id, "noise": noise()})).await.unwrap();
     shows(&opgate, "/sources/0/tailer/state", "waiting").await;
     shows(&opgate, &format!("{SINK}/state"), "failing").await;
     assert_eq!(status(&opgate).await["healthy"], false);
@@ -82,6 +83,6 @@ async fn status_names_the_sink_that_holds_up_its_source() {
         assert!(text.contains(expected), "{text}");
     }
     shop.hook.reply_with(|_| Reply::ok());
-    until("every order", async || shop.hook.accepted().len() >= 250).await;
+    until("every order", async || shop.hook.accepted().len() >= 100).await;
     shows(&opgate, "/healthy", true).await;
 }

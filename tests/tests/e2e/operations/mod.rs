@@ -3,6 +3,7 @@
 mod access;
 mod apply;
 mod commands;
+mod formats;
 mod hosting;
 mod sharing;
 mod traces;
