@@ -35,7 +35,9 @@ impl Mongo {
         let mut cursor = match self.cursor(db, rawdoc! {"listCollections": 1}, None).await {
             Err(denied) if denied.code == Some(13) => {
                 let names = rawdoc! {"listCollections": 1, "nameOnly": true, "authorizedCollections": true};
-                self.cursor(db, names, None).await?
+                self.cursor(db, names, None)
+                    .await
+                    .map_err(|error| error.needing(&format!("the role `read` on `{db}`")))?
             }
             cursor => cursor?,
         };

@@ -73,6 +73,6 @@ async fn collections_that_cannot_serve_are_named_with_the_fix() {
     check(&shop.orders("before: true"), &["warning:", "keeps no images", "collMod"]).await;
     let relate = "relate: [{from: DB.customers, from_field: _id, to: DB.orders, to_field: customer}]";
     check(&shop.orders(relate), &["warning:", "no index on `customer`"]).await;
-    check(&shop.orders("pipeline: {stream: [{$nonsense: 1}]}"), &["error:", "$nonsense"]).await;
+    check(&shop.orders("pipeline: {stream: [{$match: {$nonsense: 1}}]}"), &["error:", "$nonsense"]).await;
     problem(&Opgate::new(&on("paid")).spawn(), "is a view").await;
 }

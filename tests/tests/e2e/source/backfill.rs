@@ -1,7 +1,5 @@
 //! Scans: each new sink gets the existing documents once, whatever their ids and wherever a crash falls.
 
-use std::collections::HashSet;
-
 use bson::{Bson, doc, oid::ObjectId};
 use opgate_tests::{Mongo, Opgate, Webhook, eventually, until};
 use serde_json::json;
@@ -33,64 +31,65 @@ async fn pages_of_one_cross_id_types_from_a_stored_cursor() {
     assert_eq!(read, ids);
 }
 
+/// MongoDB cannot read an order whose `open` is 0, so a scan stands still at the chunk that holds it.
+fn gated(shop: &Shop) -> String {
+    let routes = BACKFILL.replace("DB.orders", "DB.orders, ops: [read, insert]");
+    shop.config("pipeline: {read: [{$set: {open: {$divide: [1, $open]}}}]}", &routes)
+}
+
+async fn open(shop: &Shop, id: impl Into<Bson>) {
+    shop.collection("orders").update_one(doc! {"_id": id.into()}, doc! {"$set": {"open": 1}}).await.unwrap();
+}
+
 #[tokio::test]
 async fn mixed_ids_all_arrive_with_a_crash_after_each() {
     let shop = Shop::on(&Mongo::shared().await).await;
+    let ids = mixed_ids();
     // Documents this large are read one to a chunk.
-    let orders =
-        mixed_ids().into_iter().zip(0..).map(|(id, n)| doc! {"_id": id, "n": n, "text": "a".repeat(600 << 10)});
+    let orders = ids.iter().zip(0..).map(|(id, n)| doc! {"_id": id, "n": n, "open": 0, "text": "a".repeat(350 << 10)});
     shop.collection("orders").insert_many(orders).await.unwrap();
-    let opgate = Opgate::run(&shop.config("", BACKFILL)).await;
-    let arrived = || {
-        shop.hook
-            .requests()
-            .iter()
-            .flat_map(|request| request.events())
-            .map(|event| event["document"]["n"].to_string())
-            .collect::<HashSet<_>>()
-            .len()
-    };
-    let mut seen = 0;
-    while seen < 6 {
+    let opgate = Opgate::run(&gated(&shop)).await;
+    for (place, id) in ids.iter().enumerate() {
+        opgate.kill();
+        open(&shop, id).await;
         opgate.restart().await;
-        seen = eventually("one more document", async || Some(arrived()).filter(|&now| now > seen)).await;
+        until("one more document", async || shop.events().len() > place).await;
     }
-    assert!(shop.events().iter().all(|event| event["op"] == "read"));
+    let events = shop.events();
+    assert_eq!(events.iter().map(|event| &event["document"]["n"]).collect::<Vec<_>>(), [0, 1, 2, 3, 4, 5]);
+    assert!(events.iter().all(|event| event["op"] == "read"));
 }
 
 #[tokio::test]
 async fn a_crash_repeats_only_the_chunks_in_flight_and_a_restart_nothing() {
-    const COUNT: usize = 12_000;
+    const COUNT: usize = 5300;
     let shop = Shop::on(&Mongo::shared().await).await;
-    let mut random = fastrand::Rng::with_seed(17);
-    let mut text = || (0..300).map(|_| random.alphanumeric()).collect::<String>();
-    let orders: Vec<_> = (0..COUNT as i32).map(|id| doc! {"_id": id, "text": text()}).collect();
+    let orders = (0..COUNT as i32).map(|id| doc! {"_id": id, "open": i32::from(id != 5000)});
     shop.collection("orders").insert_many(orders).await.unwrap();
-    // With small queues and a sink that does not answer, the scan must stand still part-way.
-    let routes = BACKFILL.replace("sinks:", "steps: [{transform: {script: 'e => e.key._id'}}], sinks:");
-    let config = shop.config("", &routes) + "\nbus: {max_queue_size: 1MiB}";
-    shop.hook.hold();
-    let opgate = Opgate::run(&config).await;
-    let progress = eventually("a scan under way", async || {
-        Some(tailer(&opgate).await["scans"][0].clone()).filter(|scan| scan["done"].as_u64() > Some(2000))
+    let opgate = Opgate::run(&gated(&shop)).await;
+    let stuck = eventually("the scan's failure in status", async || {
+        Some(tailer(&opgate).await).filter(|tailer| tailer["last_error"].to_string().contains("cannot be read again"))
     })
     .await;
-    assert_eq!((&progress["total"], &progress["sinks"]), (&json!(COUNT), &json!(["orders/rest"])));
+    let scan = &stuck["scans"][0];
+    assert_eq!((&scan["total"], &scan["sinks"]), (&json!(COUNT), &json!(["orders/rest"])));
+    assert!(scan["done"].as_u64() > Some(4000), "{scan}");
+    shop.insert("orders", doc! {"_id": -1}).await;
+    shop.until("insert -1").await;
+
     opgate.kill();
-    shop.hook.release();
+    open(&shop, 5000).await;
     opgate.restart().await;
-    let distinct = || shop.hook.events().iter().filter_map(|id| id.as_i64()).collect::<HashSet<_>>().len();
-    until("every document", async || distinct() == COUNT).await;
+    assert_eq!(shop.until(&format!("read {}", COUNT - 1)).await.len(), COUNT + 1);
     opgate.wait_for_log("scan finished").await;
-    assert_eq!(opgate.logs().matches("scan started").count(), 1);
-    let repeats = shop.hook.events().len() - COUNT;
-    assert!(repeats <= 4000, "{repeats} documents came twice");
+    let repeats = shop.hook.events().len() - (COUNT + 1);
+    assert!(repeats <= 2001, "{repeats} events came twice");
 
     opgate.stop().await;
     shop.hook.take();
     opgate.restart().await;
-    shop.insert("orders", doc! {"_id": -1}).await;
-    assert_eq!(shop.hook.wait_events(1).await, [json!(-1)]);
+    shop.insert("orders", doc! {"_id": -2}).await;
+    assert_eq!(shop.until("insert -2").await, ["insert -2"]);
     assert_eq!(opgate.logs().matches("scan started").count(), 1);
 }
 
