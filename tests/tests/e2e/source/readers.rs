@@ -2,7 +2,7 @@
 
 use bson::doc;
 use opgate_config::{Documents, Read};
-use opgate_event::{Event, EventId, Op};
+use opgate_event::{DocBuilder, Event, EventId, Op};
 use opgate_mongo::{Change, Changes, Position, Watch};
 use opgate_tests::Mongo;
 
@@ -33,6 +33,18 @@ fn events(changes: &[Change]) -> Vec<Event> {
     changes.iter().map(|change| change.event.clone()).collect()
 }
 
+/// Without its id, and what the change streams of this major version lack.
+fn common_part(mut event: Event, version: i32) -> Event {
+    if version < 6 {
+        event.time = 0;
+    }
+    if let Some(changes) = event.changes.as_mut().filter(|_| version < 7) {
+        let kept = changes.value().fields().filter(|(name, _)| *name != b"disambiguatedPaths");
+        *changes = kept.fold(DocBuilder::new(), |rest, (name, value)| rest.with(name, value)).finish().into();
+    }
+    Event { id: EventId(0), ..event }
+}
+
 /// `OPGATE_TEST_SEED` picks other operations.
 #[tokio::test]
 async fn both_readers_give_the_same_events_from_any_position() {
@@ -49,9 +61,7 @@ async fn both_readers_give_the_same_events_from_any_position() {
         watch.ops.retain(|op| op.is_document() || matches!(op, Op::Drop | Op::Rename | Op::DropDatabase));
     }
     let comparable = |changes: &[Change]| -> Vec<Event> {
-        // Change events have a wall clock time from 6.0.
-        let plain = |event: Event| Event { id: EventId(0), time: if version < 6 { 0 } else { event.time }, ..event };
-        events(changes).into_iter().map(plain).collect()
+        changes.iter().map(|change| common_part(change.event.clone(), version)).collect()
     };
     let readers = [Read::ChangeStream, Read::Oplog];
     let all = [read(&mongo, &watch, readers[0], &start).await, read(&mongo, &watch, readers[1], &start).await];
