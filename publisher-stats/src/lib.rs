@@ -12,17 +12,22 @@ mod member;
 mod tally;
 mod transaction;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use opgate_bus::{Bus, Fault, Limits, Outcome, Queue, Role, Stage, Worker};
 use opgate_config::{Plan, SinkKind};
 use opgate_event::Event;
 use opgate_mongo::statistics::Store;
-use tokio::sync::Mutex;
+use tokio::{sync::Mutex, time::Instant};
 
 pub use measure::{Effect, Placement, effect};
 
 use crate::counter::Counter;
+
+/// A batch smaller than this takes at least [`PACE`], while the next one fills. Otherwise a trickle of events would
+/// keep the state database busy with one transaction after another.
+const SMALL_BATCH: usize = 256 << 10;
+const PACE: Duration = Duration::from_millis(100);
 
 pub async fn serve(bus: Bus) {
     bus.serve(Publisher).await
@@ -53,8 +58,14 @@ impl Worker for SinkWorker {
     }
 
     async fn handle(&self, events: &[Event]) -> Vec<Outcome> {
+        let began = Instant::now();
         // Whatever is wrong with one event is found before anything is written, so an error is never an event's fault.
         let outcomes = self.0.lock().await.count(events).await;
+        if events.iter().any(|event| event.op.is_document())
+            && events.iter().map(Event::size).sum::<usize>() < SMALL_BATCH
+        {
+            tokio::time::sleep_until(began + PACE).await;
+        }
         outcomes.unwrap_or_else(|error| events.iter().map(|_| Outcome::Outage(fault(error.clone()))).collect())
     }
 }

@@ -21,10 +21,12 @@ pub fn prepare() -> Result<()> {
 
 pub fn lint() -> Result<()> {
     let linters = programs::python("xtask/linters.txt");
-    let scripts = tracked("*.js");
-    for task in [&["fmt", "--check"][..], &["lint"], &["check"]] {
+    let all = tracked("*.js");
+    // Fixtures are scripts as users write them, without types.
+    let typed = all.iter().filter(|file| !file.starts_with("tests/")).cloned().collect();
+    for (task, scripts) in [(&["fmt", "--check"][..], &all), (&["lint"], &all), (&["check"], &typed)] {
         let mut deno = Command::new(linters.with_file_name("deno"));
-        check(deno.env("DENO_NO_UPDATE_CHECK", "1").args(task).arg("--quiet").args(&scripts))?;
+        check(deno.env("DENO_NO_UPDATE_CHECK", "1").args(task).arg("--quiet").args(scripts))?;
     }
 
     let sources = tracked("*.py");

@@ -7,26 +7,7 @@ import { compact, millis, moment, sum, whole } from "./format.js";
 /** @import {View} from "./view.js" */
 
 const [HEIGHT, LEFT, TOP, BOTTOM] = [300, 40, 10, 24];
-const TICKS = [
-  "1s",
-  "5s",
-  "15s",
-  "30s",
-  "1m",
-  "5m",
-  "15m",
-  "30m",
-  "1h",
-  "3h",
-  "6h",
-  "12h",
-  "1d",
-  "2d",
-  "7d",
-  "30d",
-  "90d",
-  "365d",
-].map(millis);
+const TICKS = "1s 5s 15s 30s 1m 5m 15m 30m 1h 2h 3h 6h 12h 1d 2d 4d 7d 10d 14d 30d 90d 365d".split(" ").map(millis);
 
 export function chart() {
   const caption = h("figcaption");
@@ -112,7 +93,7 @@ function picture({ lower, upper, step }, layers, width, picked) {
     svg("line", { x1: LEFT, x2: width, y1: y(line * unit), y2: y(line * unit) }),
     svg("text", { x: LEFT - 8, y: y(line * unit) + 4, "text-anchor": "end" }, compact(line * unit)),
   ]);
-  const times = ticks(lower, upper, step, width / 90).filter(({ time }) => x(time) < width - 32);
+  const times = ticks(lower, upper, step, width / 85).filter(({ time }) => x(time) < width - 32);
   return svg(
     "svg",
     { width, height: HEIGHT, "aria-hidden": "true" },

@@ -15,7 +15,7 @@ const COLORS = 8;
 
 /** @type {import("./main.js").Page} */
 export function statistics({ root, signal, params, save }) {
-  const [alerts, form, result] = [h("div"), h("div"), h("div", { class: "page" })];
+  const [alerts, form, result] = [h("div"), h("div"), h("div", { class: "page" }, empty("Loading…"))];
   const [plot, ranking] = [chart(), h("section", { class: "card flush" })];
   root.append(form, alerts, result);
   /** @type {Counting[]} */

@@ -1,6 +1,9 @@
 //! What is counted, and the ways to ask for it.
 
-use bson::{DateTime, Document, doc};
+use std::collections::BTreeMap;
+
+use bson::{DateTime, Document, RawDocumentBuf, doc};
+use opgate_mongo::statistics::{Cell, Page, Segment};
 use opgate_proto::v1::{StatisticsFilter, StatisticsRequest, control_client::ControlClient};
 use opgate_tests::{Mongo, Opgate, eventually, eventually_eq};
 use serde_json::{Value, json};
@@ -126,13 +129,22 @@ async fn documents_count_once_where_they_now_belong() {
 
 #[tokio::test]
 async fn too_many_rows_are_refused_with_a_size_that_fits() {
-    // A server of its own, since every change stream on the shared one would have to read past this.
-    let mongo = Mongo::private().start().await;
-    let routes = " [{name: ticks, match: {namespace: $DB.ticks}, sinks: [{stats: {time: _id, sizes: [1s, 2s, 1d]}}]}]";
-    let opgate = Opgate::run(&config(&mongo, "clock", routes)).await;
-    let ticks = (0..=100_000).map(|tick| bson::rawdoc! {"_id": DAY + tick * 2000});
-    mongo.client().database("clock").collection::<bson::RawDocumentBuf>("ticks").insert_many(ticks).await.unwrap();
-    let days = json!([[0, {}, 43_200], [1440, {}, 43_200], [2880, {}, 13_601]]);
-    eventually_eq("the counts", days, async || rows(&opgate, "/statistics", json!({"size": "1d"})).await).await;
+    let mongo = Mongo::shared().await;
+    let name = mongo.database().name().to_owned();
+    let routes = " [{name: ticks, match: {namespace: $DB.ticks}, sinks: [{stats: {sizes: [1s, 2s, 1d]}}]}]";
+    let opgate = Opgate::run(&config(&mongo, &name, routes)).await;
+    // What 102,400 events would leave, one every two seconds.
+    let mut pages = BTreeMap::<_, Vec<_>>::new();
+    for size in [1000, 2000, 1440 * MINUTE] {
+        for (page, slot) in (0..102_400).map(|tick| Page::of(size, DAY + tick * 2000)) {
+            pages.entry(page).or_default().push(Cell { group: 0, slot, count: 1 });
+        }
+    }
+    let segments = pages.into_iter().flat_map(|(page, cells)| Segment::write(page, &[RawDocumentBuf::new()], cells));
+    let state = mongo.client().database(&format!("{name}_state"));
+    state.collection::<RawDocumentBuf>("stats.ticks.stats.events.counts").insert_many(segments).await.unwrap();
+
     check_refusal(&opgate, "/statistics", json!({"size": "1s"}), 400, "use the size `1d`").await;
+    let days = json!([[0, {}, 43_200], [1440, {}, 43_200], [2880, {}, 16_000]]);
+    assert_eq!(rows(&opgate, "/statistics", json!({"size": "1d"})).await, days);
 }

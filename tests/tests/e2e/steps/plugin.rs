@@ -1,10 +1,17 @@
-//! `plugin`, with the server and the config in examples/plugin.
+//! `plugin`, with the example in examples/plugin, and with a server that misbehaves.
 
 use std::process::Command;
 
 use bson::doc;
+use opgate_proto::v1::{
+    PluginEvent, PluginResult, ProcessRequest, ProcessResponse, plugin_result::Document, plugin_server,
+};
 use opgate_tests::{Opgate, Process, Search, eventually_eq, free_port, programs, repository, until};
 use serde_json::json;
+use tonic::{
+    Request, Response, Status,
+    transport::{Server, server::TcpIncoming},
+};
 
 use super::{Shop, dead_letters};
 
@@ -45,4 +52,48 @@ async fn the_example_maps_filters_places_and_acts_and_its_absence_is_an_outage()
     assert!(server.stdout().contains("customer 1 has left"));
     let letters = dead_letters(&opgate, 1).await;
     assert!(letters.len() == 1 && letters[0]["cause"].as_str().unwrap().contains("no email address"), "{letters:?}");
+}
+
+/// Answers as each document's id says.
+struct Moody;
+
+#[tonic::async_trait]
+impl plugin_server::Plugin for Moody {
+    async fn process(&self, request: Request<ProcessRequest>) -> Result<Response<ProcessResponse>, Status> {
+        let result = |event: PluginEvent| {
+            let mut bytes = event.document_bson;
+            let document = match bson::Document::from_reader(&bytes[..]).unwrap().get_str("_id").unwrap() {
+                "refuse" => return Err(Status::invalid_argument("not this one")),
+                "payload" => {
+                    return Ok(PluginResult { payload_json: Some(r#"{"z": 1}"#.into()), ..Default::default() });
+                }
+                "json" => Document::DocumentJson("{".into()),
+                "bson" => Document::DocumentBson(bytes.split_off(1)),
+                _ => Document::DocumentBson(doc! {"n": 7_i64}.to_vec().unwrap()),
+            };
+            Ok(PluginResult { document: Some(document), ..PluginResult::default() })
+        };
+        let results = request.into_inner().events.into_iter().map(result).collect::<Result<_, _>>()?;
+        Ok(Response::new(ProcessResponse { results }))
+    }
+}
+
+#[tokio::test]
+async fn a_refused_batch_or_an_unusable_result_costs_only_its_own_event() {
+    let (shop, incoming) = (Shop::open().await, TcpIncoming::bind(([127, 0, 0, 1], free_port()).into()).unwrap());
+    let step = format!("{{plugin: {{url: 'http://{}'}}}}", incoming.local_addr().unwrap());
+    tokio::spawn(Server::builder().serve_with_incoming(plugin_server::PluginServer::new(Moody), incoming));
+    let sink = "{rest: {url: '$HOOK/{key._id}', format: extended}}";
+    let routes = format!(" [{{name: orders, match: {{namespace: $DB.orders}}, steps: [{step}], sinks: [{sink}]}}]");
+    let opgate = Opgate::run(&shop.config("", &routes)).await;
+    let ids = ["payload", "refuse", "json", "bson", "typed"];
+    shop.collection("orders").insert_many(ids.map(|id| doc! {"_id": id})).await.unwrap();
+
+    assert_eq!(shop.bodies("/payload", 1).await[0], json!({"z": {"$numberInt": "1"}}));
+    assert_eq!(shop.bodies("/typed", 1).await[0]["document"], json!({"n": {"$numberLong": "7"}}));
+    let letters = dead_letters(&opgate, 3).await;
+    for (id, cause) in [("refuse", "not this one"), ("json", "not valid JSON"), ("bson", "not a BSON document")] {
+        let letter = letters.iter().find(|letter| letter["key"].to_string().contains(id)).expect(id);
+        assert!(letter["cause"].as_str().unwrap().contains(cause), "{letter}");
+    }
 }
