@@ -1,8 +1,11 @@
 //! The requests that an event would cause, for `opgate test`. Sends nothing, and needs no variable to be set.
 
+use std::sync::Arc;
+
 use opgate_bus::{Fault, Outcome};
 use opgate_config::{Rest, TemplateText, Text};
 use opgate_event::{Event, Template};
+use opgate_script::Finder;
 use reqwest::{Method, Url};
 
 use crate::{
@@ -34,7 +37,7 @@ impl Preview {
 }
 
 /// An error is the cause of the dead letter that the event would become.
-pub async fn preview(options: &Rest, event: &Event) -> Result<Vec<Preview>, Fault> {
+pub async fn preview(options: &Rest, event: &Event, finder: Arc<dyn Finder>) -> Result<Vec<Preview>, Fault> {
     if !crate::is_delivered(event) {
         return Ok(Vec::new());
     }
@@ -52,7 +55,8 @@ pub async fn preview(options: &Rest, event: &Event) -> Result<Vec<Preview>, Faul
         }
         opgate_config::Destination::Target { script, allow_hosts } => {
             let allowed = destination::allowed(allow_hosts).ok();
-            let target = Destination::Scripted(Target { script: script.clone(), method, allowed, finder: None });
+            let target =
+                Destination::Scripted(Target { script: script.clone(), method, allowed, finder: Some(finder) });
             let of = |Address { method, url }: &Address| preview(url.to_string(), method, Some(url.clone()));
             match target.addresses(std::slice::from_ref(event)).await.remove(0) {
                 Ok(addresses) => Ok(addresses.iter().map(of).collect()),

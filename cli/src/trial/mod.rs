@@ -1,6 +1,9 @@
 //! Commands that try a trigger without running it.
 
+mod compare;
+mod rehearsal;
 mod tail;
+mod test;
 
 use std::process::ExitCode;
 
@@ -8,12 +11,15 @@ use std::process::ExitCode;
 pub enum Command {
     /// Print a namespace's changes as they happen
     Tail(tail::Tail),
+    /// Run a config's `tests`, with no server
+    Test(test::Test),
 }
 
 impl Command {
     pub async fn run(self) -> anyhow::Result<ExitCode> {
         match self {
             Self::Tail(tail) => tail.run().await,
+            Self::Test(test) => test.run().await,
         }
     }
 }

@@ -3,3 +3,4 @@
 mod oracle;
 mod routes;
 mod tail;
+mod trial;

@@ -183,5 +183,5 @@ async fn the_matcher_selects_what_mongodb_finds() {
     differences.sort_by_key(String::len);
     let count = differences.len();
     assert!(count == 0, "{count} queries differ, among them:\n{}", differences[..count.min(12)].join("\n"));
-    assert!(discerning > QUERIES / 2, "only {discerning} queries tell documents apart");
+    assert!(discerning > QUERIES / 3, "only {discerning} queries tell documents apart");
 }

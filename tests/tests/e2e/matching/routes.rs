@@ -35,6 +35,10 @@ impl Shop {
         self.orders.update_one(doc! {"_id": id}, doc! {"$set": fields}).await.unwrap();
     }
 
+    async fn replace(&self, id: i32, document: Document) {
+        self.orders.replace_one(doc! {"_id": id}, document).await.unwrap();
+    }
+
     async fn delete(&self, id: i32) {
         self.orders.delete_one(doc! {"_id": id}).await.unwrap();
     }
@@ -64,7 +68,7 @@ async fn changed_fires_for_the_path_its_parent_and_a_replace() {
     shop.set(1, doc! {"box.open": true}).await;
     shop.set(1, doc! {"box.size": 2, "boxes": 1}).await;
     shop.set(1, doc! {"box": {"open": false}}).await;
-    shop.orders.replace_one(doc! {"_id": 1}, doc! {"box": {"open": true}}).await.unwrap();
+    shop.replace(1, doc! {"box": {"open": true}}).await;
     shop.insert(doc! {"_id": 2}).await;
     shop.set(2, doc! {"box.open": true}).await;
 
@@ -106,6 +110,35 @@ async fn a_document_stays_followed_through_kill_9() {
     shop.insert(doc! {"_id": 3, "urgent": true}).await;
     shop.opgate.restart().await;
     assert_eq!(summary(&shop.events_until("urgent", 3).await), ["insert 1", "update 1", "delete 1", "insert 3"]);
+}
+
+#[tokio::test]
+async fn following_is_the_same_on_a_replay_and_ends_with_its_collection() {
+    let shop = Shop::open(&[("urgent", "query: {urgent: true}, follow: true")]).await;
+    shop.insert(doc! {"_id": 0, "urgent": true}).await;
+    shop.insert(doc! {"_id": 1}).await;
+    for urgent in [false, true, false] {
+        shop.replace(1, doc! {"urgent": urgent}).await;
+    }
+    shop.delete(1).await;
+    shop.insert(doc! {"_id": 2, "urgent": true}).await;
+    let first = shop.events_until("urgent", 2).await;
+    assert_eq!(summary(&first), ["insert 0", "replace 1", "replace 1", "delete 1", "insert 2"]);
+
+    shop.hook.take();
+    shop.opgate.cli(&["seek", "shop", first[0]["time"].as_str().unwrap()]).await.success();
+    assert_eq!(shop.events_until("urgent", 2).await, first);
+
+    // Documents that arrive by a rename have no insert, so only the rename can tell them from the followed ones.
+    shop.hook.take();
+    let (client, orders) = (shop.orders.client(), shop.orders.namespace());
+    client.database(&orders.db).collection("staging").insert_one(doc! {"_id": 2}).await.unwrap();
+    let rename =
+        doc! {"renameCollection": format!("{}.staging", orders.db), "to": orders.to_string(), "dropTarget": true};
+    client.database("admin").run_command(rename).await.unwrap();
+    shop.replace(2, doc! {"n": 1}).await;
+    shop.insert(doc! {"_id": 3, "urgent": true}).await;
+    assert_eq!(summary(&shop.events_until("urgent", 3).await), ["insert 3"]);
 }
 
 #[tokio::test]

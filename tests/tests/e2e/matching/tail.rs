@@ -73,6 +73,22 @@ async fn a_tail_through_control_sees_what_no_route_watches() {
 }
 
 #[tokio::test]
+async fn a_tail_waits_out_an_outage() {
+    let mongo = Mongo::private().start().await;
+    let db = mongo.database();
+    let orders = db.collection::<Document>("orders");
+    let impatient = format!("{}&serverSelectionTimeoutMS=2000", mongo.uri());
+    let tail = listening(opgate(&["tail", db.name(), "--uri", &impatient])).await;
+    orders.insert_one(doc! {"_id": 1}).await.unwrap();
+    events(&tail, 1).await;
+    mongo.member(0).kill();
+    tail.wait_for_log("waiting for MongoDB").await;
+    mongo.member(0).restart();
+    eventually("a write", async || orders.insert_one(doc! {"_id": 2}).await.ok()).await;
+    assert_eq!(summary(&events(&tail, 2).await), [json!(["insert", 1]), json!(["insert", 2])]);
+}
+
+#[tokio::test]
 async fn a_tail_ends_quietly_when_its_reader_does() {
     let mongo = Mongo::shared().await;
     let mut command = opgate(&["tail", mongo.database().name(), "--uri", mongo.uri()]);

@@ -1,7 +1,7 @@
 //! Scans: each new sink gets the existing documents once, whatever their ids and wherever a crash falls.
 
 use bson::{Bson, doc, oid::ObjectId};
-use opgate_tests::{Mongo, Opgate, Webhook, eventually, until};
+use opgate_tests::{Mongo, Opgate, Process, Webhook, eventually, opgate, until};
 use serde_json::json;
 
 use super::{Shop, summary, tailer};
@@ -128,11 +128,15 @@ async fn a_sharded_cluster_is_read_through_mongos() {
     shop.collection("orders").insert_many([order(1, "z"), order(2, "a")]).await.unwrap();
     let _opgate = Opgate::run(&shop.config("", BACKFILL)).await;
     shop.until("read 2").await;
+    let tail = Process::spawn("tail", opgate(&["tail", &name, "--uri", &shop.uri]));
+    tail.wait_for_log("listening").await;
     shop.insert("orders", order(3, "a")).await;
     shop.collection("orders").update_one(doc! {"_id": 1}, doc! {"$set": {"n": 1}}).await.unwrap();
     assert_eq!(shop.until("update 1").await, ["read 1", "read 2", "insert 3", "update 1"]);
     let update = &shop.events()[3];
     assert_eq!((&update["key"]["to.region"], &update["document"]["n"]), (&json!("z"), &json!(1)));
+    tail.until("a change from each shard", async || tail.stdout().matches('\n').count() == 2).await;
+    assert!(tail.stdout().lines().last().unwrap().contains(update["version"].as_str().unwrap()));
 
     let plan = opgate_config::Plan::check(&opgate_config::Bundle::from_text("c", shop.orders("read: oplog"))).unwrap();
     assert!(opgate_mongo::check_source(&plan, &plan.sources[0]).await[0].cause.contains("through mongos"));

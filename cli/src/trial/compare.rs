@@ -1,0 +1,108 @@
+//! Holds what the sinks would do to what a test expects, and shows the difference.
+
+use opgate_config::{DeadLetter, Expectation, Expected};
+use serde_json::{Value as Json, json};
+use similar::TextDiff;
+
+use super::rehearsal::Act;
+
+/// Empty if the test passes.
+pub fn differences(expectations: &[Expectation], results: &[(String, Vec<Act>)]) -> String {
+    let mut report = String::new();
+    for (name, acts) in results {
+        let own = expectations.iter().find(|it| name.split_once('/') == Some((&it.route, &it.sink)));
+        let expected = own.map_or(&[][..], |own| &own.results);
+        let wanted = layout(expected.iter().map(wanted));
+        let actual = layout(acts.iter().enumerate().map(|(at, act)| seen(act, expected.get(at))));
+        if wanted != actual {
+            report += &format!("  {name} (- expected, + actual)\n");
+            for change in TextDiff::from_lines(&wanted, &actual).iter_all_changes() {
+                report += &format!("  {} {}", change.tag(), change.value());
+            }
+        }
+    }
+    report
+}
+
+fn wanted(expected: &Expected) -> Json {
+    let Expected { body, url, method, index, id, removed, dead_letter } = expected;
+    let dead_letter = dead_letter.as_ref().map(|letter| match letter {
+        DeadLetter::Is(is) => json!(is),
+        DeadLetter::Containing(text) => json!(text),
+    });
+    let mut all = given(json!({
+        "url": url, "method": method, "index": index, "id": id, "removed": removed, "dead_letter": dead_letter,
+    }));
+    if let Some(body) = body {
+        all["body"] = body.clone();
+    }
+    all
+}
+
+/// The act in the test's terms: only the keys that it gives, and its own words for what it describes rightly.
+fn seen(act: &Act, expected: Option<&Expected>) -> Json {
+    let all = describe(act);
+    let Some(expected) = expected else { return all };
+    let mut seen = wanted(expected);
+    for (key, value) in seen.as_object_mut().into_iter().flatten() {
+        let holds = match (key.as_str(), act, &*value) {
+            ("url", Act::Request(request), Json::String(url)) => request.has_url(url),
+            ("dead_letter", Act::DeadLetter(fault), Json::String(text)) => fault.cause().contains(text),
+            ("dead_letter", Act::DeadLetter(_), Json::Bool(is)) => *is,
+            _ => false,
+        };
+        if !holds {
+            let is_flag = matches!(key.as_str(), "removed" | "dead_letter");
+            *value = all.get(key).cloned().unwrap_or(if is_flag { false.into() } else { Json::Null });
+        }
+    }
+    if let Some(cause) = all.get("dead_letter").filter(|_| expected.dead_letter.is_none()) {
+        seen["dead_letter"] = cause.clone();
+    }
+    seen
+}
+
+fn describe(act: &Act) -> Json {
+    // Only JSON nested too deeply for a test to spell out fails to parse.
+    let parse = |body: &Vec<u8>| serde_json::from_slice(body).unwrap_or_else(|_| json!(String::from_utf8_lossy(body)));
+    given(match act {
+        Act::Request(request) => {
+            json!({"url": request.url, "method": request.method, "body": request.body.as_ref().map(parse)})
+        }
+        Act::Write(write) => json!({
+            "index": write.index, "id": write.id, "body": write.body.as_ref().map(parse),
+            "removed": write.body.is_none().then_some(true),
+        }),
+        Act::Noted(body) => json!({"body": parse(body)}),
+        Act::Uncounted => json!({"removed": true}),
+        Act::DeadLetter(fault) => json!({"dead_letter": fault.cause()}),
+    })
+}
+
+fn given(mut object: Json) -> Json {
+    object.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
+    object
+}
+
+/// One text for equal values, whatever the order of their keys and the form of their numbers.
+fn layout(results: impl Iterator<Item = Json>) -> String {
+    let lines = |mut result: Json| {
+        result.sort_all_objects();
+        make_whole(&mut result);
+        format!("{result:#}\n")
+    };
+    results.map(lines).collect()
+}
+
+fn make_whole(value: &mut Json) {
+    match value {
+        Json::Array(items) => items.iter_mut().for_each(make_whole),
+        Json::Object(fields) => fields.values_mut().for_each(make_whole),
+        Json::Number(number) if number.is_f64() => {
+            if let Some(whole) = number.as_f64().filter(|n| n.fract() == 0.0 && n.abs() < i64::MAX as f64) {
+                *value = (whole as i64).into();
+            }
+        }
+        _ => {}
+    }
+}

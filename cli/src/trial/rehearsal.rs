@@ -1,0 +1,80 @@
+//! One event through the router, the steps and the sinks' own code, up to the point of sending.
+
+use opgate_bus::{Fault, Target};
+use opgate_config::{Plan, Route, Sink, SinkKind};
+use opgate_event::{
+    Event,
+    json::{self, Format},
+};
+use opgate_processor::{Chain, Processed, empty_finder};
+use opgate_publisher_stats::Effect;
+use opgate_router::{Followed, Routes};
+
+/// One thing that a sink would do.
+pub enum Act {
+    Request(opgate_publisher_rest::Preview),
+    Write(opgate_publisher_elastic::Preview),
+    /// The JSON that is logged or counted.
+    Noted(Vec<u8>),
+    Uncounted,
+    DeadLetter(Fault),
+}
+
+/// What each sink of the plan would do, by `route/sink`.
+pub async fn run(plan: &Plan, event: &Event) -> Result<Vec<(String, Vec<Act>)>, Fault> {
+    let routes = Routes::new(plan, &event.namespace.source, empty_finder());
+    let routed = routes.decide(std::slice::from_ref(event), &mut Followed::default()).await?.remove(0);
+    let mut results = Vec::new();
+    for (place, route) in plan.routes.iter().enumerate() {
+        let rejected = routed.rejected.iter().find(|(name, _)| *name == route.name);
+        let mut fault = rejected.map(|(_, fault)| fault.clone());
+        let mut arrived = vec![None; route.sinks.len()];
+        for (target, event) in &routed.to {
+            match *target {
+                Target::Sink { route, sink } if route == place => arrived[sink] = Some(event.clone()),
+                Target::Steps { route: to } if to == place => {
+                    let Processed { event, sinks, failure } =
+                        Chain::offline(route).run(vec![event.clone()]).await.remove(0);
+                    sinks.into_iter().for_each(|sink| arrived[sink] = Some(event.clone()));
+                    fault = fault.or(failure.map(|failure| failure.fault));
+                }
+                Target::Sink { .. } | Target::Steps { .. } => {}
+            }
+        }
+        for (sink, event) in route.sinks.iter().zip(arrived) {
+            let acts = match event {
+                Some(event) => acts(route, sink, &event).await.unwrap_or_else(|fault| vec![Act::DeadLetter(fault)]),
+                None => fault.iter().cloned().map(Act::DeadLetter).collect(),
+            };
+            results.push((format!("{}/{}", route.name, sink.name), acts));
+        }
+    }
+    Ok(results)
+}
+
+async fn acts(route: &Route, sink: &Sink, event: &Event) -> Result<Vec<Act>, Fault> {
+    Ok(match &sink.kind {
+        SinkKind::Rest(options) => opgate_publisher_rest::preview(options, event, empty_finder())
+            .await?
+            .into_iter()
+            .map(Act::Request)
+            .collect(),
+        SinkKind::Elastic(options) => {
+            opgate_publisher_elastic::preview(route, options, event)?.into_iter().map(Act::Write).collect()
+        }
+        SinkKind::Stats(options) => match opgate_publisher_stats::effect(options, event) {
+            Effect::None => Vec::new(),
+            Effect::Place(_) => {
+                let document = event.document.as_ref().map_or(opgate_event::Value::NULL, |document| document.value());
+                vec![Act::Noted(json::to_string(document, Format::Plain).into_bytes())]
+            }
+            Effect::Remove => vec![Act::Uncounted],
+            Effect::Reject(fault) => return Err(fault),
+        },
+        SinkKind::Log(_) => {
+            let mut body = Vec::new();
+            json::body(&mut body, event, Format::Plain);
+            vec![Act::Noted(body)]
+        }
+    })
+}

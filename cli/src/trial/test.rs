@@ -1,0 +1,43 @@
+//! `opgate test`.
+
+use std::{path::PathBuf, process::ExitCode};
+
+use opgate_config::{Bundle, Plan};
+use opgate_service::{LogFlags, Usage};
+
+use super::{compare, rehearsal};
+use crate::print;
+
+#[derive(clap::Args)]
+pub struct Test {
+    /// The config
+    #[arg(short, long, env = "OPGATE_CONFIG", default_value = "opgate.yaml", value_name = "FILE")]
+    config: PathBuf,
+    #[command(flatten)]
+    log: LogFlags,
+}
+
+impl Test {
+    pub async fn run(self) -> anyhow::Result<ExitCode> {
+        let plan = Bundle::read(&self.config).and_then(|bundle| Plan::check(&bundle)).map_err(Usage::new)?;
+        // Shows what scripts write to their console.
+        self.log.install();
+        if plan.tests.is_empty() {
+            eprintln!("{} has no `tests`", self.config.display());
+        }
+        let mut failed = 0;
+        for test in &plan.tests {
+            let results = rehearsal::run(&plan, &test.event).await?;
+            let differences = compare::differences(&test.expect, &results);
+            failed += usize::from(!differences.is_empty());
+            match differences.is_empty() {
+                true => print(&format!("ok      {}\n", test.name))?,
+                false => {
+                    print(&format!("FAILED  {} ({}:{})\n{differences}", test.name, self.config.display(), test.line))?
+                }
+            }
+        }
+        print(&format!("{} passed, {failed} failed\n", plan.tests.len() - failed))?;
+        Ok(if failed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    }
+}
