@@ -152,11 +152,14 @@ impl Layout {
 
     /// The index that the template gives every document of a collection, if there is one.
     pub fn index_of(&self, namespace: &Namespace) -> Option<String> {
-        let fixed =
-            |part| matches!(part, Part::Literal(_) | Part::Placeholder { root: "db" | "collection" | "source", .. });
         let event = Event::new(EventId(0), Op::Read, Arc::new(namespace.clone()));
-        let wanted = self.index.parts().all(fixed).then(|| self.index.render(&event).ok())??;
+        let wanted = self.index.parts().all(is_fixed).then(|| self.index.render(&event).ok())??;
         Some(index_name(&wanted, self.index.prefix().starts_with('.')))
+    }
+
+    /// Whether each collection has one index.
+    pub fn has_fixed_indexes(&self) -> bool {
+        !self.scripted && self.index.parts().all(is_fixed)
     }
 
     /// Whether these options can send a document of `namespace` to `index`.
@@ -191,6 +194,11 @@ pub fn add_field(object: &mut Vec<u8>, name: &str, value: &str) {
     object.push(b':');
     object.extend_from_slice(value.as_bytes());
     object.push(b'}');
+}
+
+/// The same for every document of a collection.
+fn is_fixed(part: Part<'_>) -> bool {
+    matches!(part, Part::Literal(_) | Part::Placeholder { root: "db" | "collection" | "source", .. })
 }
 
 fn render(option: &str, template: &Template, event: &Event) -> Result<String, Fault> {

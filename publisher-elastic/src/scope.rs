@@ -7,7 +7,7 @@ use opgate_event::{Event, Namespace};
 
 use crate::{cluster::Cluster, failure::Failure, layout::Layout, sink::Sink};
 
-/// What a finished scan says about a sink's indexes.
+/// What a scan says about a sink's indexes.
 pub struct Scope {
     /// The collections that exist, and were read.
     scanned: Vec<Namespace>,
@@ -16,9 +16,9 @@ pub struct Scope {
 }
 
 impl Scope {
-    /// From a `scan_finished`.
-    pub async fn of(sink: &Sink, finished: &Event) -> Result<Self, Failure> {
-        let listed = finished.details.as_ref().and_then(|details| details.value().get("namespaces"));
+    /// From either of its markers.
+    pub async fn of(sink: &Sink, marker: &Event) -> Result<Self, Failure> {
+        let listed = marker.details.as_ref().and_then(|details| details.value().get("namespaces"));
         let scanned: Vec<_> = (listed.into_iter().flat_map(|list| list.items()))
             .filter_map(|name| Some(sink.namespace(&name.get("db")?.as_str()?, &name.get("collection")?.as_str()?)))
             .collect();

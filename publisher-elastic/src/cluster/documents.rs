@@ -81,8 +81,10 @@ impl Cluster {
                 Some(routing) => json!({"_index": format!("{index}{suffix}"), "_id": id, "routing": routing}),
                 None => json!({"_index": format!("{index}{suffix}"), "_id": id}),
             });
-            let (query, body) = (format!("_source={source}"), json!({"docs": wanted.collect::<Vec<_>>()}));
-            let answer = self.json::<Answer>(Method::POST, &["_mget"], &query, Some(&body)).await?;
+            // Without the source, OpenSearch gives the routing only if asked.
+            let query = if source { "" } else { "_source=false&stored_fields=_routing" };
+            let body = json!({"docs": wanted.collect::<Vec<_>>()});
+            let answer = self.json::<Answer>(Method::POST, &["_mget"], query, Some(&body)).await?;
             for hit in answer.filter(|answer| answer.docs.len() == places.len()).ok_or_else(not_a_cluster)?.docs {
                 match hit.error.as_ref().map(|error| (error.kind.as_str(), error)) {
                     None | Some(("index_not_found_exception" | "routing_missing_exception", _)) => {}

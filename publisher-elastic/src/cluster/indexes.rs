@@ -37,7 +37,7 @@ impl Cluster {
 
     /// The real indexes behind a name, an alias or a wildcard.
     pub async fn resolve(&self, name: &str) -> Result<BTreeMap<String, Aliases>, Failure> {
-        Ok(self.json(Method::GET, &[name, "_alias"], "", None).await?.unwrap_or_default())
+        Ok(self.json(Method::GET, &[name, "_alias"], "expand_wildcards=all", None).await?.unwrap_or_default())
     }
 
     /// What would create another index like this one: its mappings, and the settings that a user chooses.
@@ -45,10 +45,17 @@ impl Cluster {
         let found: Option<Map<String, Value>> = self.json(Method::GET, &[name], "", None).await?;
         let Some((_, mut index)) = found.into_iter().flatten().next() else { return Ok(json!({})) };
         if let Some(settings) = index["settings"]["index"].as_object_mut() {
-            let assigned = ["uuid", "version", "creation_date", "provided_name", "history", "resize", "blocks"];
+            let assigned =
+                ["uuid", "version", "creation_date", "provided_name", "history", "resize", "blocks", "hidden"];
             settings.retain(|name, _| !assigned.contains(&name.as_str()));
         }
         Ok(json!({"settings": index["settings"], "mappings": index["mappings"]}))
+    }
+
+    /// A wildcard passes over a hidden index, unless it matches one of its aliases.
+    pub async fn set_hidden(&self, index: &str, hidden: bool) -> Result<(), Failure> {
+        let body = json!({"index.hidden": hidden.then_some(true)});
+        self.json::<Value>(Method::PUT, &[index, "_settings"], "", Some(&body)).await.map(drop)
     }
 
     /// Takes the exact name of a real index.

@@ -5,6 +5,7 @@ mod extras;
 pub mod rebuild;
 mod sieve;
 pub mod sweep;
+mod switch;
 mod verify;
 
 pub use drop::collection_gone;

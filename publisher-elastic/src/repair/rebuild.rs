@@ -3,17 +3,17 @@
 //! From `scan_started` on, every change is written to both. The phase is in the sink's record, so any replica can take
 //! over at any point, and every step here can be repeated.
 
-use std::{collections::HashMap, pin::pin, time::Duration};
+use std::pin::pin;
 
 use futures::TryStreamExt;
 use opgate_bus::Fault;
 use opgate_event::Event;
 use opgate_mongo::state::Key;
 use opgate_proto::bus::{IndexJobs, Rebuild, RebuildPhase as Phase};
-use serde_json::{Map, Value, json};
+use serde_json::json;
 
+use super::switch::{Switched, switch};
 use crate::{
-    cluster::Aliases,
     failure::Failure,
     layout::{Place, as_it_was},
     names::served_name,
@@ -21,9 +21,6 @@ use crate::{
     sink::{Sink, job_of},
     write::stored_places,
 };
-
-/// For the searches that had already chosen the old index when the alias moved.
-const GRACE: Duration = Duration::from_secs(1);
 
 /// The rebuild that changes must also be written to.
 pub fn filling(jobs: &IndexJobs) -> Option<&Rebuild> {
@@ -57,8 +54,11 @@ pub async fn create(sink: &Sink, rebuild: &Rebuild, index: &str) -> Result<(), F
             Some(definition) => definition.clone(),
             None => sink.cluster.definition(index).await?,
         };
-        // An alias would show it half full. It gets them at the switch.
+        // An alias or a wildcard would show it half full, so both wait for the switch.
         definition.as_object_mut().and_then(|definition| definition.remove("aliases"));
+        if definition["settings"].is_null() || definition["settings"].is_object() {
+            definition["settings"]["index.hidden"] = json!(true);
+        }
         sink.cluster.create(&name, &definition).await
     };
     match created.await {
@@ -87,7 +87,10 @@ pub async fn finish(sink: &Sink, marker: &Event) -> Result<(), Failure> {
             check(sink, rebuild, marker).await?;
         }
         if advance(sink, &rebuild.job, &[Phase::Filling, Phase::Switching], Phase::Switching, |_| ()).await? {
-            switch(sink, rebuild).await?;
+            let Switched { aliases, notes } = switch(sink, &rebuild.suffix).await?;
+            let done = |rebuild: &mut Rebuild| (rebuild.aliases, rebuild.notes) = (aliases.clone(), notes.clone());
+            advance(sink, &rebuild.job, &[Phase::Switching], Phase::Switched, done).await?;
+            tracing::info!(sink = %sink.label, indexes = aliases.len(), "switched to the rebuilt index");
         }
         Ok(())
     };
@@ -124,54 +127,6 @@ async fn check(sink: &Sink, rebuild: &Rebuild, marker: &Event) -> Result<(), Fai
         }
     }
     Ok(())
-}
-
-async fn switch(sink: &Sink, rebuild: &Rebuild) -> Result<(), Failure> {
-    let all_new = format!("*{}", rebuild.suffix);
-    sink.cluster.refresh(&all_new).await?;
-    let configured = sink.options().create.as_ref().and_then(|create| create["aliases"].as_object().cloned());
-    let (mut actions, mut aliases, mut replaced) = (Vec::new(), HashMap::new(), Vec::new());
-    for (new, found) in sink.cluster.resolve(&all_new).await? {
-        let name = served_name(&new).to_owned();
-        if !found.aliases.contains_key(&name) {
-            let mut carried = Map::from_iter([(name.clone(), json!({}))]);
-            for (old, Aliases { aliases }) in sink.cluster.resolve(&name).await? {
-                if old == name {
-                    // An alias cannot share its name with an index, so that index goes in the same step.
-                    actions.push(json!({"remove_index": {"index": old}}));
-                } else {
-                    actions.extend(aliases.keys().map(|alias| json!({"remove": {"index": old, "alias": alias}})));
-                    replaced.push(old);
-                }
-                carried.extend(aliases);
-            }
-            carried.extend(configured.clone().unwrap_or_default());
-            actions.extend(carried.into_iter().map(|(alias, options)| add(&new, &alias, options)));
-        }
-        aliases.insert(name, new);
-    }
-    if !actions.is_empty() {
-        sink.cluster.change_aliases(actions).await?;
-    }
-    let mut notes = Vec::new();
-    for (position, old) in replaced.iter().enumerate() {
-        let is_ours = served_name(old) != old;
-        if position == 0 {
-            tokio::time::sleep(GRACE).await;
-        }
-        if !is_ours || sink.cluster.delete(old).await.is_err() {
-            notes.push(format!("the old index `{old}` was left; delete it when you no longer need it"));
-        }
-    }
-    tracing::info!(sink = %sink.label, indexes = aliases.len(), "switched to the rebuilt index");
-    let done = |rebuild: &mut Rebuild| (rebuild.aliases, rebuild.notes) = (aliases.clone(), notes.clone());
-    advance(sink, &rebuild.job, &[Phase::Switching], Phase::Switched, done).await.map(drop)
-}
-
-fn add(index: &str, alias: &str, options: Value) -> Value {
-    let mut action = if let Value::Object(options) = options { options } else { Map::new() };
-    action.extend([("index".to_owned(), json!(index)), ("alias".to_owned(), json!(alias))]);
-    json!({"add": action})
 }
 
 /// Removes the indexes of a rebuild that was cancelled or has failed.

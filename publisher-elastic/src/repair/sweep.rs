@@ -27,9 +27,7 @@ const OLDEST_CLUSTER_TIME: u64 = 1_000_000_000 << 32;
 const REMEMBERED: usize = 8;
 
 pub async fn start(sink: &Sink, marker: &Event) -> Result<(), Failure> {
-    let pattern = sink.layout.pattern();
-    let was_empty = pattern != "*" && sink.cluster.is_empty(&pattern).await.unwrap_or(false);
-    let sweeps = sink.options().deletes != Deletes::Ignore && !was_empty;
+    let sweeps = sink.options().deletes != Deletes::Ignore && !is_empty(sink, marker).await.unwrap_or(false);
     let backfill = Backfill { job: job_of(marker).into(), started: marker.version, fingerprint: sink.fingerprint() };
     sink.update_jobs(|jobs| {
         jobs.epoch += 1;
@@ -38,6 +36,21 @@ pub async fn start(sink: &Sink, marker: &Event) -> Result<(), Failure> {
         jobs.backfills.truncate(REMEMBERED);
     })
     .await
+}
+
+/// A first backfill has nothing to sweep, which saves reading its whole index back.
+async fn is_empty(sink: &Sink, marker: &Event) -> Result<bool, Failure> {
+    let names = match sink.layout.pattern() {
+        _ if sink.layout.has_fixed_indexes() => Scope::of(sink, marker).await?.indexes.into_keys().collect(),
+        pattern if pattern == "*" => return Ok(false),
+        pattern => vec![pattern],
+    };
+    for name in names {
+        if !sink.cluster.is_empty(&name).await? {
+            return Ok(false);
+        }
+    }
+    Ok(true)
 }
 
 pub async fn finish(sink: &Sink, marker: &Event) -> Result<(), Failure> {

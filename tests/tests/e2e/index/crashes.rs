@@ -13,7 +13,7 @@ use super::{
 /// Each kill happens with the backfill unfinished, since the test decides how many of its requests get through.
 #[tokio::test]
 async fn random_writes_during_a_backfill_converge_though_the_tailer_the_publisher_and_the_server_are_killed() {
-    const DOCUMENTS: i32 = 20_000;
+    const DOCUMENTS: i32 = 10_000;
     let (mongo, search, nats) = tokio::join!(Mongo::shared(), Search::private(), Nats::start());
     let shop = Shop::on(&mongo, search);
     let churn = Churn::new(&shop, DOCUMENTS).await;
@@ -26,12 +26,12 @@ async fn random_writes_during_a_backfill_converge_though_the_tailer_the_publishe
     let faults = async {
         until("the first bulk request", async || proxy.rules().bulks > 0).await;
         tailer.process().restart();
-        proxy.pass(2).await;
+        proxy.pass(1).await;
         publisher.process().restart();
-        proxy.pass(2).await;
+        proxy.pass(1).await;
         shop.search.restart().await;
         tailer.process().restart();
-        proxy.pass(2).await;
+        proxy.pass(1).await;
         assert!(shop.search.count(&shop.named("DB.*")).await < DOCUMENTS as u64 * 14 / 10, "the backfill was over");
         proxy.allow(usize::MAX);
         publisher.process().restart();

@@ -123,7 +123,7 @@ impl Drop for Shop {
 }
 
 async fn indexes(search: &Search, pattern: &str) -> Vec<String> {
-    let (status, found) = search.request("GET", &format!("{pattern}/_alias"), Value::Null).await;
+    let (status, found) = search.request("GET", &format!("{pattern}/_alias?expand_wildcards=all"), Value::Null).await;
     let mut names: Vec<_> =
         found.as_object().filter(|_| status == 200).into_iter().flat_map(|o| o.keys().cloned()).collect();
     names.sort();

@@ -35,6 +35,8 @@ pub struct Rules {
     pub max_bytes: Option<usize>,
     /// The first write to this id in a bulk request gets 429 and is not passed on, this many more times.
     pub busy: (&'static str, usize),
+    /// The first bulk request that holds this text waits, with all after it, until more are allowed.
+    pub stop_at: Option<&'static str>,
     /// How many bulk requests have arrived.
     pub bulks: usize,
 }
@@ -103,6 +105,9 @@ async fn relay(
             return (StatusCode::PAYLOAD_TOO_LARGE, Vec::new());
         }
         rules.bulks += usize::from(is_bulk);
+        if rules.stop_at.take_if(|text| is_bulk && body.contains(*text)).is_some() {
+            shared.allowed.send_replace(0);
+        }
         if is_bulk && rules.busy.1 > 0 {
             refused = take_write(&mut body, rules.busy.0);
             rules.busy.1 -= usize::from(refused.is_some());

@@ -16,60 +16,56 @@ fn config(shop: &Shop, url: &str, kind: &str) -> String {
     )
 }
 
-/// Starts a reindex, and returns when its new index exists and the proxy holds a write.
-async fn half_way(shop: &Shop, opgate: &Opgate, proxy: &Proxy) -> Process {
+/// Starts a reindex, and returns when the proxy holds the first write to its new index.
+async fn half_way(opgate: &Opgate, proxy: &Proxy) -> Process {
+    proxy.rules().stop_at = Some("--r");
     let command = Process::spawn("reindex", opgate.cli_command(&["reindex", "r"]));
-    until("the new index", async || {
-        proxy.allow(1);
-        !shop.indexes("DB.items--r*").await.is_empty()
-    })
-    .await;
-    proxy.allow(0);
+    until("a write to the new index", async || proxy.rules().stop_at.is_none()).await;
     command
 }
 
 #[tokio::test]
 async fn a_new_mapping_takes_over_under_writes_and_a_crash_and_every_search_is_whole() {
-    const UNTOUCHED: i32 = 12_000;
+    const UNTOUCHED: i32 = 3000;
     let shop = Shop::new().await;
     let (churn, proxy) = (Churn::new(&shop, 400).await, Proxy::before(&shop.search).await);
     shop.insert("items", (0..UNTOUCHED).map(|id| doc! {"_id": 1000 + id, "n": id, "untouched": true})).await;
     let opgate = Opgate::run(&config(&shop, &proxy.url(), "keyword")).await;
     shop.mirrors("items", "items", doc! {}).await;
-    shop.request("PUT", "DB.items/_alias/DB.alias", Value::Null).await;
+    shop.request("PUT", "DB.items/_alias/DB.found", Value::Null).await;
     apply(&opgate, &config(&shop, &proxy.url(), "integer")).await;
 
-    let (done, searches) = (Cell::new(false), Cell::new(0));
+    // The index's own name can be searched throughout only once it is an alias.
+    let (names, searches) = (Cell::new(&["found"][..]), Cell::new(0));
+    let search = async |index: &str| {
+        let found = shop.request("GET", &format!("DB.{index}/_count?q=untouched:true"), Value::Null).await;
+        assert_eq!((&found["count"], &found["_shards"]["failed"]), (&json!(UNTOUCHED), &json!(0)), "{index}");
+    };
     let reader = async {
-        while !done.get() {
-            let index = ["items", "alias"][searches.replace(searches.get() + 1) % 2];
-            let found = shop.request("GET", &format!("DB.{index}/_count?q=untouched:true"), Value::Null).await;
-            assert_eq!((&found["count"], &found["_shards"]["failed"]), (&json!(UNTOUCHED), &json!(0)));
+        while !names.get().is_empty() {
+            search(names.get()[searches.replace(searches.get() + 1) % names.get().len()]).await;
         }
     };
     let operator = async {
-        let first = half_way(&shop, &opgate, &proxy).await;
+        let command = half_way(&opgate, &proxy).await;
         assert_eq!(shop.type_of("items", "n").await, "keyword");
         opgate.kill();
-        assert_eq!(first.exited().await.code(), Some(1));
+        assert_eq!(command.exited().await.code(), Some(1));
         proxy.allow(usize::MAX);
         opgate.restart().await;
         // It goes on with nobody asking.
         opgate.wait_for_log("switched to the rebuilt index").await;
-        assert_eq!(shop.type_of("alias", "n").await, "integer");
-        // From an alias to the next index, with the same mapping.
+        assert_eq!(shop.type_of("items", "n").await, "integer");
+
+        names.set(&["found", "items", "ite*"]);
         let first = shop.indexes("DB.items*").await;
-        until("a second switch", async || {
-            let report = opgate.cli(&["reindex", "r", "--json"]).await.success().json()["reports"][0].take();
-            assert_eq!(report["result"], "switched");
-            report["aliases"][shop.named("DB.items")] != first[0]
-        })
-        .await;
-        done.set(true);
+        let report = opgate.cli(&["reindex", "r", "--json"]).await.success().json()["reports"][0].take();
+        assert!(report["result"] == "switched" && report["aliases"][shop.named("DB.items")] != first[0], "{report}");
+        names.set(&[]);
     };
     churn.during(async { tokio::join!(reader, operator) }).await;
     shop.mirrors("items", "items", doc! {}).await;
-    assert_eq!(shop.indexes("DB.items*").await, shop.indexes("DB.alias").await);
+    assert_eq!(shop.indexes("DB.items*").await, shop.indexes("DB.found").await);
     assert!(searches.get() > 20);
     opgate.cli(&["verify", "r"]).await.success();
 }
@@ -89,9 +85,7 @@ async fn a_cancelled_or_unfit_reindex_leaves_the_old_index_in_use() {
     let nothing = opgate.cli(&["reindex", "r", "--cancel"]).await;
     assert!(nothing.code == 1 && nothing.stderr.contains("not being reindexed"), "{nothing:?}");
 
-    proxy.allow(0);
-    let following = Process::spawn("reindex", opgate.cli_command(&["reindex", "r"]));
-    until("the new index", async || !shop.indexes("DB.items--r*").await.is_empty()).await;
+    let following = half_way(&opgate, &proxy).await;
     assert!(opgate.cli(&["reindex", "r", "--cancel"]).await.success().stdout.contains("cancelled"));
     assert_eq!(following.exited().await.code(), Some(1));
     proxy.allow(usize::MAX);

@@ -78,6 +78,7 @@ async fn a_document_that_fails_in_a_backfill_is_not_swept_out() {
     shop.insert("items", numbered(0..3)).await;
     let opgate = shop.run(&[ITEMS]).await;
     shop.mirrors("items", "items", doc! {}).await;
+    // Moves the cluster time past the version of the copies.
     shop.insert("items", numbered(3..4)).await;
     shop.mirrors("items", "items", doc! {}).await;
     let steps = "steps: [{map: {script: 'doc => doc.n == 1 ? undefined : doc'}}], sinks";
