@@ -24,6 +24,17 @@ impl Problem {
     pub fn of_file(file: &str, message: impl Into<String>, help: impl Into<String>) -> Self {
         Self { file: file.to_owned(), line: 0, column: 0, message: message.into(), help: help.into() }
     }
+
+    /// The first no-break space that stands where YAML or TOML needs a real one. Look for it once a file has been
+    /// refused: text pasted from a web page has them, and what they lead to cannot be understood by looking.
+    pub fn of_no_break_space(file: &str, text: &str) -> Option<Self> {
+        text.lines().zip(1..).find_map(|(written, line)| {
+            let before = &written[..written.find('\u{a0}')?];
+            let is_syntax = !before.contains(['#', '"', '\'']) && before.split_whitespace().count() <= 2;
+            let problem = Self::of_file(file, "this is a no-break space (U+00A0)", "replace each with a plain space");
+            is_syntax.then(|| Self { line, column: before.chars().count() + 1, ..problem })
+        })
+    }
 }
 
 /// "Did you mean" if one of `known` is close to `given`, and otherwise all of them.

@@ -43,6 +43,16 @@ impl Text {
         named[..named[host..].find(['/', '?', '#']).map_or(named.len(), |path| host + path)].to_owned()
     }
 
+    /// The variables that keep it from resolving.
+    pub(crate) fn unset(&self) -> Vec<String> {
+        let mut names = Vec::new();
+        let _ = self.expand(|variable| {
+            names.extend(value_of(variable).is_none().then(|| variable.0.to_owned()));
+            Ok(String::new())
+        });
+        names
+    }
+
     pub fn has_variables(&self) -> bool {
         self.expand(|(name, _)| Err(ResolveError::Unset(name.to_owned()))).is_err()
     }

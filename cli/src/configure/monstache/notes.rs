@@ -166,6 +166,12 @@ impl Notes {
                 "Direct reads are a backfill, which runs once, not at every start, and ends by removing from the \
                  index what the route no longer selects.",
             ),
+            (
+                settings.change_stream_namespaces.is_empty()
+                    && settings.namespace_regex.is_empty()
+                    && !settings.disable_change_events,
+                "The file limits the changes to no namespace, so every database is indexed, as it was by monstache.",
+            ),
             (drops, "A drop deletes an index only if that collection alone feeds it."),
             (
                 settings.delete_strategy == DeleteStrategy::Stateful,

@@ -9,6 +9,8 @@ use toml::Table;
 
 /// Stands for `${` from a `-tpl` placeholder, to tell it from a `${` that is the user's own text.
 const VARIABLE: &str = "\u{e000}";
+/// The year 2001, as a MongoDB timestamp.
+const OLDEST_PACKED_TIME: i64 = 1_000_000_000 << 32;
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
@@ -129,7 +131,8 @@ impl Settings {
             let message = message.map_or(error.message().to_owned(), |(_, wanted)| format!("expected{wanted}"));
             let problem =
                 problem(format!("not a monstache config: {message}"), "correct it as monstache would need it");
-            Problem { line: line + 1, column: last.chars().count() + 1, ..problem }
+            let unseen = Problem::of_no_break_space(&problem.file, &text).filter(|space| space.line == line + 1);
+            unseen.unwrap_or(Problem { line: line + 1, column: last.chars().count() + 1, ..problem })
         })?;
 
         for entry in [&mut settings.script, &mut settings.filter, &mut settings.pipeline].into_iter().flatten() {
@@ -145,6 +148,10 @@ impl Settings {
                 })?;
             }
             entry.script = entry.script.replace("\r\n", "\n").replace(VARIABLE, "${").trim().to_owned() + "\n";
+        }
+        if (1 << 31..OLDEST_PACKED_TIME).contains(&settings.resume_from_timestamp) {
+            let message = "`resume-from-timestamp` would mean a time long before MongoDB; it may be in milliseconds";
+            return Err(problem(message.to_owned(), "give seconds since 1970, or `seconds << 32 | increment`"));
         }
         let pattern_of = [
             ("namespace-regex", &settings.namespace_regex),

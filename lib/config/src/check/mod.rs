@@ -31,13 +31,15 @@ struct Checker<'b> {
     bundle: &'b Bundle,
     /// Where to read script files that the bundle lacks.
     directory: Option<&'b Path>,
+    /// This process runs every service, so the variables of connections must be set too.
+    needs_variables: bool,
     files: RefCell<BTreeMap<String, String>>,
     lacks_a_file: Cell<bool>,
     problems: RefCell<Vec<Problem>>,
 }
 
-pub fn plan(bundle: &Bundle) -> Result<Plan, Problems> {
-    Checker::new(bundle, None).check()
+pub fn plan(bundle: &Bundle, needs_variables: bool) -> Result<Plan, Problems> {
+    Checker { needs_variables, ..Checker::new(bundle, None) }.check()
 }
 
 /// The text of every script file that the config names.
@@ -52,7 +54,14 @@ pub fn script_files(bundle: &Bundle, directory: &Path) -> Result<BTreeMap<String
 impl<'b> Checker<'b> {
     fn new(bundle: &'b Bundle, directory: Option<&'b Path>) -> Self {
         let files = RefCell::new(bundle.files.clone());
-        Self { bundle, directory, files, lacks_a_file: Cell::default(), problems: RefCell::default() }
+        Self {
+            bundle,
+            directory,
+            needs_variables: false,
+            files,
+            lacks_a_file: Cell::default(),
+            problems: RefCell::default(),
+        }
     }
 
     fn check(&self) -> Result<Plan, Problems> {
@@ -64,6 +73,9 @@ impl<'b> Checker<'b> {
         let tree = yaml::parse(name, text, &mut self.problems.borrow_mut());
         let plan = tree.and_then(|tree| whole(&Field::root(self, tree).section(&root::CONFIG)?));
         let mut problems = self.problems.take();
+        if !problems.is_empty() {
+            problems.extend(Problem::of_no_break_space(name, text));
+        }
         // An anchor's problem is found again at each of its aliases.
         problems.sort();
         problems.dedup();

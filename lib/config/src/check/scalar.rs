@@ -33,7 +33,7 @@ impl Field<'_> {
 
     /// The text, and what it comes to with each variable's default, or else [`UNKNOWN`].
     pub fn outline(&self) -> Option<(Text, String)> {
-        let text = Text::new(self.verbatim()?);
+        let text = self.usable(Text::new(self.verbatim()?))?;
         match text.expand(|(_, default)| Ok(default.filter(|text| !text.is_empty()).unwrap_or(UNKNOWN).to_owned())) {
             Ok(outline) => Some((text, outline)),
             Err(_) => self.fail(
@@ -41,6 +41,18 @@ impl Field<'_> {
                 "write `${NAME}` or `${NAME:-default}`; `$${` is a literal `${`",
             ),
         }
+    }
+
+    /// Reports each of its variables that is needed now and is not set.
+    pub fn usable(&self, text: Text) -> Option<Text> {
+        let unset = if self.checker.needs_variables { text.unset() } else { Vec::new() };
+        for name in &unset {
+            self.fail::<()>(
+                format!("`{}` needs the environment variable {name}, which is not set", self.key),
+                format!("set it, as with `export {name}=…`, or write `${{{name}:-default}}`"),
+            );
+        }
+        unset.is_empty().then_some(text)
     }
 
     pub fn resolved(&self) -> Option<String> {

@@ -44,7 +44,7 @@ fn call_once(fields: &Fields) -> Option<CallOnce> {
     let method = fields.read("method", request::method);
     let is_json = fields.given("body").is_some_and(|body| body.node.text().is_none());
     let body = fields.optional("body", |body| match is_json {
-        true => Some(Text::new(body.json(Variables::Kept)?.to_string())),
+        true => body.usable(Text::new(body.json(Variables::Kept)?.to_string())),
         false => body.text(),
     });
     let content_type =

@@ -65,7 +65,12 @@ pub enum WatchError {
 impl Plan {
     /// Does no I/O, and needs none of the variables that connections and credentials refer to.
     pub fn check(bundle: &Bundle) -> Result<Self, Problems> {
-        crate::check::plan(bundle)
+        crate::check::plan(bundle, false)
+    }
+
+    /// As [`Self::check`], for a process that runs every service: a variable that is not set is a problem too.
+    pub fn check_with_variables(bundle: &Bundle) -> Result<Self, Problems> {
+        crate::check::plan(bundle, true)
     }
 
     pub fn source(&self, name: &str) -> Option<&Source> {

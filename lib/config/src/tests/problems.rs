@@ -144,6 +144,17 @@ fn no_problem_shows_a_secret_or_a_resolved_value() {
 }
 
 #[test]
+fn a_no_break_space_is_named_only_where_it_breaks_the_syntax() {
+    for (sources, place) in
+        [("  shop:\n    uri:\u{a0}mongodb://h", "3:9"), ("\u{a0} shop: {uri: 'mongodb://h'}", "2:1")]
+    {
+        let report = check(&format!("sources:\n{sources}\nroutes: []")).unwrap_err().to_string();
+        assert!(report.contains(&format!("no-break space (U+00A0)\n  --> opgate.yaml:{place}")), "{report}");
+    }
+    assert!(check(&with_sink("{log: {note: 10\u{a0}kg}}")).is_ok());
+}
+
+#[test]
 fn input_past_a_limit_is_refused() {
     refused(&"[".repeat(100_000), "limit");
     refused(&"- ".repeat(100_000), "limit of 64 levels");

@@ -31,6 +31,25 @@ async fn a_bad_config_exits_2_with_every_problem_from_each_command_that_reads_on
 }
 
 #[tokio::test]
+async fn run_names_every_variable_that_is_not_set_and_validate_needs_none() {
+    let config = "sources: {shop: {uri: 'mongodb://${UNSET_USER}@${UNSET_HOST}'}}
+routes:
+  - name: r
+    match: {namespace: a.b, script: 'e => `${IN_SCRIPT}`'}
+    steps: [call_once: {url: '${WITH_DEFAULT:-http://h}', body: {key: '${UNSET_KEY}'}}]
+    sinks: [rest: {url: '${UNSET_HOOK}/{op}'}]
+tests: [{name: t, event: {op: drop, db: a, collection: b}, expect: {r/rest: [url: '${IN_TEST}']}}]";
+    opgate_on("opgate.yaml", config, &["validate"]).await.success();
+
+    let output = opgate_on("opgate.yaml", config, &["run"]).await;
+
+    assert_eq!((output.code, output.stderr.matches("error:").count()), (2, 4), "{output:?}");
+    for part in ["UNSET_USER", "UNSET_HOST", "UNSET_KEY", "UNSET_HOOK, which is not set\n  --> opgate.yaml:6:25"] {
+        assert!(output.stderr.contains(part), "{output:?}");
+    }
+}
+
+#[tokio::test]
 async fn the_schema_describes_every_key_and_allows_no_other() {
     let schema = opgate_on("unused", "", &["schema"]).await.success().json();
     assert_eq!(schema["$defs"]["rest"]["properties"]["concurrency"]["default"], 64);
@@ -79,5 +98,23 @@ async fn connect_names_each_endpoint_that_cannot_be_used_and_sets_no_webhook_off
         [&format!("r/closed: cannot connect to http://{closed}"), "tls.ca_file", "UNSET_HOOK", "error: sink r/elastic"]
     {
         assert!(failed.stderr.contains(part), "{failed:?}");
+    }
+}
+
+#[tokio::test]
+async fn connect_names_a_standalone_server_and_a_missing_privilege_at_once() {
+    let (standalone, guarded) = tokio::join!(Mongo::private().standalone().start(), Mongo::private().auth().start());
+    let (alone, denied) = (standalone.uri(), guarded.user("reader", &[("read", "other")]).await);
+    let route = |name| format!("{{name: {name}, source: {name}, match: {{namespace: shop.orders}}, sinks: [log]}}");
+    let routes = ["alone", "denied"].map(route).join(", ");
+    let config = format!("sources: {{alone: {{uri: '{alone}'}}, denied: {{uri: '{denied}'}}}}\nroutes: [{routes}]");
+
+    let output = opgate_on("opgate.yaml", &config, &["validate", "--connect"]).await;
+
+    assert!(output.code == 1 && !output.stderr.contains("secret"), "{output:?}");
+    for part in
+        ["source alone: MongoDB is a standalone", "--replSet", "source denied: MongoDB denied", "`read` on `shop`"]
+    {
+        assert!(output.stderr.contains(part), "{output:?}");
     }
 }

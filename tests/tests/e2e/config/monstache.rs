@@ -230,6 +230,8 @@ async fn a_file_that_monstache_would_refuse_exits_2_with_the_place() {
         ("gzip = true\nmongo-url = [", "m.toml:2:"),
         ("\n\nelasticsearch-urls = \"http://me:hunter2@h\"", "m.toml:3:22"),
         ("delete-strategy = 7", "0, 1 or 2"),
+        ("resume-from-timestamp = 1704164645000", "milliseconds"),
+        ("gzip =\u{a0}true", "no-break space"),
         ("[[script]]\npath = \"gone.js\"", "gone.js"),
         ("[[script]]\nscript = \"module.exports = function( {\"", "does not compile"),
         (&format!("a = {}", "[".repeat(100_000)), "m.toml:1:"),
