@@ -169,25 +169,30 @@ async fn relations_refresh_a_script_join_and_mirror_a_view() {
 
 #[tokio::test]
 async fn an_index_that_monstache_filled_is_taken_over_in_place() {
+    // The config has no direct read of this collection, so nothing rewrites it.
     let shop = Shop::open().await;
+    let index = shop.index("shop.carts");
     let mut session = shop.mongo.client().start_session().await.unwrap();
     for id in 1..=3 {
-        shop.collection("users").insert_one(doc! {"_id": id, "n": 0}).session(&mut session).await.unwrap();
+        shop.collection("carts").insert_one(doc! {"_id": id, "n": 0}).session(&mut session).await.unwrap();
         // monstache's version for an update: the cluster time, plus one.
         let time = session.operation_time().unwrap();
         let version = (u64::from(time.time) << 32 | u64::from(time.increment)) + 1;
-        let path = format!("/{}/_doc/{id}?version={version}&version_type=external", shop.index("shop-people"));
+        let path = format!("/{index}/_doc/{id}?version={version}&version_type=external");
         assert_eq!(shop.search.request("PUT", &path, json!({"n": 0})).await.0, 201);
     }
-    let path = format!("/{}/_settings", shop.index("shop-people"));
-    let before = shop.search.request("GET", &path, Value::Null).await;
-    let _opgate = shop.import_and_run("basic.toml").await;
+    shop.insert("carts", doc! {"_id": 4, "lost": true}).await;
+    let untouched = async || shop.search.request("GET", &format!("/{index}/_doc/3"), Value::Null).await;
+    let before = untouched().await;
+    let opgate = shop.import_and_run("basic.toml").await;
 
-    shop.set("users", 1, doc! {"n": 1}).await;
-    shop.delete("users", 2).await;
+    shop.set("carts", 1, doc! {"n": 1}).await;
+    shop.delete("carts", 2).await;
 
-    shop.holds("shop-people", json!({"1": {"n": 1}, "3": {"n": 0}})).await;
-    assert_eq!(shop.search.request("GET", &path, Value::Null).await, before);
+    shop.holds("shop.carts", json!({"1": {"n": 1}, "3": {"n": 0}})).await;
+    opgate.cli(&["verify", shop.db.name(), "--repair"]).await.success();
+    shop.holds("shop.carts", json!({"1": {"n": 1}, "3": {"n": 0}, "4": {"lost": true}})).await;
+    assert_eq!(untouched().await, before);
 }
 
 #[tokio::test]
