@@ -111,7 +111,8 @@ impl<'a> Entry<'a> {
         let namespace = self.namespace.and_then(string).ok_or("has no `ns`")?;
         let name = reader.name(namespace, || command::split(&String::from_utf8_lossy(namespace)));
         let Some(name) = name.filter(|_| kind != b"n") else { return Ok(None) };
-        if kind == b"c" || name.namespace.collection == "system.views" {
+        // Before MongoDB 6.0 a change stream says nothing of views.
+        if kind == b"c" || (name.namespace.collection == "system.views" && reader.deployment.has_images()) {
             let object = self.object.ok_or("has no `o`")?;
             let happening = match kind {
                 b"c" => command::parse(&name.namespace.db, object, self.second),
