@@ -9,7 +9,7 @@ use std::time::Duration;
 use bson::{Document, doc};
 use mongodb::Database;
 use tokio::task::JoinHandle;
-use tokio::time::MissedTickBehavior;
+use tokio::time::{Instant, MissedTickBehavior};
 
 use super::{Ledger, Op};
 
@@ -24,7 +24,7 @@ pub struct Writer {
 }
 
 impl Writer {
-    /// At most `rate` changes a second.
+    /// About `rate` changes a second.
     pub fn start(ledger: &Ledger, database: Database, seed: u64, rate: u32) -> Self {
         let finishing = Arc::new(AtomicBool::new(false));
         let mut dealer = Dealer { ledger: ledger.clone(), random: fastrand::Rng::with_seed(seed), live: Vec::new() };
@@ -32,9 +32,12 @@ impl Writer {
         let task = tokio::spawn(async move {
             let mut ticks = tokio::time::interval(Duration::from_secs(1) / TICKS_A_SECOND);
             ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+            let mut last = ticks.tick().await;
             while !finished.load(Ordering::Relaxed) {
                 ticks.tick().await;
-                let (updates, deletes) = dealer.deal(rate.div_ceil(TICKS_A_SECOND));
+                // Slow commits make larger commands, not a lower rate. An outage is not made up for.
+                let since = std::mem::replace(&mut last, Instant::now()).elapsed().min(Duration::from_millis(500));
+                let (updates, deletes) = dealer.deal((f64::from(rate) * since.as_secs_f64()).round() as u32);
                 for (verb, field, statements) in [("update", "updates", updates), ("delete", "deletes", deletes)] {
                     if !statements.is_empty() {
                         commit(&database, doc! {verb: "orders", field: statements}).await;

@@ -28,7 +28,7 @@ pub struct Options {
     /// What to measure [default: everything]
     scenarios: Vec<Scenario>,
     /// The size of a backlog. `stats` and `backfill` take five times as many, and `memory` ten times
-    #[arg(long, default_value_t = 200_000, value_parser = clap::value_parser!(u32).range(1000..=5_000_000))]
+    #[arg(long, default_value_t = 200_000, value_parser = clap::value_parser!(u32).range(6000..=5_000_000))]
     documents: u32,
     /// How often each contender runs, in turn with the others. Figures are medians
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]

@@ -67,7 +67,9 @@ async fn a_blocked_sink_costs_no_more_memory_for_a_longer_backlog() {
     assert!(arrived.lock().unwrap().is_empty());
 
     hook.release();
-    eventually_eq("the backlog", DOCUMENTS as usize, async || arrived.lock().unwrap().len()).await;
+    for count in (100..=DOCUMENTS as usize).step_by(100) {
+        opgate.until("more of the backlog", async || arrived.lock().unwrap().len() >= count).await;
+    }
     let growth = (opgate.peak_memory() - idle) / MEBIBYTE;
     assert!(growth < 150, "memory grew by {growth} MiB for a backlog of 320 MB");
 }
