@@ -1,6 +1,9 @@
 //! What an import has to tell: each key that was not carried over, and each difference in behaviour.
 
-use std::fmt;
+use std::{collections::BTreeSet, fmt};
+
+use opgate_script::{Limits, Script};
+use regex::Regex;
 
 use super::settings::{DeleteStrategy, Settings};
 
@@ -66,9 +69,11 @@ const ALWAYS: &[&str] = &[
 ];
 
 const WITH_SCRIPTS: &[&str] = &[
-    "Underscore is not preloaded: there is no `_` in scripts.",
+    "Underscore is not preloaded: `_` has only its common functions, such as `pick`, `omit` and `extend`.",
     "A script or filter that returns nothing (undefined) or throws makes a dead letter. monstache skipped the \
      document or deleted it; return false for that.",
+    "A script returns an object, true, false or null; anything else makes a dead letter. `_meta_monstache.skip` \
+     skips only if it is true, and a helper's query that MongoDB refuses throws.",
     "Scripts see a date as a JavaScript Date, and have 1s and 128MiB a call unless the step says otherwise.",
 ];
 
@@ -147,12 +152,13 @@ impl Notes {
 
     fn differences(&mut self, settings: &Settings) {
         ALWAYS.iter().for_each(|difference| self.differs(difference));
-        let underscore = regex::Regex::new(r"(^|[^\w$.])_\s*[.(]").expect("a valid regex");
         for script in [&settings.script, &settings.filter, &settings.pipeline].into_iter().flatten() {
             WITH_SCRIPTS.iter().for_each(|difference| self.differs(difference));
-            if underscore.is_match(&script.script) {
+            for lacking in lacking_underscore(&script.script) {
                 let whose = if script.namespace.is_empty() { "all namespaces" } else { &script.namespace };
-                self.differs(&format!("A script for {whose} uses Underscore, and will fail until it is rewritten."));
+                self.differs(&format!(
+                    "A script for {whose} uses Underscore's `{lacking}`, and will fail until it is rewritten."
+                ));
             }
         }
         let drops = settings.dropped_collections.unwrap_or(true) && settings.dropped_databases.unwrap_or(true);
@@ -193,6 +199,15 @@ impl Notes {
             }
         }
     }
+}
+
+/// The calls of `_` in a script that the sandbox cannot serve.
+fn lacking_underscore(script: &str) -> Vec<String> {
+    let call = Regex::new(r"(?:^|[^\w$.])_\s*(?:\.\s*(\w+)|\()").expect("a valid regex");
+    let exists = |name: &&str| Script::compile(&format!("module.exports = _.{name};"), Limits::default()).is_ok();
+    let names: BTreeSet<_> = call.captures_iter(script).map(|found| found.get(1).map(|name| name.as_str())).collect();
+    let lacking = names.into_iter().filter(|name| name.filter(exists).is_none());
+    lacking.map(|name| name.map_or("_(…)".to_owned(), |name| format!("_.{name}"))).collect()
 }
 
 /// Notes become YAML comments, which a line break in a user's key would end.

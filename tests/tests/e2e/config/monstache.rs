@@ -101,7 +101,7 @@ async fn filters_and_scripts_run_global_first_and_a_routed_document_is_deleted()
 
     shop.insert("posts", doc! {"_id": 1, "author": "ada", "draft": true}).await;
     shop.insert("posts", doc! {"_id": 2, "author": "ada", "title": "Engines"}).await;
-    shop.insert("posts", doc! {"_id": 3, "author": "bob", "title": "Looms"}).await;
+    shop.insert("posts", doc! {"_id": 3, "author": "bob", "title": "Looms", "draft": false}).await;
     let post = |author, title| json!({"author": author, "title": title, "seen": ["global", "posts"]});
     shop.holds("shop-by-author", json!({"2": post("ada", "ENGINES"), "3": post("bob", "LOOMS")})).await;
     let hits = shop.search.hits(&shop.index("shop-by-author")).await;
@@ -215,12 +215,12 @@ async fn every_key_is_carried_over_or_listed_with_its_reason() {
     ];
     for note in listed.map(|key| format!("- {key}: ")).iter().map(String::as_str).chain([
         "cycle",
-        "uses Underscore",
+        "uses Underscore's `_.invert`",
         "returns nothing",
     ]) {
         assert!(output.stderr.contains(note), "{note}\n{}", output.stderr);
     }
-    assert!(!output.stderr.contains("#word"));
+    assert!(!output.stderr.contains("#word") && !output.stderr.contains("_.omit"));
     for (db, collection, routes) in
         [("app", "users", 1), ("app", "a", 1), ("b", "tmp", 1), ("b", "fs.chunks", 0), ("sync", "meta", 0)]
     {
