@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures::{FutureExt, future::join_all};
-use opgate_bus::{Fault, Feed, Queue};
+use futures::FutureExt;
+use opgate_bus::{Fault, Feed};
 use opgate_config::Documents;
 use opgate_event::{Event, Op};
 use opgate_mongo::{Batch, Changes, ErrorKind, Position, Watch};
@@ -26,8 +26,7 @@ use crate::{
 const MAX_CHECKPOINT_BYTES: usize = 512 << 10;
 const REPORT_EVERY: Duration = Duration::from_millis(200);
 const JOB_RETRY: Duration = Duration::from_secs(3);
-/// A job that holds back for its queues looks again this soon, and goes on anyway after the longer time.
-const PACE: (Duration, Duration) = (Duration::from_millis(10), Duration::from_secs(1));
+const IDLE: Duration = Duration::from_secs(1);
 
 pub(crate) struct Follower<'f> {
     feed: &'f mut Feed,
@@ -104,7 +103,7 @@ impl<'f> Follower<'f> {
                 // No route reads the source. One that is added later begins from about then.
                 self.checkpoint.position = Position::after(self.context.mongo.deployment().await.map_err(fault)?.time);
                 self.ship(Vec::new()).await?;
-                tokio::select! { () = &mut stopping => break, () = sleep_until(now + PACE.1) => {} }
+                tokio::select! { () = &mut stopping => break, () = sleep_until(now + IDLE) => {} }
             }
         }
         Ok(())
@@ -141,10 +140,10 @@ impl<'f> Follower<'f> {
         let (jobs, began) = (&mut self.checkpoint.jobs, Instant::now());
         let (is_full, Some(place)) = (jobs.is_full(), jobs.next()) else { return Ok(()) };
         let job = jobs.at(place);
-        if let Some((routes, limit)) = job.pace(&self.context).filter(|_| !is_full && job.last_run.elapsed() < PACE.1)
-            && backlog(self.feed, &routes).await? > limit
+        if let Some(pace) = job.pace(&self.context).filter(|_| !is_full)
+            && let Some(pause) = pace.hold(self.feed.bus()).await?
         {
-            job.due = Instant::now() + PACE.0;
+            job.due = Instant::now() + pause;
             return Ok(());
         }
         let related_since = job.audience.is_none().then_some(job.caused_at);
@@ -241,15 +240,4 @@ impl<'f> Follower<'f> {
             report.last_error = failure.or(report.last_error.take());
         });
     }
-}
-
-/// The most messages that wait in one queue on the way to these routes' sinks.
-async fn backlog(feed: &Feed, routes: &[String]) -> Result<u64, Fault> {
-    let mut queues = vec![Queue::Changes(feed.source().name.clone())];
-    for route in routes.iter().filter_map(|name| feed.plan().route(name)) {
-        queues.extend((!route.steps.is_empty()).then(|| Queue::Steps(route.name.clone())));
-        queues.extend(route.sinks.iter().map(|sink| Queue::Sink(route.name.clone(), sink.name.clone())));
-    }
-    let depths = join_all(queues.iter().map(|queue| feed.bus().depth(queue))).await;
-    depths.into_iter().try_fold(0, |most, depth| Ok(most.max(depth?.batches())))
 }

@@ -3,19 +3,16 @@
 use std::{
     collections::HashMap,
     io::{IsTerminal, stderr},
-    sync::LazyLock,
     time::{Duration, Instant},
 };
 
-use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
+use indicatif::{ProgressBar, ProgressStyle};
 use opgate_proto::v1::ScanProgress;
+use opgate_service::BARS;
 
 use crate::jobs::Jobs;
 
 const LOG_EVERY: Duration = Duration::from_secs(5);
-
-/// Shared by the sources of a process, so that their bars do not overwrite each other.
-static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
 pub(crate) struct Progress {
     source: String,

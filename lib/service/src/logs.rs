@@ -1,8 +1,15 @@
 //! Logs on stderr, as text or JSON.
 
-use std::io::{self, IsTerminal};
+use std::{
+    io::{self, IsTerminal, Write},
+    sync::LazyLock,
+};
 
+use indicatif::MultiProgress;
 use tracing_subscriber::{EnvFilter, filter::filter_fn, fmt, prelude::*};
+
+/// The progress bars of this process. On a terminal they stay below the log.
+pub static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
 #[derive(clap::Args, Clone, Debug)]
 pub struct LogFlags {
@@ -22,7 +29,7 @@ enum Format {
 
 impl LogFlags {
     pub fn install(&self) {
-        let lines = fmt::layer().with_writer(io::stderr).with_target(false);
+        let lines = fmt::layer().with_writer(|| AboveBars).with_target(false);
         let lines = match self.log_format {
             Format::Text => lines.with_ansi(io::stderr().is_terminal()).boxed(),
             Format::Json => lines.json().flatten_event(true).boxed(),
@@ -30,6 +37,18 @@ impl LogFlags {
         // The libraries' own logs can hold credentials and documents, whatever the level.
         let ours = filter_fn(|line| line.target().starts_with("opgate"));
         tracing_subscriber::registry().with(EnvFilter::new(&self.log_level)).with(lines.with_filter(ours)).init();
+    }
+}
+
+struct AboveBars;
+
+impl Write for AboveBars {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        BARS.suspend(|| io::stderr().write_all(line)).map(|()| line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 

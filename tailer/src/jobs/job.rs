@@ -1,12 +1,17 @@
 //! One job: what it reads, for whom, and when it may run.
 
+use opgate_config::{Route, Sink};
 use opgate_event::Audience;
 use opgate_mongo::Error;
 use opgate_proto::bus::{self as stored, MatchJob, job::Work as StoredWork};
 use tokio::time::Instant;
 
-use super::{matching::Matching, scan::Scan};
+use super::{matching::Matching, pace::Pace, scan::Scan};
 use crate::context::{Context, route_of};
+
+/// How many chunks a job may be ahead of its sinks. A scan is for throughput; a fan-out comes amid live traffic.
+const SCAN_AHEAD: usize = 24;
+const FAN_OUT_AHEAD: usize = 3;
 
 pub(crate) struct Job {
     pub(crate) id: String,
@@ -19,7 +24,7 @@ pub(crate) struct Job {
     pub(super) behind: Option<String>,
     /// When it may next run. The job that has waited longest goes first.
     pub(crate) due: Instant,
-    pub(crate) last_run: Instant,
+    pace: Option<Pace>,
     pub(crate) failure: Option<Error>,
 }
 
@@ -53,16 +58,7 @@ impl Job {
     }
 
     pub(super) fn new(id: String, audience: Option<Audience>, caused_at: u64, work: Work) -> Self {
-        Self {
-            id,
-            audience,
-            caused_at,
-            work,
-            behind: None,
-            due: Instant::now(),
-            last_run: Instant::now(),
-            failure: None,
-        }
+        Self { id, audience, caused_at, work, behind: None, due: Instant::now(), pace: None, failure: None }
     }
 
     pub(super) fn matching(&self) -> Option<&MatchJob> {
@@ -91,16 +87,22 @@ impl Job {
         mine.sinks.iter().any(|sink| theirs.sinks.iter().any(|other| route_of(sink) == route_of(other)))
     }
 
-    /// For a long job: the routes that it feeds, and how many messages may wait in one of their queues before it
-    /// holds back. Live changes then never queue far behind its reads.
-    pub(crate) fn pace(&self, context: &Context) -> Option<(Vec<String>, u64)> {
-        let name = |route: &opgate_config::Route| route.name.clone();
-        match (&self.work, &self.audience) {
-            (Work::Scan(_), Some(audience)) => Some((context.routes_of(audience).map(name).collect(), 96)),
-            (Work::Matching(Matching { cursor, .. }), _) if !cursor.after.is_empty() => {
-                Some((context.routes_covering(&cursor.db, &cursor.collection).map(name).collect(), 4))
-            }
-            _ => None,
+    /// None unless the job is a long one.
+    pub(crate) fn pace(&mut self, context: &Context) -> Option<&mut Pace> {
+        if self.pace.is_none() {
+            let (routes, chunks): (Vec<&Route>, _) = match &self.work {
+                Work::Scan(_) => (context.routes().collect(), SCAN_AHEAD),
+                Work::Matching(Matching { cursor, .. }) if cursor.after.is_empty() => return None,
+                Work::Matching(Matching { cursor, .. }) => {
+                    (context.routes_covering(&cursor.db, &cursor.collection).collect(), FAN_OUT_AHEAD)
+                }
+            };
+            let sinks = routes.into_iter().flat_map(|route| route.sinks.iter().map(move |sink| (route, sink)));
+            let is_fed = |(route, sink): &(&Route, &Sink)| {
+                self.audience.as_ref().is_none_or(|to| to.sinks.contains(&format!("{}/{}", route.name, sink.name)))
+            };
+            self.pace = Some(Pace::new(sinks.filter(is_fed), chunks));
         }
+        self.pace.as_mut()
     }
 }

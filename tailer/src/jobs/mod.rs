@@ -6,6 +6,7 @@
 
 mod job;
 mod matching;
+mod pace;
 mod reads;
 mod scan;
 mod search;
@@ -91,9 +92,11 @@ impl Jobs {
         for (behind, mut share) in shares {
             let mut alike = self.0.iter_mut().filter(|job| job.audience == audience && job.behind == behind);
             if !alike.any(|job| job.absorb(&mut share, caused_at)) {
-                let job = |part| Job::new(id.clone(), audience.clone(), caused_at, Work::Matching(part));
-                self.0
-                    .extend(Matching::parts(share).into_iter().map(|part| Job { behind: behind.clone(), ..job(part) }));
+                for part in Matching::parts(share) {
+                    let mut job = Job::new(id.clone(), audience.clone(), caused_at, Work::Matching(part));
+                    job.behind.clone_from(&behind);
+                    self.0.push(job);
+                }
             }
         }
     }
@@ -156,7 +159,7 @@ impl Jobs {
         };
         (job.failure, job.due) = (None, Instant::now());
         match turn {
-            Turn::Read(_) => job.last_run = job.due,
+            Turn::Read(_) => {}
             Turn::Last(_) => drop(self.0.remove(place)),
             Turn::Wait(pause) => job.due += pause,
         }

@@ -1,0 +1,93 @@
+//! Keeps a long job only a few chunks ahead of its sinks, so that live changes never queue far behind its reads.
+//!
+//! It notes where each queue ends before a chunk, and waits for the readers to pass those places. A queue's depth
+//! would not do: under a steady flow of changes it never falls, and the job would starve.
+
+use std::{collections::VecDeque, time::Duration};
+
+use futures::future::try_join_all;
+use opgate_bus::{Bus, Depth, Fault, Queue};
+use opgate_config::{Route, Sink};
+use tokio::time::Instant;
+
+/// A sink that has caught up gets a chunk this often, however far behind the job's other sinks are.
+const SLOWEST: Duration = Duration::from_secs(1);
+const LOOK_AGAIN: (Duration, Duration) = (Duration::from_millis(10), Duration::from_millis(250));
+
+pub(crate) struct Pace {
+    queues: Vec<Queue>,
+    /// For each sink, the places in `queues` of those on the way to it.
+    paths: Vec<Vec<usize>>,
+    chunks: usize,
+    /// For each chunk that may be unsettled, where each queue ended.
+    marks: VecDeque<Vec<u64>>,
+    last_chunk: Instant,
+}
+
+impl Pace {
+    pub(super) fn new<'p>(sinks: impl Iterator<Item = (&'p Route, &'p Sink)>, chunks: usize) -> Self {
+        let mut queues = Vec::new();
+        let mut place_of = |queue| {
+            queues.iter().position(|known| *known == queue).unwrap_or_else(|| {
+                queues.push(queue);
+                queues.len() - 1
+            })
+        };
+        let path = |(route, sink): (&Route, &Sink)| {
+            let steps = (!route.steps.is_empty()).then(|| Queue::Steps(route.name.clone()));
+            let ends = [Queue::Changes(route.source.clone()), Queue::Sink(route.name.clone(), sink.name.clone())];
+            ends.into_iter().chain(steps).map(&mut place_of).collect()
+        };
+        let paths = sinks.map(path).collect();
+        Self { queues, paths, chunks, marks: VecDeque::new(), last_chunk: Instant::now() }
+    }
+
+    /// How long to wait before asking again. None if the next chunk may be read now.
+    pub(crate) async fn hold(&mut self, bus: &Bus) -> Result<Option<Duration>, Fault> {
+        let depths = try_join_all(self.queues.iter().map(|queue| bus.depth(queue))).await?;
+        Ok(self.judge(&depths, Instant::now()))
+    }
+
+    fn judge(&mut self, depths: &[Depth], now: Instant) -> Option<Duration> {
+        let has_passed = |mark: &[u64], path: &[usize]| path.iter().all(|&queue| depths[queue].settled >= mark[queue]);
+        self.marks.retain(|mark| !self.paths.iter().all(|path| has_passed(mark, path)));
+        let waited = now - self.last_chunk;
+        if self.marks.len() < self.chunks {
+            self.marks.push_back(depths.iter().map(|depth| depth.written).collect());
+        } else if waited < SLOWEST || !self.paths.iter().any(|path| has_passed(&self.marks[0], path)) {
+            return Some((waited / 4).clamp(LOOK_AGAIN.0, LOOK_AGAIN.1));
+        }
+        self.last_chunk = now;
+        None
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// How many of 100 turns, 100 ms apart, read a chunk. Each sink's queue grows by 50 messages a turn, and its
+    /// reader is this many behind.
+    fn chunks_read(behind: &[u64]) -> usize {
+        let (paths, start) = ((0..behind.len()).map(|queue| vec![queue]).collect(), Instant::now());
+        let mut pace = Pace { queues: Vec::new(), paths, chunks: 4, marks: VecDeque::new(), last_chunk: start };
+        let reads = |turn: &u64| {
+            let depth =
+                |behind: &u64| Depth { bytes: 0, written: turn * 50, settled: (turn * 50).saturating_sub(*behind) };
+            pace.judge(&behind.iter().map(depth).collect::<Vec<_>>(), start + Duration::from_millis(turn * 100))
+                .is_none()
+        };
+        (1..=100).filter(reads).count()
+    }
+
+    #[test]
+    fn a_steady_flow_of_changes_does_not_slow_a_job() {
+        assert_eq!(chunks_read(&[100, 0]), 100);
+    }
+
+    #[test]
+    fn a_stuck_sink_stops_a_job_unless_another_waits_for_it() {
+        assert_eq!(chunks_read(&[u64::MAX]), 4);
+        assert_eq!(chunks_read(&[u64::MAX, 0]), 4 + 9);
+    }
+}
