@@ -9,9 +9,9 @@ use opgate_proto::v1::VerifyReport;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::{
+    comparison::list,
     remove,
     sieve::{Mark, Sieve},
-    verify::list,
 };
 use crate::{failure::Failure, layout::Place, scope::Scope, sink::Sink, write::places_in};
 

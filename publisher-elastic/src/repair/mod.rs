@@ -1,5 +1,6 @@
 //! The jobs that judge an index as a whole. Each acts on an event that is handled alone, so no write is in flight.
 
+mod comparison;
 mod drop;
 mod extras;
 pub mod rebuild;

@@ -7,6 +7,7 @@ use std::pin::pin;
 
 use futures::TryStreamExt;
 use opgate_bus::Fault;
+use opgate_config::Deletes;
 use opgate_event::Event;
 use opgate_mongo::state::Key;
 use opgate_proto::bus::{IndexJobs, Rebuild, RebuildPhase as Phase};
@@ -29,6 +30,10 @@ pub fn filling(jobs: &IndexJobs) -> Option<&Rebuild> {
 
 pub async fn start(sink: &Sink, marker: &Event) -> Result<(), Failure> {
     let job = job_of(marker);
+    if sink.options().deletes == Deletes::Ignore {
+        let fault = Fault::new("with `deletes: ignore` the index keeps deleted documents, which a new one would lack");
+        return give_up(sink, job, Failure::Denied(fault.fix("apply another `deletes` first, if they may go"))).await;
+    }
     // Asked again at the end, when all the indexes are known. Asking now saves filling one in vain.
     for namespace in named_by(&sink.route) {
         let Some(index) = sink.layout.index_of(&namespace) else { continue };
@@ -67,13 +72,14 @@ pub async fn create(sink: &Sink, rebuild: &Rebuild, index: &str) -> Result<(), F
     }
 }
 
-/// The new index rejected these documents. If the old one has any of them, a switch would lose it.
-pub async fn refused(sink: &Sink, rebuild: &Rebuild, places: &[&Place], fault: &Fault) -> Result<(), Failure> {
+/// The new index rejected these documents. If the old one has any of them, a switch would lose it, so the rebuild ends.
+pub async fn survives(sink: &Sink, rebuild: &Rebuild, places: &[&Place], fault: &Fault) -> Result<bool, Failure> {
     if sink.cluster.get(places, "", false).await?.iter().all(Option::is_none) {
-        return Ok(());
+        return Ok(true);
     }
     let cause = format!("the new index rejects a document that the old one holds: {}", fault.cause());
-    give_up(sink, &rebuild.job, Failure::Denied(Fault::new(cause).fix("correct `create`, and reindex again"))).await
+    give_up(sink, &rebuild.job, Failure::Denied(Fault::new(cause).fix("correct `create`, and reindex again"))).await?;
+    Ok(false)
 }
 
 pub async fn finish(sink: &Sink, marker: &Event) -> Result<(), Failure> {

@@ -123,7 +123,9 @@ async fn apply(sink: &Sink, jobs: &IndexJobs, changes: &mut [Change<'_>]) -> Res
     }
     if let Some((rebuild, (_, fault))) = rebuilding.zip(unfit.first()) {
         let places: Vec<_> = unfit.iter().filter_map(|(at, _)| Some(&changes[*at].put()?.place)).collect();
-        rebuild::refused(sink, rebuild, &places, fault).await?;
+        if rebuild::survives(sink, rebuild, &places, fault).await? {
+            unfit.into_iter().for_each(|(at, fault)| changes[at].note(Item::Failed(Failure::Rejected(fault))));
+        }
     }
     copies.forget(sink, changes).await
 }

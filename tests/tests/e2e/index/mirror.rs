@@ -99,8 +99,8 @@ async fn the_example_in_the_guide_works() {
     let shop = Shop::new().await;
     let guide = std::fs::read_to_string(repository().join("docs/elasticsearch.md")).unwrap();
     let example = guide.split("```yaml\n").nth(1).unwrap().split("```").next().unwrap();
-    let config =
-        shop.named(&example.replace("shop.products", "DB.products").replace("index: products", "index: DB.products"));
+    let example = example.replace("shop.products", "DB.products").replace("db: shop", "db: DB");
+    let config = shop.named(&example.replace("index: products", "index: DB.products"));
     shop.insert("products", [doc! {"_id": 1, "name": "Blue teapot", "listed": true, "cost": 4}]).await;
     let opgate = Opgate::new(&config).env("MONGO_URI", &shop.uri).env("SEARCH_URL", shop.search.url()).start().await;
     shop.insert("products", [doc! {"_id": 2, "name": "Red teapots", "listed": true}]).await;

@@ -6,7 +6,7 @@ use bson::doc;
 use opgate_tests::{Opgate, Process, until};
 use serde_json::{Value, json};
 
-use super::{Shop, apply, churn::Churn, numbered, proxy::Proxy};
+use super::{Shop, apply, churn::Churn, dead_letter, numbered, proxy::Proxy};
 
 fn config(shop: &Shop, url: &str, kind: &str) -> String {
     let options = format!("url: '{url}', create: {{mappings: {{properties: {{n: {{type: {kind}}}}}}}}}");
@@ -100,14 +100,24 @@ async fn a_cancelled_or_unfit_reindex_leaves_the_old_index_in_use() {
 }
 
 #[tokio::test]
-async fn a_shared_index_is_not_rebuilt_from_one_of_its_routes() {
+async fn no_document_is_left_behind_in_silence() {
     let shop = Shop::new().await;
-    let route = |name| {
-        format!("{{name: {name}, match: {{namespace: DB.{name}}}, sinks: [{{elastic: {{url: URL, index: DB.both}}}}]}}")
+    shop.insert("late", [doc! {"_id": 1, "n": 1}, doc! {"_id": 2, "n": "text"}]).await;
+    let route = |name: &str, options: &str| {
+        format!("{{name: {name}, match: {{namespace: DB.{name}}}, sinks: [{{elastic: {{url: URL, {options}}}}}]}}")
     };
-    let opgate = shop.run(&[&route("a"), &route("b")]).await;
+    let late = route("late", "create: {mappings: {properties: {n: {type: integer}}}}");
+    let (a, b) = (route("a", "index: DB.both"), route("b", "index: DB.both"));
+    let opgate = shop.run(&[&a, &b, &route("archive", "deletes: ignore"), &late]).await;
     shop.insert("b", numbered(1..2)).await;
-    let refused = opgate.cli(&["reindex", "a"]).await;
-    assert!(refused.code == 1 && refused.stdout.contains("shared with `b/elastic`"), "{refused:?}");
+    for (route, cause) in [("a", "shared with `b/elastic`"), ("archive", "keeps deleted documents")] {
+        let refused = opgate.cli(&["reindex", route]).await;
+        assert!(refused.code == 1 && refused.stdout.contains(cause), "{refused:?}");
+    }
     shop.holds("both*", json!({"1": {"n": 1}})).await;
+
+    // The old index never had the document that the new one rejects, so the switch loses nothing.
+    opgate.cli(&["reindex", "late"]).await.success();
+    shop.holds("late", json!({"1": {"n": 1}})).await;
+    assert_eq!(dead_letter(&opgate).await["route"], "late");
 }

@@ -1,0 +1,173 @@
+//! Compares the index with a scan of the source, while writes go on.
+//!
+//! A scan can read a state that the index has not been sent yet, so a difference is only a suspicion. The tailer sends
+//! every change that the scan could have seen before it sends `scan_finished`. A suspect that no write has reached by
+//! then has really drifted, and one that a write has reached was replaced whole.
+
+use std::io;
+
+use bson::RawDocument;
+use opgate_event::Event;
+use opgate_mongo::state::Key;
+use opgate_proto::v1::{Drift, VerifyReport};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    extras::Extras,
+    sieve::{Mark, Sieve},
+};
+use crate::{
+    cluster::Hit,
+    failure::Failure,
+    layout::{Intent, Place, Put},
+    sink::Sink,
+    tree::Tree,
+    write::{rewrite, stored_places},
+};
+
+/// How many differences a report lists. It counts them all.
+const LISTED: usize = 200;
+
+pub struct Comparison {
+    pub job: String,
+    checked: u64,
+    unchecked: u64,
+    /// Some copies could be checked only for being there.
+    shallow: bool,
+    suspects: Sieve<Suspect>,
+    extras: Extras,
+    /// A write could not be noted, so the result would be wrong.
+    broken: Option<io::Error>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Suspect {
+    /// The version of its copy. None if it is missing.
+    found: Option<u64>,
+    place: Place,
+    db: String,
+    collection: String,
+    id: Vec<u8>,
+}
+
+/// Some documents of the scan, beside what the index holds for them now.
+pub struct Sample<'e> {
+    compared: Vec<Compared<'e>>,
+    /// For each document that cannot be compared, the ids that its copy may have.
+    unchecked: Vec<Vec<String>>,
+}
+
+struct Compared<'e> {
+    event: &'e Event,
+    place: Place,
+    found: Option<u64>,
+    agrees: Option<bool>,
+}
+
+impl<'e> Sample<'e> {
+    pub async fn take(sink: &Sink, events: &[&'e Event]) -> Result<Self, Failure> {
+        let (mut puts, mut unchecked) = (Vec::new(), Vec::new());
+        for &event in events {
+            match sink.layout.intent(event) {
+                Ok(Intent::Put(put)) => puts.push((event, put)),
+                Ok(Intent::Remove) => {}
+                Ok(Intent::Keep) if event.excluded => {}
+                Ok(Intent::Keep | Intent::Unknown) | Err(_) => unchecked.push(event),
+            }
+        }
+        let hits = sink.cluster.get(&puts.iter().map(|(_, put)| &put.place).collect::<Vec<_>>(), "", true).await?;
+        let recorded = stored_places(sink, &unchecked).await?;
+        let compared = puts.into_iter().zip(hits).map(|((event, put), hit)| {
+            let agrees = agrees(sink, &put, hit.as_ref());
+            Compared { event, place: put.place, found: hit.map(|hit| hit.version), agrees }
+        });
+        let unchecked = unchecked.into_iter().map(|event| {
+            let places = Key::of(event).and_then(|key| recorded.get(&key)).into_iter().flatten();
+            places.map(|place| place.id.clone()).chain(sink.layout.id(event).ok()).collect()
+        });
+        Ok(Self { compared: compared.collect(), unchecked: unchecked.collect() })
+    }
+}
+
+impl Comparison {
+    pub fn new(job: &str) -> io::Result<Self> {
+        let (suspects, extras) = (Sieve::new()?, Extras::new()?);
+        Ok(Self { job: job.to_owned(), checked: 0, unchecked: 0, shallow: false, suspects, extras, broken: None })
+    }
+
+    pub fn saw_write(&mut self, sink: &Sink, event: &Event) {
+        let place = sink.layout.place(event).ok().filter(|_| !event.excluded);
+        let noted = (self.suspects.clear(Mark(event.document_hash(), 0)))
+            .and_then(|()| place.map_or(Ok(()), |place| self.extras.expect(&place)));
+        self.broken = self.broken.take().or(noted.err());
+    }
+
+    pub fn note(&mut self, Sample { compared, unchecked }: Sample<'_>) -> io::Result<()> {
+        self.checked += compared.len() as u64;
+        self.unchecked += unchecked.len() as u64;
+        for Compared { event, place, found, agrees } in compared {
+            self.extras.expect(&place)?;
+            self.shallow |= agrees.is_none();
+            if let (Some(false), Some(id)) = (agrees, event.id_key()) {
+                let (db, collection) = (event.namespace.db.clone(), event.namespace.collection.clone());
+                let suspect = Suspect { found, place, db, collection, id: id.as_bytes().into() };
+                self.suspects.add(Mark(event.document_hash(), 0), &suspect)?;
+            }
+        }
+        unchecked.iter().try_for_each(|ids| self.extras.spare(ids))
+    }
+
+    pub async fn report(self, sink: &Sink, marker: &Event, repair: bool) -> Result<VerifyReport, Failure> {
+        self.broken.map_or(Ok(()), Err)?;
+        let mut report = VerifyReport { sink: sink.name.clone(), checked: self.checked, ..VerifyReport::default() };
+        let suspects = tokio::task::spawn_blocking(|| self.suspects.remaining()).await.map_err(io::Error::other)??;
+        // A delete by hand leaves a tombstone one above the version that it removed.
+        let (mut keys, mut ceiling) = (Vec::new(), marker.version + 1);
+        for suspect in suspects {
+            let Suspect { found, place, db, collection, id } = suspect?;
+            let (kind, count) =
+                if found.is_none() { ("missing", &mut report.missing) } else { ("stale", &mut report.stale) };
+            *count += 1;
+            list(&mut report, kind, place);
+            ceiling = ceiling.max(found.unwrap_or(0));
+            keys.extend(RawDocument::from_bytes(&id).ok().filter(|_| repair).map(|id| Key::new(&db, &collection, id)));
+            if keys.len() == 5000 {
+                rewrite(sink, &std::mem::take(&mut keys), ceiling).await?;
+            }
+        }
+        rewrite(sink, &keys, ceiling).await?;
+        self.extras.report(sink, marker, repair, &mut report).await?;
+        if self.unchecked > 0 {
+            let count = self.unchecked;
+            report
+                .notes
+                .push(format!("{count} documents were not compared: a step or a template skips them or fails on them"));
+        }
+        if self.shallow {
+            report.notes.push(
+                "an ingest pipeline or a disabled `_source` hides what was sent, so only presence was checked".into(),
+            );
+        }
+        report.remaining = report.missing + report.stale + report.extra;
+        Ok(report)
+    }
+}
+
+pub(super) fn list(report: &mut VerifyReport, kind: &str, Place { index, id, routing }: Place) {
+    // Each kind gets its share, so that many of one do not hide the others.
+    if report.drift.len() < 3 * LISTED && report.drift.iter().filter(|drift| drift.kind == kind).count() < LISTED {
+        report.drift.push(Drift { kind: kind.to_owned(), index, id, routing: routing.unwrap_or_default() });
+    }
+}
+
+/// None if the copy is there, but its content says nothing about what was sent.
+fn agrees(sink: &Sink, put: &Put, hit: Option<&Hit>) -> Option<bool> {
+    let Some(hit) = hit else { return Some(false) };
+    let source = hit.source.as_ref().filter(|_| put.pipeline.is_none())?.get().as_bytes();
+    let same_content = source == put.body || {
+        let mut stored = Tree::parse(source)?;
+        sink.options().patches.iter().for_each(|patches| _ = stored.remove(&patches.attribute));
+        Some(stored) == Tree::parse(&put.body)
+    };
+    Some(same_content && (put.place.routing.is_none() || hit.routing == put.place.routing))
+}
