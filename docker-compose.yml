@@ -30,7 +30,8 @@ services:
   router: {<<: *stage, command: opgate-router}
   processor: {<<: *stage, command: opgate-processor}
   publisher-rest: {<<: *stage, command: opgate-publisher-rest}
-  publisher-elastic: {<<: *stage, command: opgate-publisher-elastic}
+  # `opgate verify` keeps its working sets in temporary files.
+  publisher-elastic: {<<: *stage, command: opgate-publisher-elastic, tmpfs: [/tmp]}
   publisher-stats: {<<: *stage, command: opgate-publisher-stats}
 
   control:
