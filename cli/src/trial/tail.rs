@@ -26,6 +26,9 @@ pub struct Tail {
     /// Which of a running Opgate's sources, if it has several
     #[arg(long, value_name = "NAME")]
     source: Option<String>,
+    /// Only these kinds of event, or `all` [default: the changes of documents, drops and renames]
+    #[arg(long, value_name = "OP,...", value_delimiter = ',')]
+    ops: Vec<String>,
     /// Only documents that match this MongoDB query, in Extended JSON
     #[arg(long, value_name = "JSON")]
     query: Option<String>,
@@ -47,9 +50,9 @@ pub struct Tail {
 
 impl Tail {
     pub async fn run(self) -> anyhow::Result<ExitCode> {
-        let Self { namespace, uri, source, query, ids, follow, raw, after, client } = self;
+        let Self { namespace, uri, source, ops, query, ids, follow, raw, after, client } = self;
         let [source, query, after] = [source, query, after].map(Option::unwrap_or_default);
-        let request = TailRequest { namespace, source, query, ids, follow, raw, after };
+        let request = TailRequest { namespace, source, query, ids, follow, raw, after, ops };
         let replies = match uri {
             Some(uri) => tail::direct(&uri, &request).await,
             None => client.connect().await?.tail(request).await.map(|replies| replies.into_inner().boxed()),

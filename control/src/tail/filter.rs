@@ -10,6 +10,7 @@ use tonic::Status;
 const MOST_FOLLOWED: usize = 500_000;
 
 pub(super) struct Filter {
+    ops: Vec<Op>,
     selection: Selection,
     follows: bool,
     /// The hashes of documents, by collection.
@@ -22,7 +23,13 @@ impl Filter {
         let query = Some(request.query.trim()).filter(|text| !text.is_empty()).map(query).transpose()?;
         let ids = request.ids.iter().map(|text| meanings(text)).collect::<Result<Vec<_>, _>>()?.concat();
         let follows = request.follow && query.is_some();
-        Ok(Self { selection: Selection::new(query, &ids, follows), follows, followed: HashMap::new(), count: 0 })
+        let selection = Selection::new(query, &ids, follows);
+        Ok(Self { ops: ops(&request.ops)?, selection, follows, followed: HashMap::new(), count: 0 })
+    }
+
+    /// Those that it shows, and those that end a following.
+    pub fn needed_ops(&self) -> Vec<Op> {
+        Op::public().filter(|op| self.ops.contains(op) || (self.follows && op.is_removal())).collect()
     }
 
     pub fn admits(&mut self, event: &Event) -> Result<bool, Status> {
@@ -32,7 +39,7 @@ impl Filter {
             let message = format!("a tail follows up to {MOST_FOLLOWED} documents; narrow --query, or use a route");
             return Err(Status::resource_exhausted(message));
         }
-        Ok(followed || verdict != Verdict::TurnedAway)
+        Ok(self.ops.contains(&event.op) && (followed || verdict != Verdict::TurnedAway))
     }
 
     /// True if the document was already being followed.
@@ -54,6 +61,18 @@ impl Filter {
         self.count = self.count + usize::from(is) - usize::from(was);
         was
     }
+}
+
+fn ops(names: &[String]) -> Result<Vec<Op>, Status> {
+    if names.iter().any(|name| name != "all" && Op::named(name).is_none()) {
+        let known: Vec<_> = Op::public().map(Op::name).collect();
+        return Err(Status::invalid_argument(format!("invalid --ops: choose from {} and all", known.join(", "))));
+    }
+    let is_wanted = |op: &Op| match names {
+        [] => op.is_document() || op.is_removal(),
+        _ => names.iter().any(|name| name == "all" || name == op.name()),
+    };
+    Ok(Op::public().filter(is_wanted).collect())
 }
 
 fn query(text: &str) -> Result<Query, Status> {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use filter::Filter;
 use futures::{StreamExt, TryStreamExt, stream, stream::BoxStream};
-use opgate_config::{NamespacePattern, Plan, Source};
+use opgate_config::{Plan, Source};
 use opgate_event::json::{self, Format};
 use opgate_mongo::{Change, Changes, Error, ErrorKind, Mongo, Position, Survey, Watch};
 use opgate_proto::v1::{TailRequest, TailResponse};
@@ -23,15 +23,14 @@ const REOPEN_AFTER: Duration = Duration::from_secs(1);
 
 /// Tails the deployment at `uri`.
 pub async fn direct(uri: &str, request: &TailRequest) -> Result<Replies, Status> {
-    let (filter, namespace, after) = read(request)?;
-    let watch = Watch { raw: request.raw, ..Watch::new("mongodb", vec![namespace]) };
+    let (filter, watch, after) = read(request)?;
     open(opgate_mongo::connect(uri).await.map_err(status)?, watch, after, filter).await
 }
 
 impl Control {
     pub(crate) async fn tail(&self, request: &TailRequest) -> Result<Replies, Status> {
         static TAILS: Semaphore = Semaphore::const_new(MOST_TAILS);
-        let (filter, namespace, after) = read(request)?;
+        let (filter, watch, after) = read(request)?;
         let busy = |_| Status::resource_exhausted(format!("{MOST_TAILS} tails are open; close one, or use --uri"));
         let permit = TAILS.try_acquire().map_err(busy)?;
         let plan = &self.deployed().await?.plan;
@@ -40,8 +39,8 @@ impl Control {
             state_database: plan.state.database.clone(),
             documents: source.documents,
             before: source.before,
-            raw: request.raw,
-            ..Watch::new(&source.name, vec![namespace])
+            source: source.name.clone(),
+            ..watch
         };
         watch.prepare(source, &Survey::default()).await.map_err(status)?;
         let replies = open(opgate_mongo::connect_source(source).await.map_err(status)?, watch, after, filter).await?;
@@ -53,11 +52,13 @@ impl Control {
     }
 }
 
-fn read(request: &TailRequest) -> Result<(Filter, NamespacePattern, Option<Position>), Status> {
+fn read(request: &TailRequest) -> Result<(Filter, Watch, Option<Position>), Status> {
     let invalid = |what, cause: &dyn std::fmt::Display| Status::invalid_argument(format!("invalid {what}: {cause}"));
     let namespace = request.namespace.parse().map_err(|error| invalid("namespace", &error))?;
     let after = Some(&request.after).filter(|after| !after.is_empty()).map(|after| after.parse());
-    Ok((Filter::new(request)?, namespace, after.transpose().map_err(|error| invalid("--after", &error))?))
+    let filter = Filter::new(request)?;
+    let watch = Watch { raw: request.raw, ops: filter.needed_ops(), ..Watch::new("mongodb", vec![namespace]) };
+    Ok((filter, watch, after.transpose().map_err(|error| invalid("--after", &error))?))
 }
 
 fn source<'p>(plan: &'p Plan, name: &str) -> Result<&'p Source, Status> {

@@ -26,11 +26,11 @@ async fn a_tail_selects_follows_and_resumes() {
     let mongo = Mongo::shared().await;
     let db = mongo.database();
     let orders = db.collection::<Document>("orders");
-    orders.insert_one(doc! {"_id": 0, "paid": true}).await.unwrap();
     let (namespace, oid) = (format!("{}.orders", db.name()), ObjectId::new());
     let tail = |more: &[&str]| opgate(&[&["tail", &namespace, "--uri", mongo.uri()], more].concat());
     let by_query = listening(tail(&["--query", r#"{"paid": true}"#, "--follow", "--raw"])).await;
     let by_id = listening(tail(&["--id", "2", "--id", &oid.to_hex()])).await;
+    let by_op = listening(tail(&["--ops", "create,update"])).await;
 
     orders.insert_many([doc! {"_id": 1, "paid": true}, doc! {"_id": 2}]).await.unwrap();
     orders.update_one(doc! {"_id": 1}, doc! {"$set": {"paid": false}}).await.unwrap();
@@ -45,6 +45,7 @@ async fn a_tail_selects_follows_and_resumes() {
     let listed = events(&by_id, 3).await;
     assert_eq!(summary(&listed), [json!(["insert", 2]), json!(["delete", 2]), json!(["insert", oid.to_hex()])]);
     assert!(listed[0].get("raw").is_none());
+    assert_eq!(summary(&events(&by_op, 2).await), [json!(["create", null]), json!(["update", 1])]);
 
     // The two first inserts share a cluster time, and the cursor lies between them.
     let resumed = listening(tail(&["--after", followed[0]["cursor"].as_str().unwrap()])).await;
@@ -103,9 +104,12 @@ async fn a_tail_ends_quietly_when_its_reader_does() {
 #[tokio::test]
 async fn a_bad_query_or_cursor_is_a_usage_error() {
     let mongo = Mongo::shared().await;
-    for (flag, value, says) in
-        [("--query", r#"{"$where": "1"}"#, "`$where`"), ("--query", "{a: 1}", "write JSON"), ("--after", "x", "cursor")]
-    {
+    for (flag, value, says) in [
+        ("--query", r#"{"$where": "1"}"#, "`$where`"),
+        ("--query", "{a: 1}", "write JSON"),
+        ("--after", "x", "cursor"),
+        ("--ops", "upsert", "insert, update"),
+    ] {
         let refused = output(opgate(&["tail", "shop", "--uri", mongo.uri(), flag, value])).await;
         assert!(refused.code == 2 && refused.stderr.contains(says), "{refused:?}");
     }
