@@ -16,7 +16,7 @@ use tonic::Code;
 
 use crate::{Control, console, guard::Guard, json, statistics};
 
-const HOUSEKEEPING: Duration = Duration::from_secs(2);
+const HOUSEKEEPING: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 pub struct ControlFlags {
@@ -109,7 +109,7 @@ impl Control {
             if self.bus.deployed().is_ok_and(|deployed| !deployed.record.draining.is_empty()) {
                 drop(self.finish_draining().await);
             }
-            tokio::time::sleep(if announced { HOUSEKEEPING } else { HOUSEKEEPING / 8 }).await;
+            tokio::time::sleep(if announced { HOUSEKEEPING } else { HOUSEKEEPING / 20 }).await;
         }
     }
 }

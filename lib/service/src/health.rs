@@ -26,7 +26,7 @@ impl Readiness {
     pub(crate) async fn publish(&self, reporter: &HealthReporter) -> ! {
         loop {
             let (status, pause) = match self.check().await {
-                Ok(()) => (ServingStatus::Serving, 1000),
+                Ok(()) => (ServingStatus::Serving, 2000),
                 Err(_) => (ServingStatus::NotServing, 200),
             };
             reporter.set_service_status("", status).await;

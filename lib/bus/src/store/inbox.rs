@@ -8,7 +8,8 @@ use tokio_util::task::AbortOnDropHandle;
 use super::{Put, bucket::is_token};
 use crate::{Bus, Fault, Inbox, Request, nats::Expect};
 
-const POLL: Duration = Duration::from_secs(1);
+/// A nudge normally comes first.
+const POLL: Duration = Duration::from_secs(5);
 /// How many requests an owner holds in memory.
 const IN_HAND: usize = 64;
 
