@@ -36,8 +36,11 @@ pub fn state_of(all: &Json, stream: &ConfiguredStream) -> Result<Json, Failure> 
         Json::Object(_) | Json::Null => std::slice::from_ref(all),
         _ => return Err(Failure::Input("the state must be a list of Airbyte state messages".into())),
     };
+    let messages = messages.iter().map(|message| if message["type"] == "STATE" { &message["state"] } else { message });
+    if messages.clone().filter_map(|it| it["stream"].get("stream_descriptor")).any(|it| !it["name"].is_string()) {
+        return Err(Failure::Input("each `stream_descriptor` in the state needs a `name`".into()));
+    }
     let own = |message: &Json| {
-        let message = if message["type"] == "STATE" { &message["state"] } else { message };
         let Some(descriptor) = message["stream"].get("stream_descriptor") else {
             return message["data"].get(&stream.name).or(message.get(&stream.name)).cloned();
         };
@@ -45,7 +48,7 @@ pub fn state_of(all: &Json, stream: &ConfiguredStream) -> Result<Json, Failure> 
         let is_own = descriptor["name"] == stream.name && namespaces.is_none_or(|(theirs, ours)| theirs == ours);
         is_own.then(|| message["stream"]["stream_state"].clone())
     };
-    let state = messages.iter().rev().find_map(own).unwrap_or_default();
+    let state = messages.rev().find_map(own).unwrap_or_default();
     if state["format"].as_u64().is_some_and(|format| format > STATE_FORMAT) {
         return Err(Failure::Input(format!("a newer Opgate wrote the state of `{}`; upgrade Opgate", stream.name)));
     }

@@ -80,7 +80,9 @@ impl Settings {
     }
 
     fn parsed<T: std::str::FromStr>(&self, key: &str, expected: &str) -> Result<Option<T>, Failure> {
-        self.text(key)?.map(|text| text.trim().parse().map_err(|_| invalid(key, expected))).transpose()
+        // Some JSON writers give every number a fraction.
+        let parse = |text: String| text.trim().trim_end_matches(".0").parse().map_err(|_| invalid(key, expected));
+        self.text(key)?.map(parse).transpose()
     }
 }
 

@@ -19,7 +19,7 @@ async fn a_reader_gets_in_with_its_password_and_the_authority() {
     let (host, port) = mongo.host(0).split_once(':').unwrap();
     let set = mongo.admin(doc! {"hello": 1}).await.get_str("setName").unwrap().to_owned();
     let config = json!({
-        "host": host, "port": port.parse::<u16>().unwrap(), "database": "shop", "user": "reader", "password": password,
+        "host": host, "port": port.parse::<f64>().unwrap(), "database": "shop", "user": "reader", "password": password,
         "auth_source": "shop", "replica_set": set, "ssl": true, "ca_file": authority.ca_file(),
     });
     let connector = Connector::new(&config);
@@ -69,5 +69,7 @@ async fn a_standalone_server_is_read_by_cursor_and_refused_by_change_stream() {
     newer["stream"]["stream_state"]["format"] = 2.into();
     let refused = connector.read(&catalog[1..], &newer).await;
     assert!(refused.code == 2 && refused.error()["message"].as_str().unwrap().contains("upgrade"), "{refused:?}");
+    let refused = connector.read(&catalog[1..], &json!({"stream": {"stream_descriptor": {}}})).await;
+    assert!(refused.code == 2 && refused.error()["message"].as_str().unwrap().contains("`name`"), "{refused:?}");
     connector.validate().await;
 }
