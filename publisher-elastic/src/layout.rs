@@ -136,8 +136,17 @@ impl Layout {
 
     /// Whether a document's key is not enough to tell its place.
     pub fn is_movable(&self) -> bool {
-        let templates = [Some(&self.index), self.id.as_ref(), self.routing.as_ref(), self.parent.as_ref()];
-        self.scripted || templates.into_iter().flatten().any(Template::depends_on_document)
+        self.scripted || self.templates().any(Template::depends_on_document)
+    }
+
+    /// Whether the place depends on the change itself, so that reading the document cannot tell it.
+    pub fn places_by_change(&self) -> bool {
+        let mut parts = self.templates().flat_map(Template::parts);
+        parts.any(|part| matches!(part, Part::Placeholder { root: "id" | "op" | "time" | "version", .. }))
+    }
+
+    fn templates(&self) -> impl Iterator<Item = &Template> {
+        [Some(&self.index), self.id.as_ref(), self.routing.as_ref(), self.parent.as_ref()].into_iter().flatten()
     }
 
     /// Whether two documents of a collection could be given one id.

@@ -9,7 +9,10 @@ use std::{
 
 use opgate_bus::{Fault, Outcome};
 use opgate_event::Event;
-use opgate_proto::bus::{IndexJobs, verification::Result as Ending};
+use opgate_proto::{
+    bus::{IndexJobs, verification::Result as Ending},
+    v1::VerifyReport,
+};
 use prost::Message;
 
 use super::comparison::{Comparison, Sample};
@@ -37,6 +40,11 @@ impl Verifier {
 
     pub async fn start(&self, sink: &Sink, marker: &Event) -> Result<(), Failure> {
         let job = job_of(marker);
+        if sink.layout.places_by_change() {
+            let notes = vec!["nothing was compared: its templates use `{id}`, `{op}`, `{time}` or `{version}`".into()];
+            let report = VerifyReport { sink: sink.name.clone(), notes, ..VerifyReport::default() };
+            return end(sink, job, Ok(Ending::Report(report.encode_to_vec().into()))).await;
+        }
         if is_wanted(&sink.jobs().await?, job) {
             match Comparison::new(job) {
                 Ok(session) => *self.session() = Some(session),
