@@ -8,7 +8,8 @@ use std::{
 };
 
 use axum::Router;
-use opgate_bus::Bus;
+use futures::future::LocalBoxFuture;
+use opgate_bus::{Bus, Serving};
 use opgate_config::{Bundle, Plan};
 use opgate_proto::v1::{self, control_server::ControlServer};
 use opgate_service::{Readiness, Server, Usage};
@@ -49,7 +50,11 @@ impl Host {
     }
 
     /// Serves until `stages` ends, which it must do on shutdown. It starts only once the config file is stored.
-    pub async fn serve(self, bus: &Bus, stages: impl Future<Output = ()>) -> anyhow::Result<ExitCode> {
+    pub fn serve(self, bus: &Bus, stages: Serving) -> LocalBoxFuture<'_, anyhow::Result<ExitCode>> {
+        Box::pin(self.run(bus, stages))
+    }
+
+    async fn run(self, bus: &Bus, stages: Serving) -> anyhow::Result<ExitCode> {
         let control = Control { bus: bus.clone(), turn: Arc::default() };
         let stored = Arc::new(OnceLock::new());
         let (asked, is_stored) = (control.clone(), stored.clone());

@@ -24,6 +24,6 @@ fn main() -> ExitCode {
     opgate_service::start(flags.service.threads, async {
         let host = Host::prepare(&flags.control, flags.config.as_deref()).await?;
         let bus = Bus::connect(&flags.service.nats, opgate_service::shutdown_signal()?).await?;
-        host.serve(&bus, bus.shutdown().cancelled()).await
+        host.serve(&bus, Box::pin(bus.shutdown().clone().cancelled_owned())).await
     })
 }

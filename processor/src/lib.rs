@@ -10,12 +10,12 @@ use std::sync::Arc;
 
 pub use batch::{Blame, Failure};
 pub use chain::{Chain, Processed, empty_finder};
-use opgate_bus::{Bus, Fault, Forward, Limits, Outcome, Queue, Role, Stage, Target, Worker};
+use opgate_bus::{Bus, Fault, Forward, Limits, Outcome, Queue, Role, Serving, Stage, Target, Worker};
 use opgate_config::Plan;
 use opgate_event::Event;
 
-pub async fn serve(bus: Bus) {
-    bus.serve(Processor).await
+pub fn serve(bus: Bus) -> Serving {
+    Box::pin(async move { bus.serve(Processor).await })
 }
 
 struct Processor;

@@ -19,7 +19,7 @@ mod write;
 use std::{sync::Arc, time::Duration};
 
 pub use cluster::probe;
-use opgate_bus::{Bus, Fault, Limits, Outcome, Queue, Role, Stage, Worker};
+use opgate_bus::{Bus, Fault, Limits, Outcome, Queue, Role, Serving, Stage, Worker};
 use opgate_config::Plan;
 use opgate_event::{Event, Op, Purpose};
 pub use preview::{Preview, preview};
@@ -31,8 +31,8 @@ use crate::{
     sink::Sink,
 };
 
-pub async fn serve(bus: Bus) {
-    bus.serve(Indexing).await;
+pub fn serve(bus: Bus) -> Serving {
+    Box::pin(async move { bus.serve(Indexing).await })
 }
 
 struct Indexing;

@@ -16,7 +16,7 @@ mod webhook;
 
 use std::sync::Arc;
 
-use opgate_bus::{Bus, Fault, Limits, Outcome, Queue, Role, Stage, Worker};
+use opgate_bus::{Bus, Fault, Limits, Outcome, Queue, Role, Serving, Stage, Worker};
 use opgate_config::{Plan, SinkKind};
 use opgate_event::{Event, Purpose};
 pub use preview::{Preview, preview};
@@ -24,8 +24,8 @@ pub use probe::{check_options, probe};
 
 use crate::{log::Logger, webhook::Webhook};
 
-pub async fn serve(bus: Bus) {
-    bus.serve(Publisher).await
+pub fn serve(bus: Bus) -> Serving {
+    Box::pin(async move { bus.serve(Publisher).await })
 }
 
 struct Publisher;

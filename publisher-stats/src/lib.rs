@@ -14,7 +14,7 @@ mod transaction;
 
 use std::{sync::Arc, time::Duration};
 
-use opgate_bus::{Bus, Fault, Limits, Outcome, Queue, Role, Stage, Worker};
+use opgate_bus::{Bus, Fault, Limits, Outcome, Queue, Role, Serving, Stage, Worker};
 use opgate_config::{Plan, SinkKind};
 use opgate_event::Event;
 use opgate_mongo::statistics::Store;
@@ -29,8 +29,8 @@ use crate::counter::Counter;
 const SMALL_BATCH: usize = 256 << 10;
 const PACE: Duration = Duration::from_millis(100);
 
-pub async fn serve(bus: Bus) {
-    bus.serve(Publisher).await
+pub fn serve(bus: Bus) -> Serving {
+    Box::pin(async move { bus.serve(Publisher).await })
 }
 
 struct Publisher;

@@ -14,13 +14,13 @@ use std::sync::Arc;
 
 pub use follow::Followed;
 use follow::Store;
-use opgate_bus::{Bus, Fault, Forward, Limits, Outcome, Queue, Role, Stage, Worker};
+use opgate_bus::{Bus, Fault, Forward, Limits, Outcome, Queue, Role, Serving, Stage, Worker};
 use opgate_config::Plan;
 use opgate_event::Event;
 pub use routes::Routes;
 
-pub async fn serve(bus: Bus) {
-    bus.serve(Router).await
+pub fn serve(bus: Bus) -> Serving {
+    Box::pin(async move { bus.serve(Router).await })
 }
 
 struct Router;

@@ -15,10 +15,10 @@ mod progress;
 mod relate;
 mod requests;
 
-use opgate_bus::{Bus, Fault, Feed, Producer};
+use opgate_bus::{Bus, Fault, Feed, Producer, Serving};
 
-pub async fn serve(bus: Bus) {
-    bus.produce(Tailer).await;
+pub fn serve(bus: Bus) -> Serving {
+    Box::pin(async move { bus.produce(Tailer).await })
 }
 
 struct Tailer;

@@ -32,7 +32,7 @@ pub async fn run(flags: Flags) -> anyhow::Result<ExitCode> {
     let host = Host::prepare(&flags.control, Some(&flags.config)).await?;
     if flags.service.nats.nats.is_some() {
         let bus = Bus::connect(&flags.service.nats, opgate_service::shutdown_signal()?).await?;
-        return host.serve(&bus, stages(&bus)).await;
+        return host.serve(&bus, Box::pin(stages(bus.clone()))).await;
     }
     let mut private = PrivateNats::start(&flags.data_dir).await?;
     let nats = NatsFlags { nats: Some(private.url()), nats_creds: None, nats_ca: None };
@@ -40,14 +40,14 @@ pub async fn run(flags: Flags) -> anyhow::Result<ExitCode> {
         let bus = Bus::connect(&nats, opgate_service::shutdown_signal()?).await?;
         // The directory's lock shows that their holders are gone.
         bus.evict_owners().await?;
-        host.serve(&bus, stages(&bus)).await
+        host.serve(&bus, Box::pin(stages(bus.clone()))).await
     };
     let ended = tokio::select! { ended = work => ended, error = private.keep_alive() => Err(error) };
     private.stop().await;
     ended
 }
 
-async fn stages(bus: &Bus) {
+async fn stages(bus: Bus) {
     let mut stages = JoinSet::new();
     stages.spawn(opgate_tailer::serve(bus.clone()));
     stages.spawn(opgate_router::serve(bus.clone()));

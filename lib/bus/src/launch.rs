@@ -10,6 +10,9 @@ use crate::{Bus, NatsFlags};
 /// Under the 10 s that Docker allows. Whatever is cut short then is sent again by the next owner.
 const SHUTDOWN_DEADLINE: Duration = Duration::from_secs(8);
 
+/// A running stage. Boxed in its own crate, which is then the only one to compile it, however many binaries host it.
+pub type Serving = futures::future::BoxFuture<'static, ()>;
+
 #[derive(clap::Args, Clone)]
 pub struct ServiceFlags {
     #[command(flatten)]
@@ -30,7 +33,7 @@ struct StageFlags {
     listen: String,
 }
 
-pub fn main<F: Future<Output = ()>>(name: &'static str, serve: impl FnOnce(Bus) -> F) -> ExitCode {
+pub fn main(name: &'static str, serve: fn(Bus) -> Serving) -> ExitCode {
     let command = StageFlags::augment_args(clap::Command::new(name))
         .version(env!("CARGO_PKG_VERSION"))
         .about("One stage of Opgate. Start any number; each takes its config from the bus.")

@@ -23,7 +23,7 @@ mod trace;
 pub use bus::{Bus, NatsFlags};
 pub use fault::Fault;
 pub use feed::{Feed, Producer};
-pub use launch::{ServiceFlags, main, until_stopped};
+pub use launch::{ServiceFlags, Serving, main, until_stopped};
 pub use log::Depth;
 pub use opgate_proto::{bus::Request, v1::Activity as Report};
 pub use owner::{Health, Role};
