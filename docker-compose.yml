@@ -68,7 +68,7 @@ services:
           const state = db.hello();
           if (!state.setName) rs.initiate({_id: "rs0", members: [{_id: 0, host: "mongo:27017"}]});
           quit(state.isWritablePrimary ? 0 : 1);
-      <<: &patient {interval: 5s, timeout: 10s, start_period: 180s}
+      <<: &patient {interval: 5s, timeout: 10s, start_period: 300s}
 
   nats:
     image: ${NATS_IMAGE:-nats:2.10-alpine}
@@ -85,7 +85,7 @@ services:
       cluster.routing.allocation.disk.threshold_enabled: "false"
       DISABLE_INSTALL_DEMO_CONFIG: "true"
       DISABLE_SECURITY_PLUGIN: "true"
-      OPENSEARCH_JAVA_OPTS: -Xms768m -Xmx768m
+      OPENSEARCH_JAVA_OPTS: ${SEARCH_JAVA_OPTS:--Xms768m -Xmx768m}
     volumes: ["search:/usr/share/opensearch/data"]
     ports: ["127.0.0.1:${SEARCH_PORT:-9200}:9200"]
     healthcheck: {<<: *patient, test: [CMD, curl, -fs, "http://127.0.0.1:9200/_cluster/health?wait_for_status=yellow"]}

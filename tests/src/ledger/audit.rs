@@ -13,6 +13,7 @@ pub(super) struct Audit {
     event_ids: HashSet<u64>,
     pub first_arrivals: u64,
     pub repeats: u64,
+    pub late: u64,
     /// The first few broken promises.
     pub broken: Vec<String>,
 }
@@ -52,6 +53,7 @@ impl Audit {
                 self.first_arrivals += 1;
             }
         }
+        self.late += u64::from(may_be_late && change < seen.last);
         seen.last = if may_be_late { seen.last.max(change) } else { change };
         Ok(())
     }

@@ -19,6 +19,8 @@ use crate::wait::{patience, poll};
 use crate::{Reply, Webhook};
 use audit::Audit;
 
+const LATE: Duration = Duration::from_secs(3);
+
 #[derive(Clone, Default)]
 pub struct Ledger(Arc<Mutex<Books>>);
 
@@ -67,7 +69,19 @@ impl Ledger {
     /// Call before thawing a publisher. What it had begun to send has timed out, and the guarantee lets that come late.
     /// For a moment a repeat then does not count as its document's last word; nothing else is excused.
     pub fn expect_late_requests(&self) {
-        self.books().late_until = Some(Instant::now() + Duration::from_secs(3));
+        self.books().late_until = Some(Instant::now() + LATE);
+    }
+
+    /// The same for a publisher that was off the network, until this returns. Its kernel sends again what it had begun
+    /// to send, after a pause that can have grown as long as the cut.
+    pub async fn await_late_requests(&self, cut_for: Duration) {
+        self.books().late_until = Some(Instant::now() + cut_for + LATE);
+        tokio::time::sleep(cut_for + LATE).await;
+    }
+
+    /// How many repeats were excused so, though a newer change had come before them.
+    pub fn late(&self) -> u64 {
+        self.books().sinks.values().map(|audit| audit.late).sum()
     }
 
     /// How many changes were written, or are being written.

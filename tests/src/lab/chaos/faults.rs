@@ -125,7 +125,7 @@ impl Deployment {
     async fn rejoin(&self, member: usize) {
         self.mongo.member(member).restart();
         let marks = self.mongo.client().database("chaos").collection("marks");
-        let all = WriteConcern::builder().w(Acknowledgment::Nodes(3)).w_timeout(Duration::from_secs(2)).build();
+        let all = WriteConcern::builder().w(Acknowledgment::Nodes(3)).w_timeout(Duration::from_secs(30)).build();
         let replicated = async || marks.insert_one(doc! {}).write_concern(all.clone()).await.is_ok();
         self.mongo.member(member).until("it to catch up", replicated).await;
     }

@@ -5,6 +5,7 @@ mod stack;
 mod stand_ins;
 
 use std::process::{Command, Stdio};
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use opgate_tests::ledger::{Ledger, Writer};
@@ -72,10 +73,16 @@ async fn exercise(stack: &Stack, ledger: &Ledger) -> Result<()> {
 
     for (activity, what) in [(0, "cutting the tailer off the network"), (3, "cutting the publisher off the network")] {
         let owner = stack.owner(ACTIVITIES[activity]).await;
+        let cut = Instant::now();
         docker(&["network", "disconnect", &stack.network(), &owner]).await;
         survived(what).await;
-        docker(&["network", "connect", &stack.network(), &owner]).await;
-        ledger.expect_late_requests();
+        let connect = ["network", "connect", &stack.network(), &owner];
+        if ACTIVITIES[activity].ends_with("publisher") {
+            tokio::join!(ledger.await_late_requests(cut.elapsed() * 2), docker(&connect));
+            eprintln!("{:>7} repeats came late from it, as timed-out requests may", ledger.late());
+        } else {
+            docker(&connect).await;
+        }
     }
     for (service, what) in [("nats", "killing NATS"), ("mongo", "killing MongoDB"), ("control", "killing control")] {
         let container = stack.container(service).await;
