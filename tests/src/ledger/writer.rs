@@ -16,6 +16,11 @@ use super::{Ledger, Op};
 const TICKS_A_SECOND: u32 = 20;
 /// Few enough that a batch often holds several changes of one document.
 const LIVE_DOCUMENTS: usize = 200;
+/// A statement costs MongoDB far more than a change, so the changes of a tick beyond this many come in sweeps.
+const SINGLY: u32 = 50;
+/// A sweep inserts this many documents, or updates them all with one statement.
+const COHORT: usize = 100;
+const SWEEPS_A_COHORT: usize = 50;
 
 /// Writes to the collection `orders` until it is finished or dropped.
 pub struct Writer {
@@ -27,7 +32,8 @@ impl Writer {
     /// About `rate` changes a second.
     pub fn start(ledger: &Ledger, database: Database, seed: u64, rate: u32) -> Self {
         let finishing = Arc::new(AtomicBool::new(false));
-        let mut dealer = Dealer { ledger: ledger.clone(), random: fastrand::Rng::with_seed(seed), live: Vec::new() };
+        let mut dealer =
+            Dealer { ledger: ledger.clone(), random: fastrand::Rng::with_seed(seed), live: Vec::new(), cohort: None };
         let finished = finishing.clone();
         let task = tokio::spawn(async move {
             let mut ticks = tokio::time::interval(Duration::from_secs(1) / TICKS_A_SECOND);
@@ -65,12 +71,16 @@ struct Dealer {
     ledger: Ledger,
     random: fastrand::Rng,
     live: Vec<usize>,
+    /// The first id of the documents that sweeps now update.
+    cohort: Option<usize>,
 }
 
 impl Dealer {
-    /// Enters `count` changes in the ledger, and gives their update and delete statements.
+    /// Enters about `count` changes in the ledger, and gives their update and delete statements.
     fn deal(&mut self, count: u32) -> (Vec<Document>, Vec<Document>) {
-        let (mut updates, mut deletes) = (Vec::new(), Vec::new());
+        let sweeps = count.saturating_sub(SINGLY) / COHORT as u32;
+        let (mut updates, mut deletes) = ((0..sweeps).flat_map(|_| self.sweep()).collect::<Vec<_>>(), Vec::new());
+        let count = count.min(SINGLY);
         let mut books = self.ledger.books();
         books.changes += u64::from(count);
         for _ in 0..count {
@@ -79,7 +89,7 @@ impl Dealer {
                 let id = books.written.len();
                 books.written.push(vec![Op::Insert]);
                 self.live.push(id);
-                updates.push(doc! {"q": {"_id": id as i64}, "u": {"$setOnInsert": {"n": 0}}, "upsert": true});
+                updates.push(insert(id));
                 if self.live.len() > LIVE_DOCUMENTS {
                     // Left as it is for good: no later change can hide what happened to its last one.
                     self.live.swap_remove(self.random.usize(..self.live.len()));
@@ -104,6 +114,25 @@ impl Dealer {
         }
         (updates, deletes)
     }
+
+    fn sweep(&mut self) -> Vec<Document> {
+        let mut books = self.ledger.books();
+        books.changes += COHORT as u64;
+        let Some(first) = self.cohort.filter(|&first| books.written[first].len() < SWEEPS_A_COHORT) else {
+            let first = books.written.len();
+            books.written.resize(first + COHORT, vec![Op::Insert]);
+            self.cohort = Some(first);
+            return (first..first + COHORT).map(insert).collect();
+        };
+        let (n, end) = (books.written[first].len() as i32, first + COHORT);
+        books.written[first..end].iter_mut().for_each(|ops| ops.push(Op::Update));
+        let current = doc! {"_id": {"$gte": first as i64, "$lt": end as i64}, "n": n - 1};
+        vec![doc! {"q": current, "u": {"$set": {"n": n}}, "multi": true}]
+    }
+}
+
+fn insert(id: usize) -> Document {
+    doc! {"q": {"_id": id as i64}, "u": {"$setOnInsert": {"n": 0}}, "upsert": true}
 }
 
 async fn commit(database: &Database, mut command: Document) {
