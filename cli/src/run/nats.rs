@@ -130,8 +130,6 @@ impl Settings {
             let mut command = Command::new(program);
             command.args(["--config", "nats.conf", "--addr", "127.0.0.1", "--port", &self.port.to_string()]);
             command.current_dir(&self.directory).env("OPGATE_NATS_TOKEN", &self.token);
-            // Go otherwise lets its heap grow to twice what is live.
-            command.env("GOMEMLIMIT", std::env::var("GOMEMLIMIT").unwrap_or("48MiB".into()));
             command.stdin(lock.try_clone()?).stdout(Stdio::null()).stderr(log.try_clone()?);
             // Ctrl-C must not reach it before the stages have saved their positions.
             #[cfg(unix)]

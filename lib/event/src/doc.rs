@@ -1,6 +1,10 @@
 //! Raw BSON that is shared, not copied, as it moves between stages.
 
-use std::{fmt, ops::Deref};
+use std::{
+    fmt,
+    hash::{Hash, Hasher},
+    ops::Deref,
+};
 
 use bson::{RawBsonRef, RawDocument, RawDocumentBuf};
 use bytes::Bytes;
@@ -8,7 +12,7 @@ use bytes::Bytes;
 use crate::Value;
 
 /// A raw BSON document. Cloning it copies nothing.
-#[derive(Clone, PartialEq, Eq, Hash)]
+#[derive(Clone, Eq)]
 pub struct Doc(Bytes);
 
 impl Doc {
@@ -23,8 +27,15 @@ impl Doc {
         Self(self.0.slice_ref(inner.as_bytes()))
     }
 
+    /// Unlike the methods of [`RawDocument`], it does not read the document, which may not be in this core's cache.
+    #[inline]
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.0
+    }
+
+    #[inline]
     pub fn value(&self) -> Value<'_> {
-        Value::from(&**self)
+        Value::of_document(&self.0)
     }
 
     pub fn into_bytes(self) -> Bytes {
@@ -37,6 +48,19 @@ impl Deref for Doc {
 
     fn deref(&self) -> &RawDocument {
         RawDocument::from_bytes(&self.0).expect("checked when the document was made")
+    }
+}
+
+/// A document and its clone are compared without being read.
+impl PartialEq for Doc {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self.as_bytes(), other.as_bytes()) || self.0 == other.0
+    }
+}
+
+impl Hash for Doc {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.0.hash(state);
     }
 }
 

@@ -75,7 +75,8 @@ impl Event {
     /// Equal for all events of one document, whatever its shard key. A collision only orders two documents' events.
     pub fn document_hash(&self) -> u64 {
         let seed = xxh3_64_with_seed(self.namespace.collection.as_bytes(), xxh3_64(self.namespace.db.as_bytes()));
-        xxh3_64_with_seed(self.id_key().as_ref().map_or(&[], |key| key.as_bytes()), seed)
+        let Some(id) = self.document_id() else { return seed };
+        xxh3_64_with_seed(id.bytes(), seed ^ id.kind() as u64)
     }
 
     /// `{_id: …}`: the key without any shard key.

@@ -48,6 +48,12 @@ impl<'a> Value<'a> {
         Some(Self { kind, bytes: bytes.get(..length)? })
     }
 
+    /// `bytes` must be a whole document.
+    #[inline]
+    pub(crate) fn of_document(bytes: &'a [u8]) -> Self {
+        Self { kind: Kind::EmbeddedDocument, bytes }
+    }
+
     pub fn kind(self) -> Kind {
         self.kind
     }

@@ -13,7 +13,7 @@ use tokio::{
 
 use super::{
     Receipt, Saved,
-    writer::{Confirmed, Parcel, Writer},
+    writer::{Confirmed, Load, Parcel, Writer},
 };
 use crate::{Fault, Queue, owner::Session};
 
@@ -34,7 +34,7 @@ struct Mark {
 }
 
 pub(crate) struct Outlet {
-    outputs: Vec<(mpsc::Sender<Parcel>, u64)>,
+    outputs: Vec<(mpsc::Sender<Load>, u64)>,
     /// The outputs written since the last mark.
     written: Vec<(usize, u64)>,
     marks: mpsc::Sender<Mark>,
@@ -64,13 +64,23 @@ impl Outlet {
     /// Waits for room in the writer of `queues[output]`.
     pub async fn send(&mut self, output: usize, events: Vec<Event>) -> Result<(), Fault> {
         for parcel in Parcel::cut(events) {
-            let (sender, sent) = &mut self.outputs[output];
-            if sender.send(parcel).await.is_err() {
-                return Err(self.failed().await);
-            }
-            *sent += 1;
-            self.written.push((output, *sent));
+            self.load(output, Load::Events(parcel)).await?;
         }
+        Ok(())
+    }
+
+    /// The same for a message that was read from another queue, and carries this session's revision.
+    pub async fn pass_on(&mut self, output: usize, message: Bytes) -> Result<(), Fault> {
+        self.load(output, Load::Stored(message)).await
+    }
+
+    async fn load(&mut self, output: usize, load: Load) -> Result<(), Fault> {
+        let (sender, sent) = &mut self.outputs[output];
+        if sender.send(load).await.is_err() {
+            return Err(self.failed().await);
+        }
+        *sent += 1;
+        self.written.push((output, *sent));
         Ok(())
     }
 

@@ -15,6 +15,7 @@ use tokio::time::{Instant, timeout_at};
 use super::{
     Saved, batch,
     frame::{self, Joiner},
+    writer::Parcel,
 };
 use crate::{Bus, Fault, Queue, nats::failed, owner::Session};
 
@@ -29,6 +30,8 @@ pub(crate) struct Delivery {
     pub events: Vec<Event>,
     pub revision: u64,
     pub receipt: Receipt,
+    /// The message as it was stored, if it is a full batch in one frame.
+    pub stored: Option<Bytes>,
 }
 
 /// Settled once, by value. Dropping it means that the next reader gets its messages again.
@@ -150,21 +153,27 @@ impl Reader {
             return Err(lost_on_the_way());
         }
         let Message { reply, payload, .. } = message.message;
-        let only_ack =
-            |sequence, acks| Delivery { events: Vec::new(), revision: 0, receipt: Receipt { sequence, acks } };
+        let only_ack = |sequence, acks| Delivery {
+            events: Vec::new(),
+            revision: 0,
+            receipt: Receipt { sequence, acks },
+            stored: None,
+        };
         if sequence <= self.read {
             // A crashed server brings acked messages back.
             return Ok((sequence <= self.cursor).then(|| only_ack(sequence, reply.into_iter().collect())));
         }
         self.read = sequence;
-        let frame = frame::read(payload)?;
+        let frame = frame::read(payload.clone())?;
+        let stored = (frame.parts == 1).then_some(payload);
         // The frames of a batch that its writer never finished take room that the repeat may need.
         let restarts = frame.part == 0 && frame.parts > 1 && !self.unfinished.is_empty();
         let orphans = restarts.then(|| only_ack(sequence - 1, std::mem::take(&mut self.unfinished)));
         self.unfinished.extend(reply);
         let Some(whole) = self.joiner.push::<Batch>(frame)? else { return Ok(orphans) };
         let receipt = Receipt { sequence, acks: std::mem::take(&mut self.unfinished) };
-        Ok(Some(Delivery { revision: whole.revision, events: batch::unpack(whole)?, receipt }))
+        let (revision, events) = (whole.revision, batch::unpack(whole)?);
+        Ok(Some(Delivery { stored: stored.filter(|_| Parcel::is_full(&events)), revision, events, receipt }))
     }
 }
 

@@ -23,7 +23,18 @@ pub(super) struct Parcel {
     bytes: usize,
 }
 
+pub(super) enum Load {
+    Events(Parcel),
+    /// A message of another queue, which goes on as it is.
+    Stored(Bytes),
+}
+
 impl Parcel {
+    /// Whether these are too many to be worth joining with others.
+    pub fn is_full(events: &[Event]) -> bool {
+        events.iter().map(Event::size).sum::<usize>() > BATCH_BYTES / 2
+    }
+
     pub fn cut(events: Vec<Event>) -> Vec<Self> {
         let mut parcels: Vec<Self> = Vec::new();
         for event in events {
@@ -54,7 +65,7 @@ pub(super) struct Confirmed {
 pub(super) struct Writer {
     session: Session,
     queue: Queue,
-    parcels: mpsc::Receiver<Parcel>,
+    parcels: mpsc::Receiver<Load>,
     confirmed: watch::Sender<Confirmed>,
     sequence: u64,
 }
@@ -63,7 +74,7 @@ impl Writer {
     pub async fn open(
         session: &Session,
         queue: &Queue,
-    ) -> Result<(Self, mpsc::Sender<Parcel>, watch::Receiver<Confirmed>), Fault> {
+    ) -> Result<(Self, mpsc::Sender<Load>, watch::Receiver<Confirmed>), Fault> {
         let sequence = session.bus.last_sequence(queue, 0).await?.state.last_sequence;
         let (sender, parcels) = mpsc::channel(WAITING_PARCELS);
         let (confirmed, watcher) = watch::channel(Confirmed { parcels: 0, sequence });
@@ -74,18 +85,25 @@ impl Writer {
         let (mut left_over, mut parcels) = (None, 0);
         loop {
             let first = if left_over.is_some() { left_over.take() } else { self.parcels.recv().await };
-            let Some(mut parcel) = first else { return Ok(()) };
             parcels += 1;
-            while let Ok(mut next) = self.parcels.try_recv() {
-                if !parcel.takes(&next.events[0], next.bytes) {
-                    left_over = Some(next);
-                    break;
+            match first {
+                None => return Ok(()),
+                Some(Load::Stored(message)) => self.publish(message).await?,
+                Some(Load::Events(mut parcel)) => {
+                    while left_over.is_none() {
+                        match self.parcels.try_recv() {
+                            Ok(Load::Events(mut next)) if parcel.takes(&next.events[0], next.bytes) => {
+                                parcel.bytes += next.bytes;
+                                parcel.events.append(&mut next.events);
+                                parcels += 1;
+                            }
+                            Ok(other) => left_over = Some(other),
+                            Err(_) => break,
+                        }
+                    }
+                    self.write(parcel.events).await?;
                 }
-                parcel.bytes += next.bytes;
-                parcel.events.append(&mut next.events);
-                parcels += 1;
             }
-            self.write(parcel.events).await?;
             self.confirmed.send_replace(Confirmed { parcels, sequence: self.sequence });
         }
     }

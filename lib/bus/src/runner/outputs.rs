@@ -2,6 +2,7 @@
 
 use std::{collections::HashMap, time::Duration};
 
+use bytes::Bytes;
 use opgate_config::Route;
 use opgate_event::Event;
 use opgate_proto::bus::Letter;
@@ -15,8 +16,14 @@ use crate::{
 
 /// What follows a stretch of events in the window.
 pub(super) enum Mark {
-    Message(Receipt),
+    Message(Receipt, Option<Original>),
     Replay { request: String, letter: Box<Letter> },
+}
+
+/// A message as it came. A queue that is to get exactly its events gets these bytes, with no packing or compressing.
+pub(super) struct Original {
+    pub events: Vec<Event>,
+    pub stored: Bytes,
 }
 
 pub(super) struct Outputs {
@@ -64,7 +71,13 @@ impl Outputs {
     /// Gives the replay requests that are now finished. If it is cancelled, the session must end.
     pub async fn retire(&mut self, window: &mut Window<Mark>) -> Result<Vec<String>, Fault> {
         let (mut receipts, mut replays) = (Vec::new(), Vec::new());
-        while let Some(retired) = window.retire() {
+        // A message that may be passed on leaves whole, so that it can be compared with what it gave.
+        let may_leave = |window: &Window<Mark>| !matches!(window.unfinished(), Some(Mark::Message(_, Some(_))));
+        let mut open = may_leave(window);
+        while open && let Some(retired) = window.retire() {
+            if matches!(retired, Retired::Mark(_)) {
+                open = may_leave(window);
+            }
             match retired {
                 Retired::Event(outcome, event) => {
                     let rejected = self.gather(outcome);
@@ -72,7 +85,12 @@ impl Outputs {
                         self.bury(route, event, fault).await?;
                     }
                 }
-                Retired::Mark(Mark::Message(receipt)) => receipts.push(receipt),
+                Retired::Mark(Mark::Message(receipt, original)) => {
+                    if let Some(original) = original {
+                        self.pass_on(original).await?;
+                    }
+                    receipts.push(receipt);
+                }
                 Retired::Mark(Mark::Replay { request, letter }) => replays.push((request, letter)),
             }
         }
@@ -91,6 +109,17 @@ impl Outputs {
             }
         }
         Ok(replays.into_iter().map(|(request, _)| request).collect())
+    }
+
+    /// Sends the message to each queue whose gathered events end with its own, behind those before them.
+    async fn pass_on(&mut self, Original { events, stored }: Original) -> Result<(), Fault> {
+        for place in self.touched.extract_if(.., |place| self.gathered[*place].ends_with(&events)).collect::<Vec<_>>() {
+            let mut earlier = std::mem::take(&mut self.gathered[place]);
+            earlier.truncate(earlier.len() - events.len());
+            self.outlet.send(place, earlier).await?;
+            self.outlet.pass_on(place, stored.clone()).await?;
+        }
+        Ok(())
     }
 
     /// Gives the routes for which the event is a dead letter.

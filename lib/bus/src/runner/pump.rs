@@ -9,11 +9,11 @@ use tokio::time::{Instant, sleep_until};
 
 use super::{
     crew::Crew,
-    outputs::{Mark, Outputs},
+    outputs::{Mark, Original, Outputs},
     window::{Piece, Window},
 };
 use crate::{
-    Fault, Health, Inbox, Outcome, Stage, Worker,
+    Fault, Health, Inbox, Limits, Outcome, Role, Stage, Worker,
     log::{Delivery, Reader},
     owner::Session,
     store::Mailbox,
@@ -34,6 +34,7 @@ pub(super) async fn run<S: Stage>(stage: &S, session: Session) -> Result<(), Fau
         Ok(Pump {
             crew: Crew::new(&session, S::ROLE, worker),
             spreads: S::ROLE.forwards(),
+            passes_on: S::ROLE == Role::Router,
             reader,
             outputs: Outputs::open(&session, queue, saved).await?,
             mailbox: Mailbox::open(&session.bus, &session.unit).await?,
@@ -56,6 +57,8 @@ struct Pump<W> {
     crew: Crew<W>,
     /// Whether a piece is only a unit of computing, so that smaller ones on more cores are better.
     spreads: bool,
+    /// Whether events mostly leave as they came, so that their message can too.
+    passes_on: bool,
     reader: Reader,
     outputs: Outputs,
     mailbox: Mailbox,
@@ -118,15 +121,19 @@ impl<W: Worker> Pump<W> {
     }
 
     fn wants_more(&self) -> bool {
-        let busy = 2usize.saturating_mul(self.crew.places()).saturating_mul(self.crew.limits.max_bytes);
+        let twice = |each: usize| each.saturating_mul(2 * self.crew.places());
+        let Limits { max_events, max_bytes, .. } = self.crew.limits;
+        let busy = if self.window.ready() < twice(max_events) { twice(max_bytes) } else { 0 };
         let has_room = self.window.has_room(busy.clamp(WINDOW_BYTES.0, WINDOW_BYTES.1));
         has_room && self.arrived.is_empty() && !self.outdated
     }
 
-    fn arrive(&mut self, delivery: Delivery) {
-        self.outdated = delivery.revision > self.session.deployed.revision();
+    fn arrive(&mut self, Delivery { events, revision, receipt, stored }: Delivery) {
+        self.outdated = revision > self.session.deployed.revision();
         if !self.outdated {
-            self.arrived.push_back((delivery.events, Mark::Message(delivery.receipt)));
+            let stored = stored.filter(|_| self.passes_on && revision == self.session.deployed.revision());
+            let original = stored.map(|stored| Original { events: events.clone(), stored });
+            self.arrived.push_back((events, Mark::Message(receipt, original)));
         }
     }
 

@@ -297,6 +297,13 @@ impl<M> Window<M> {
         }
     }
 
+    /// The mark of the oldest message, unless all its events are settled.
+    pub fn unfinished(&self) -> Option<&M> {
+        let (end, mark) = self.marks.front()?;
+        let mut own = self.slots.range(..(end - self.first) as usize);
+        own.any(|slot| !matches!(slot.state, State::Settled(..))).then_some(mark)
+    }
+
     /// The next thing to leave, if it is settled.
     pub fn retire(&mut self) -> Option<Retired<M>> {
         if let Some((_, mark)) = self.marks.pop_front_if(|(end, _)| *end == self.first) {

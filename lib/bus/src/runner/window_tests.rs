@@ -142,3 +142,18 @@ fn a_closed_window_finishes_the_message_it_began_and_starts_no_other() {
     assert_eq!(window.take(10, usize::MAX, now).unwrap().events, [event(1, 1)]);
     assert!(window.take(10, usize::MAX, now).is_none());
 }
+
+#[test]
+fn a_message_is_unfinished_until_its_last_event_settles() {
+    let (mut window, now) = (Window::new(), Instant::now());
+    window.admit(vec![event(0, 0), event(1, 1)], "first");
+    window.admit(vec![event(2, 2)], "second");
+    for _ in 0..2 {
+        assert_eq!(window.unfinished(), Some(&"first"));
+        let piece = window.take(1, usize::MAX, now).unwrap();
+        window.finish(piece, vec![Outcome::Done], now);
+    }
+    assert_eq!(window.unfinished(), None);
+    while window.retire().is_some() {}
+    assert_eq!(window.unfinished(), Some(&"second"));
+}

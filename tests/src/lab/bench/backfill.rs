@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt};
-use opgate_tests::{Opgate, Search, http, unique};
+use opgate_tests::{Opgate, Search, Usage, http, unique};
 use serde_json::{Value, json};
 
 use super::Rig;
@@ -27,9 +27,15 @@ pub fn prepare(count: u32) -> Vec<Bytes> {
     (0..count).step_by(BULK_DOCUMENTS as usize).map(bulk).collect()
 }
 
-/// Documents a second.
-pub async fn send_prepared(search: &Search, bulks: &[Bytes]) -> Result<f64> {
-    let (client, index, started) = (http(), unique("bulk"), Instant::now());
+pub const COLUMNS: [&str; 5] =
+    ["Documents/s", "OpenSearch's CPU s per million", "Opgate's and NATS's", "MongoDB's", "Peak MB"];
+
+/// A figure for each of [`COLUMNS`].
+pub type Filled = [f64; 5];
+
+pub async fn send_prepared(search: &Search, bulks: &[Bytes]) -> Result<Filled> {
+    let server = Usage(search.process().id());
+    let (client, index, cpu_before, started) = (http(), unique("bulk"), server.cpu(), Instant::now());
     let url = format!("{}/{index}/_bulk?filter_path=errors", search.url());
     let send = async |bulk: &Bytes| {
         let request = client.post(&url).header("content-type", "application/x-ndjson").body(bulk.clone());
@@ -38,13 +44,15 @@ pub async fn send_prepared(search: &Search, bulks: &[Bytes]) -> Result<f64> {
         Ok(())
     };
     futures::stream::iter(bulks).map(send).buffer_unordered(BULKS_IN_FLIGHT).try_collect::<()>().await?;
-    let elapsed = started.elapsed();
-    Ok(count_and_remove(search, &index).await as f64 / elapsed.as_secs_f64())
+    let (elapsed, cpu) = (started.elapsed(), server.cpu() - cpu_before);
+    let count = count_and_remove(search, &index).await as f64;
+    Ok([count / elapsed.as_secs_f64(), cpu.as_secs_f64() * 1e6 / count, f64::NAN, f64::NAN, f64::NAN])
 }
 
-/// Documents a second, start-up included, and peak megabytes.
-pub async fn run_opgate(rig: &Rig, search: &Search, backlog: &Backlog) -> Result<[f64; 2]> {
-    let (index, started) = (unique("backfill"), Instant::now());
+/// Start-up is included.
+pub async fn run_opgate(rig: &Rig, search: &Search, backlog: &Backlog) -> Result<Filled> {
+    let (server, mongo) = (Usage(search.process().id()), rig.mongo.member(0).usage());
+    let (index, cpu_before, started) = (unique("backfill"), [server.cpu(), mongo.cpu()], Instant::now());
     let opgate = Opgate::new(&format!(
         "sources: {{shop: {{uri: '{}'}}}}
 routes: [{{name: orders, match: {{namespace: {}.orders}}, backfill: true, sinks: [{{elastic: {{url: '{}', index: {index}}}}}]}}]",
@@ -65,10 +73,14 @@ routes: [{{name: orders, match: {{namespace: {}.orders}}, backfill: true, sinks:
         ensure!(moved.elapsed().as_secs() < 90, "the backfill stopped at {indexed} documents: {}", opgate.logs());
     }
     let (elapsed, memory) = (started.elapsed(), opgate.peak_memory());
+    let own = Usage(opgate.id());
+    let own = own.cpu() + own.descendants().into_iter().map(Usage::cpu).sum::<Duration>();
+    let cpu = [server.cpu() - cpu_before[0], own, mongo.cpu() - cpu_before[1]];
     opgate.stop().await;
     let count = count_and_remove(search, &index).await;
     ensure!(count == u64::from(backlog.count), "the index holds {count} of {} documents", backlog.count);
-    Ok([count as f64 / elapsed.as_secs_f64(), memory as f64 / 1e6])
+    let [server, own, mongo] = cpu.map(|cpu| cpu.as_secs_f64() * 1e6 / count as f64);
+    Ok([count as f64 / elapsed.as_secs_f64(), server, own, mongo, memory as f64 / 1e6])
 }
 
 /// Removed, so that its merges do not run in the next contender's time.

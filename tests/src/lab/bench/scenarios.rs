@@ -221,21 +221,22 @@ async fn month(rig: &Rig, report: &mut Report, backlog: &Backlog) -> Result<()> 
 async fn backfill(rig: &Rig, report: &mut Report, backlog: &Backlog) -> Result<()> {
     let (search, bulks) = (Search::with_java_options("-Xms2g -Xmx2g").await, backfill::prepare(backlog.count));
     // Otherwise the first contender would pay for compiling the server's code.
-    backfill::send_prepared(&search, &bulks[..bulks.len().div_ceil(7)]).await?;
+    backfill::send_prepared(&search, &bulks[..bulks.len().div_ceil(2)]).await?;
     let (mut prepared, mut runs) = (Vec::new(), Vec::new());
     for round in 1..=rig.options.large_rounds {
         let (ours, theirs) =
             (backfill::run_opgate(rig, &search, backlog).await?, backfill::send_prepared(&search, &bulks).await?);
-        eprintln!("Round {round}: backfill {:.0} documents/s, prepared bulks {theirs:.0}", ours[0]);
+        eprintln!("Round {round}: backfill {:.0} documents/s, prepared bulks {:.0}", ours[0], theirs[0]);
         runs.push(ours);
         prepared.push(theirs);
     }
-    let (prepared, [rate, memory]) =
-        (median(prepared), [0, 1].map(|column| median(runs.iter().map(|run| run[column]))));
-    let rows =
-        [("Opgate's backfill".into(), vec![rate, memory]), ("Prepared bulk requests".into(), vec![prepared, f64::NAN])];
+    let medians = |runs: Vec<backfill::Filled>| -> backfill::Filled {
+        std::array::from_fn(|column| median(runs.iter().map(|run| run[column])))
+    };
+    let (ours @ [rate, .., memory], theirs @ [prepared, ..]) = (medians(runs), medians(prepared));
+    let rows = [("Opgate's backfill".into(), ours.to_vec()), ("Prepared bulk requests".into(), theirs.to_vec())];
     let title = format!("Indexing {} documents, medians of {}", backlog.count, rig.options.large_rounds);
-    report.table(&title, &["Documents/s", "Peak MB"], rows);
+    report.table(&title, &backfill::COLUMNS, rows);
     report.target("Backfill, times prepared bulk requests", rate / prepared, AtLeast(0.9));
     report.target("Backfill, peak MB", memory, AtMost(200.0));
     Ok(())

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bson::{Binary, DateTime, Decimal128, Regex, doc, spec::BinarySubtype};
-use opgate_tests::{Reply, eventually_eq};
+use opgate_tests::{Opgate, Reply, eventually_eq};
 use serde_json::{Value, json};
 
 use super::{Shop, ids};
@@ -97,6 +97,30 @@ async fn batches_share_a_url_and_keep_each_document_in_order_through_failures() 
     }
     assert!(requests.iter().any(|request| request.events().len() > 1));
     assert_eq!(ids(&shop.hook.events()).len(), 20);
+}
+
+/// The router passes a full batch on as it is to a queue that gets all of it, and packs a new one for any other.
+#[tokio::test]
+async fn a_backlog_reaches_each_route_in_order_whether_it_takes_whole_batches_or_parts() {
+    let shop = Shop::open().await;
+    let route = |name, query| {
+        let sink = format!("rest: {{url: '${{HOOK}}/{name}', batch: {{max_events: 500}}, concurrency: 1}}");
+        format!("  - {{name: {name}, match: {{namespace: {}{query}}}, sinks: [{sink}]}}\n", shop.db.name())
+    };
+    let routes = route("all", "") + &route("most", ", query: {rare: false}");
+    let config = format!("sources: {{shop: {{uri: '{}'}}}}\nroutes:\n{routes}", shop.mongo.uri());
+    let _opgate = Opgate::new(&config).env("HOOK", &shop.hook.url()).start().await;
+
+    let is_rare = |id: &i64| id % 700 == 350;
+    shop.insert((0..3000).map(|id| doc! {"_id": id, "rare": is_rare(&id), "note": "n".repeat(1000)})).await;
+
+    shop.hook.wait_events(3000 + 2996).await;
+    let arrived = |path: &str| -> Vec<i64> {
+        let events = shop.hook.requests().into_iter().filter(|request| request.path == path).flat_map(|r| r.events());
+        events.map(|event| event["key"]["_id"].as_i64().unwrap()).collect()
+    };
+    assert_eq!(arrived("/all"), Vec::from_iter(0..3000));
+    assert_eq!(arrived("/most"), Vec::from_iter((0..3000).filter(|id| !is_rare(id))));
 }
 
 #[tokio::test]
