@@ -83,7 +83,8 @@ impl Deployment {
             }
             Fault::IndexBlocked => {
                 let block = async |on| self.search.request("PUT", "_all/_settings", json!({"blocks.write": on})).await;
-                assert_eq!(block(true).await.0, 200);
+                // There is none to block before the first write, and a reindex may be replacing one.
+                until("an index to block", async || block(true).await.0 == 200).await;
                 sleep(outage).await;
                 until("the block to be lifted", async || block(false).await.0 == 200).await;
             }
