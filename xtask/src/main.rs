@@ -58,7 +58,9 @@ fn test() -> Outcome {
         lint().and(downloads.join().expect("running a command does not panic"))
     })?;
     run_tests(&[], &[])?;
-    [&["demo", "--once"][..], &["dist"], &["chaos", "--short"]].iter().try_for_each(|task| run(&mut lab(false, task)))
+    [&["demo", "--once"][..], &["dist"], &["chaos", "--short", "--seed", "1"]]
+        .iter()
+        .try_for_each(|task| run(&mut lab(false, task)))
 }
 
 fn lint() -> Outcome {
