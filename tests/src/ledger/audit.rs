@@ -2,6 +2,8 @@
 
 use std::collections::HashSet;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::ops::Range;
+use std::time::Instant;
 
 use serde_json::Value;
 
@@ -16,6 +18,27 @@ pub(super) struct Audit {
     pub late: u64,
     /// The first few broken promises.
     pub broken: Vec<String>,
+    /// Kept only while a takeover is timed.
+    pub pauses: Option<Pauses>,
+}
+
+/// The times between first arrivals.
+pub(super) struct Pauses {
+    newest: Instant,
+    pub longest: Range<Instant>,
+}
+
+impl Pauses {
+    pub fn since(start: Instant) -> Self {
+        Self { newest: start, longest: start..start }
+    }
+
+    fn end(&mut self, now: Instant) {
+        let start = std::mem::replace(&mut self.newest, now);
+        if now - start > self.longest.end - self.longest.start {
+            self.longest = start..now;
+        }
+    }
 }
 
 #[derive(Clone, Default)]
@@ -51,6 +74,7 @@ impl Audit {
             None => {
                 seen.event_ids.push(event_id);
                 self.first_arrivals += 1;
+                self.pauses.iter_mut().for_each(|pauses| pauses.end(Instant::now()));
             }
         }
         self.late += u64::from(may_be_late && change < seen.last);

@@ -17,7 +17,7 @@ pub use writer::Writer;
 
 use crate::wait::{patience, poll};
 use crate::{Reply, Webhook};
-use audit::Audit;
+use audit::{Audit, Pauses};
 
 const LATE: Duration = Duration::from_secs(3);
 
@@ -115,6 +115,16 @@ impl Ledger {
     pub async fn flowing(&self, after: &str) {
         let written = self.written();
         self.wait(&format!("new writes to arrive after {after}"), |_| self.delivered() > written).await;
+    }
+
+    /// Waits as [`Self::flowing`] does, and gives the moment that ended the longest pause at any sink meanwhile.
+    pub async fn resumed(&self, after: &str) -> Instant {
+        let since = Instant::now();
+        self.books().sinks.values_mut().for_each(|audit| audit.pauses = Some(Pauses::since(since)));
+        self.flowing(after).await;
+        let mut books = self.books();
+        let pauses = books.sinks.values_mut().filter_map(|audit| Some(audit.pauses.take()?.longest));
+        pauses.max_by_key(|pause| pause.end - pause.start).map_or(since, |pause| pause.end)
     }
 
     /// Once the writer has finished: waits until each sink has had every change, and ends on each document's newest.

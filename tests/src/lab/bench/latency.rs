@@ -12,10 +12,12 @@ use super::contender::Contender;
 use super::receiver::Receiver;
 
 pub const WRITES_A_SECOND: u32 = 500;
+/// Long enough for a JVM to compile its hot code.
+const WARM_UP_SECONDS: u32 = 10;
 
-/// The median and the 99th percentile, in milliseconds. A first second of writes warms up, and is not counted.
+/// The median and the 99th percentile, in milliseconds. The writes that warm up are not counted.
 pub async fn measure(rig: &Rig, contender: Contender, seconds: u32) -> Result<[f64; 2]> {
-    let count = (seconds + 1) * WRITES_A_SECOND;
+    let count = (WARM_UP_SECONDS + seconds) * WRITES_A_SECOND;
     let (backlog, receiver) = (Backlog::empty(&rig.mongo).await?, Receiver::start(count).await?);
     let mut running = contender.start(rig, &backlog, &receiver)?;
     running.listening(&backlog, &receiver).await?;
@@ -36,7 +38,7 @@ pub async fn measure(rig: &Rig, contender: Contender, seconds: u32) -> Result<[f
     receiver.check()?;
 
     let tally = receiver.tally.get();
-    let delays = tally.arrivals.iter().flatten().zip(sent).skip(WRITES_A_SECOND as usize);
+    let delays = tally.arrivals.iter().flatten().zip(sent).skip((WARM_UP_SECONDS * WRITES_A_SECOND) as usize);
     let mut delays: Vec<_> = delays.map(|(arrived, sent)| (*arrived - sent).as_secs_f64() * 1e3).collect();
     delays.sort_by(f64::total_cmp);
     Ok([50, 99].map(|percent| delays[delays.len() * percent / 100]))

@@ -13,15 +13,15 @@ use super::deck::Fault;
 use super::deployment::Deployment;
 
 impl Deployment {
-    /// From `kill -9` until the webhooks have everything written before it, and a change written after.
-    pub async fn time_a_takeover(&self, stage: &str) -> Duration {
+    /// From `kill -9` until new changes reach the webhooks again, and until they have one that was written after it.
+    pub async fn time_a_takeover(&self, stage: &str) -> [Duration; 2] {
         let owner = self.owner(stage).await;
         owner.kill();
         let killed = Instant::now();
-        self.ledger.flowing(&format!("kill -9 of the {stage} that owns a queue")).await;
-        let resumed = killed.elapsed();
+        let resumed = self.ledger.resumed(&format!("kill -9 of the {stage} that owns a queue")).await;
+        let times = [resumed - killed, killed.elapsed()];
         owner.restart().await;
-        resumed
+        times
     }
 
     pub async fn suffer(&self, fault: Fault, mut random: fastrand::Rng) {

@@ -49,7 +49,7 @@ pub async fn run(options: Options) -> Result<()> {
     let writer = Writer::start(ledger, deployment.shop(), seed, options.rate);
     ledger.flowing("the start").await;
 
-    let (started, mut injected, mut resumes) = (Instant::now(), BTreeMap::<_, usize>::new(), Vec::new());
+    let (started, mut injected, mut takeovers) = (Instant::now(), BTreeMap::<_, usize>::new(), Vec::new());
     let enough = |injected: &BTreeMap<_, _>| {
         injected.values().sum::<usize>() >= options.faults && ledger.written() >= options.changes
     };
@@ -66,8 +66,9 @@ pub async fn run(options: Options) -> Result<()> {
                 deployment.begin(job, random.u64(..)).await;
             }
             if let [Fault::TimedKill(stage)] = round.faults[..] {
-                resumes.push(deployment.time_a_takeover(stage).await);
-                eprintln!("{:>25}resumed after {:.1?}", "", resumes[resumes.len() - 1]);
+                let times @ [resumed, caught_up] = deployment.time_a_takeover(stage).await;
+                eprintln!("{:>25}resumed after {resumed:.1?}, caught up after {caught_up:.1?}", "");
+                takeovers.push(times);
             } else {
                 join_all(round.faults.iter().map(|&fault| deployment.suffer(fault, random.fork()))).await;
             }
@@ -83,13 +84,16 @@ pub async fn run(options: Options) -> Result<()> {
     ledger.settled().await;
     deployment.audit().await?;
 
-    resumes.sort();
-    let (median, slowest) = (resumes[resumes.len() / 2], resumes[resumes.len() - 1]);
     let kinds: Vec<_> = injected.iter().map(|(kind, count)| format!("{count} {kind}")).collect();
     println!("Seed {seed}: {} faults in {elapsed} s: {}", injected.values().sum::<usize>(), kinds.join(", "));
     println!("{} changes, none lost or out of order; {} deliveries were repeats", ledger.written(), ledger.repeats());
     println!("Both indexes hold the {} documents left, and verify; the count is exact", ledger.documents().len());
-    println!("Caught up after a killed owner: median {median:.1?}, slowest {slowest:.1?}, of {}", resumes.len());
-    ensure!(options.short || slowest <= RESUME_TARGET, "delivery should resume within {RESUME_TARGET:?}");
+    for (column, what) in ["Resumed", "Caught up"].into_iter().enumerate() {
+        takeovers.sort_by_key(|times| times[column]);
+        let [median, slowest] = [takeovers.len() / 2, takeovers.len() - 1].map(|rank| takeovers[rank][column]);
+        println!("{what} after a killed owner: median {median:.1?}, slowest {slowest:.1?}, of {}", takeovers.len());
+    }
+    let in_time = takeovers.iter().all(|[resumed, _]| *resumed <= RESUME_TARGET);
+    ensure!(options.short || in_time, "delivery should resume within {RESUME_TARGET:?}");
     Ok(())
 }
