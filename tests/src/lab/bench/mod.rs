@@ -39,6 +39,9 @@ pub struct Options {
     /// How long each round of `latency` writes
     #[arg(long, default_value_t = 4, value_parser = clap::value_parser!(u32).range(1..=600))]
     seconds: u32,
+    /// Confine the OpenSearch of `backfill` to these CPUs, such as `0` or `0-3`, and so leave the rest to Opgate
+    #[arg(long, value_name = "LIST")]
+    search_cpus: Option<String>,
     /// Only contenders whose name holds one of these, such as `--only opgate,bare`
     #[arg(long, value_delimiter = ',')]
     only: Vec<String>,

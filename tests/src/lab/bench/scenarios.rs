@@ -1,9 +1,10 @@
 //! Each scenario: its backlog, its contenders, and the targets that its figures are held to.
 
+use std::process::Command;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use opgate_tests::Search;
+use opgate_tests::{Search, programs};
 
 use super::backlog::Backlog;
 use super::contender::{Contender, Reader, Work};
@@ -222,6 +223,10 @@ async fn backfill(rig: &Rig, report: &mut Report, backlog: &Backlog) -> Result<(
     let (search, bulks) = (Search::with_java_options("-Xms2g -Xmx2g").await, backfill::prepare(backlog.count));
     // Otherwise the first contender would pay for compiling the server's code.
     backfill::send_prepared(&search, &bulks[..bulks.len().div_ceil(2)]).await?;
+    if let Some(cpus) = &rig.options.search_cpus {
+        let server = search.process().id().to_string();
+        programs::run(Command::new("taskset").args(["--all-tasks", "--cpu-list", "--pid", cpus, &server]));
+    }
     let (mut prepared, mut runs) = (Vec::new(), Vec::new());
     for round in 1..=rig.options.large_rounds {
         let (ours, theirs) =
