@@ -6,8 +6,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use anyhow::Result;
 use bson::{Document, doc};
-use mongodb::Database;
+use mongodb::options::{Acknowledgment, WriteConcern};
+use mongodb::{ClientSession, Database};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, MissedTickBehavior};
 
@@ -17,6 +19,7 @@ const TICKS_A_SECOND: u32 = 20;
 /// Few enough that a batch often holds several changes of one document.
 const LIVE_DOCUMENTS: usize = 200;
 /// A statement costs MongoDB far more than a change, so the changes of a tick beyond this many come in sweeps.
+/// They share a transaction: as a trickle, they would make many small batches that starve the writer of CPU.
 const SINGLY: u32 = 50;
 /// A sweep inserts this many documents, or updates them all with one statement.
 const COHORT: usize = 100;
@@ -32,10 +35,15 @@ impl Writer {
     /// About `rate` changes a second.
     pub fn start(ledger: &Ledger, database: Database, seed: u64, rate: u32) -> Self {
         let finishing = Arc::new(AtomicBool::new(false));
-        let mut dealer =
-            Dealer { ledger: ledger.clone(), random: fastrand::Rng::with_seed(seed), live: Vec::new(), cohort: None };
+        let mut dealer = Dealer {
+            ledger: ledger.clone(),
+            random: fastrand::Rng::with_seed(seed),
+            live: Vec::new(),
+            cohorts: Vec::new(),
+        };
         let finished = finishing.clone();
         let task = tokio::spawn(async move {
+            let mut session = database.client().start_session().await.expect("a session");
             let mut ticks = tokio::time::interval(Duration::from_secs(1) / TICKS_A_SECOND);
             ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
             let mut last = ticks.tick().await;
@@ -43,11 +51,17 @@ impl Writer {
                 ticks.tick().await;
                 // Slow commits make larger commands, not a lower rate. An outage is not made up for.
                 let since = std::mem::replace(&mut last, Instant::now()).elapsed().min(Duration::from_millis(500));
-                let (updates, deletes) = dealer.deal((f64::from(rate) * since.as_secs_f64()).round() as u32);
+                let count = (f64::from(rate) * since.as_secs_f64()).round() as u32;
+                let (updates, deletes) = dealer.deal(count.min(SINGLY));
                 for (verb, field, statements) in [("update", "updates", updates), ("delete", "deletes", deletes)] {
                     if !statements.is_empty() {
-                        commit(&database, doc! {verb: "orders", field: statements}).await;
+                        commit(&database, doc! {verb: "orders", field: statements}, None).await;
                     }
+                }
+                let cohorts = 0..count.saturating_sub(SINGLY) as usize / COHORT;
+                let sweeps: Vec<_> = cohorts.flat_map(|cohort| dealer.sweep(cohort)).collect();
+                if !sweeps.is_empty() {
+                    commit(&database, doc! {"update": "orders", "updates": sweeps}, Some(&mut session)).await;
                 }
             }
         });
@@ -71,16 +85,14 @@ struct Dealer {
     ledger: Ledger,
     random: fastrand::Rng,
     live: Vec<usize>,
-    /// The first id of the documents that sweeps now update.
-    cohort: Option<usize>,
+    /// The first id of each run of documents that sweeps now update.
+    cohorts: Vec<usize>,
 }
 
 impl Dealer {
-    /// Enters about `count` changes in the ledger, and gives their update and delete statements.
+    /// Enters `count` changes in the ledger, and gives their update and delete statements.
     fn deal(&mut self, count: u32) -> (Vec<Document>, Vec<Document>) {
-        let sweeps = count.saturating_sub(SINGLY) / COHORT as u32;
-        let (mut updates, mut deletes) = ((0..sweeps).flat_map(|_| self.sweep()).collect::<Vec<_>>(), Vec::new());
-        let count = count.min(SINGLY);
+        let (mut updates, mut deletes) = (Vec::new(), Vec::new());
         let mut books = self.ledger.books();
         books.changes += u64::from(count);
         for _ in 0..count {
@@ -115,19 +127,21 @@ impl Dealer {
         (updates, deletes)
     }
 
-    fn sweep(&mut self) -> Vec<Document> {
+    fn sweep(&mut self, cohort: usize) -> Vec<Document> {
         let mut books = self.ledger.books();
         books.changes += COHORT as u64;
-        let Some(first) = self.cohort.filter(|&first| books.written[first].len() < SWEEPS_A_COHORT) else {
+        let Some(&first) = self.cohorts.get(cohort).filter(|&&first| books.written[first].len() < SWEEPS_A_COHORT)
+        else {
             let first = books.written.len();
             books.written.resize(first + COHORT, vec![Op::Insert]);
-            self.cohort = Some(first);
+            self.cohorts.resize(self.cohorts.len().max(cohort + 1), first);
+            self.cohorts[cohort] = first;
             return (first..first + COHORT).map(insert).collect();
         };
         let (n, end) = (books.written[first].len() as i32, first + COHORT);
         books.written[first..end].iter_mut().for_each(|ops| ops.push(Op::Update));
         let current = doc! {"_id": {"$gte": first as i64, "$lt": end as i64}, "n": n - 1};
-        vec![doc! {"q": current, "u": {"$set": {"n": n}}, "multi": true}]
+        vec![doc! {"q": current, "u": {"$set": {"n": n}}, "multi": true, "hint": "_id_"}]
     }
 }
 
@@ -135,15 +149,29 @@ fn insert(id: usize) -> Document {
     doc! {"q": {"_id": id as i64}, "u": {"$setOnInsert": {"n": 0}}, "upsert": true}
 }
 
-async fn commit(database: &Database, mut command: Document) {
-    command.insert("writeConcern", doc! {"w": "majority", "wtimeout": 5000});
+/// With a session, in a transaction.
+async fn commit(database: &Database, command: Document, mut session: Option<&mut ClientSession>) {
     let mut last = String::new();
     for _ in 0..600 {
-        match database.run_command(command.clone()).await {
+        match attempt(database, command.clone(), session.as_deref_mut()).await {
             Ok(reply) if !reply.contains_key("writeErrors") && !reply.contains_key("writeConcernError") => return,
             failure => last = format!("{failure:?}"),
         }
         tokio::time::sleep(Duration::from_millis(200)).await;
     }
     panic!("MongoDB keeps refusing writes: {last}");
+}
+
+async fn attempt(database: &Database, mut command: Document, session: Option<&mut ClientSession>) -> Result<Document> {
+    let majority = WriteConcern::builder().w(Acknowledgment::Majority).w_timeout(Duration::from_secs(5)).build();
+    let Some(session) = session else {
+        command.insert("writeConcern", bson::serialize_to_document(&majority)?);
+        return Ok(database.run_command(command).await?);
+    };
+    // Refused unless an earlier attempt left one open.
+    session.abort_transaction().await.ok();
+    session.start_transaction().write_concern(majority).await?;
+    let reply = database.run_command(command).session(&mut *session).await?;
+    session.commit_transaction().await?;
+    Ok(reply)
 }
