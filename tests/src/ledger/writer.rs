@@ -10,6 +10,7 @@ use anyhow::Result;
 use bson::{Document, doc};
 use mongodb::options::{Acknowledgment, WriteConcern};
 use mongodb::{ClientSession, Database};
+use tokio::sync::Mutex;
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, MissedTickBehavior};
 
@@ -28,6 +29,7 @@ const SWEEPS_A_COHORT: usize = 50;
 /// Writes to the collection `orders` until it is finished or dropped.
 pub struct Writer {
     finishing: Arc<AtomicBool>,
+    sweeping: Arc<Mutex<()>>,
     task: JoinHandle<()>,
 }
 
@@ -41,7 +43,8 @@ impl Writer {
             live: Vec::new(),
             cohorts: Vec::new(),
         };
-        let finished = finishing.clone();
+        let sweeping = Arc::new(Mutex::new(()));
+        let (finished, may_sweep) = (finishing.clone(), sweeping.clone());
         let task = tokio::spawn(async move {
             let mut session = database.client().start_session().await.expect("a session");
             let mut ticks = tokio::time::interval(Duration::from_secs(1) / TICKS_A_SECOND);
@@ -58,14 +61,21 @@ impl Writer {
                         commit(&database, doc! {verb: "orders", field: statements}, None).await;
                     }
                 }
-                let cohorts = 0..count.saturating_sub(SINGLY) as usize / COHORT;
+                let swept = if may_sweep.try_lock().is_ok() { count.saturating_sub(SINGLY) } else { 0 };
+                let cohorts = 0..swept as usize / COHORT;
                 let sweeps: Vec<_> = cohorts.flat_map(|cohort| dealer.sweep(cohort)).collect();
                 if !sweeps.is_empty() {
                     commit(&database, doc! {"update": "orders", "updates": sweeps}, Some(&mut session)).await;
                 }
             }
         });
-        Self { finishing, task }
+        Self { finishing, sweeping, task }
+    }
+
+    /// Writes no sweeps while `work` runs. A member that is behind would otherwise never catch up on a busy machine.
+    pub async fn easing_for(&self, work: impl Future<Output = ()>) {
+        let _held = self.sweeping.lock().await;
+        work.await;
     }
 
     /// Returns once everything in the ledger is committed.

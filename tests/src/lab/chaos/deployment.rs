@@ -25,8 +25,10 @@ pub struct Deployment {
 
 impl Deployment {
     pub async fn start() -> Self {
+        // A killed member replays its oplog from its last checkpoint. On a busy machine every operation counts as slow.
+        let mongo = Mongo::private().members(3).arg("--syncdelay=5").arg("--slowms=60000");
         let (mongo, nats, search, hook) =
-            tokio::join!(Mongo::private().members(3).start(), Nats::cluster(), Search::private(), Webhook::start());
+            tokio::join!(mongo.start(), Nats::cluster(), Search::private(), Webhook::start());
         let by_tier = IndexModel::builder().keys(doc! {"n": 1, "_id": 1}).build();
         mongo.client().database("shop").collection::<Document>("orders").create_index(by_tier).await.unwrap();
         let ledger = Ledger::default();

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use bson::{Document, doc};
 use mongodb::options::{Acknowledgment, WriteConcern};
+use opgate_tests::ledger::Writer;
 use opgate_tests::{Reply, until};
 use serde_json::json;
 use tokio::time::sleep;
@@ -24,7 +25,7 @@ impl Deployment {
         times
     }
 
-    pub async fn suffer(&self, fault: Fault, mut random: fastrand::Rng) {
+    pub async fn suffer(&self, fault: Fault, writer: &Writer, mut random: fastrand::Rng) {
         // Asked before the round's first fault can make `status` fail.
         let owner = match fault {
             Fault::TimedKill(stage) | Fault::Kill(stage) | Fault::Freeze(stage) | Fault::Stop(stage) => {
@@ -68,9 +69,9 @@ impl Deployment {
             Fault::KillMember => {
                 self.mongo.member(one_of_three).kill();
                 sleep(outage).await;
-                self.rejoin(one_of_three).await;
+                writer.easing_for(self.rejoin(one_of_three)).await;
             }
-            Fault::Rollback => self.roll_back_a_write().await,
+            Fault::Rollback => self.roll_back_a_write(writer).await,
             Fault::WebhookDown => {
                 self.hook.close();
                 sleep(outage).await;
@@ -99,7 +100,7 @@ impl Deployment {
     }
 
     /// The ledger knows no negative id, so it fails the run if this write is ever delivered.
-    async fn roll_back_a_write(&self) {
+    async fn roll_back_a_write(&self, writer: &Writer) {
         let primary = self.mongo.primary().await;
         let replication = async |mode| {
             for secondary in (0..3).filter(|&member| member != primary) {
@@ -117,7 +118,7 @@ impl Deployment {
         self.mongo.member(primary).kill();
         replication("off").await;
         until("another primary", async || self.mongo.primary().await != primary).await;
-        self.rejoin(primary).await;
+        writer.easing_for(self.rejoin(primary)).await;
         let survivor = self.shop().collection::<Document>("orders").find_one(doc! {"_id": -1}).await.unwrap();
         assert_eq!(survivor, None, "MongoDB was meant to roll this back");
     }

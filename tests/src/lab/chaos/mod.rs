@@ -35,7 +35,7 @@ pub struct Options {
     #[arg(long, default_value_t = 1_000_000, default_value_if("short", "true", "1"))]
     changes: u64,
     /// Changes a second, at most
-    #[arg(long, default_value_t = 4000, default_value_if("short", "true", "100"))]
+    #[arg(long, default_value_t = 10_000, default_value_if("short", "true", "100"))]
     #[arg(value_parser = clap::value_parser!(u32).range(20..=100_000))]
     rate: u32,
 }
@@ -70,7 +70,7 @@ pub async fn run(options: Options) -> Result<()> {
                 eprintln!("{:>25}resumed after {resumed:.1?}, caught up after {caught_up:.1?}", "");
                 takeovers.push(times);
             } else {
-                join_all(round.faults.iter().map(|&fault| deployment.suffer(fault, random.fork()))).await;
+                join_all(round.faults.iter().map(|&fault| deployment.suffer(fault, &writer, random.fork()))).await;
             }
             ledger.flowing(&names).await;
             deployment.assert_all_running();
