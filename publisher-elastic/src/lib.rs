@@ -93,7 +93,7 @@ impl Publisher {
         let sink = &self.sink;
         match (event.op, event.purpose()) {
             (Op::ScanStarted, Purpose::Deliver) => sweep::start(sink, event).await?,
-            (Op::ScanFinished, Purpose::Deliver) => sweep::finish(sink, event).await?,
+            (Op::ScanFinished, Purpose::Deliver) => return sweep::finish(sink, event).await,
             (Op::ScanStarted, Purpose::Verify) => self.verifier.start(sink, event).await?,
             (Op::ScanFinished, Purpose::Verify) => self.verifier.finish(sink, event).await?,
             (Op::ScanStarted, Purpose::Reindex) => rebuild::start(sink, event).await?,

@@ -3,10 +3,10 @@
 //! A fault names the endpoint, but never a path, a resolved variable or the answer's body: they may hold secrets or
 //! parts of a document.
 
-use std::{error::Error, fmt, time::Duration};
+use std::{fmt, time::Duration};
 
 use jiff::Timestamp;
-use opgate_bus::{Fault, Outcome};
+use opgate_bus::{Fault, Outcome, http::root_cause};
 use opgate_config::Text;
 use reqwest::{Method, StatusCode, Url};
 
@@ -74,12 +74,6 @@ pub fn unreachable(label: &Label, error: &reqwest::Error) -> Fault {
     }
     let what = if error.is_connect() { "cannot connect to" } else { "lost the connection to" };
     Fault::new(format!("{what} {label}: {cause}")).fix(fix)
-}
-
-/// Skips the error itself, which quotes the URL.
-fn root_cause(error: &reqwest::Error) -> String {
-    let causes = std::iter::successors(error.source(), |&cause| cause.source());
-    causes.last().map_or_else(|| "no reason given".to_owned(), ToString::to_string)
 }
 
 /// In TLS 1.3 a server refuses a client's certificate only after the connection seems to stand.

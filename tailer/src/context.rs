@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use opgate_config::{Matcher, Plan, Route, Sink, SinkKind, Source};
+use opgate_config::{Lookup, Matcher, Plan, Route, Sink, SinkKind, Source, Step};
 use opgate_event::{Audience, Namespace};
 use opgate_mongo::{Deployment, Mongo, is_internal};
 use xxhash_rust::xxh3::Xxh3;
@@ -44,15 +44,16 @@ impl Context {
         Arc::new(Namespace { source: self.source.name.clone(), db: db.to_owned(), collection: collection.to_owned() })
     }
 
-    /// A hash of which documents belong in a mirror, and of its index. It is stored, so it must not vary by build.
+    /// A hash of which documents belong in a mirror, in what form, and in which index. It is stored, so it must not vary
+    /// by build.
     pub(crate) fn selection(&self, route: &Route, sink: &Sink) -> u64 {
         let mut hash = Xxh3::new();
         let earlier = self.routes().take_while(|earlier| earlier.name != route.name);
-        for deciding in earlier.filter(|earlier| earlier.stop).chain([route]) {
-            for part in conditions(&deciding.matcher) {
-                hash.update(&part.len().to_le_bytes()[..4]);
-                hash.update(&part);
-            }
+        let deciding = earlier.filter(|earlier| earlier.stop).chain([route]);
+        let steps = route.steps.iter().flat_map(effect).map(String::into_bytes);
+        for part in deciding.flat_map(|deciding| conditions(&deciding.matcher)).chain(steps) {
+            hash.update(&part.len().to_le_bytes()[..4]);
+            hash.update(&part);
         }
         if let SinkKind::Elastic(elastic) = &sink.kind {
             hash.update(elastic.index.text().written().as_bytes());
@@ -73,6 +74,23 @@ fn conditions(matcher: &Matcher) -> [Vec<u8>; 6] {
         bson::doc! {"ids": &matcher.ids}.to_vec().unwrap_or_default(),
         matcher.script.as_ref().map_or("", |script| script.source()).into(),
     ]
+}
+
+/// What in a step can decide a stored document's fate or form.
+fn effect(step: &Step) -> Vec<String> {
+    let options = match step {
+        Step::Transform { script, ignore_null } => vec![script.source().to_owned(), ignore_null.to_string()],
+        Step::Map { script, namespaces } | Step::Filter { script, namespaces } => {
+            namespaces.iter().map(ToString::to_string).chain([script.source().to_owned()]).collect()
+        }
+        Step::Lookup(Lookup { db, collection, local_field, foreign_field, into, many }) => {
+            let db = db.clone().unwrap_or_default();
+            [&db, collection, local_field, foreign_field, into, &many.to_string()].map(String::clone).into()
+        }
+        Step::Plugin(_) => Vec::new(),
+        Step::FullDocument | Step::CallOnce(_) => return Vec::new(),
+    };
+    [vec![step.name().to_owned()], options].concat()
 }
 
 pub(crate) fn route_of(sink: &str) -> &str {

@@ -16,7 +16,7 @@ use crate::{
     fault,
     headroom::Headroom,
     jobs::{Moment, Turn},
-    mirrors, now_millis,
+    mirrors,
     opening::{Opened, open_stream},
     progress::Progress,
     relate, requests,
@@ -116,7 +116,7 @@ impl<'f> Follower<'f> {
             batch => batch.map_err(fault)?,
         };
         let mut events: Vec<Event> = changes.into_iter().map(|change| change.event).collect();
-        let lag = events.last().map_or(0, |last| (now_millis() - last.time).max(0) as u64);
+        let lag = events.last().map_or(0, |last| (opgate_bus::now_ms() - last.time).max(0) as u64);
         self.feed.report(|report| report.lag_ms = lag);
         // The next batch may hold more events of the last one's cluster time.
         self.complete = position.time().saturating_sub(u64::from(!events.is_empty()));
@@ -233,7 +233,7 @@ impl<'f> Follower<'f> {
         let failure = self.checkpoint.jobs.failure().map(|error| opgate_proto::v1::Problem {
             cause: format!("documents cannot be read again: {}", error.cause),
             fix: error.fix.clone(),
-            time: now_millis(),
+            time: opgate_bus::now_ms(),
         });
         self.feed.report(|report| {
             (report.scans, report.gaps) = (scans, gaps);

@@ -3,8 +3,6 @@
 use opgate_event::date_text;
 use opgate_proto::{bus::Missed, v1::Problem};
 
-use crate::now_millis;
-
 const KEPT: usize = 16;
 const KEPT_FOR_MILLIS: i64 = 7 * 24 * 3600 * 1000;
 
@@ -25,7 +23,7 @@ impl Gaps {
         if gap.routes.is_empty() {
             return;
         }
-        let gap = Missed { noticed: now_millis(), ..gap };
+        let gap = Missed { noticed: opgate_bus::now_ms(), ..gap };
         tracing::warn!(source, fix = gap.fix, "{}", describe(&gap));
         self.0.retain(|earlier| gap.noticed - earlier.noticed < KEPT_FOR_MILLIS);
         self.0.drain(..self.0.len().saturating_sub(KEPT - 1));
@@ -35,13 +33,13 @@ impl Gaps {
     /// For a cause that may strike with every change: one record grows to cover them all.
     pub(crate) fn extend(&mut self, source: &str, gap: Missed) {
         match self.0.iter_mut().find(|earlier| earlier.cause == gap.cause) {
-            Some(earlier) => (earlier.to, earlier.noticed) = (gap.to, now_millis()),
+            Some(earlier) => (earlier.to, earlier.noticed) = (gap.to, opgate_bus::now_ms()),
             None => self.record(source, gap),
         }
     }
 
     pub(crate) fn problems(&self) -> Vec<Problem> {
-        let recent = self.0.iter().filter(|gap| now_millis() - gap.noticed < KEPT_FOR_MILLIS);
+        let recent = self.0.iter().filter(|gap| opgate_bus::now_ms() - gap.noticed < KEPT_FOR_MILLIS);
         recent.map(|gap| Problem { cause: describe(gap), fix: gap.fix.clone(), time: gap.noticed }).collect()
     }
 }

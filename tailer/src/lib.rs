@@ -38,7 +38,3 @@ fn fault(error: opgate_mongo::Error) -> Fault {
     let fault = Fault::new(error.cause).fix(error.fix);
     if error.kind == opgate_mongo::ErrorKind::HistoryLost { fault.history_lost() } else { fault }
 }
-
-fn now_millis() -> i64 {
-    bson::DateTime::now().timestamp_millis()
-}

@@ -5,7 +5,7 @@ use std::{collections::HashMap, sync::Arc};
 
 use bson::rawdoc;
 use bytes::Bytes;
-use opgate_config::{Route, Sink};
+use opgate_config::Route;
 use opgate_event::{Audience, Doc, Event, Namespace, Op};
 use opgate_mongo::Result;
 use opgate_proto::bus::MatchJob;
@@ -14,7 +14,6 @@ use xxhash_rust::xxh3::xxh3_64;
 use crate::{
     checkpoint::Checkpoint,
     context::{Context, sinks},
-    now_millis,
 };
 
 /// Queues the scans that `backfill: true` asks for: for each new sink, and for a mirror whose selection has changed.
@@ -25,7 +24,7 @@ pub(crate) fn queue_backfills(context: &Context, checkpoint: &mut Checkpoint) {
         for (sink, name) in route.sinks.iter().zip(sinks(route, |_| true)) {
             let selection = context.selection(route, sink);
             let before = checkpoint.backfilled.insert(name.clone(), selection);
-            if before.is_none_or(|before| before != selection && sink.mirrors()) {
+            if before.is_none_or(|before| before != selection && route.rescans(sink)) {
                 due.push(name);
             }
         }
@@ -34,11 +33,11 @@ pub(crate) fn queue_backfills(context: &Context, checkpoint: &mut Checkpoint) {
 }
 
 pub(crate) fn rescan(route: &Route, checkpoint: &mut Checkpoint) {
-    checkpoint.jobs.add_rescan(job_name("rescan", route, checkpoint), sinks(route, Sink::mirrors));
+    checkpoint.jobs.add_rescan(job_name("rescan", route, checkpoint), sinks(route, |sink| route.rescans(sink)));
 }
 
 fn job_name(kind: &str, route: &Route, checkpoint: &Checkpoint) -> String {
-    let moment = format!("{}/{}/{}", route.name, checkpoint.position, now_millis());
+    let moment = format!("{}/{}/{}", route.name, checkpoint.position, opgate_bus::now_ms());
     format!("{kind}-{:016x}", xxh3_64(moment.as_bytes()))
 }
 

@@ -61,7 +61,7 @@ async fn seek(context: &Context, checkpoint: &mut Checkpoint, millis: i64) -> Re
         checkpoint.jobs.restart_checks();
         let missed = Missed {
             from: from.millis(),
-            to: millis.min(crate::now_millis()),
+            to: millis.min(opgate_bus::now_ms()),
             routes: context.routes().map(|route| route.name.clone()).collect(),
             cause: "`opgate seek` passed over them".to_owned(),
             fix: "`opgate backfill ROUTE` sends the current documents".to_owned(),

@@ -72,7 +72,8 @@ impl Fault {
     }
 }
 
-pub(crate) fn now_ms() -> i64 {
+/// Epoch milliseconds.
+pub fn now_ms() -> i64 {
     jiff::Timestamp::now().as_millisecond()
 }
 

@@ -1,5 +1,7 @@
 //! The HTTP client that stages reach users' endpoints with.
 
+use std::error::Error;
+
 use opgate_config::Tls;
 use reqwest::{Certificate, Client, ClientBuilder, Identity, redirect::Policy};
 
@@ -18,4 +20,10 @@ pub fn client(tls: &Tls) -> Result<ClientBuilder, Fault> {
         builder = builder.identity(Identity::from_pem(&[chain, key].join(&b'\n')).map_err(unusable("key_file"))?);
     }
     Ok(builder)
+}
+
+/// Never the outermost message, which holds the resolved URL.
+pub fn root_cause(error: &reqwest::Error) -> String {
+    let innermost = std::iter::successors(error.source(), |&cause| cause.source()).last();
+    innermost.map_or_else(|| "no reason given".to_owned(), ToString::to_string)
 }

@@ -21,7 +21,7 @@ mod store;
 mod trace;
 
 pub use bus::{Bus, NatsFlags};
-pub use fault::Fault;
+pub use fault::{Fault, now_ms};
 pub use feed::{Feed, Producer};
 pub use launch::{ServiceFlags, Serving, main, until_stopped};
 pub use log::Depth;

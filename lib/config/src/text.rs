@@ -53,10 +53,6 @@ impl Text {
         names
     }
 
-    pub fn has_variables(&self) -> bool {
-        self.expand(|(name, _)| Err(ResolveError::Unset(name.to_owned()))).is_err()
-    }
-
     /// Puts `${NAME}` back wherever `message` holds the value of one of this text's variables.
     pub fn conceal(&self, message: &str) -> String {
         let mut concealed = message.to_owned();

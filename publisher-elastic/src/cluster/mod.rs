@@ -6,7 +6,6 @@ mod indexes;
 mod refusal;
 
 use std::{
-    error::Error,
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
     time::Duration,
 };
@@ -15,7 +14,7 @@ pub use bulk::{Bulk, Item, Version};
 use bytes::Bytes;
 pub use documents::Hit;
 pub use indexes::Aliases;
-use opgate_bus::Fault;
+use opgate_bus::{Fault, http::root_cause};
 use opgate_config::{Elastic, Text};
 use reqwest::{Method, RequestBuilder, Url, header};
 use serde::de::DeserializeOwned;
@@ -180,10 +179,4 @@ fn unreachable(node: &str, error: &reqwest::Error) -> Failure {
         "check that the cluster is up, and whether it expects http or https"
     };
     Failure::Outage(Fault::new(format!("no answer from {node}: {cause}")).fix(fix))
-}
-
-/// Never the outermost message, which holds the resolved URL.
-fn root_cause(error: &reqwest::Error) -> String {
-    let innermost = std::iter::successors(error.source(), |&cause| cause.source()).last();
-    innermost.map_or_else(|| "the request failed".to_owned(), ToString::to_string)
 }

@@ -7,6 +7,7 @@
 use std::{collections::HashSet, pin::pin};
 
 use futures::{StreamExt, TryStreamExt};
+use opgate_bus::{Fault, Outcome};
 use opgate_config::Deletes;
 use opgate_event::Event;
 use opgate_mongo::state::{Key, Table, Write};
@@ -53,21 +54,29 @@ async fn is_empty(sink: &Sink, marker: &Event) -> Result<bool, Failure> {
     Ok(true)
 }
 
-pub async fn finish(sink: &Sink, marker: &Event) -> Result<(), Failure> {
-    let jobs = sink.jobs().await?;
-    let Some(backfill) = jobs.backfills.iter().find(|backfill| backfill.job == job_of(marker)) else { return Ok(()) };
+/// If the cluster refuses the sweep, the marker becomes a dead letter, whose replay is another backfill.
+pub async fn finish(sink: &Sink, marker: &Event) -> Result<Outcome, Failure> {
+    let (jobs, mut outcome) = (sink.jobs().await?, Outcome::Done);
+    let Some(backfill) = jobs.backfills.iter().find(|backfill| backfill.job == job_of(marker)) else {
+        return Ok(outcome);
+    };
     if backfill.fingerprint == sink.fingerprint() {
         let suffixes = ["", rebuild::filling(&jobs).map_or("", |rebuild| &rebuild.suffix)];
         let suffixes = &suffixes[..if suffixes[1].is_empty() { 1 } else { 2 }];
         match sweep(sink, marker, backfill.started, suffixes).await {
             Ok(removed) => tracing::info!(sink = %sink.label, removed, "swept the index after a backfill"),
             Err(failure) if failure.passes() => return Err(failure),
-            Err(failure) => tracing::warn!(sink = %sink.label, "cannot sweep after a backfill: {}", failure.explain()),
+            Err(failure) => {
+                let cause = format!("cannot sweep after a backfill, so stale copies may remain: {}", failure.explain());
+                outcome =
+                    Outcome::Rejected(Fault::new(cause).fix("then replay this dead letter, which backfills again"));
+            }
         }
     } else {
         tracing::warn!(sink = %sink.label, "not sweeping: the sink changed during the backfill; run another");
     }
-    sink.update_jobs(|jobs| jobs.backfills.retain(|other| other.job != backfill.job)).await
+    sink.update_jobs(|jobs| jobs.backfills.retain(|other| other.job != backfill.job)).await?;
+    Ok(outcome)
 }
 
 struct Sweep<'s> {

@@ -7,7 +7,7 @@ use opgate_event::{Audience, Doc, Event, EventId, Namespace, Op};
 use opgate_mongo::{Collection, Position, Result, read_stages};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed, xxh3_128_with_seed};
 
-use crate::{context::Context, now_millis};
+use crate::context::Context;
 
 pub(super) struct Reads<'c> {
     pub(super) context: &'c Context,
@@ -38,7 +38,13 @@ impl<'c> Reads<'c> {
         // a receiver take the newer state for a repeat.
         let round = if audience.is_none() { position.time() } else { 0 };
         let seed = xxh3_64_with_seed(job.as_bytes(), round);
-        Self { context, audience: audience.cloned().map(Arc::new), version: position.time(), time: now_millis(), seed }
+        Self {
+            context,
+            audience: audience.cloned().map(Arc::new),
+            version: position.time(),
+            time: opgate_bus::now_ms(),
+            seed,
+        }
     }
 
     /// The collection, no older than the stream's position.

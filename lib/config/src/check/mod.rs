@@ -88,6 +88,8 @@ impl<'b> Checker<'b> {
 #[derive(Default)]
 struct Names {
     sources: Vec<String>,
+    /// The sources with `documents: none`.
+    without_documents: Vec<String>,
     routes: Vec<String>,
     /// `route/sink`
     sinks: Vec<String>,

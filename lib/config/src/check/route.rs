@@ -30,7 +30,7 @@ pub fn route(item: &Field, names: &mut Names) -> Option<Route> {
     let sink_names =
         name.iter().flat_map(|route| sinks.iter().flatten().map(move |sink| format!("{route}/{}", sink.name)));
     names.sinks.extend(sink_names);
-    Some(Route {
+    let route = Route {
         name: name?,
         source: source?,
         matcher: matcher?,
@@ -38,7 +38,30 @@ pub fn route(item: &Field, names: &mut Names) -> Option<Route> {
         backfill: backfill?,
         steps: steps?,
         sinks: sinks?,
-    })
+    };
+    if names.without_documents.contains(&route.source) {
+        needs_documents(&fields, &route);
+    }
+    Some(route)
+}
+
+/// An update without its document would fail the match and so leave a mirror, or have nothing to put in an index.
+fn needs_documents(fields: &Fields, route: &Route) {
+    let Route { matcher, source, steps, .. } = route;
+    let Some(sink) = route.sinks.iter().find(|sink| sink.keeps_documents()) else { return };
+    let (lack, way_out) = if matcher.query.is_some() || matcher.script.is_some() {
+        ("its match cannot judge an update", "select with `full_document` and `filter` steps")
+    } else if !route.rescans(sink) && !steps.contains(&Step::FullDocument) {
+        ("an update brings none", "add a `full_document` step")
+    } else {
+        return;
+    };
+    if matcher.has_op(Op::Update) {
+        fields.whole.report(
+            format!("sink `{}` keeps documents, but {lack}: source `{source}` has `documents: none`", sink.name),
+            format!("set `documents: lookup`, or {way_out}"),
+        );
+    }
 }
 
 fn sinks(route: &Fields, ops: Option<&[Op]>, steps_relocate: bool) -> Option<Vec<Sink>> {

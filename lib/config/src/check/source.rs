@@ -18,7 +18,11 @@ pub fn sources(field: &Field, names: &mut Names) -> Option<Vec<Source>> {
         return field.fail("`sources` is empty", "add one, such as `main: {uri: \"${MONGO_URI}\"}`");
     }
     names.sources = entries.iter().map(|(key, _)| key.key.clone()).collect();
-    all(entries.iter().map(|(key, value)| source(key.name(), &value.section(&root::SOURCE)?)))
+    all(entries.iter().map(|(key, value)| {
+        let source = source(key.name(), &value.section(&root::SOURCE)?)?;
+        names.without_documents.extend((source.documents == Documents::None).then(|| source.name.clone()));
+        Some(source)
+    }))
 }
 
 /// The source that a route or a test names, or else the only one.

@@ -107,6 +107,11 @@ impl Route {
         self.sinks.iter().find(|sink| sink.name == name)
     }
 
+    /// Whether this sink of it is scanned again when changes alone would leave it stale.
+    pub fn rescans(&self, sink: &Sink) -> bool {
+        sink.keeps_documents() && self.matcher.has_op(opgate_event::Op::Read)
+    }
+
     /// Whether any of its sinks mirrors it.
     pub fn is_mirrored(&self) -> bool {
         self.sinks.iter().any(Sink::mirrors)

@@ -23,6 +23,11 @@ pub enum SinkKind {
 }
 
 impl Sink {
+    /// Whether it keeps documents' states, as every mirror does and an index that ignores deletes.
+    pub fn keeps_documents(&self) -> bool {
+        self.mirrors() || matches!(self.kind, SinkKind::Elastic(_))
+    }
+
     /// Whether it holds exactly what its route selects, and so must hear of deletes and of documents that leave.
     pub fn mirrors(&self) -> bool {
         match &self.kind {

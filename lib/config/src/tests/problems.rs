@@ -103,6 +103,30 @@ fn sinks_are_checked() {
 }
 
 #[test]
+fn a_sink_that_keeps_documents_must_be_able_to_get_them() {
+    let config =
+        |route: &str| format!("sources: {{a: {{uri: '${{A}}', documents: none}}}}\nroutes: [{{name: r, {route}}}]");
+    let (index, archive) =
+        ("sinks: [elastic: {url: 'http://h'}]", "sinks: [elastic: {url: 'http://h', deletes: ignore}]");
+    for (route, saying) in [
+        (format!("match: {{namespace: a.b, query: {{n: 1}}}}, {index}"), "cannot judge an update"),
+        (format!("match: {{namespace: a.b, script: 'e => e.document?.n'}}, {archive}"), "cannot judge an update"),
+        ("match: {namespace: a.b, query: {n: 1}}, sinks: [stats: {count: documents}]".into(), "cannot judge an update"),
+        (format!("match: {{namespace: a.b, ops: update}}, {archive}"), "add a `full_document` step"),
+    ] {
+        refused(&config(&route), saying);
+    }
+    for route in [
+        format!("match: {{namespace: a.b}}, {index}"),
+        format!("match: {{namespace: a.b, ops: update}}, steps: [full_document], {archive}"),
+        format!("match: {{namespace: a.b, ops: insert, query: {{n: 1}}}}, {archive}"),
+        "match: {namespace: a.b, query: {n: 1}}, sinks: [log]".into(),
+    ] {
+        check(&config(&route)).expect(&route);
+    }
+}
+
+#[test]
 fn the_parts_of_a_config_are_held_to_each_other() {
     let inserts = "match: {namespace: a.b, ops: [insert]}";
     refused(&with_route(&format!("{inserts}, backfill: true, sinks: [log]")), "needs `read`");

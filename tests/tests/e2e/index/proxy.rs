@@ -31,6 +31,8 @@ struct Shared {
 pub struct Rules {
     /// If there are any, a request needs one of them as its `Authorization`.
     pub credentials: Vec<&'static str>,
+    /// A request whose path ends so gets 403.
+    pub forbidden: Option<&'static str>,
     /// A larger request gets 413.
     pub max_bytes: Option<usize>,
     /// The first write to this id in a bulk request gets 429 and is not passed on, this many more times.
@@ -100,6 +102,9 @@ async fn relay(
         let given = headers.get("authorization").map_or("", |value| value.to_str().unwrap());
         if !rules.credentials.is_empty() && !rules.credentials.contains(&given) {
             return (StatusCode::UNAUTHORIZED, Vec::new());
+        }
+        if rules.forbidden.is_some_and(|end| uri.path().ends_with(end)) {
+            return (StatusCode::FORBIDDEN, r#"{"error": {"type": "security_exception", "reason": "no"}}"#.into());
         }
         if rules.max_bytes.is_some_and(|limit| body.len() > limit) {
             return (StatusCode::PAYLOAD_TOO_LARGE, Vec::new());

@@ -1,10 +1,10 @@
 //! An index converges where no change tells of the difference.
 
 use bson::doc;
-use opgate_tests::{Mongo, Opgate, Search, Webhook, until};
+use opgate_tests::{Mongo, Opgate, Search, Webhook, eventually, until};
 use serde_json::json;
 
-use super::{Shop, apply, dead_letters, numbered, status};
+use super::{Shop, apply, dead_letters, numbered, proxy::Proxy, status};
 
 const ITEMS: &str = "{name: items, backfill: true, match: {namespace: DB.items}, sinks: [{elastic: {url: URL}}]}";
 
@@ -34,13 +34,16 @@ async fn a_collection_that_is_replaced_whole_replaces_its_index() {
     let shop = Shop::new().await;
     let routed =
         ITEMS.replace("name: items", "name: routed").replace("URL", "URL, index: DB.routed, routing: '{document.n}'");
+    let archive =
+        ITEMS.replace("name: items", "name: archive").replace("URL", "URL, index: DB.archive, deletes: ignore");
     shop.insert("items", numbered(0..3)).await;
-    let _opgate = shop.run(&[ITEMS, &routed]).await;
+    let _opgate = shop.run(&[ITEMS, &routed, &archive]).await;
     let converges = async || {
         shop.mirrors("items", "items", doc! {}).await;
         shop.mirrors("routed", "items", doc! {}).await;
     };
     converges().await;
+    shop.mirrors("archive", "items", doc! {}).await;
     shop.insert("staging", [doc! {"_id": 2, "n": 7}, doc! {"_id": 3, "n": 3}]).await;
     let rename = doc! {"renameCollection": shop.named("DB.staging"), "to": shop.named("DB.items"), "dropTarget": true};
     shop.db.client().database("admin").run_command(rename).await.unwrap();
@@ -48,6 +51,41 @@ async fn a_collection_that_is_replaced_whole_replaces_its_index() {
     shop.insert("staging", numbered(3..6)).await;
     shop.collection("staging").aggregate([doc! {"$out": "items"}]).await.unwrap();
     converges().await;
+    let all = json!({"0": {"n": 0}, "1": {"n": 1}, "2": {"n": 7}, "3": {"n": 3}, "4": {"n": 4}, "5": {"n": 5}});
+    shop.holds("archive", all).await;
+}
+
+#[tokio::test]
+async fn a_changed_step_converges() {
+    let shop = Shop::new().await;
+    let config = |condition: &str| {
+        let steps = format!("steps: [{{filter: {{script: 'doc => {condition}'}}}}], sinks");
+        shop.config("", &[&ITEMS.replace("sinks", &steps)])
+    };
+    shop.insert("items", numbered(0..4)).await;
+    let opgate = Opgate::run(&config("doc.n < 3")).await;
+    shop.mirrors("items", "items", doc! {"n": {"$lt": 3}}).await;
+    apply(&opgate, &config("doc.n > 1")).await;
+    shop.mirrors("items", "items", doc! {"n": {"$gt": 1}}).await;
+}
+
+#[tokio::test]
+async fn a_refused_sweep_is_a_dead_letter_whose_replay_sweeps() {
+    let shop = Shop::new().await;
+    let proxy = Proxy::before(&shop.search).await;
+    shop.insert("items", numbered(0..2)).await;
+    let opgate = shop.run(&[&ITEMS.replace("URL", &format!("'{}'", proxy.url()))]).await;
+    shop.mirrors("items", "items", doc! {}).await;
+    // As a copy whose delete was missed.
+    let stale = format!("DB.items/_doc/9?refresh=true&version_type=external&version={}", 1_500_000_000_u64 << 32);
+    shop.request("PUT", &stale, json!({"n": 9})).await;
+    proxy.rules().forbidden = Some("/_search");
+    opgate.cli(&["backfill", "items"]).await.success();
+    let letter = eventually("a dead letter", async || dead_letters(&opgate).await.pop()).await;
+    assert!(letter["cause"].as_str().unwrap().contains("cannot sweep"), "{letter}");
+    proxy.rules().forbidden = None;
+    opgate.cli(&["dead-letters", "replay", "--route", "items"]).await.success();
+    shop.mirrors("items", "items", doc! {}).await;
 }
 
 #[tokio::test]
@@ -83,7 +121,6 @@ async fn a_document_that_fails_in_a_backfill_is_not_swept_out() {
     shop.mirrors("items", "items", doc! {}).await;
     let steps = "steps: [{map: {script: 'doc => doc.n == 1 ? undefined : doc'}}], sinks";
     apply(&opgate, &shop.config("", &[&ITEMS.replace("sinks", steps)])).await;
-    opgate.cli(&["backfill", "items"]).await.success();
     opgate.wait_for_log("swept the index").await;
     assert!(!dead_letters(&opgate).await.is_empty());
     shop.mirrors("items", "items", doc! {}).await;

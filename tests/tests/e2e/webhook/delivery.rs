@@ -8,7 +8,6 @@ use serde_json::{Value, json};
 
 use super::{Shop, ids};
 
-/// Case 5.
 #[tokio::test]
 async fn a_delayed_request_is_not_overtaken_by_its_documents_next() {
     let shop = Shop::open().await;
@@ -27,7 +26,6 @@ async fn a_delayed_request_is_not_overtaken_by_its_documents_next() {
     assert_eq!(seen, [0, 1, 2]);
 }
 
-/// Case 7.
 #[tokio::test]
 async fn awkward_values_arrive_as_documented_with_and_without_a_script() {
     let shop = Shop::open().await;

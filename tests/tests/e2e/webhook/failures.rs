@@ -7,7 +7,6 @@ use opgate_tests::{Authority, Reply, Webhook, eventually_eq, until};
 
 use super::{Shop, dead_letters, ids};
 
-/// Case 4.
 #[tokio::test]
 async fn a_refused_event_is_a_dead_letter_that_survives_a_restart_and_can_be_replayed() {
     let shop = Shop::open().await;
@@ -38,7 +37,6 @@ async fn a_refused_event_is_a_dead_letter_that_survives_a_restart_and_can_be_rep
     assert_eq!(first.header("webhook-id"), replay.header("webhook-id"));
 }
 
-/// Case 14.
 #[tokio::test]
 async fn a_batch_that_is_too_large_is_split_until_the_culprit_is_alone() {
     let shop = Shop::open().await;
@@ -88,7 +86,6 @@ async fn a_redirect_is_not_followed_and_a_delete_of_what_is_gone_succeeds() {
     assert_eq!(paths, ["/404", "/410", "/307", "/204"]);
 }
 
-/// Case 13.
 #[tokio::test]
 async fn certificates_are_verified_by_default_and_the_error_names_the_endpoint() {
     let (shop, authority) = (Shop::open().await, Authority::generate());
