@@ -70,11 +70,9 @@ impl Nats {
 
     /// Calls the JetStream API. None if the stream, consumer or message does not exist.
     pub async fn call(&self, method: String, body: Value) -> Result<Option<Value>, Fault> {
-        let request = Request::new().payload(if body.is_null() { Bytes::new() } else { body.to_string().into() });
-        let reply = self.request(format!("$JS.API.{method}"), request).await?;
-        let error = match serde_json::from_slice(&reply).map_err(failed)? {
-            Response::Ok(reply) => return Ok(Some(reply)),
-            Response::Err { error } => error,
+        let error = match self.ask(method, body).await? {
+            Ok(reply) => return Ok(Some(reply)),
+            Err(error) => error,
         };
         match error.error_code() {
             ErrorCode::STREAM_NOT_FOUND
@@ -84,6 +82,16 @@ impl Nats {
             | ErrorCode::STREAM_MESSAGE_DELETE_FAILED => Ok(None),
             _ => Err(refused(error)),
         }
+    }
+
+    /// [`Self::call`], for a caller that tells the server's refusals apart.
+    pub async fn ask(&self, method: String, body: Value) -> Result<Result<Value, jetstream::Error>, Fault> {
+        let request = Request::new().payload(if body.is_null() { Bytes::new() } else { body.to_string().into() });
+        let reply = self.request(format!("$JS.API.{method}"), request).await?;
+        Ok(match serde_json::from_slice(&reply).map_err(failed)? {
+            Response::Ok(reply) => Ok(reply),
+            Response::Err { error } => Err(error),
+        })
     }
 
     /// Reads from the stream's leader. A direct get is faster, but a follower may answer with an old value.
@@ -133,7 +141,7 @@ pub(crate) fn failed(cause: impl fmt::Display) -> Fault {
     Fault::new(format!("NATS: {cause}")).fix("check that NATS is up, with JetStream on")
 }
 
-fn refused(error: jetstream::Error) -> Fault {
+pub(crate) fn refused(error: jetstream::Error) -> Fault {
     let fault = Fault::new(format!("NATS: {error}"));
     match error.error_code() {
         ErrorCode::STORAGE_RESOURCES_EXCEEDED => fault.fix(

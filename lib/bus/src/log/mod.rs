@@ -1,6 +1,7 @@
 //! A queue is one ordered log, with one writer and one reader.
 
 pub(crate) mod batch;
+mod consumer;
 pub(crate) mod frame;
 mod outlet;
 mod position;

@@ -9,11 +9,12 @@ use bytes::Bytes;
 use futures::StreamExt;
 use opgate_event::Event;
 use opgate_proto::bus::Batch;
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::time::{Instant, timeout_at};
 
 use super::{
     Saved, batch,
+    consumer::Vacancy,
     frame::{self, Joiner},
     writer::Parcel,
 };
@@ -23,8 +24,6 @@ const PULL_MESSAGES: u64 = 8;
 const PULL_EXPIRY: Duration = Duration::from_secs(2);
 /// A live consumer answers each pull by its expiry.
 const SILENCE: Duration = Duration::from_secs(5);
-/// Redelivery is by a new consumer, never by the clock.
-const ACK_WAIT: Duration = Duration::from_secs(30 * 24 * 3600);
 
 pub(crate) struct Delivery {
     pub events: Vec<Event>,
@@ -73,25 +72,13 @@ impl Reader {
     pub async fn open(session: &Session, queue: &Queue) -> Result<(Self, Saved), Fault> {
         let (nats, stream) = (&session.bus.nats, queue.stream());
         // First, so that a former owner can ack nothing beyond the cursor that is then loaded.
-        let old = nats.call(format!("CONSUMER.NAMES.{stream}"), Value::Null).await?.unwrap_or_default();
-        for name in old["consumers"].as_array().into_iter().flatten().filter_map(Value::as_str) {
-            nats.call(format!("CONSUMER.DELETE.{stream}.{name}"), Value::Null).await?;
-        }
+        let vacancy = Vacancy::make(nats, &stream).await?;
         let mut saved = Saved::load(session).await?;
         if let Some(cursor) = beyond_loss(&session.bus, queue, saved.position.sequence).await? {
             saved.position.sequence = cursor;
             saved.record_gap(session, queue);
         }
-        let name = format!("reader-{:016x}", fastrand::u64(..));
-        let config = json!({
-            "durable_name": name,
-            "ack_policy": "explicit",
-            "deliver_policy": "all",
-            "ack_wait": ACK_WAIT.as_nanos() as u64,
-            "max_ack_pending": -1,
-        });
-        let create = format!("CONSUMER.DURABLE.CREATE.{stream}.{name}");
-        nats.call(create, json!({"stream_name": stream, "config": config})).await?;
+        let name = vacancy.fill().await?;
         let inbox = Subject::from(nats.client.new_inbox());
         let reader = Self {
             context: jetstream::new(nats.client.clone()),

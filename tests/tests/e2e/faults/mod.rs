@@ -1,4 +1,5 @@
 //! The guarantee under faults: killed and frozen processes, a lost bus, a blocked sink.
 
+mod cluster;
 mod crashes;
 mod stalls;

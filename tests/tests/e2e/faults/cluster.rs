@@ -1,0 +1,38 @@
+//! A NATS cluster whose nodes come and go.
+
+use opgate_tests::ledger::{Ledger, Writer};
+use opgate_tests::{Mongo, Nats, Opgate, Webhook};
+
+#[tokio::test]
+async fn queues_flow_after_a_node_returns_with_consumers_that_were_deleted_while_it_was_down() {
+    let (mongo, nats, hook) = (Mongo::shared().await, Nats::cluster().await, Webhook::start().await);
+    let (database, ledger) = (mongo.database(), Ledger::default());
+    ledger.open("orders");
+    ledger.watch(&hook);
+    let config = format!(
+        "sources: {{shop: {{uri: '{}'}}}}
+bus: {{replicas: 3, max_queue_size: 64MiB}}
+routes: [{{name: orders, match: {{namespace: {}.orders}}, steps: [{{transform: {{script: 'e => e'}}}}],
+  sinks: [{{rest: {{url: '{}/orders', batch: {{max_events: 100}}}}}}]}}]",
+        mongo.uri(),
+        database.name(),
+        hook.url()
+    );
+    let opgate = Opgate::new(&config).nats(&nats).start().await;
+    let writer = Writer::start(&ledger, database, 3, 20);
+    ledger.flowing("the start").await;
+    let replace_consumers = async |when| {
+        opgate.stop().await;
+        opgate.restart().await;
+        ledger.flowing(when).await;
+    };
+
+    nats.node(2).kill();
+    replace_consumers("a restart while a node is down").await;
+    nats.restart(2).await;
+    nats.current(2).await;
+    replace_consumers("a restart once it is back").await;
+
+    writer.finish().await;
+    ledger.settled().await;
+}
