@@ -8,8 +8,10 @@ use crate::{layout::add_field, tree::Tree};
 #[derive(Debug, Default)]
 pub struct History {
     entries: Vec<Entry>,
-    /// The version of the indexed copy that the entries were read from, until an event reaches it.
-    stored: Option<u64>,
+    /// The highest version that the entries hold.
+    newest: u64,
+    /// The events are not known to have come that far, so the next one at that version may be a repeat.
+    behind: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -26,26 +28,37 @@ pub struct Moment {
     pub seconds: i64,
     /// It was read, not changed.
     pub read: bool,
+    /// The same event came earlier in its batch, as when a stage before this one has crashed.
+    pub again: bool,
 }
 
 impl History {
     pub fn stored(source: &str, version: u64, options: &Patches) -> Self {
         let list = Tree::parse(source.as_bytes()).and_then(|mut source| source.remove(&options.attribute));
         let entries = list.and_then(|list| serde_json::from_str(&list.to_string()).ok()).unwrap_or_default();
-        Self { entries, stored: Some(version) }
+        Self { entries, newest: version, behind: true }
     }
 
-    /// The document was removed. Its history goes too, unless the stored copy is from after that.
+    /// The document was removed. Its history goes too, unless that is from after the removal.
     pub fn end(&mut self, version: u64) {
-        if self.stored.is_none_or(|stored| stored <= version) {
-            *self = Self::default();
+        if self.advance(version) {
+            self.entries.clear();
         }
+    }
+
+    /// False if the entries are already past this version. The highest stands for one that cannot be compared.
+    fn advance(&mut self, version: u64) -> bool {
+        self.behind = version < self.newest;
+        if version != u64::MAX {
+            self.newest = self.newest.max(version);
+        }
+        !self.behind
     }
 
     /// Records what `body` changes, and adds the entries to it.
     pub fn extend(&mut self, body: &mut Vec<u8>, moment: Moment, options: &Patches) {
-        if self.stored.is_none_or(|stored| stored <= moment.version) {
-            let may_repeat = self.stored.take() == Some(moment.version) && !moment.read;
+        let may_repeat = moment.version == self.newest && (self.behind || moment.again) && !moment.read;
+        if self.advance(moment.version) {
             self.record(body, moment.seconds, may_repeat);
             self.trim(options.keep);
         }
@@ -104,9 +117,10 @@ mod tests {
         let mut index = (String::from("{}"), 0);
         for batch in batches {
             let mut history = History::stored(&index.0, index.1, &options);
-            for &(version, n) in *batch {
+            for (at, &(version, n)) in batch.iter().enumerate() {
+                let again = batch[..at].contains(&(version, n));
                 let mut body = format!(r#"{{"k":0,"n":{n}}}"#).into_bytes();
-                history.extend(&mut body, Moment { version, seconds: 7, read: false }, &options);
+                history.extend(&mut body, Moment { version, seconds: 7, read: false, again }, &options);
                 if version >= index.1 {
                     index = (String::from_utf8(body).unwrap(), version);
                 }
@@ -126,6 +140,13 @@ mod tests {
     #[test]
     fn a_replayed_transaction_repeats_no_entry() {
         check(9, &[&[(1, 1), (2, 2), (2, 3)], &[(2, 2)], &[(2, 3)]], &ONE_TWO_THREE);
+    }
+
+    #[test]
+    fn a_replay_within_one_batch_repeats_no_entry() {
+        check(9, &[&[(1, 1), (2, 2), (1, 1), (2, 2), (3, 3)]], &ONE_TWO_THREE);
+        check(9, &[&[(1, 1)], &[(2, 2), (3, 3), (1, 1), (2, 2), (3, 3)]], &ONE_TWO_THREE);
+        check(9, &[&[(1, 1)], &[(2, 2), (2, 3), (2, 2), (2, 3)]], &ONE_TWO_THREE);
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! Carries each document's history from its indexed copy to the one that replaces it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use opgate_event::Op;
 use opgate_mongo::state::Key;
@@ -14,7 +14,11 @@ use crate::{failure::Failure, layout::Intent, sink::Sink};
 
 /// Empty unless the sink has `patches`.
 #[derive(Default)]
-pub struct Histories(HashMap<Key, History>);
+pub struct Histories {
+    by_key: HashMap<Key, History>,
+    /// The ids of the batch's events so far.
+    seen: HashSet<u128>,
+}
 
 impl Histories {
     /// A get sees every earlier write, and no other batch holds these documents, so no entry is missed.
@@ -36,16 +40,17 @@ impl Histories {
         for (key, hit) in found {
             histories.insert(key, History::stored(hit.source.as_ref().map_or("", |s| s.get()), hit.version, options));
         }
-        Ok(Self(histories))
+        Ok(Self { by_key: histories, seen: HashSet::new() })
     }
 
     /// Call it for each change in order.
     pub fn extend(&mut self, sink: &Sink, change: &mut Change<'_>) {
         let Some(options) = &sink.options().patches else { return };
-        let Some(history) = Key::of(change.event).and_then(|key| self.0.get_mut(&key)) else { return };
+        let Some(history) = Key::of(change.event).and_then(|key| self.by_key.get_mut(&key)) else { return };
         // A version that a step chose is on another scale, and cannot show a repeat.
         let version = if change.chosen_version().is_some() { u64::MAX } else { change.version };
-        let moment = Moment { version, seconds: change.event.time / 1000, read: change.event.op == Op::Read };
+        let again = !self.seen.insert(change.event.id.0);
+        let moment = Moment { version, seconds: change.event.time / 1000, read: change.event.op == Op::Read, again };
         match &mut change.intent {
             Intent::Put(put) => history.extend(&mut put.body, moment, options),
             Intent::Remove => history.end(version),
