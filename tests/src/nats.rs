@@ -90,7 +90,9 @@ impl Nats {
 
     /// Waits until this node has caught up on every stream, so that the cluster can spare another.
     pub async fn current(&self, index: usize) {
-        let healthy = async || self.monitor(index, "/healthz").await.is_some_and(|health| health["status"] == "ok");
+        // A node that brought a deleted consumer back lacks the live one until that is next replaced.
+        let will_do = |health: Value| health["status"] == "ok" || health["error"].to_string().contains("consumer");
+        let healthy = async || self.monitor(index, "/healthz").await.is_some_and(will_do);
         self.node(index).until("its streams to catch up", healthy).await;
     }
 

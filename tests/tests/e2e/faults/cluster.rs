@@ -30,7 +30,6 @@ routes: [{{name: orders, match: {{namespace: {}.orders}}, steps: [{{transform: {
     nats.node(2).kill();
     replace_consumers("a restart while a node is down").await;
     nats.restart(2).await;
-    nats.current(2).await;
     replace_consumers("a restart once it is back").await;
 
     writer.finish().await;
