@@ -10,12 +10,12 @@ use std::{
 use axum::Router;
 use futures::future::LocalBoxFuture;
 use opgate_bus::{Bus, Serving};
-use opgate_config::{Bundle, Plan};
+use opgate_config::Bundle;
 use opgate_proto::v1::{self, control_server::ControlServer};
 use opgate_service::{Readiness, Server, Usage};
 use tonic::Code;
 
-use crate::{Control, console, guard::Guard, json, statistics};
+use crate::{Control, console, guard::Guard, json, read_config, statistics};
 
 const HOUSEKEEPING: Duration = Duration::from_secs(5);
 
@@ -39,8 +39,7 @@ pub struct Host {
 impl Host {
     /// Checks all that can be checked without the bus.
     pub async fn prepare(flags: &ControlFlags, config: Option<&Path>) -> anyhow::Result<Self> {
-        let checked = |path| Bundle::read(path).and_then(|bundle| Plan::check(&bundle).map(|_| bundle));
-        let file = config.map(checked).transpose().map_err(Usage::new)?;
+        let file = config.map(read_config).transpose()?.map(|(bundle, _)| bundle);
         let (server, guard) = (Server::bind(&flags.listen).await?, Guard::from_env());
         if !guard.has_token() && !server.address().ip().is_loopback() {
             let help = "set OPGATE_TOKEN to a long random text, or listen on 127.0.0.1";

@@ -2,6 +2,7 @@
 
 mod api;
 mod apply;
+mod config_file;
 mod console;
 mod guard;
 mod host;
@@ -15,6 +16,7 @@ pub mod tail;
 
 use std::sync::Arc;
 
+pub use config_file::read_config;
 pub use host::{ControlFlags, Host};
 use opgate_bus::{Bus, Deployed, Fault};
 use opgate_config::Route;

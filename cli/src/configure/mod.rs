@@ -24,6 +24,9 @@ pub enum Command {
         /// Also check that MongoDB and every endpoint can be reached and used
         #[arg(long)]
         connect: bool,
+        /// Exit with 1 if there is any warning
+        #[arg(long)]
+        strict: bool,
     },
     /// Print the config's JSON Schema
     Schema,
@@ -45,7 +48,7 @@ impl Command {
     pub async fn run(self) -> anyhow::Result<ExitCode> {
         match self {
             Self::Init { config } => init::run(&config),
-            Self::Validate { config, connect } => validate::run(&config, connect).await,
+            Self::Validate { config, connect, strict } => validate::run(&config, connect, strict).await,
             Self::Schema => crate::print(&format!("{:#}\n", opgate_config::schema())).map(|()| ExitCode::SUCCESS),
             Self::Import(Import::Monstache { file }) => monstache::run(&file),
         }

@@ -4,24 +4,22 @@ use std::{path::Path, process::ExitCode};
 
 use futures::{FutureExt, future::LocalBoxFuture, future::join_all};
 use opgate_bus::Fault;
-use opgate_config::{Bundle, Destination, Plan, Route, SinkKind, Step, Text};
+use opgate_config::{Destination, Plan, Route, SinkKind, Step, Text};
 use opgate_mongo::Finding;
 use opgate_publisher_rest::{check_options, probe};
 
 /// What is checked, and what is found.
 type Check<'p> = (String, LocalBoxFuture<'p, Vec<Finding>>);
 
-pub async fn run(path: &Path, connect: bool) -> anyhow::Result<ExitCode> {
-    let plan = match Bundle::read(path).and_then(|bundle| Plan::check(&bundle)) {
-        Ok(plan) => plan,
-        Err(problems) => return Ok(super::bad_config(&problems)),
-    };
+pub async fn run(path: &Path, connect: bool, strict: bool) -> anyhow::Result<ExitCode> {
+    let (_, plan) = opgate_control::read_config(path)?;
     let (subjects, checks): (Vec<_>, Vec<_>) = if connect { checks(&plan) } else { Vec::new() }.into_iter().unzip();
-    let mut failed = false;
+    let (mut failed, mut warnings) = (false, plan.warnings.len());
     for (subject, findings) in subjects.iter().zip(join_all(checks).await) {
         for Finding { is_error, cause, fix } in &findings {
-            let help = if fix.is_empty() { String::new() } else { format!("\n  help: {fix}") };
-            eprintln!("{}: {subject}: {cause}{help}", if *is_error { "error" } else { "warning" });
+            let (level, before_fix) = if *is_error { ("error", "\n  help: ") } else { ("warning", "; ") };
+            eprintln!("{level}: {subject}: {cause}{}{fix}", if fix.is_empty() { "" } else { before_fix });
+            warnings += usize::from(!is_error);
         }
         match findings.iter().any(|finding| finding.is_error) {
             true => failed = true,
@@ -32,6 +30,12 @@ pub async fn run(path: &Path, connect: bool) -> anyhow::Result<ExitCode> {
         return Ok(ExitCode::FAILURE);
     }
     let count = |count, what| format!("{count} {what}{}", if count == 1 { "" } else { "s" });
+    anyhow::ensure!(
+        !strict || warnings == 0,
+        "{} has {}, and --strict allows none",
+        path.display(),
+        count(warnings, "warning")
+    );
     let (sources, routes) = (count(plan.sources.len(), "source"), count(plan.routes.len(), "route"));
     crate::print(&format!("{} is valid: {sources}, {routes}\n", path.display()))?;
     Ok(ExitCode::SUCCESS)

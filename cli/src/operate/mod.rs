@@ -11,9 +11,7 @@ use std::{
 };
 
 use client::{ClientFlags, refused};
-use opgate_config::{Bundle, Plan};
 use opgate_proto::v1::{ApplyRequest, RouteRequest, SeekRequest};
-use opgate_service::Usage;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -96,7 +94,7 @@ impl Command {
 
 async fn apply(config: &Path, dry_run: bool, force: bool, client: &ClientFlags) -> anyhow::Result<ExitCode> {
     // Checked here too, since a long list of problems outgrows a gRPC status.
-    let bundle = Bundle::read(config).and_then(|bundle| Plan::check(&bundle).map(|_| bundle)).map_err(Usage::new)?;
+    let (bundle, _) = opgate_control::read_config(config)?;
     let files = bundle.files.into_iter().collect();
     let request = ApplyRequest { config: bundle.text, files, name: bundle.name, dry_run, force };
     let reply = client.connect().await?.apply(request).await.map_err(refused)?.into_inner();

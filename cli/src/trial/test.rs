@@ -2,8 +2,7 @@
 
 use std::{path::PathBuf, process::ExitCode};
 
-use opgate_config::{Bundle, Plan};
-use opgate_service::{LogFlags, Usage};
+use opgate_service::LogFlags;
 
 use super::{compare, rehearsal};
 use crate::print;
@@ -19,9 +18,9 @@ pub struct Test {
 
 impl Test {
     pub async fn run(self) -> anyhow::Result<ExitCode> {
-        let plan = Bundle::read(&self.config).and_then(|bundle| Plan::check(&bundle)).map_err(Usage::new)?;
         // Shows what scripts write to their console.
         self.log.install();
+        let (_, plan) = opgate_control::read_config(&self.config)?;
         if plan.tests.is_empty() {
             eprintln!("{} has no `tests`", self.config.display());
         }

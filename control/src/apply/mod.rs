@@ -75,7 +75,8 @@ impl Control {
             let new = Deployed::new(successor(old, bundle, plan, options.file_hash));
             let new = new.map_err(|fault| Status::invalid_argument(fault.to_string()))?;
             let changes = changes::between(old.map(|old| &*old.plan), &new.plan);
-            let response = ApplyResponse { revision: new.revision(), changes, pending: Vec::new() };
+            let warnings = plan.warnings.lines();
+            let response = ApplyResponse { revision: new.revision(), changes, pending: Vec::new(), warnings };
             if options.dry_run {
                 return Ok(response);
             }

@@ -14,6 +14,7 @@ mod problem;
 mod tests;
 mod text;
 mod tls;
+mod warning;
 mod yaml;
 
 pub use bundle::{Bundle, decode_text, read_text};
@@ -23,3 +24,4 @@ pub use plan::*;
 pub use problem::{Problem, Problems};
 pub use text::{ResolveError, TemplateText, Text};
 pub use tls::{Pem, Tls, TlsError};
+pub use warning::{Warning, Warnings};

@@ -8,6 +8,6 @@ mod server;
 pub mod spans;
 
 pub use health::Readiness;
-pub use logs::{BARS, LogFlags};
+pub use logs::{BARS, LogFlags, print_warnings};
 pub use process::{Usage, shutdown_signal, start};
 pub use server::Server;

@@ -1,8 +1,9 @@
 //! Logs on stderr, as text or JSON.
 
 use std::{
+    fmt::Display,
     io::{self, IsTerminal, Write},
-    sync::LazyLock,
+    sync::{LazyLock, OnceLock},
 };
 
 use indicatif::MultiProgress;
@@ -10,6 +11,7 @@ use tracing_subscriber::{EnvFilter, filter::filter_fn, fmt, prelude::*};
 
 /// The progress bars of this process. On a terminal they stay below the log.
 pub static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
+static INSTALLED: OnceLock<Format> = OnceLock::new();
 
 #[derive(clap::Args, Clone, Debug)]
 pub struct LogFlags {
@@ -29,6 +31,7 @@ enum Format {
 
 impl LogFlags {
     pub fn install(&self) {
+        INSTALLED.get_or_init(|| self.log_format);
         let lines = fmt::layer().with_writer(|| AboveBars).with_target(false);
         let lines = match self.log_format {
             Format::Text => lines.with_ansi(io::stderr().is_terminal()).boxed(),
@@ -37,6 +40,16 @@ impl LogFlags {
         // The libraries' own logs can hold credentials and documents, whatever the level.
         let ours = filter_fn(|line| line.target().starts_with("opgate"));
         tracing_subscriber::registry().with(EnvFilter::new(&self.log_level)).with(lines.with_filter(ours)).init();
+    }
+}
+
+/// Writes each to stderr as a line that begins with `warning:`. In a JSON log, that line is a record's message.
+pub fn print_warnings(warnings: impl IntoIterator<Item = impl Display>) {
+    for warning in warnings {
+        match INSTALLED.get() {
+            Some(Format::Json) => tracing::warn!("warning: {warning}"),
+            Some(Format::Text) | None => drop(AboveBars.write(format!("warning: {warning}\n").as_bytes())),
+        }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use super::Checker;
 use crate::{
-    Problem,
+    Problem, Warning,
     grammar::{Key, Section, Shape},
     problem::{QUOTING, suggest},
     yaml::{Node, Value},
@@ -29,8 +29,17 @@ impl<'c> Field<'c> {
     }
 
     pub fn report(&self, message: impl Into<String>, help: impl Into<String>) {
+        self.checker.problems.borrow_mut().push(self.problem(message, help));
+    }
+
+    /// For a value that works, but probably not as intended. Both texts are printed on one line.
+    pub fn warn(&self, message: impl Into<String>, help: impl Into<String>) {
+        self.checker.warnings.borrow_mut().push(Warning(self.problem(message, help)));
+    }
+
+    fn problem(&self, message: impl Into<String>, help: impl Into<String>) -> Problem {
         let problem = Problem::of_file(&self.checker.bundle.name, message, help);
-        self.checker.problems.borrow_mut().push(Problem { line: self.node.line, column: self.node.column, ..problem });
+        Problem { line: self.node.line, column: self.node.column, ..problem }
     }
 
     pub fn fail<T>(&self, message: impl Into<String>, help: impl Into<String>) -> Option<T> {

@@ -22,7 +22,9 @@ use std::{
 
 use field::{Field, Fields};
 
-use crate::{Bundle, BusOptions, Plan, Problem, Problems, State, bundle::MAX_BYTES, grammar::root, yaml};
+use crate::{
+    Bundle, BusOptions, Plan, Problem, Problems, State, Warning, Warnings, bundle::MAX_BYTES, grammar::root, yaml,
+};
 
 /// A config that has more than this is not one, and the rest would only bury the first.
 const MAX_PROBLEMS: usize = 200;
@@ -36,6 +38,7 @@ struct Checker<'b> {
     files: RefCell<BTreeMap<String, String>>,
     lacks_a_file: Cell<bool>,
     problems: RefCell<Vec<Problem>>,
+    warnings: RefCell<Vec<Warning>>,
 }
 
 pub fn plan(bundle: &Bundle, needs_variables: bool) -> Result<Plan, Problems> {
@@ -61,6 +64,7 @@ impl<'b> Checker<'b> {
             files,
             lacks_a_file: Cell::default(),
             problems: RefCell::default(),
+            warnings: RefCell::default(),
         }
     }
 
@@ -81,6 +85,14 @@ impl<'b> Checker<'b> {
         problems.dedup();
         problems.truncate(MAX_PROBLEMS);
         plan.filter(|_| problems.is_empty()).ok_or(Problems(problems))
+    }
+
+    fn take_warnings(&self) -> Warnings {
+        let mut warnings = self.warnings.take();
+        warnings.sort();
+        warnings.dedup();
+        warnings.truncate(MAX_PROBLEMS);
+        Warnings(warnings)
     }
 }
 
@@ -105,7 +117,8 @@ fn whole(config: &Fields) -> Option<Plan> {
     let tests = config.list("tests", |item| test::test(item, &names));
     let state = config.section_or_defaults("state", &root::STATE).and_then(|fields| state(&fields));
     let bus = config.section_or_defaults("bus", &root::BUS).and_then(|fields| bus(&fields));
-    Some(Plan { sources: sources?, routes: routes?, state: state?, bus: bus?, tests: tests? })
+    let warnings = config.whole.checker.take_warnings();
+    Some(Plan { sources: sources?, routes: routes?, state: state?, bus: bus?, tests: tests?, warnings })
 }
 
 fn state(fields: &Fields) -> Option<State> {

@@ -15,7 +15,7 @@ pub use source::*;
 pub use step::*;
 pub use test::*;
 
-use crate::{Bundle, Problems, Text};
+use crate::{Bundle, Problems, Text, Warnings};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Plan {
@@ -24,6 +24,7 @@ pub struct Plan {
     pub state: State,
     pub bus: BusOptions,
     pub tests: Vec<Test>,
+    pub warnings: Warnings,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -1,0 +1,14 @@
+//! Reads the config file that a command names.
+
+use std::path::Path;
+
+use opgate_config::{Bundle, Plan};
+use opgate_service::Usage;
+
+/// Reads and checks a config, and prints its warnings.
+pub fn read_config(path: &Path) -> Result<(Bundle, Plan), Usage> {
+    let bundle = Bundle::read(path).map_err(Usage::new)?;
+    let plan = Plan::check(&bundle).map_err(Usage::new)?;
+    opgate_service::print_warnings(plan.warnings.iter());
+    Ok((bundle, plan))
+}

@@ -1,0 +1,44 @@
+//! What a config may say, but probably does not mean.
+
+use std::{fmt, ops::Deref};
+
+use crate::Problem;
+
+/// Prints as one line, with the place, the cause and the fix.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Warning(pub Problem);
+
+/// In the order of the file. Any two lists are equal, because a warning is no part of what a plan means.
+#[derive(Clone, Debug, Default)]
+pub struct Warnings(pub(crate) Vec<Warning>);
+
+impl Warnings {
+    pub fn lines(&self) -> Vec<String> {
+        self.iter().map(Warning::to_string).collect()
+    }
+}
+
+impl Deref for Warnings {
+    type Target = [Warning];
+
+    fn deref(&self) -> &[Warning] {
+        &self.0
+    }
+}
+
+impl PartialEq for Warnings {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl fmt::Display for Warning {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Problem { file, line, column, message, help } = &self.0;
+        f.write_str(file)?;
+        if *line > 0 {
+            write!(f, ":{line}:{column}")?;
+        }
+        write!(f, ": {message}; {help}")
+    }
+}
