@@ -102,6 +102,8 @@ struct Names {
     sources: Vec<String>,
     /// The sources with `documents: none`.
     without_documents: Vec<String>,
+    /// The sources with `before: true`.
+    with_before: Vec<String>,
     routes: Vec<String>,
     /// `route/sink`
     sinks: Vec<String>,

@@ -42,7 +42,30 @@ pub fn route(item: &Field, names: &mut Names) -> Option<Route> {
     if names.without_documents.contains(&route.source) {
         needs_documents(&fields, &route);
     }
+    if let Some(query) = conditions?.given("query").filter(|_| !names.with_before.contains(&route.source)) {
+        warn_of_unjudged_deletes(query, &route);
+    }
     Some(route)
+}
+
+/// Without a pre-image, a delete is delivered whatever the query says. Only a sink that keeps documents expects that.
+fn warn_of_unjudged_deletes(query: &Field, route: &Route) {
+    let Route { matcher, source, .. } = route;
+    let selects = matcher.query.as_ref().is_some_and(|query| !query.source().is_empty());
+    let Some(sink) = route.sinks.iter().find(|sink| !sink.keeps_documents()) else { return };
+    if !selects || !matcher.has_op(Op::Delete) || matcher.follow {
+        return;
+    }
+    let others: Vec<_> = matcher.ops.iter().filter(|op| **op != Op::Delete).map(|op| op.name()).collect();
+    let without_deletes = match (route.is_mirrored(), others.is_empty()) {
+        (true, _) => format!("move `{}` to a route whose `ops` lack `delete`", sink.name),
+        (false, true) => "remove `query`".to_owned(),
+        (false, false) => format!("write `ops: [{}]`", others.join(", ")),
+    };
+    query.warn(
+        format!("a delete has no document for `query` to judge, so sink `{}/{}` gets every delete", route.name, sink.name),
+        format!("{without_deletes}, or get only the matching deletes with `follow: true`, or with `before: true` on source `{source}`"),
+    );
 }
 
 /// An update without its document would fail the match and so leave a mirror, or have nothing to put in an index.

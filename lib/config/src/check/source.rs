@@ -21,6 +21,7 @@ pub fn sources(field: &Field, names: &mut Names) -> Option<Vec<Source>> {
     all(entries.iter().map(|(key, value)| {
         let source = source(key.name(), &value.section(&root::SOURCE)?)?;
         names.without_documents.extend((source.documents == Documents::None).then(|| source.name.clone()));
+        names.with_before.extend(source.before.then(|| source.name.clone()));
         Some(source)
     }))
 }
