@@ -1,11 +1,11 @@
 //! A source's routes in order, deciding on a batch of events.
 
-use std::sync::Arc;
+use std::{fmt::Display, sync::Arc};
 
 use opgate_bus::{Fault, Forward};
 use opgate_config::Plan;
 use opgate_event::{Event, Location, Purpose};
-use opgate_script::{Call, Finder, ScriptError};
+use opgate_script::{Call, Finder};
 
 use crate::{
     Followed,
@@ -19,10 +19,10 @@ pub struct Routes {
     finder: Arc<dyn Finder>,
 }
 
-/// One event before one route.
+/// One event before one route. An error makes the event a dead letter for that route.
 struct Case {
     at: usize,
-    decision: Result<Decision, ScriptError>,
+    decision: Result<Decision, Fault>,
 }
 
 impl Routes {
@@ -41,8 +41,11 @@ impl Routes {
             let rule = &self.rules[pairs[0].0];
             // A route outside an event's audience can still stop it.
             let heard = pairs.iter().map(|&(_, at)| at).filter(|&at| rule.route.stop || rule.is_addressed(&events[at]));
-            let screen = |at: usize| if stopped[at] { Decision::TurnedAway } else { rule.screen(&events[at]) };
-            let mut cases: Vec<_> = heard.map(|at| Case { at, decision: Ok(screen(at)) }).collect();
+            let screen = |at: usize| match stopped[at] {
+                true => Ok(Decision::TurnedAway),
+                false => rule.screen(&events[at]).map_err(|reason| fault(rule, &reason, reason.fix())),
+            };
+            let mut cases: Vec<_> = heard.map(|at| Case { at, decision: screen(at) }).collect();
             self.run_script(rule, events, &mut cases).await?;
             for Case { at, mut decision } in cases {
                 let event = &events[at];
@@ -52,7 +55,7 @@ impl Routes {
                 stopped[at] |= rule.route.stop && decision == Ok(Decision::Matched);
                 match decision {
                     Ok(decision) => rule.send(event, decision, &mut routed[at].to),
-                    Err(error) if rule.is_addressed(event) => reject(rule, event, &error, &mut routed[at]),
+                    Err(error) if rule.is_addressed(event) => reject(rule, event, error, &mut routed[at]),
                     Err(_) => {}
                 }
             }
@@ -70,27 +73,27 @@ impl Routes {
             match answer {
                 Ok(true) => {}
                 Ok(false) => case.decision = Ok(Decision::TurnedAway),
-                Err(error) if error.is_outage() => return Err(fault(rule, &error)),
-                Err(error) => case.decision = Err(error),
+                Err(error) if error.is_outage() => return Err(fault(rule, &error, error.fix())),
+                Err(error) => case.decision = Err(fault(rule, &error, error.fix())),
             }
         }
         Ok(())
     }
 }
 
-fn reject(rule: &Rule, event: &Event, error: &ScriptError, routed: &mut Forward) {
+fn reject(rule: &Rule, event: &Event, fault: Fault, routed: &mut Forward) {
     if event.purpose() == Purpose::Verify {
         // The index must learn that the document cannot be judged, or it would call its copy an extra.
         let location = Some(Box::new(Location { skip: true, ..Location::default() }));
         return rule.send(&Event { location, ..event.clone() }, Decision::Unjudged, &mut routed.to);
     }
-    routed.rejected.push((rule.route.name.clone(), fault(rule, error)));
-    // Mirrors get a removal whatever the script says, and had this one when it first failed.
+    routed.rejected.push((rule.route.name.clone(), fault));
+    // Mirrors get a removal whatever the match says, and had this one when it first failed.
     if event.op.is_removal() && !event.replayed {
         rule.send(event, Decision::TurnedAway, &mut routed.to);
     }
 }
 
-fn fault(rule: &Rule, error: &ScriptError) -> Fault {
-    Fault::new(format!("the match of route `{}`: {error}", rule.route.name)).fix(error.fix())
+fn fault(rule: &Rule, error: &dyn Display, fix: &str) -> Fault {
+    Fault::new(format!("the match of route `{}`: {error}", rule.route.name)).fix(fix)
 }

@@ -2,7 +2,7 @@
 
 use opgate_bus::Target;
 use opgate_config::Route;
-use opgate_event::{Event, Namespace, Op, Query, Selection, Verdict, touches};
+use opgate_event::{Event, Namespace, Op, Query, Selection, Undecided, Verdict, touches};
 
 pub(crate) struct Rule {
     /// The route's place in the plan.
@@ -57,20 +57,21 @@ impl Rule {
     }
 
     /// The decision by all but `script` and `follow`.
-    pub fn screen(&self, event: &Event) -> Decision {
+    pub fn screen(&self, event: &Event) -> Result<Decision, Undecided> {
         if event.op.is_marker() {
-            return Decision::Unjudged;
+            return Ok(Decision::Unjudged);
         }
         let wanted = self.wants(event);
         if !wanted && !self.mirrored {
-            return Decision::Ignored;
+            return Ok(Decision::Ignored);
         }
-        match self.selection.judge(event) {
+        Ok(match self.selection.judge(event) {
+            Verdict::Undecided(reason) => return Err(reason),
             Verdict::TurnedAway => Decision::TurnedAway,
             _ if !wanted => Decision::Ignored,
             Verdict::Selected => Decision::Matched,
             Verdict::Unjudged => Decision::Unjudged,
-        }
+        })
     }
 
     /// Whether the script can still change the decision. Even an unwanted update may take a document out of a mirror.

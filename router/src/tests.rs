@@ -132,6 +132,17 @@ async fn a_script_that_throws_fails_its_own_route_and_spares_no_mirror_a_delete(
 }
 
 #[tokio::test]
+async fn a_search_that_reaches_its_limit_fails_its_own_route_and_removes_nothing() {
+    let query = "query: {text: {$regex: '(*LIMIT_MATCH=99)^(a+)+$'}}";
+    let routes = [route("r", query, &format!("stop: true, {MIRRORED}")), route("then", "", "")];
+    let cases = [
+        ("replace, document: {_id: 1, text: aaaaaaaaaaaaaaaab}", "then/log !r"),
+        ("delete, before: {_id: 1, text: aaaaaaaaaaaaaaaab}", "-r/elastic then/log !r"),
+    ];
+    check(&routes, &cases).await;
+}
+
+#[tokio::test]
 async fn an_audience_limits_who_hears_but_not_who_stops() {
     let routes = [
         route("first", "ids: [9]", "stop: true"),

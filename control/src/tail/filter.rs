@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use bson::Bson;
-use opgate_event::{Event, Namespace, Op, Query, Selection, Verdict};
+use opgate_event::{Answer, Event, Namespace, Op, Query, Selection, Verdict};
 use opgate_proto::v1::TailRequest;
 use tonic::Status;
 
@@ -32,14 +32,21 @@ impl Filter {
         Op::public().filter(|op| self.ops.contains(op) || (self.follows && op.is_removal())).collect()
     }
 
-    pub fn admits(&mut self, event: &Event) -> Result<bool, Status> {
+    /// Whether to show the event. An inner error means that the query has no answer for it.
+    pub fn admits(&mut self, event: &Event) -> Result<Answer, Status> {
         let verdict = self.selection.judge(event);
         let followed = self.follows && self.follow(event, verdict == Verdict::Selected);
         if self.count > MOST_FOLLOWED {
             let message = format!("a tail follows up to {MOST_FOLLOWED} documents; narrow --query, or use a route");
             return Err(Status::resource_exhausted(message));
         }
-        Ok(self.ops.contains(&event.op) && (followed || verdict != Verdict::TurnedAway))
+        Ok(match verdict {
+            _ if !self.ops.contains(&event.op) => Ok(false),
+            _ if followed => Ok(true),
+            Verdict::Selected | Verdict::Unjudged => Ok(true),
+            Verdict::TurnedAway => Ok(false),
+            Verdict::Undecided(reason) => Err(reason),
+        })
     }
 
     /// True if the document was already being followed.

@@ -7,7 +7,10 @@ use std::time::Duration;
 use filter::Filter;
 use futures::{StreamExt, TryStreamExt, stream, stream::BoxStream};
 use opgate_config::{Plan, Source};
-use opgate_event::json::{self, Format};
+use opgate_event::{
+    Event, Undecided,
+    json::{self, Format},
+};
 use opgate_mongo::{Change, Changes, Error, ErrorKind, Mongo, Position, Survey, Watch};
 use opgate_proto::v1::{TailRequest, TailResponse};
 use tokio::sync::Semaphore;
@@ -110,10 +113,18 @@ impl Tail {
         self.position = batch.position;
         let mut replies = Vec::new();
         for change in &batch.changes {
-            replies.extend(self.filter.admits(&change.event)?.then(|| reply(change)));
+            match self.filter.admits(&change.event)? {
+                Ok(shown) => replies.extend(shown.then(|| reply(change))),
+                Err(reason) => replies.extend(notice(left_out(&change.event, reason))),
+            }
         }
         Ok(replies)
     }
+}
+
+fn left_out(event: &Event, reason: Undecided) -> String {
+    let key = event.key.as_ref().map(|key| json::to_string(key.value(), Format::Plain)).unwrap_or_default();
+    format!("warning: the {} of {key} is not shown, because {reason}; {}", event.op, reason.fix())
 }
 
 fn reply(change: &Change) -> TailResponse {

@@ -21,7 +21,7 @@ pub use event::{Event, EventId, Namespace};
 pub use op::Op;
 pub use opgate_proto::bus::{Audience, Location, Purpose};
 pub use order::compare;
-pub use query::{Query, QueryError, Sieve, type_name};
+pub use query::{Answer, Query, QueryError, Sieve, Undecided, type_name};
 pub use selection::{Selection, Verdict};
 pub use template::{Part, RenderError, Template, TemplateError};
 pub use text::{bounded_id, date_text, id_text, text};

@@ -2,7 +2,7 @@
 
 use bson::{Bson, RawDocumentBuf, oid::ObjectId};
 
-use crate::{Event, Op, Query, Value, compare, query::Operand};
+use crate::{Event, Op, Query, Undecided, Value, compare, query::Operand};
 
 /// A query, a list of ids, both or neither. With both, either is enough.
 pub struct Selection {
@@ -18,6 +18,8 @@ pub enum Verdict {
     /// There is no document to judge, so the event passes.
     Unjudged,
     TurnedAway,
+    /// The query has no answer for this event.
+    Undecided(Undecided),
 }
 
 impl Selection {
@@ -46,7 +48,11 @@ impl Selection {
         }
         let is_delete = event.op == Op::Delete;
         match (&self.query, if is_delete { &event.before } else { &event.document }) {
-            (Some(query), Some(document)) if query.matches(document) => Verdict::Selected,
+            (Some(query), Some(document)) => match query.matches(document) {
+                Ok(true) => Verdict::Selected,
+                Ok(false) => Verdict::TurnedAway,
+                Err(reason) => Verdict::Undecided(reason),
+            },
             (Some(_), None) if is_delete && !self.follow => Verdict::Unjudged,
             _ => Verdict::TurnedAway,
         }

@@ -17,7 +17,7 @@ fn every_part_is_read_with_no_variable_set() {
     let route = plan.route("paid").unwrap();
     let oid = ObjectId::parse_str("66f1c0ffee0000000000002a").unwrap();
     assert_eq!(route.matcher.ids, [Bson::Int32(42), "123456789012345678901234".into(), oid.into()]);
-    assert!(route.matcher.query.as_ref().unwrap().matches(&rawdoc! {"at": bson::DateTime::MAX, "n": 5}));
+    assert!(route.matcher.query.as_ref().unwrap().matches(&rawdoc! {"at": bson::DateTime::MAX, "n": 5}).unwrap());
     let names: Vec<_> = route.sinks.iter().map(|sink| sink.name.as_str()).collect();
     assert_eq!(names, ["rest", "second", "search", "stats", "log"]);
     let SinkKind::Rest(second) = &route.sinks[1].kind else { panic!() };

@@ -4,7 +4,11 @@ use std::cmp::Ordering;
 
 use bson::spec::ElementType as Kind;
 
-use super::pattern::Pattern;
+use super::{
+    answer::{Answer, all, any, not, or},
+    bits::BitTest,
+    pattern::Pattern,
+};
 use crate::{Value, compare, number::Number, order::rank};
 
 pub enum Condition {
@@ -26,6 +30,7 @@ pub enum Test {
         divisor: i64,
         remainder: i64,
     },
+    Bits(BitTest),
     Size(usize),
     /// `$elemMatch` with operators, which judge each element.
     Element(Box<Condition>),
@@ -47,39 +52,81 @@ impl Operand {
 }
 
 impl Condition {
-    pub fn holds(&self, subject: Value<'_>) -> bool {
+    pub fn holds(&self, subject: Value<'_>) -> Answer {
+        self.combine(&|path, test| test.in_document(subject, path))
+    }
+
+    /// Applies the logical operators to what `answer` says of each field's test.
+    pub fn combine(&self, answer: &impl Fn(&[String], &Test) -> Answer) -> Answer {
         match self {
-            Self::All(conditions) => conditions.iter().all(|condition| condition.holds(subject)),
-            Self::Any(conditions) => conditions.iter().any(|condition| condition.holds(subject)),
-            Self::Not(condition) => !condition.holds(subject),
-            Self::Field(path, test) => test.in_document(subject, path),
+            Self::All(conditions) => all(conditions.iter().map(|condition| condition.combine(answer))),
+            Self::Any(conditions) => any(conditions.iter().map(|condition| condition.combine(answer))),
+            Self::Not(condition) => not(condition.combine(answer)),
+            Self::Field(path, test) => answer(path, test),
         }
+    }
+
+    /// Each field's path and test, without those inside `$elemMatch`.
+    pub fn fields(&self) -> Vec<(&[String], &Test)> {
+        match self {
+            Self::All(conditions) | Self::Any(conditions) => conditions.iter().flat_map(Self::fields).collect(),
+            Self::Not(condition) => condition.fields(),
+            Self::Field(path, test) => vec![(path, test)],
+        }
+    }
+
+    pub fn patterns(&self) -> Vec<&Pattern> {
+        let patterns = self.fields().into_iter().flat_map(|(_, test)| match test {
+            Test::In(_, patterns) => patterns.iter().collect(),
+            Test::Element(condition) | Test::ElementFields(condition) => condition.patterns(),
+            _ => Vec::new(),
+        });
+        patterns.collect()
     }
 }
 
 impl Test {
-    fn in_document(&self, document: Value<'_>, path: &[String]) -> bool {
-        let Some((name, rest)) = path.split_first() else { return self.passes(document) };
-        match document.get(name) {
-            Some(value) if rest.is_empty() => {
-                let looks_inside = value.is_array() && !self.is_about_arrays();
-                self.passes(value) || (looks_inside && value.items().any(|item| self.passes(item)))
+    pub fn in_document(&self, document: Value<'_>, path: &[String]) -> Answer {
+        match path.split_first() {
+            Some((name, rest)) => self.in_field(document.get(name), rest),
+            None => self.passes(document),
+        }
+    }
+
+    /// `rest` is the part of the path below a field that has this value, or is missing.
+    pub fn in_field(&self, value: Option<Value<'_>>, rest: &[String]) -> Answer {
+        match value {
+            Some(value) if rest.is_empty() && value.is_array() && !self.is_about_arrays() => {
+                or(self.passes(value), || any(value.items().map(|item| self.passes(item))))
             }
+            Some(value) if rest.is_empty() => self.passes(value),
             Some(value) if value.is_document() => self.in_document(value, rest),
             Some(value) if value.is_array() => self.in_array(value, rest),
             _ => self.passes_missing(),
         }
     }
 
-    /// The path's next name can be a field of any element, or the position of one.
-    fn in_array(&self, array: Value<'_>, path: &[String]) -> bool {
-        array.fields().any(|(position, item)| {
-            let by_position = || match &path[1..] {
-                [] => self.passes(item),
-                rest if item.is_array() => self.in_array(item, rest),
-                rest => item.is_document() && self.in_document(item, rest),
+    fn in_array(&self, array: Value<'_>, path: &[String]) -> Answer {
+        any(array.fields().map(|(position, item)| self.in_item(position, item, path)))
+    }
+
+    /// What one element adds to the answer for its array. The path's next name can be its field, or its position.
+    pub fn in_item(&self, position: &[u8], item: Value<'_>, path: &[String]) -> Answer {
+        let Some((name, rest)) = path.split_first() else {
+            return match self {
+                Self::Size(_) => Ok(false),
+                Self::ElementFields(_) if !item.is_document() && !item.is_array() => Ok(false),
+                Self::Element(condition) | Self::ElementFields(condition) => condition.holds(item),
+                _ => self.passes(item),
             };
-            (item.is_document() && self.in_document(item, path)) || (position == path[0].as_bytes() && by_position())
+        };
+        let by_name = if item.is_document() { self.in_document(item, path) } else { Ok(false) };
+        or(by_name, || match rest {
+            _ if position != name.as_bytes() => Ok(false),
+            [] => self.passes(item),
+            _ if item.is_array() => self.in_array(item, rest),
+            _ if item.is_document() => self.in_document(item, rest),
+            _ => Ok(false),
         })
     }
 
@@ -88,31 +135,30 @@ impl Test {
     }
 
     /// A missing field compares as null, but has no type.
-    fn passes_missing(&self) -> bool {
-        matches!(self, Self::Compare(..) | Self::In(..)) && self.passes(Value::NULL)
+    fn passes_missing(&self) -> Answer {
+        if matches!(self, Self::Compare(..) | Self::In(..)) { self.passes(Value::NULL) } else { Ok(false) }
     }
 
-    fn passes(&self, value: Value<'_>) -> bool {
+    fn passes(&self, value: Value<'_>) -> Answer {
         match self {
             Self::Compare(operand, accepts) => {
                 let operand = operand.value();
-                comparable(value, operand) && accepts(compare(value, operand))
+                Ok(comparable(value, operand) && accepts(compare(value, operand)))
             }
             Self::In(operands, patterns) => {
-                operands.binary_search_by(|operand| compare(operand.value(), value)).is_ok()
-                    || patterns.iter().any(|pattern| pattern.matches(value))
+                let is_listed = operands.binary_search_by(|operand| compare(operand.value(), value)).is_ok();
+                or(Ok(is_listed), || any(patterns.iter().map(|pattern| pattern.matches(value))))
             }
-            Self::Exists => true,
-            Self::Type(kinds) => kinds.contains(&value.kind()),
+            Self::Exists => Ok(true),
+            Self::Type(kinds) => Ok(kinds.contains(&value.kind())),
             Self::Mod { divisor, remainder } => {
-                Number::of(value).and_then(Number::truncated).is_some_and(|n| n.wrapping_rem(*divisor) == *remainder)
+                let number = Number::of(value).and_then(Number::truncated);
+                Ok(number.is_some_and(|number| number.wrapping_rem(*divisor) == *remainder))
             }
-            Self::Size(size) => value.is_array() && value.items().count() == *size,
-            Self::Element(condition) => value.is_array() && value.items().any(|item| condition.holds(item)),
-            Self::ElementFields(condition) => {
-                value.is_array()
-                    && value.items().any(|item| (item.is_document() || item.is_array()) && condition.holds(item))
-            }
+            Self::Bits(test) => Ok(test.passes(value)),
+            Self::Size(size) => Ok(value.is_array() && value.items().count() == *size),
+            Self::Element(_) | Self::ElementFields(_) if value.is_array() => self.in_array(value, &[]),
+            Self::Element(_) | Self::ElementFields(_) => Ok(false),
         }
     }
 }

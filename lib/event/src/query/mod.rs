@@ -1,6 +1,9 @@
 //! MongoDB's query language, on raw BSON.
 
+mod answer;
+mod bits;
 mod matcher;
+mod old_syntax;
 mod parse;
 mod pattern;
 mod sieve;
@@ -11,7 +14,11 @@ use bson::{Document, RawDocument, RawDocumentBuf};
 
 use self::matcher::Condition;
 pub(crate) use self::matcher::Operand;
-pub use self::{parse::type_name, sieve::Sieve};
+pub use self::{
+    answer::{Answer, Undecided},
+    parse::type_name,
+    sieve::Sieve,
+};
 use crate::Doc;
 
 /// A compiled query. It matches the documents that `find` would return, without a collation.
@@ -25,7 +32,8 @@ pub struct Query {
 pub enum QueryError {
     #[error(
         "the operator `{0}` is not supported here; a query may use $and, $or and $nor, and on a field $eq, $ne, $in, \
-         $nin, $gt, $gte, $lt, $lte, $not, $all, $size, $elemMatch, $exists, $type, $mod and $regex"
+         $nin, $gt, $gte, $lt, $lte, $not, $all, $size, $elemMatch, $exists, $type, $mod, $regex, $bitsAllSet, \
+         $bitsAllClear, $bitsAnySet and $bitsAnyClear"
     )]
     Operator(String),
     #[error("`{operator}` needs {needs}")]
@@ -56,8 +64,13 @@ impl Query {
         }
     }
 
-    pub fn matches(&self, document: &RawDocument) -> bool {
+    pub fn matches(&self, document: &RawDocument) -> Answer {
         self.condition.holds(document.into())
+    }
+
+    /// PCRE2's error for each regular expression that loaded only because an earlier release accepted it.
+    pub fn outdated_patterns(&self) -> impl Iterator<Item = &str> {
+        self.condition.patterns().into_iter().filter_map(|pattern| pattern.refusal.as_deref())
     }
 
     /// The query as it was given.
@@ -104,11 +117,58 @@ mod tests {
         assert_eq!(Query::compile(&rawdoc! {"a": deep}), Err(QueryError::TooDeep));
     }
 
+    fn search(pattern: &str, text: &str) -> Answer {
+        Query::from_document(&doc! {"a": {"$regex": pattern}}).unwrap().matches(&rawdoc! {"a": text})
+    }
+
     #[test]
-    fn a_pattern_is_found_at_the_end_of_a_long_string() {
-        let document = rawdoc! {"a": "x ".repeat(600_000) + "cat"};
-        for pattern in [r"\bcat\b", "(cat$|dog$)"] {
-            assert!(Query::from_document(&doc! {"a": {"$regex": pattern}}).unwrap().matches(&document), "{pattern}");
+    fn a_pattern_is_found_at_either_end_of_a_long_string() {
+        let filler = "x ".repeat(600_000);
+        for pattern in [r"\bcat\b", "(cat$|dog$|^cat)", r".*\bcat\b.*"] {
+            assert_eq!(search(pattern, &format!("{filler}cat")), Ok(true), "{pattern}");
+            assert_eq!(search(pattern, &format!("cat {filler}")), Ok(true), "{pattern}");
+        }
+    }
+
+    #[test]
+    fn a_search_that_reaches_a_limit_is_undecided_unless_the_rest_of_the_query_decides() {
+        let (slow, document) =
+            (doc! {"$regex": "(*LIMIT_MATCH=999)^(a+)+$"}, rawdoc! {"a": "a".repeat(40) + "!", "n": 1});
+        for (query, expected) in [
+            (doc! {"a": &slow}, Err(Undecided::SearchLimit)),
+            (doc! {"a": {"$not": &slow}}, Err(Undecided::SearchLimit)),
+            (doc! {"a": &slow, "n": 2}, Ok(false)),
+            (doc! {"$or": [{"a": &slow}, {"n": 1}]}, Ok(true)),
+        ] {
+            assert_eq!(Query::from_document(&query).unwrap().matches(&document), expected, "{query}");
+        }
+        assert_eq!(search("^(a|b)*$", &"ab".repeat(1 << 20)), Err(Undecided::SearchLimit), "memory is limited too");
+    }
+
+    #[test]
+    fn a_pattern_that_only_the_first_release_accepted_still_loads() {
+        for (pattern, text, expected) in [
+            (r"^caf\u00e9(?!s) \u00e0$", "café à", Ok(true)),
+            (r"^[\w-.]+@[+-\d]\w-\w$", "a-b.c@-a-b", Ok(true)),
+            (r"^[\w-.]+$", "é", Ok(false)),
+            (r"^\p{Letter}\u{e9}$", "té", Ok(true)),
+            (r"(?<=a+)b", "ab", Err(Undecided::InvalidPattern)),
+        ] {
+            assert_eq!(search(pattern, text), expected, "{pattern}");
+            let query = Query::from_document(&doc! {"a": {"$elemMatch": {"$regex": pattern}}}).unwrap();
+            assert_eq!(query.outdated_patterns().count(), 1);
+        }
+        for pattern in ["(a", "a)", "[a", "*a", "[b-a]", r"a\", r"\u00e9("] {
+            let compiled = Query::from_document(&doc! {"a": {"$regex": pattern}});
+            assert!(matches!(compiled, Err(QueryError::Regex(_))), "{pattern}");
+        }
+    }
+
+    #[test]
+    fn a_bit_test_needs_a_mask_or_positions() {
+        for operand in bson::bson!([-1, 1.5, "1", [-1], [1.5], ["1"], [1_i64 << 31], null]).as_array().unwrap() {
+            let compiled = Query::from_document(&doc! {"a": {"$bitsAnySet": operand}});
+            assert!(matches!(compiled, Err(QueryError::Operand { .. })), "{operand}");
         }
     }
 }

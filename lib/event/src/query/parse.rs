@@ -6,6 +6,7 @@ use bson::spec::ElementType as Kind;
 
 use super::{
     QueryError,
+    bits::BitTest,
     matcher::{Condition, Operand, Test},
     pattern::Pattern,
 };
@@ -121,6 +122,11 @@ fn operators(path: &[String], all: Value<'_>, depth: usize) -> Parsed {
             }
             "$mod" => {
                 field(modulo(operand).ok_or_else(|| needs(operator, "[divisor, remainder], and no divisor of 0"))?)
+            }
+            "$bitsAllSet" | "$bitsAllClear" | "$bitsAnySet" | "$bitsAnyClear" => {
+                let invalid =
+                    || needs(operator, "a mask that is not negative, a list of bit positions, or binary data");
+                field(Test::Bits(BitTest::new(operator, operand).ok_or_else(invalid)?))
             }
             "$elemMatch" => field(element(operand, depth)?),
             "$regex" => field(Test::In(Vec::new(), vec![regex(operand, all.get("$options"))?])),

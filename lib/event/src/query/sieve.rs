@@ -133,7 +133,10 @@ mod tests {
             let found = candidates(&queries, &document);
             for (at, query) in queries.iter().enumerate() {
                 let visits = found.iter().filter(|found| **found == at).count();
-                assert!(visits == 1 || (visits == 0 && !query.matches(&document)), "{query:?} on {document:?}");
+                assert!(
+                    visits == 1 || (visits == 0 && query.matches(&document) == Ok(false)),
+                    "{query:?} on {document:?}"
+                );
             }
         }
     }

@@ -14,7 +14,7 @@ const QUERIES: usize = 1500;
 /// Few names and few values, so that many pairs match.
 const NAMES: [&str; 6] = ["a", "a", "b", "b", "0", "1"];
 const STRINGS: [&str; 12] = ["", "a", "A", "ab", "b", "a\n", "a\nb", "é", "É1", "a b", "1", "[&"];
-const PATTERNS: [&str; 20] = [
+const PATTERNS: [&str; 26] = [
     "^a",
     "a$",
     "^b$",
@@ -35,6 +35,12 @@ const PATTERNS: [&str; 20] = [
     "a b",
     r"a\Z",
     "^[[:upper:]]",
+    r"a\hb",
+    r"a\v",
+    r"(?i)\p{Lu}\d",
+    r"^(a)?(?(1)b|1)",
+    r"\141\R",
+    r"(*UCP)^\w$",
 ];
 
 struct Generator(Rng);
@@ -116,8 +122,17 @@ impl Generator {
         if self.0.u8(..6) == 0 { self.regex() } else { self.operand() }
     }
 
+    /// A mask or a list of positions.
+    fn bits(&mut self) -> Bson {
+        match self.0.u8(..3) {
+            0 => self.pick(&[bson!(0), bson!(1), bson!(3_i64), bson!(2.0), bson!(257), bson!(i64::MAX)]),
+            1 => self.several(0, |this| this.pick(&[0, 0, 1, 8, 53, 63, 200])).into(),
+            _ => Binary { subtype: 0.into(), bytes: self.several(0, |this| this.0.u8(..4)) }.into(),
+        }
+    }
+
     fn operators(&mut self, depth: u8) -> Document {
-        let mut operators = match self.0.u8(..if depth == 0 { 13 } else { 18 }) {
+        let mut operators = match self.0.u8(..if depth == 0 { 15 } else { 20 }) {
             0..5 => doc! {self.pick(&["$eq", "$ne", "$gt", "$gte", "$lt", "$lte"]): self.operand()},
             5..8 => doc! {self.pick(&["$in", "$nin", "$all"]): self.several(0, Self::value_or_regex)},
             8 => doc! {"$size": self.pick(&[bson!(0), bson!(1_i64), bson!(2.0)])},
@@ -128,10 +143,11 @@ impl Generator {
             }
             11 => doc! {"$mod": [self.pick(&[bson!(2), bson!(-3), bson!(2.5)]), self.0.i32(-1..2)]},
             12 => doc! {"$regex": self.pick(&PATTERNS), "$options": self.pick(&["", "i", "ms"])},
-            13 => doc! {"$not": self.operators(depth - 1)},
-            14 => doc! {"$not": self.regex()},
-            15 => doc! {"$elemMatch": self.operators(depth - 1)},
-            16 => doc! {"$elemMatch": self.query(depth - 1)},
+            13 | 14 => doc! {self.pick(&["$bitsAllSet", "$bitsAllClear", "$bitsAnySet", "$bitsAnyClear"]): self.bits()},
+            15 => doc! {"$not": self.operators(depth - 1)},
+            16 => doc! {"$not": self.regex()},
+            17 => doc! {"$elemMatch": self.operators(depth - 1)},
+            18 => doc! {"$elemMatch": self.query(depth - 1)},
             _ => doc! {"$all": self.several(1, |this| doc! {"$elemMatch": this.operators(depth - 1)})},
         };
         if self.0.u8(..6) == 0 {
@@ -174,7 +190,7 @@ async fn the_matcher_selects_what_mongodb_finds() {
         let found: Vec<_> = found.unwrap_or_else(|error| panic!("{query}: {error}")).try_collect().await.unwrap();
         let theirs: BTreeSet<_> = found.iter().map(|document| document.get_i32("_id").unwrap() as usize).collect();
         let compiled = Query::from_document(&query).unwrap_or_else(|error| panic!("{query}: {error}"));
-        let ours: BTreeSet<_> = (0..raw.len()).filter(|&id| compiled.matches(&raw[id])).collect();
+        let ours: BTreeSet<_> = (0..raw.len()).filter(|&id| compiled.matches(&raw[id]).unwrap()).collect();
         discerning += usize::from((1..raw.len()).contains(&theirs.len()));
         if let Some(&id) = ours.symmetric_difference(&theirs).min_by_key(|&&id| raw[id].as_bytes().len()) {
             differences.push(format!("{query} on {}: MongoDB says {}", documents[id], theirs.contains(&id)));
