@@ -20,7 +20,7 @@ pub fn show_logs_only_on_panic() {
     ONLY_ON_PANIC.store(true, Ordering::Relaxed);
 }
 
-/// A running or ended child. Dropping it kills it.
+/// A running or ended child. Dropping it kills it, and fails the test or task if its log shows a panic.
 pub struct Process {
     name: String,
     command: Arc<Mutex<Command>>,
@@ -140,17 +140,32 @@ impl Drop for Process {
     fn drop(&mut self) {
         let ended = self.status().is_some_and(|status| status.code().is_some_and(|code| code != 0));
         self.kill();
+        let logs = self.logs();
         // The servers log a great deal, and it matters only if they failed.
         let relevant = ended || !["mongo", "opensearch", "nats"].iter().any(|server| self.name.starts_with(server));
         if relevant && (std::thread::panicking() || !ONLY_ON_PANIC.load(Ordering::Relaxed)) {
-            let logs = self.logs();
             let lines: Vec<_> = logs.lines().collect();
             if !lines.is_empty() {
                 eprintln!("--- {}", self.name);
             }
             lines[lines.len().saturating_sub(25)..].iter().for_each(|line| eprintln!("{line:.400}"));
         }
+        fail_on_panic(&self.name, &logs);
     }
+}
+
+/// A debug build survives a panic in a task, and a restart hides one that ended the process. So only the log tells.
+fn fail_on_panic(name: &str, log: &str) {
+    let begins_panic = |line: &str| {
+        line.contains("thread '") && (line.contains(" panicked at ") || line.contains(" has overflowed its stack"))
+    };
+    let report: Vec<_> = log.lines().skip_while(|line| !begins_panic(line)).take(12).collect();
+    if report.is_empty() {
+        return;
+    }
+    let message = format!("the log of `{name}` shows a panic:\n{:.4000}", report.join("\n"));
+    // A second panic would abort every test in this process.
+    if std::thread::panicking() { eprintln!("{message}") } else { panic!("{message}") }
 }
 
 fn read(log: &NamedTempFile) -> String {
@@ -186,7 +201,7 @@ pub struct Output {
     pub stderr: String,
 }
 
-/// Runs a command to its end.
+/// Runs a command to its end. Fails if it panicked, whatever its exit status.
 pub async fn output(command: Command) -> Output {
     let name = command.get_args().take(2).fold("command".to_owned(), |name, arg| format!("{name} {}", arg.display()));
     let process = Process::spawn(&name, command);
@@ -195,6 +210,8 @@ pub async fn output(command: Command) -> Output {
     for log in [&process.stdout, &process.stderr] {
         log.as_file().set_len(0).unwrap();
     }
+    fail_on_panic(&name, &output.stderr);
+    fail_on_panic(&name, &output.stdout);
     output
 }
 

@@ -3,6 +3,7 @@
 mod airbyte;
 mod config;
 mod faults;
+mod harness;
 mod index;
 mod install;
 mod matching;

@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use opgate_tests::ledger::{Ledger, Writer};
-use opgate_tests::{Search, output};
+use opgate_tests::{STAGES, Search, output};
 use tokio::io::{AsyncBufReadExt, BufReader};
 
 use stack::Stack;
@@ -90,6 +90,8 @@ async fn exercise(stack: &Stack, ledger: &Ledger) -> Result<()> {
         docker(&["start", &container]).await;
         survived(what).await;
     }
+    // Scaling down removes containers, and their logs with them.
+    check_logs_for_panics(stack).await;
     stack.up(1).await?;
     survived("scaling every stage back to one").await;
 
@@ -101,9 +103,15 @@ async fn exercise(stack: &Stack, ledger: &Ledger) -> Result<()> {
     for stage in ["tailer", "router", "processor", "publisher-rest"] {
         ensure!(traces.contains(stage), "the collector got no span from the {stage}");
     }
+    check_logs_for_panics(stack).await;
     println!("{} changes, none lost or out of order; {} deliveries were repeats", ledger.written(), ledger.repeats());
     println!("The index holds the {} documents left, the count is exact, and spans arrived", ledger.documents().len());
     Ok(())
+}
+
+/// The harness fails on a panic in any command's output.
+async fn check_logs_for_panics(stack: &Stack) {
+    stack.run(&[&["logs", "control"], &STAGES[..]].concat()).await;
 }
 
 async fn docker(arguments: &[&str]) -> String {
