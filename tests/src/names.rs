@@ -1,10 +1,11 @@
 //! Ports, names and paths that do not collide with those of another test, in this process or another.
 
 use std::fs::File;
-use std::net::TcpListener;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Mutex;
+
+use tokio::net::TcpSocket;
 
 /// Below the kernel's ephemeral range, so no outgoing connection takes a port while its server restarts.
 const PORTS: Range<u16> = 12_000..27_000;
@@ -16,11 +17,19 @@ pub fn free_port() -> u16 {
     let mut unused = UNUSED.lock().unwrap();
     loop {
         match unused.next() {
-            Some(port) if TcpListener::bind(("127.0.0.1", port)).is_ok() => return port,
+            Some(port) if is_free(port) => return port,
             Some(_) => {}
             None => *unused = reserve_block(),
         }
     }
+}
+
+/// Binds without listening. A child that another thread is starting holds a copy of this socket until it execs, and a
+/// copy that listened would keep the port from its server.
+fn is_free(port: u16) -> bool {
+    let socket = TcpSocket::new_v4().unwrap();
+    socket.set_reuseaddr(true).unwrap();
+    socket.bind(([127, 0, 0, 1], port).into()).is_ok()
 }
 
 fn reserve_block() -> Range<u16> {
