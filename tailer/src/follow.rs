@@ -24,7 +24,6 @@ use crate::{
 
 /// NATS takes a megabyte. A checkpoint that jobs swell beyond this is not saved until they have run.
 const MAX_CHECKPOINT_BYTES: usize = 512 << 10;
-const REPORT_EVERY: Duration = Duration::from_millis(200);
 const JOB_RETRY: Duration = Duration::from_secs(3);
 const IDLE: Duration = Duration::from_secs(1);
 
@@ -40,7 +39,6 @@ pub(crate) struct Follower<'f> {
     complete: u64,
     /// Until then the stream goes before jobs: it is owed as much time as the last chunk took.
     stream_first_until: Instant,
-    next_report: Instant,
     progress: Progress,
     headroom: Option<Headroom>,
 }
@@ -53,7 +51,6 @@ impl<'f> Follower<'f> {
             saved: (feed.checkpoint().unwrap_or_default(), false),
             complete: 0,
             stream_first_until: Instant::now(),
-            next_report: Instant::now(),
             progress: Progress::new(&context.source.name),
             headroom: (!context.deployment.sharded).then(watch_oplog),
             feed,
@@ -66,14 +63,11 @@ impl<'f> Follower<'f> {
 
     pub(crate) async fn run(mut self) -> Result<(), Fault> {
         self.ship(Vec::new()).await?;
-        self.report();
         self.feed.settle().await?;
         let mut stopping = std::pin::pin!(self.feed.stopping());
         let mut stream_is_owed = true;
         while (&mut stopping).now_or_never().is_none() {
-            if Instant::now() >= self.next_report {
-                self.report();
-            }
+            self.report();
             if self.checkpoint.jobs.is_full() {
                 self.run_job().await?;
                 continue;
@@ -195,8 +189,6 @@ impl<'f> Follower<'f> {
             self.run_job().await?;
         }
         self.feed.settle().await?;
-        // Whoever waits for a request to finish then finds its scan in the report.
-        self.report();
         for id in &taken {
             self.feed.finish(id).await?;
         }
@@ -217,27 +209,20 @@ impl<'f> Follower<'f> {
             self.saved.0 = encoded;
         }
         self.headroom.iter().for_each(|headroom| headroom.moved_to(self.checkpoint.position.time()));
+        // A full queue can block this for hours, so status is updated first. But a scan stays in it until its end is stored.
+        if events.last().is_none_or(|last| last.op != Op::ScanFinished) {
+            self.report();
+        }
         self.feed.ship(events, self.saved.0.clone()).await
     }
 
-    fn announce(&mut self, events: &[Event]) {
+    fn announce(&self, events: &[Event]) {
         let [Event { op: op @ (Op::ScanStarted | Op::ScanFinished), audience: Some(to), .. }] = events else { return };
         let what = if *op == Op::ScanStarted { "scan started" } else { "scan finished" };
         tracing::info!(source = self.context.source.name, job = to.job, sinks = to.sinks.join(", "), "{what}");
-        self.next_report = Instant::now();
     }
 
     fn report(&mut self) {
-        self.next_report = Instant::now() + REPORT_EVERY;
-        let (scans, gaps) = (self.progress.update(&self.checkpoint.jobs), self.checkpoint.gaps.problems());
-        let failure = self.checkpoint.jobs.failure().map(|error| opgate_proto::v1::Problem {
-            cause: format!("documents cannot be read again: {}", error.cause),
-            fix: error.fix.clone(),
-            time: opgate_bus::now_ms(),
-        });
-        self.feed.report(|report| {
-            (report.scans, report.gaps) = (scans, gaps);
-            report.last_error = failure.or(report.last_error.take());
-        });
+        self.progress.report(self.feed, &self.checkpoint);
     }
 }

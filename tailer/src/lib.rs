@@ -17,6 +17,8 @@ mod requests;
 
 use opgate_bus::{Bus, Fault, Feed, Producer, Serving};
 
+use crate::{checkpoint::Checkpoint, progress::Progress};
+
 pub fn serve(bus: Bus) -> Serving {
     Box::pin(async move { bus.produce(Tailer).await })
 }
@@ -25,6 +27,10 @@ struct Tailer;
 
 impl Producer for Tailer {
     async fn produce(&self, feed: &mut Feed) -> Result<(), Fault> {
+        // Opening fails for as long as MongoDB is down. Status must show the stored scans and gaps meanwhile.
+        if let Some(Ok(checkpoint)) = feed.checkpoint().map(Checkpoint::decode) {
+            Progress::new(&feed.source().name).report(feed, &checkpoint);
+        }
         let stopping = feed.stopping();
         let opened = tokio::select! {
             opened = opening::open(feed) => opened?,

@@ -1,4 +1,5 @@
-//! How far each scan is: a bar on a terminal, log lines elsewhere, and figures for `status`.
+//! What `status` shows of a checkpoint: its scans, gaps and failing jobs. A scan also gets a bar on a terminal, and log
+//! lines elsewhere.
 
 use std::{
     collections::HashMap,
@@ -7,10 +8,11 @@ use std::{
 };
 
 use indicatif::{ProgressBar, ProgressStyle};
-use opgate_proto::v1::ScanProgress;
+use opgate_bus::Feed;
+use opgate_proto::v1::{Problem, ScanProgress};
 use opgate_service::BARS;
 
-use crate::jobs::Jobs;
+use crate::{checkpoint::Checkpoint, jobs::Jobs};
 
 const LOG_EVERY: Duration = Duration::from_secs(5);
 
@@ -31,8 +33,22 @@ impl Progress {
         Self { source: source.to_owned(), meters: HashMap::new() }
     }
 
+    /// Does no I/O. Call it before any wait that can be long, or status is out of date for as long.
+    pub(crate) fn report(&mut self, feed: &Feed, checkpoint: &Checkpoint) {
+        let (scans, gaps) = (self.update(&checkpoint.jobs), checkpoint.gaps.problems());
+        let failure = checkpoint.jobs.failure().map(|error| Problem {
+            cause: format!("documents cannot be read again: {}", error.cause),
+            fix: error.fix.clone(),
+            time: opgate_bus::now_ms(),
+        });
+        feed.report(|report| {
+            (report.scans, report.gaps) = (scans, gaps);
+            report.last_error = failure.or(report.last_error.take());
+        });
+    }
+
     /// Shows the scans that run, and describes those that wait too.
-    pub(crate) fn update(&mut self, jobs: &Jobs) -> Vec<ScanProgress> {
+    fn update(&mut self, jobs: &Jobs) -> Vec<ScanProgress> {
         self.meters.retain(|id, _| jobs.scans().any(|(job, _, scan)| job == id && scan.started));
         let mut scans = Vec::new();
         for (job, audience, scan) in jobs.scans() {

@@ -204,7 +204,10 @@ impl Reporter {
         let (health, problem) = state.condition();
         let mut report = Report { state: health.name().into(), problem, rate: state.rate(), ..state.report.clone() };
         report.gaps.extend_from_slice(&state.gaps);
-        report.lag_ms = state.oldest.map_or(report.lag_ms, |time| (now_ms() - time).max(0) as u64);
+        let age = |time: i64| (now_ms() - time).max(0) as u64;
+        // Changes that wait for room in the next queue grow older, though nothing new is read.
+        let waited = state.waiting.first().map_or(0, |problem| age(problem.time));
+        report.lag_ms = state.oldest.map_or(report.lag_ms + waited, |time| age(time).max(waited));
         let gauge = |name, help, value| metrics::gauge(name, help, &self.0.labels).set(value);
         gauge("lag_seconds", "The age of the oldest change in hand", report.lag_ms as f64 / 1000.0);
         gauge("healthy", "1 if running or paused", f64::from(Health::is_good(health.name())));

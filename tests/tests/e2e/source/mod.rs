@@ -2,6 +2,7 @@
 
 mod access;
 mod backfill;
+mod blocked;
 mod documents;
 mod readers;
 mod relate;
