@@ -8,7 +8,9 @@ routes:
   - name: orders
     match:
       namespace: shop.orders # `*` is a wildcard: "shop.*"
+      # ops: [insert, update, replace]
       # query: {status: paid}
+      # changed: [status]
     # steps:
     #   - transform: {script: "e => ({order: e.key._id, op: e.op})"}
     sinks:

@@ -12,6 +12,14 @@ async fn the_starter_is_valid_passes_its_test_and_is_never_overwritten() {
     for command in ["init", "validate", "test"] {
         run(command).await.success();
     }
+    // As it is, and with the match that its comments suggest.
+    let starter = std::fs::read_to_string(directory.path().join("opgate.yaml")).unwrap();
+    let suggested = ["ops", "query", "changed"]
+        .iter()
+        .fold(starter.clone(), |text, key| text.replace(&format!("# {key}:"), &format!("{key}:")));
+    for config in [starter, suggested] {
+        opgate_on("opgate.yaml", &config, &["validate", "--strict"]).await.success();
+    }
 
     std::fs::write(directory.path().join("opgate.yaml"), "mine").unwrap();
     assert_eq!(run("init").await.code, 1);

@@ -1,4 +1,4 @@
-//! The configs in examples/, run as they are but for the name of their database.
+//! The configs in examples/ and the README, run as they are but for the name of their database.
 
 use bson::{Document, doc};
 use mongodb::Database;
@@ -26,6 +26,34 @@ async fn example(name: &str) -> Example {
         .env("WEBHOOK_URL", &hook.url())
         .env("SEARCH_URL", Search::shared().url());
     Example { db, hook, opgate }
+}
+
+#[tokio::test]
+async fn the_readme_posts_an_order_when_it_is_paid_and_at_no_other_time() {
+    let readme = std::fs::read_to_string(repository().join("README.md")).unwrap();
+    let config = readme.split("```yaml\n").nth(1).unwrap().split("```").next().unwrap();
+    let (mongo, hook) = (Mongo::shared().await, Webhook::start().await);
+    let db = mongo.database();
+    // One request at a time, so that nothing can arrive after the last order.
+    let config = config
+        .replace("shop", db.name())
+        .replace("http://localhost:9000/paid\"", &format!("{}/paid\", concurrency: 1", hook.url()));
+    let running = Opgate::new(&config).env("MONGO_URI", mongo.uri()).start().await;
+    let orders = db.collection("orders");
+    let set = async |id: i32, fields| orders.update_one(doc! {"_id": id}, doc! {"$set": fields}).await.unwrap();
+
+    orders.insert_one(doc! {"_id": 1, "status": "paid"}).await.unwrap();
+    orders.insert_many([2, 3, 4].map(|id| doc! {"_id": id, "status": "new"})).await.unwrap();
+    set(2, doc! {"status": "paid"}).await;
+    orders.replace_one(doc! {"_id": 3}, doc! {"status": "paid"}).await.unwrap();
+    set(2, doc! {"note": "a later edit"}).await;
+    orders.delete_many(doc! {"_id": {"$in": [1, 4]}}).await.unwrap();
+    orders.insert_one(doc! {"_id": 5, "status": "paid"}).await.unwrap();
+
+    running.until("the last order", async || hook.events().iter().any(|event| event["key"]["_id"] == 5)).await;
+    let posted: Vec<_> = hook.events().iter().map(|event| json!([event["op"], event["key"]["_id"]])).collect();
+    assert_eq!(json!(posted), json!([["insert", 1], ["update", 2], ["replace", 3], ["insert", 5]]));
+    assert!(!running.stderr().contains("warning:"), "{}", running.stderr());
 }
 
 #[tokio::test]

@@ -1,4 +1,4 @@
-//! Every config in examples/, the README and docs/ is valid.
+//! Every config in examples/, the README and docs/ is valid, and gets no warning.
 
 use std::path::{Path, PathBuf};
 
@@ -52,7 +52,7 @@ async fn every_example_is_valid() {
     let examples = files(&repository().join("examples"), "yaml");
     assert!(examples.len() >= 4);
     for path in examples {
-        opgate_in(&repository(), &["validate", "-c", path.to_str().unwrap()]).await.success();
+        opgate_in(&repository(), &["validate", "--strict", "-c", path.to_str().unwrap()]).await.success();
     }
 }
 
@@ -68,7 +68,9 @@ fn every_config_on_a_page_is_valid() {
             // A page may name a script file that it does not show.
             let scripts = config.split([' ', '"', '\'', '}', ',', '\n']).filter(|word| word.ends_with(".js"));
             bundle.files = scripts.map(|name| (name.to_owned(), "x => x".to_owned())).collect();
-            wrong.extend(Plan::check(&bundle).err().map(|problems| format!("{config}\n{problems}")));
+            let said =
+                Plan::check(&bundle).map_or_else(|problems| vec![problems.to_string()], |plan| plan.warnings.lines());
+            wrong.extend(said.iter().map(|said| format!("{config}\n{said}")));
             checked += 1;
         }
     }
