@@ -2,6 +2,7 @@
 
 mod init;
 mod monstache;
+mod sample;
 mod validate;
 
 use std::{path::PathBuf, process::ExitCode};
@@ -21,7 +22,7 @@ pub enum Command {
         /// The config
         #[arg(short, long, value_name = "FILE", env = "OPGATE_CONFIG", default_value = "opgate.yaml")]
         config: PathBuf,
-        /// Also check that MongoDB and every endpoint can be reached and used
+        /// Also check that MongoDB and every endpoint can be reached and used, and compare queries with a sample
         #[arg(long)]
         connect: bool,
         /// Exit with 1 if there is any warning

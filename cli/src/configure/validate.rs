@@ -4,18 +4,32 @@ use std::{path::Path, process::ExitCode};
 
 use futures::{FutureExt, future::LocalBoxFuture, future::join_all};
 use opgate_bus::Fault;
-use opgate_config::{Destination, Plan, Route, SinkKind, Step, Text};
+use opgate_config::{Bundle, Destination, Plan, Route, SinkKind, Step, Text};
 use opgate_mongo::Finding;
 use opgate_publisher_rest::{check_options, probe};
+use opgate_service::Usage;
+
+use super::sample::sample_source;
 
 /// What is checked, and what is found.
 type Check<'p> = (String, LocalBoxFuture<'p, Vec<Finding>>);
 
 pub async fn run(path: &Path, connect: bool, strict: bool) -> anyhow::Result<ExitCode> {
-    let (_, plan) = opgate_control::read_config(path)?;
+    let plan = Bundle::read(path).and_then(|bundle| Plan::check(&bundle)).map_err(Usage::new)?;
     let (subjects, checks): (Vec<_>, Vec<_>) = if connect { checks(&plan) } else { Vec::new() }.into_iter().unzip();
-    let (mut failed, mut warnings) = (false, plan.warnings.len());
-    for (subject, findings) in subjects.iter().zip(join_all(checks).await) {
+    let mut results = join_all(checks).await;
+    let mut of_config = plan.warnings.clone();
+    // The sources' checks come first.
+    for (source, findings) in plan.sources.iter().zip(&mut results) {
+        if findings.iter().all(|finding| !finding.is_error) {
+            let (missing, samples) = sample_source(&plan, source).await;
+            findings.extend(missing);
+            samples.iter().for_each(|sample| of_config.revise(sample));
+        }
+    }
+    opgate_service::print_warnings(of_config.iter());
+    let (mut failed, mut warnings) = (false, of_config.len());
+    for (subject, findings) in subjects.iter().zip(results) {
         for Finding { is_error, cause, fix } in &findings {
             let (level, before_fix) = if *is_error { ("error", "\n  help: ") } else { ("warning", "; ") };
             eprintln!("{level}: {subject}: {cause}{}{fix}", if fix.is_empty() { "" } else { before_fix });

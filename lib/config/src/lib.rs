@@ -5,11 +5,14 @@
 //! resolves them.
 
 mod bundle;
+mod characters;
 mod check;
 mod endpoint;
 mod grammar;
 mod plan;
 mod problem;
+mod sample;
+mod shell;
 #[cfg(test)]
 mod tests;
 mod text;
@@ -18,10 +21,12 @@ mod warning;
 mod yaml;
 
 pub use bundle::{Bundle, decode_text, read_text};
+pub use check::{read_id, read_query};
 pub use endpoint::{AllowedHost, METHODS, UrlError, check_url, signing_keys};
 pub use grammar::{reference, schema};
 pub use plan::*;
-pub use problem::{Problem, Problems};
+pub use problem::{Problem, Problems, closest};
+pub use sample::Sample;
 pub use text::{ResolveError, TemplateText, Text};
 pub use tls::{Pem, Tls, TlsError};
 pub use warning::{Warning, Warnings};

@@ -40,13 +40,19 @@ impl Problem {
 /// "Did you mean" if one of `known` is close to `given`, and otherwise all of them.
 pub(crate) fn suggest<'k>(given: &str, known: impl IntoIterator<Item = &'k str>) -> String {
     let known: Vec<_> = known.into_iter().collect();
-    let given = given.to_lowercase().replace('-', "_");
-    let distances = known.iter().map(|name| (strsim::osa_distance(&given, &name.to_lowercase()), *name));
-    match distances.min_by_key(|(distance, _)| *distance) {
-        Some((distance, name)) if distance <= name.len().div_ceil(3) => format!("did you mean `{name}`?"),
-        Some(_) => format!("expected one of `{}`", known.join("`, `")),
-        None => "remove it".to_owned(),
+    match closest(given, known.iter().copied()) {
+        Some(name) => format!("did you mean `{name}`?"),
+        None if known.is_empty() => "remove it".to_owned(),
+        None => format!("expected one of `{}`", known.join("`, `")),
     }
+}
+
+/// The one of `known` that `given` may be a misspelling of.
+pub fn closest<'k>(given: &str, known: impl IntoIterator<Item = &'k str>) -> Option<&'k str> {
+    let given = given.to_lowercase().replace('-', "_");
+    let distances = known.into_iter().map(|name| (strsim::osa_distance(&given, &name.to_lowercase()), name));
+    let (distance, name) = distances.min_by_key(|(distance, _)| *distance)?;
+    (distance <= name.len().div_ceil(3)).then_some(name)
 }
 
 impl From<Problem> for Problems {

@@ -2,7 +2,10 @@
 
 use std::{fmt, ops::Deref};
 
-use crate::Problem;
+use crate::{Problem, sample::Assumption};
+
+/// A line that holds this comment gets no warning.
+pub(crate) const SUPPRESS: &str = "# nowarn";
 
 /// Prints as one line, with the place, the cause and the fix.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -10,7 +13,11 @@ pub struct Warning(pub Problem);
 
 /// In the order of the file. Any two lists are equal, because a warning is no part of what a plan means.
 #[derive(Clone, Debug, Default)]
-pub struct Warnings(pub(crate) Vec<Warning>);
+pub struct Warnings {
+    pub(crate) list: Vec<Warning>,
+    /// What only a [`Sample`](crate::Sample) can check.
+    pub(crate) assumptions: Vec<Assumption>,
+}
 
 impl Warnings {
     pub fn lines(&self) -> Vec<String> {
@@ -22,7 +29,7 @@ impl Deref for Warnings {
     type Target = [Warning];
 
     fn deref(&self) -> &[Warning] {
-        &self.0
+        &self.list
     }
 }
 

@@ -7,18 +7,21 @@ use std::{
 
 use serde_saphyr::granit_parser::{Event, Marker, Parser, ScalarStyle};
 
-use crate::{Problem, problem::QUOTING};
+use crate::{Problem, problem::QUOTING, shell};
 
 const MAX_DEPTH: usize = 64;
 /// With aliases expanded: the bytes of each scalar, and `NODE_WEIGHT` for each node.
 const MAX_WEIGHT: usize = 8 << 20;
 const NODE_WEIGHT: usize = 16;
+const AS_IN_MONGOSH: &str = "write `query: |` and indent the query below it, to have it read as in mongosh";
 
 #[derive(Clone)]
 pub struct Node {
     pub line: usize,
     pub column: usize,
     pub value: Value,
+    /// In bytes from the start of the file, for a scalar that YAML read.
+    pub offset: Option<usize>,
     weight: usize,
     height: usize,
 }
@@ -36,9 +39,44 @@ pub enum Value {
 }
 
 impl Node {
+    /// A null.
+    pub fn at(line: usize, column: usize) -> Self {
+        Self { line, column, value: Value::Scalar { text: "".into(), plain: true }, offset: None, weight: 0, height: 0 }
+    }
+
     /// A node that is not in the file, reported at the place of this one.
+    pub fn holding(&self, value: Value) -> Self {
+        Self { value, offset: None, ..*self }
+    }
+
     pub fn standing_in(&self, text: &str) -> Self {
-        Self { value: Value::Scalar { text: text.into(), plain: true }, ..*self }
+        self.holding(Value::Scalar { text: text.into(), plain: true })
+    }
+
+    pub fn quoted(&self, text: &str) -> Self {
+        self.holding(Value::Scalar { text: text.into(), plain: false })
+    }
+
+    pub fn list(&self, items: Vec<Self>) -> Self {
+        self.holding(Value::List(items.into()))
+    }
+
+    pub fn map(&self, entries: Vec<(Self, Self)>) -> Self {
+        self.holding(Value::Map(entries.into()))
+    }
+
+    /// Empty unless it is a list.
+    pub fn items(&self) -> &[Self] {
+        if let Value::List(items) = &self.value { items } else { &[] }
+    }
+
+    /// Empty unless it is a mapping.
+    pub fn entries(&self) -> &[(Self, Self)] {
+        if let Value::Map(entries) = &self.value { entries } else { &[] }
+    }
+
+    pub fn is_plain(&self) -> bool {
+        matches!(self.value, Value::Scalar { plain: true, .. })
     }
 
     pub fn text(&self) -> Option<&str> {
@@ -77,6 +115,7 @@ impl Builder<'_> {
                 let line = text.lines().nth(error.marker().line().saturating_sub(1)).unwrap_or_default();
                 let help = match line.trim_start_matches(' ').starts_with('\t') {
                     true => "indent with spaces, not tabs".to_owned(),
+                    false if line.contains("query:") || self.is_in_query() => query_help(text, error.marker()),
                     false => format!("check the indentation and the brackets; {QUOTING}"),
                 };
                 self.problem(place(error.marker()), &format!("invalid YAML: {}", error.kind()), &help)
@@ -93,7 +132,8 @@ impl Builder<'_> {
                         text: (*value).into(),
                         plain: matches!(style, ScalarStyle::Plain { .. }) && !is_string,
                     };
-                    self.add(Node { line: at.0, column: at.1, value, weight, height: 0 }, anchor_id)?;
+                    let offset = span.start.byte_offset();
+                    self.add(Node { line: at.0, column: at.1, value, offset, weight, height: 0 }, anchor_id)?;
                 }
                 Event::Alias { anchor_id, .. } => {
                     let inside_itself = || self.problem(at, "an alias is inside its own anchor", "write the value out");
@@ -111,6 +151,10 @@ impl Builder<'_> {
         Ok(self.root.take())
     }
 
+    fn is_in_query(&self) -> bool {
+        self.open.iter().any(|(_, _, nodes)| nodes.len() % 2 == 1 && nodes.last().and_then(Node::text) == Some("query"))
+    }
+
     fn close(&mut self, is_map: bool) -> Result<(), Problem> {
         let Some((start, anchor, nodes)) = self.open.pop() else { return Ok(()) };
         let (line, column) = place(&start);
@@ -124,7 +168,7 @@ impl Builder<'_> {
         }
         let height = 1 + nodes.iter().map(|node| node.height).max().unwrap_or(0);
         let value = if is_map { Value::Map(self.entries(&nodes).into()) } else { Value::List(nodes.into()) };
-        self.add(Node { line, column, value, weight, height }, anchor)
+        self.add(Node { line, column, value, offset: None, weight, height }, anchor)
     }
 
     fn entries(&mut self, nodes: &[Node]) -> Vec<(Node, Node)> {
@@ -176,6 +220,16 @@ impl Builder<'_> {
     fn problem(&self, (line, column): (usize, usize), message: &str, help: &str) -> Problem {
         Problem { line, column, ..Problem::of_file(self.file, message, help) }
     }
+}
+
+/// For a syntax error in a query: its spelling as YAML, if it is right as mongosh's syntax.
+fn query_help(text: &str, error: &Marker) -> String {
+    let respelt = || {
+        let (before, _) = text.get(..error.byte_offset()?)?.rsplit_once("query:")?;
+        let (query, _) = shell::leading_value(&text[before.len() + "query:".len()..], &Node::at(0, 0)).ok()?;
+        (!query.entries().is_empty()).then(|| format!("write `query: {}`", shell::spelling(&query)))
+    };
+    format!("{}; or {AS_IN_MONGOSH}", respelt().unwrap_or_else(|| "check the brackets and the quotes".to_owned()))
 }
 
 fn place(marker: &Marker) -> (usize, usize) {

@@ -37,7 +37,7 @@ impl<'c> Field<'c> {
         self.checker.warnings.borrow_mut().push(Warning(self.problem(message, help)));
     }
 
-    fn problem(&self, message: impl Into<String>, help: impl Into<String>) -> Problem {
+    pub fn problem(&self, message: impl Into<String>, help: impl Into<String>) -> Problem {
         let problem = Problem::of_file(&self.checker.bundle.name, message, help);
         Problem { line: self.node.line, column: self.node.column, ..problem }
     }

@@ -4,10 +4,10 @@ use bson::{Bson, Document};
 use serde_json::Value as Json;
 
 use super::{Field, field::all};
-use crate::yaml::Value;
+use crate::{shell, yaml::Value};
 
 /// The first keys of Extended JSON's wrappers. Any other key that begins with `$` is an operator.
-const WRAPPERS: &[&str] = &[
+pub const WRAPPERS: &[&str] = &[
     "$oid",
     "$date",
     "$numberInt",
@@ -70,6 +70,10 @@ impl Field<'_> {
                 json[wrapper] = serde_json::json!({"$numberLong": digits});
             }
         }
+        // So is a date that has no time, or no zone.
+        if let Some(time) = json["$date"].as_str().and_then(shell::instant) {
+            json["$date"] = time.to_string().into();
+        }
         let help = "write it as in `{$oid: \"66f1c0ffee0000000000002a\"}` or `{$date: \"2026-03-01T00:00:00Z\"}`";
         Bson::try_from(json).ok().or_else(|| self.fail(format!("`{wrapper}` is not valid Extended JSON here"), help))
     }
@@ -90,8 +94,7 @@ impl Field<'_> {
             return Some(Bson::Null);
         }
         let text = if variables == Variables::Resolved { self.resolved()? } else { self.verbatim()?.to_owned() };
-        let plain = matches!(self.node.value, Value::Scalar { plain: true, .. });
-        Some(plain.then(|| typed(&text)).flatten().unwrap_or(Bson::String(text)))
+        Some(self.node.is_plain().then(|| typed(&text)).flatten().unwrap_or(Bson::String(text)))
     }
 }
 

@@ -1,8 +1,8 @@
 //! Reads a route's `match`.
 
-use opgate_event::{Op, Query};
+use opgate_event::Op;
 
-use super::{Field, Fields, literal::Variables};
+use super::{Field, Fields, query::Scope};
 use crate::{Matcher, Pattern, grammar::route::OPS};
 
 pub fn ops(fields: &Fields) -> Option<Vec<Op>> {
@@ -10,17 +10,17 @@ pub fn ops(fields: &Fields) -> Option<Vec<Op>> {
     Some(Op::public().filter(|op| named.contains(&"all") || named.contains(&op.name())).collect())
 }
 
-pub fn matcher(fields: &Fields, ops: Option<Vec<Op>>) -> Option<Matcher> {
+pub fn matcher(fields: &Fields, route: &str, ops: Option<Vec<Op>>) -> Option<Matcher> {
     let namespaces = match fields.has("namespace") || fields.has("namespace_regex") {
         true => fields.several("namespace", Field::namespace),
         false => fields.lacks("namespace", "namespace_regex"),
     };
     let namespace_regex = fields.optional("namespace_regex", pattern);
     let exclude_regex = fields.optional("exclude_regex", pattern);
-    let query = fields.optional("query", query);
-    let ids = fields.several("ids", |item| item.bson(Variables::Resolved));
+    let query = fields.optional("query", |field| field.query(Scope::Route(route)));
+    let ids = fields.several("ids", |item| item.id(route));
     let follow = fields.read("follow", Field::flag);
-    let changed = fields.several("changed", Field::path);
+    let changed = fields.several("changed", |item| item.changed_path(route));
     let script = fields.optional_script();
     Some(Matcher {
         namespaces: namespaces?,
@@ -37,6 +37,7 @@ pub fn matcher(fields: &Fields, ops: Option<Vec<Op>>) -> Option<Matcher> {
 }
 
 fn pattern(field: &Field) -> Option<Pattern> {
+    field.lint_pattern();
     Pattern::new(&field.string()?).map_or_else(
         |error| {
             // The lines above the last repeat the pattern, with its variables resolved.
@@ -47,10 +48,4 @@ fn pattern(field: &Field) -> Option<Pattern> {
         },
         Some,
     )
-}
-
-fn query(field: &Field) -> Option<Query> {
-    let help = "write a MongoDB query such as `{total: {$gt: 100}}`; `script` can do what a query cannot";
-    let compiled = Query::from_document(&field.document(Variables::Resolved)?);
-    compiled.map_or_else(|error| field.fail(format!("invalid `query`: {error}"), help), Some)
 }

@@ -5,6 +5,7 @@ mod elastic;
 mod field;
 mod literal;
 mod matcher;
+mod query;
 mod request;
 mod route;
 mod scalar;
@@ -16,14 +17,23 @@ mod test;
 
 use std::{
     cell::{Cell, RefCell},
-    collections::BTreeMap,
+    collections::{BTreeMap, HashSet},
     path::Path,
 };
 
+use bson::Bson;
 use field::{Field, Fields};
+use opgate_event::Query;
+pub use query::spelling_as;
 
 use crate::{
-    Bundle, BusOptions, Plan, Problem, Problems, State, Warning, Warnings, bundle::MAX_BYTES, grammar::root, yaml,
+    Bundle, BusOptions, Plan, Problem, Problems, State, Warning, Warnings,
+    bundle::MAX_BYTES,
+    grammar::root,
+    sample::Assumption,
+    shell,
+    warning::SUPPRESS,
+    yaml::{self, Node},
 };
 
 /// A config that has more than this is not one, and the rest would only bury the first.
@@ -39,10 +49,27 @@ struct Checker<'b> {
     lacks_a_file: Cell<bool>,
     problems: RefCell<Vec<Problem>>,
     warnings: RefCell<Vec<Warning>>,
+    assumptions: RefCell<Vec<Assumption>>,
 }
 
 pub fn plan(bundle: &Bundle, needs_variables: bool) -> Result<Plan, Problems> {
     Checker { needs_variables, ..Checker::new(bundle, None) }.check()
+}
+
+/// A tail's query, in Extended JSON or as in mongosh. `name` stands for the file in messages.
+pub fn read_query(name: &str, text: &str) -> Result<(Query, Warnings), Problems> {
+    let bundle = Bundle::from_text(name, text);
+    let checker = Checker::new(&bundle, None);
+    let query = Field::root(&checker, Node::at(1, 1).quoted(text)).query(query::Scope::Tail);
+    query.map(|query| (query, checker.take_warnings())).ok_or_else(|| Problems(checker.problems.take()))
+}
+
+/// An id that is written as in mongosh, such as `ObjectId("…")`. None for a bare word or number.
+pub fn read_id(text: &str) -> Option<Bson> {
+    let (node, taken) = shell::leading_value(text.trim(), &Node::at(1, 1)).ok()?;
+    let bundle = Bundle::from_text("", text);
+    let checker = Checker::new(&bundle, None);
+    (taken == text.trim() && !node.is_plain()).then(|| Field::root(&checker, node).bson(literal::Variables::Kept))?
 }
 
 /// The text of every script file that the config names.
@@ -65,6 +92,7 @@ impl<'b> Checker<'b> {
             lacks_a_file: Cell::default(),
             problems: RefCell::default(),
             warnings: RefCell::default(),
+            assumptions: RefCell::default(),
         }
     }
 
@@ -88,11 +116,15 @@ impl<'b> Checker<'b> {
     }
 
     fn take_warnings(&self) -> Warnings {
-        let mut warnings = self.warnings.take();
-        warnings.sort();
-        warnings.dedup();
-        warnings.truncate(MAX_PROBLEMS);
-        Warnings(warnings)
+        let lines = self.bundle.text.lines().zip(1..);
+        let suppressed: HashSet<_> = lines.filter(|(text, _)| text.contains(SUPPRESS)).map(|(_, line)| line).collect();
+        let (mut list, mut assumptions) = (self.warnings.take(), self.assumptions.take());
+        list.retain(|warning| !suppressed.contains(&warning.0.line));
+        assumptions.retain(|assumption| !suppressed.contains(&assumption.place.line));
+        list.sort();
+        list.dedup();
+        list.truncate(MAX_PROBLEMS);
+        Warnings { list, assumptions }
     }
 }
 

@@ -17,7 +17,9 @@ pub fn route(item: &Field, names: &mut Names) -> Option<Route> {
     let source = source::chosen(&fields, names);
     let conditions = fields.read("match", |field| field.section(&grammar::MATCH));
     let ops = conditions.as_ref().and_then(matcher::ops);
-    let matcher = conditions.as_ref().and_then(|conditions| matcher::matcher(conditions, ops.clone()));
+    let matcher = conditions
+        .as_ref()
+        .and_then(|conditions| matcher::matcher(conditions, name.as_deref().unwrap_or_default(), ops.clone()));
     let stop = fields.read("stop", Field::flag);
     let backfill = fields.read("backfill", Field::flag);
     if backfill == Some(true) && ops.as_ref().is_some_and(|ops| !ops.contains(&Op::Read)) {

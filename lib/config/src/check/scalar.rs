@@ -138,6 +138,7 @@ impl Field<'_> {
     }
 
     pub fn namespace(&self) -> Option<NamespacePattern> {
+        self.lint_namespace();
         let parsed = self.resolved()?.parse::<NamespacePattern>();
         let help = |error| format!("{error}; write `db.collection`, or use `namespace_regex`");
         parsed.map_or_else(|error| self.invalid("a valid namespace", help(error)), Some)

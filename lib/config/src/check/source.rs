@@ -104,8 +104,11 @@ fn pipeline(field: &Field) -> Option<Pipeline> {
     for (script, stages) in [("script", "stream"), ("script", "read"), ("file", "stream"), ("file", "read")] {
         fields.exclusive(script, stages);
     }
-    let stream = fields.list("stream", |item| stage(item, true));
-    let read = fields.list("read", |item| stage(item, false));
+    let [stream, read] = [("stream", true), ("read", false)].map(|(key, on_stream)| {
+        let stages = fields.list(key, |item| stage(item, on_stream))?;
+        fields.given(key).inspect(|list| list.lint_stages(&stages, on_stream));
+        Some(stages)
+    });
     Some(fields.optional_script()?.map_or(Pipeline::Stages { stream: stream?, read: read? }, Pipeline::Script))
 }
 

@@ -50,7 +50,11 @@ pub static MATCH: Section = Section {
             "[insert, update, replace, delete, read]",
             "The kinds of event. `all` adds the collection events.",
         ),
-        optional("query", Document, "A MongoDB query on the document, in Extended JSON."),
+        optional(
+            "query",
+            Document,
+            "A MongoDB query on the document, in Extended JSON, or as a string in mongosh's syntax.",
+        ),
         optional(
             "ids",
             OneOrList(&Any),

@@ -1,5 +1,6 @@
 mod plans;
 mod problems;
+mod queries;
 
 use crate::{Bundle, Plan, Problems, Route};
 

@@ -4,6 +4,7 @@ mod commands;
 mod examples;
 mod monstache;
 mod pages;
+mod warnings;
 
 use std::path::Path;
 
