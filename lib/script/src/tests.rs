@@ -132,6 +132,85 @@ async fn an_identity_script_changes_no_byte() {
     assert_eq!(json::to_string(payload.get(), Format::Plain), String::from_utf8(expected).unwrap());
 }
 
+/// Checks the BSON of a result, which JSON would not show.
+async fn check_types(source: &str, document: &Document, expected: Document) {
+    let payload = map(source, Limits::default(), document).await.unwrap();
+    let extended = |value| json::to_string(value, Format::Extended);
+    assert_eq!(extended(payload.get()), extended(raw(&expected).value()), "{source}");
+}
+
+#[tokio::test]
+async fn a_moved_value_keeps_its_type() {
+    let mut values = every_type();
+    // It holds a date beyond what a `Date` can, which keeps its type but is clamped.
+    values.get_array_mut("v").unwrap().remove(5);
+    values.extend(doc! {"hex": HEX, "int": 2, "double": 2.0, "long": 3_000_000_000_i64, "wide": 3e9});
+    // All in one document, so that equal values of different types meet.
+    let values: Vec<Bson> = values.into_iter().map(|field| field.1).collect();
+    let document = doc! {"all": &values};
+    for moved in [
+        "v",
+        "[...[v]][0]",
+        "({...{v}}).v",
+        "Object.assign({}, {v}).v",
+        "new Map([[1, v]]).get(1)",
+        "[0, v].reverse().filter((_, at) => !at).concat([]).slice().pop()",
+        "((...rest) => rest[0])(v ?? null)",
+        "_.pluck(_.sortBy([{v}], 'none'), 'v')[0]",
+        "(d.other = v, d.other)",
+    ] {
+        let source = format!("d => ({{moved: d.all.map(v => ({{to: {moved}}}))}})");
+        let expected: Vec<_> = values.iter().map(|value| doc! {"to": value}).collect();
+        check_types(&source, &document, doc! {"moved": expected}).await;
+    }
+    let id = ObjectId::parse_str(HEX).unwrap();
+    let swap = "d => { [d.a, d.b, d.c, d.d] = [d.b, d.a, d.d, d.c]; return d }";
+    check_types(swap, &doc! {"a": id, "b": HEX, "c": 1, "d": 1_i64}, doc! {"a": HEX, "b": id, "c": 1_i64, "d": 1})
+        .await;
+}
+
+#[tokio::test]
+async fn a_value_keeps_its_type_from_one_call_to_the_next() {
+    let script = Script::compile("let first; export default async d => [first ??= await d.id]", Limits::default());
+    let calls = [doc! {"id": ObjectId::parse_str(HEX).unwrap()}, doc! {}].map(|d| Call::document(&event(&d)));
+    for answer in script.unwrap().evaluate(calls.into(), None).await {
+        assert_eq!(json::to_string(answer.unwrap().get(), Format::Extended), format!(r#"[{{"$oid":"{HEX}"}}]"#));
+    }
+}
+
+#[tokio::test]
+async fn a_computed_value_has_no_type_of_its_own() {
+    let document = doc! {"id": ObjectId::parse_str(HEX).unwrap(), "long": 2_i64, "double": 2.0};
+    let texts = "String(d.id), d.id.toString(), `${d.id}`, '' + d.id, d.id.toLowerCase(), Object.keys({[d.id]: 1})[0]";
+    let source =
+        format!("d => ({{texts: [{texts}, '{HEX}'], numbers: [d.long + 1, d.double * 2, 2], more: d.id + 'x'}})");
+    let expected = doc! {"texts": vec![HEX; 7], "numbers": [3, 4, 2], "more": format!("{HEX}x")};
+    check_types(&source, &document, expected).await;
+    let same = format!(
+        "d => [typeof d.id == 'string', d.id === '{HEX}', new Set([d.id]).has('{HEX}'), d.long === d.double, \
+         Object.is(d.long, 2), [2].includes(d.double), d.id.constructor === String, new String('a') instanceof String, \
+         String() === '', String.fromCharCode(97) === 'a', JSON.stringify([d.id, d.double]) === '[\"{HEX}\",2]'].indexOf(false)"
+    );
+    check(&same, document, "-1").await;
+}
+
+#[tokio::test]
+async fn decimals_are_numbers_to_operators_and_print_every_digit() {
+    let decimal = |digits: &str| digits.parse::<bson::Decimal128>().unwrap();
+    let document = || doc! {"a": decimal("10.50"), "b": decimal("2.25"), "c": decimal("123456789012345678901")};
+    check("d => [d.a + d.b, d.a + 1, [d.a, d.b].reduce((sum, n) => sum + n, 0)]", document(), "[12.75,11.5,12.75]")
+        .await;
+    check(
+        "d => [d.a > d.b, d.a == 10.5, d.a == '10.50', _.sortBy([d.a, d.b])]",
+        document(),
+        "[true,true,true,[2.25,10.50]]",
+    )
+    .await;
+    let texts = "d => [`${d.a}`, String(d.a), JSON.stringify(d.a), typeof d.a, `${BigInt(d.c) + 1n}`]";
+    check(texts, document(), r#"["10.50","10.50","\"10.50\"","object","123456789012345678902"]"#).await;
+    check("d => 'id ' + d.uuid", every_type(), r#""id 00010203-0405-0607-0809-0a0b0c0d0e0f""#).await;
+}
+
 #[test]
 fn reading_every_field_changes_no_document() {
     let leaf = prop_oneof![
@@ -209,7 +288,8 @@ impl Finder for Slow {
 
 async fn search(source: &str, answer: Result<Vec<Doc>, FindError>) -> (Result<bool, ScriptError>, Vec<Search>) {
     let finder = Arc::new(Slow(Mutex::default(), answer));
-    let (script, calls) = (Script::compile(source, SMALL).unwrap(), vec![Call::document(&event(&doc! {"id": HEX}))]);
+    let document = doc! {"id": ObjectId::parse_str(HEX).unwrap()};
+    let (script, calls) = (Script::compile(source, SMALL).unwrap(), vec![Call::document(&event(&document))]);
     let answer = script.test(calls, Some(&(finder.clone() as _))).await.remove(0);
     (answer, finder.0.lock().unwrap().clone())
 }

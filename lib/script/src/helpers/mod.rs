@@ -67,7 +67,7 @@ fn find<'js>(request: &Value<'js>, realm: &Rc<Realm>, host: &Host) -> Result<Arr
     if host.outage.borrow().is_some() || realm.meter.breach().is_some() {
         return Err(fail("the call has already failed"));
     }
-    let request = realm.payload(request, None)?;
+    let request = realm.query(request)?;
     let search = search::parse(&request, &host.namespace.borrow(), realm.meter.room()).map_err(|why| fail(&why))?;
     let (finder, tokio) = host.access.borrow().clone().ok_or_else(|| fail("there is no MongoDB to search here"))?;
     let documents = tokio.block_on(finder.aggregate(search)).map_err(|error| match error {

@@ -2,14 +2,17 @@
 //!
 //! A document enters as an object that converts a field only when the script reads it. Whatever the script did not
 //! change leaves as the bytes that it came as, so types and the order of keys survive, and unread fields cost nothing.
+//! A value that the script moves keeps its type too: see [`origin`].
 
 mod class;
 mod fields;
+mod origin;
 mod read;
 mod write;
 
 use std::rc::Rc;
 
+use bson::spec::ElementType as Kind;
 use opgate_event::Payload;
 /// A BSON value, as opposed to a JavaScript one.
 pub use opgate_event::Value as Element;
@@ -36,6 +39,15 @@ impl Realm {
         })?;
         scalars.prop("toString", print.clone())?;
         scalars.prop("toJSON", print)?;
+        // Arithmetic and comparison call this. Any other scalar answers with itself, so that `toString` is used.
+        let own = realm.clone();
+        let number = Function::new(ctx.clone(), move |ctx: Ctx<'js>, this: This<Value<'js>>| {
+            let decimal = own.scalar(&this).filter(|scalar| scalar.kind() == Kind::Decimal128);
+            let number = decimal.and_then(|decimal| opgate_event::text(decimal).parse().ok());
+            number.map_or(this.0, |number| Value::new_number(ctx, number))
+        })?;
+        scalars.prop("valueOf", number)?;
+        ctx.eval::<Function, _>(include_str!("conversions.js"))?.call::<_, ()>((scalars,))?;
         Ok(realm)
     }
 
@@ -45,9 +57,14 @@ impl Realm {
         read::value(ctx, &buffer, buffer.root(), 0)
     }
 
-    /// A value that still equals the one at its place in `original` gets that one's BSON type back.
+    /// A value that the script computed, and that equals the one at its place in `original`, gets that one's type.
     pub fn payload(&self, value: &Value, original: Option<Element>) -> Result<Payload> {
-        write::payload(self, value, original)
+        write::payload(self, value, original, write::Ids::Typed)
+    }
+
+    /// The arguments of a find helper. Ids stay hex, which a query matches with both the ObjectId and the string.
+    pub fn query(&self, value: &Value) -> Result<Payload> {
+        write::payload(self, value, None, write::Ids::Hex)
     }
 
     /// The BSON behind a decimal, a binary or another type that JavaScript lacks.

@@ -8,6 +8,7 @@ use rquickjs::{Ctx, Exception, Result, Value};
 use super::{
     Element, MAX_DEPTH, class,
     fields::{Buffer, View},
+    origin,
 };
 
 /// Every whole number up to this is a JavaScript number.
@@ -24,11 +25,12 @@ pub fn value<'js>(ctx: &Ctx<'js>, buffer: &Rc<Buffer>, element: Element, depth: 
     if let Some(number) = number(element) {
         // `new_number` would turn -0 into 0.
         let new = if number == 0.0 && number.is_sign_negative() { Value::new_float } else { Value::new_number };
-        return Ok(new(ctx.clone(), number));
+        let value = new(ctx.clone(), number);
+        return Ok(if number.is_nan() { value } else { origin::mark(value, element.kind()) });
     }
     match element.kind() {
-        Kind::String => string(element.string_bytes()),
-        Kind::ObjectId => string(&hex(element)),
+        Kind::String => Ok(origin::mark(string(element.string_bytes())?, Kind::String)),
+        Kind::ObjectId => Ok(origin::mark(string(&hex(element))?, Kind::ObjectId)),
         Kind::Int64 => Value::new_big_int(ctx.clone(), element.as_i64().unwrap_or(0)),
         Kind::Boolean => Ok(Value::new_bool(ctx.clone(), element.as_bool() == Some(true))),
         Kind::Null => Ok(Value::new_null(ctx.clone())),

@@ -1,6 +1,6 @@
 //! Turns what a script returns into raw BSON.
 
-use bson::{Decimal128, RawDocumentBuf, spec::ElementType as Kind};
+use bson::{Decimal128, RawDocumentBuf, oid::ObjectId, spec::ElementType as Kind};
 use opgate_event::Payload;
 use rquickjs::{Coerced, Ctx, Error, Exception, Object, Result, Value, atom::PredefinedAtom, function::This};
 
@@ -8,7 +8,7 @@ use super::{
     Element, MAX_DEPTH, Realm,
     class::{self, Builtin},
     fields::{State, View},
-    read,
+    origin, read,
 };
 
 /// Room for the largest event: a document, its pre-image and its changes.
@@ -16,9 +16,16 @@ const MAX_BYTES: usize = 64 << 20;
 /// How many fields of an original are searched for one that is not in its old place.
 const MAX_SEARCHED: usize = 64;
 
-pub fn payload(realm: &Realm, value: &Value, original: Option<Element>) -> Result<Payload> {
+/// What becomes of an ObjectId that the script has moved.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Ids {
+    Typed,
+    Hex,
+}
+
+pub fn payload(realm: &Realm, value: &Value, original: Option<Element>, ids: Ids) -> Result<Payload> {
     let out = Vec::with_capacity(original.map_or(0, |original| original.bytes().len()) + 256);
-    let mut writer = Writer { ctx: value.ctx(), realm, out, depth: 0 };
+    let mut writer = Writer { ctx: value.ctx(), realm, ids, out, depth: 0 };
     writer.container(|writer| writer.field(b"v", |writer| writer.value(value, original)))?;
     RawDocumentBuf::from_bytes(writer.out).map(|holder| Payload(holder.into())).map_err(|_| Error::Unknown)
 }
@@ -27,24 +34,29 @@ pub fn payload(realm: &Realm, value: &Value, original: Option<Element>) -> Resul
 struct Writer<'a, 'js> {
     ctx: &'a Ctx<'js>,
     realm: &'a Realm,
+    ids: Ids,
     out: Vec<u8>,
     depth: usize,
 }
 
 impl<'js> Writer<'_, 'js> {
     fn value(&mut self, value: &Value<'js>, original: Option<Element>) -> Result<Kind> {
-        let original_if = |same: &dyn Fn(Element) -> bool| original.filter(|&original| same(original));
+        let origin = origin::of(value);
+        let original_if = |same: &dyn Fn(Element) -> bool| {
+            original.filter(|&original| origin.is_none_or(|kind| kind == original.kind()) && same(original))
+        };
         if let Some(text) = value.as_string() {
             let text = text.clone().to_cstring()?;
             return Ok(match original_if(&|id| id.kind() == Kind::ObjectId && read::hex(id) == text.as_bytes()) {
                 Some(id) => self.copy(id),
+                None if origin == Some(Kind::ObjectId) && self.ids == Ids::Typed => self.object_id(text.as_bytes()),
                 None => self.string(text.as_bytes()),
             });
         }
         if let Some(number) = value.as_number() {
             return Ok(match original_if(&|old| read::number(old).is_some_and(|old| old.total_cmp(&number).is_eq())) {
                 Some(old) => self.copy(old),
-                None => self.number(number),
+                None => self.number(number, origin),
             });
         }
         match (value.as_bool(), value.as_object()) {
@@ -137,14 +149,24 @@ impl<'js> Writer<'_, 'js> {
         })
     }
 
-    fn number(&mut self, number: f64) -> Kind {
+    /// A number that the script computed gets the smallest type that holds it.
+    fn number(&mut self, number: f64, origin: Option<Kind>) -> Kind {
         let whole = number as i64;
-        if (whole as f64).to_bits() != number.to_bits() || whole.unsigned_abs() > read::MAX_EXACT {
+        let is_whole = (whole as f64).to_bits() == number.to_bits() && whole.unsigned_abs() <= read::MAX_EXACT;
+        if !is_whole || origin == Some(Kind::Double) {
             return self.put(Kind::Double, &number.to_le_bytes());
         }
         match i32::try_from(whole) {
-            Ok(small) => self.put(Kind::Int32, &small.to_le_bytes()),
-            Err(_) => self.put(Kind::Int64, &whole.to_le_bytes()),
+            Ok(small) if origin != Some(Kind::Int64) => self.put(Kind::Int32, &small.to_le_bytes()),
+            _ => self.put(Kind::Int64, &whole.to_le_bytes()),
+        }
+    }
+
+    /// QuickJS may append to a string in place, and the longer text is then an id no more.
+    fn object_id(&mut self, text: &[u8]) -> Kind {
+        match str::from_utf8(text).ok().and_then(|hex| ObjectId::parse_str(hex).ok()) {
+            Some(id) => self.put(Kind::ObjectId, &id.bytes()),
+            None => self.string(text),
         }
     }
 

@@ -4,6 +4,7 @@ mod call_once;
 mod joins;
 mod plugin;
 mod scripts;
+mod values;
 
 use bson::Document;
 use mongodb::{Collection, Database};
