@@ -7,6 +7,7 @@ use serde_json::{Value as Json, json};
 
 use super::{
     by_id::scan,
+    change_cursor::ChangeCursor,
     failure::Failure,
     input::{damaged, unseal},
     record::Stamp,
@@ -23,7 +24,7 @@ pub async fn read(stream: &mut Stream<'_>, state: &Json) -> Result<(), Failure> 
     if state["replica_set"].as_str().is_some_and(|saved| saved != name) {
         return Err(Failure::Setup("the stream's state is from another deployment; refresh the stream".into()));
     }
-    let state_at = |position: &Position| json!({"replica_set": name, "position": position.to_string()});
+    let state_at = |position: &Position, cursor: ChangeCursor| json!({"replica_set": name, "position": position.to_string(), "change_cursor": cursor.to_state()});
     let saved = match &state["position"] {
         Json::Null => None,
         text => Some(text.as_str().and_then(|text| text.parse::<Position>().ok()).ok_or_else(damaged)?),
@@ -32,14 +33,17 @@ pub async fn read(stream: &mut Stream<'_>, state: &Json) -> Result<(), Failure> 
     let needs_snapshot = saved.is_none() || snapshot_after.is_some();
     // The position comes before the snapshot, so a write made meanwhile may be sent twice but cannot be missed.
     let mut position = saved.unwrap_or(Position::after(deployment.time));
+    let mut cursor =
+        ChangeCursor::from_state(&state["change_cursor"])?.unwrap_or(ChangeCursor::end_of(position.time()));
     if needs_snapshot {
         let resumable = |key| {
-            let mut state = state_at(&position);
+            let mut state = state_at(&position, cursor);
             state["snapshot_after"] = key;
             state
         };
-        scan(stream, snapshot_after, position.time(), Some(Stamp::Updated(position.millis())), resumable).await?;
-        stream.save(state_at(&position))?;
+        let stamp = Stamp { time: position.millis(), cursor, is_delete: false };
+        scan(stream, snapshot_after, position.time(), Some(stamp), resumable).await?;
+        stream.save(state_at(&position, cursor))?;
     }
 
     let end = mongo.deployment().await?.time;
@@ -50,32 +54,34 @@ pub async fn read(stream: &mut Stream<'_>, state: &Json) -> Result<(), Failure> 
     loop {
         let batch = changes.next().await?;
         for change in &batch.changes {
-            emit(stream, &change.event)?;
+            cursor = cursor.next(change.event.version);
+            emit(stream, &change.event, cursor)?;
             if stream.is_state_due() {
-                stream.save(state_at(&change.position))?;
+                stream.save(state_at(&change.position, cursor))?;
             }
         }
         position = batch.position;
         // The events of one transaction share a time, so at `end` itself only an empty batch shows that all were read.
         if position.time() > end || (position.time() == end && batch.changes.is_empty()) {
-            return stream.save(state_at(&position));
+            return stream.save(state_at(&position, cursor));
         }
     }
 }
 
-fn emit(stream: &mut Stream<'_>, event: &Event) -> Result<(), Failure> {
+fn emit(stream: &mut Stream<'_>, event: &Event, cursor: ChangeCursor) -> Result<(), Failure> {
     // A `*` in a collection's name is a wildcard to the reader.
     if event.namespace.collection != stream.name() && event.renamed_to().is_none_or(|to| to.collection != stream.name())
     {
         return Ok(());
     }
+    let stamp = Some(Stamp { time: event.time, cursor, is_delete: event.op == Op::Delete });
     match (event.op, &event.document, event.id_key()) {
         (Op::Drop | Op::Rename, ..) => Err(Failure::Setup(format!(
             "`{}` was dropped, renamed or replaced, and MongoDB reports no delete for each document; refresh the stream",
             stream.name()
         ))),
-        (Op::Delete, _, Some(key)) => stream.record(key.value(), Some(Stamp::Deleted(event.time))),
-        (_, Some(document), _) => stream.record(document.value(), Some(Stamp::Updated(event.time))),
+        (Op::Delete, _, Some(key)) => stream.record(key.value(), stamp),
+        (_, Some(document), _) => stream.record(document.value(), stamp),
         // The document is gone, and its delete follows.
         _ => Ok(()),
     }

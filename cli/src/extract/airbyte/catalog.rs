@@ -11,6 +11,7 @@ use serde_json::{Value as Json, json};
 use super::{failure::Failure, messages::log, settings::Database};
 use crate::extract::{field_type::FieldType, schema::Schema};
 
+pub const CURSOR: &str = "_ab_cdc_cursor";
 pub const UPDATED_AT: &str = "_ab_cdc_updated_at";
 pub const DELETED_AT: &str = "_ab_cdc_deleted_at";
 const REPORT_EVERY: Duration = Duration::from_secs(10);
@@ -19,6 +20,8 @@ pub struct ConfiguredStream {
     pub name: String,
     pub namespace: Option<String>,
     pub mode: Mode,
+    /// Whether its `cursor_field` is [`CURSOR`].
+    pub names_cursor: bool,
     /// What the catalog promises of each field.
     pub types: HashMap<Vec<u8>, FieldType>,
 }
@@ -74,7 +77,8 @@ fn make_incremental(stream: &mut Json, has_changes: bool) {
     if has_changes {
         properties[UPDATED_AT] = FieldType::DateTime.schema();
         properties[DELETED_AT] = FieldType::DateTime.schema();
-        stream["default_cursor_field"] = json!([UPDATED_AT]);
+        properties[CURSOR] = FieldType::Integer.schema();
+        stream["default_cursor_field"] = json!([CURSOR]);
     }
 }
 
@@ -98,7 +102,7 @@ fn stream(entry: &Json) -> Result<ConfiguredStream, Failure> {
     let mode = match (entry["sync_mode"].as_str(), cursor) {
         (Some("full_refresh"), _) => Mode::FullRefresh,
         (Some("incremental"), []) => Mode::Changes,
-        (Some("incremental"), [field]) if field == UPDATED_AT => Mode::Changes,
+        (Some("incremental"), [field]) if field == CURSOR || field == UPDATED_AT => Mode::Changes,
         (Some("incremental"), [Json::String(field)]) if is_top_level(field) => Mode::Cursor(field.clone()),
         (Some("incremental"), _) => return refuse("needs one top-level field as its `cursor_field`"),
         _ => return refuse("needs a `sync_mode` of `full_refresh` or `incremental`"),
@@ -106,7 +110,8 @@ fn stream(entry: &Json) -> Result<ConfiguredStream, Failure> {
     let properties = entry["stream"]["json_schema"]["properties"].as_object().into_iter().flatten();
     let types = properties.filter_map(|(field, schema)| Some((field.clone().into(), FieldType::of_schema(schema)?)));
     let namespace = entry["stream"]["namespace"].as_str().map(str::to_owned);
-    Ok(ConfiguredStream { name: name.to_owned(), namespace, mode, types: types.collect() })
+    let names_cursor = cursor == [CURSOR];
+    Ok(ConfiguredStream { name: name.to_owned(), namespace, mode, names_cursor, types: types.collect() })
 }
 
 impl ConfiguredStream {

@@ -4,6 +4,7 @@ mod by_changes;
 mod by_cursor;
 mod by_id;
 mod catalog;
+mod change_cursor;
 mod failure;
 mod input;
 mod messages;
@@ -129,6 +130,10 @@ async fn sync(mut stream: Stream<'_>, configured: &ConfiguredStream, state: &Jso
             configured.name
         ))),
         Mode::Cursor(field) => by_cursor::read(&mut stream, field, state).await,
+        // A collection can have a field of that name itself, and a stream that was read by it goes on that way.
+        Mode::Changes if configured.names_cursor && state["cursor_field"] == catalog::CURSOR => {
+            by_cursor::read(&mut stream, catalog::CURSOR, state).await
+        }
         Mode::Changes => by_changes::read(&mut stream, state).await,
     }
 }

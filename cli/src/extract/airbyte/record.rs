@@ -9,16 +9,19 @@ use opgate_event::{
 use serde_json::{Value as Json, json};
 
 use super::{
-    catalog::{ConfiguredStream, DELETED_AT, UPDATED_AT},
+    catalog::{CURSOR, ConfiguredStream, DELETED_AT, UPDATED_AT},
+    change_cursor::ChangeCursor,
     messages::now,
 };
 use crate::extract::field_type::FieldType;
 
-/// When a change happened, in epoch milliseconds.
+/// What the `_ab_cdc_` fields say of a record.
 #[derive(Clone, Copy)]
-pub enum Stamp {
-    Updated(i64),
-    Deleted(i64),
+pub struct Stamp {
+    /// When the change happened, in epoch milliseconds.
+    pub time: i64,
+    pub cursor: ChangeCursor,
+    pub is_delete: bool,
 }
 
 /// Appends one line, and says whether a value had to be made null. The record's `meta` names those.
@@ -33,7 +36,7 @@ pub fn write(out: &mut Vec<u8>, stream: &ConfiguredStream, document: Value<'_>, 
     let mut nulled = Vec::new();
     for (key, value) in document.fields() {
         let name = String::from_utf8_lossy(key);
-        if stamp.is_some() && (name == UPDATED_AT || name == DELETED_AT) {
+        if stamp.is_some() && [UPDATED_AT, DELETED_AT, CURSOR].contains(&&*name) {
             continue;
         }
         json::string(out, &name);
@@ -43,10 +46,12 @@ pub fn write(out: &mut Vec<u8>, stream: &ConfiguredStream, document: Value<'_>, 
         }
         out.push(b',');
     }
-    if let Some(stamp @ (Stamp::Updated(time) | Stamp::Deleted(time))) = stamp {
+    if let Some(Stamp { time, cursor: ChangeCursor(cursor), is_delete }) = stamp {
         let time = Json::from(date_text(time));
-        let deleted = if matches!(stamp, Stamp::Deleted(_)) { &time } else { &Json::Null };
-        out.extend_from_slice(format!(r#""{UPDATED_AT}":{time},"{DELETED_AT}":{deleted}"#).as_bytes());
+        let deleted = if is_delete { &time } else { &Json::Null };
+        out.extend_from_slice(
+            format!(r#""{UPDATED_AT}":{time},"{DELETED_AT}":{deleted},"{CURSOR}":{cursor}"#).as_bytes(),
+        );
     }
     out.pop_if(|last| *last == b',');
     out.push(b'}');
