@@ -10,10 +10,10 @@ use opgate_event::{Event, Op, Purpose};
 use opgate_mongo::{state, statistics::Store};
 
 use crate::{
-    head::Head,
+    head::{Head, SourceName},
     ledger::{self, Entry},
     measure::{self, Effect},
-    member::{self, Counted, Key, Member, Members},
+    member::{self, Counted, Key, Member, Members, Order},
     tally::Tally,
     transaction::{Attempt, Failure, MEMBERS, Session},
 };
@@ -24,21 +24,29 @@ const SWEPT_AT_ONCE: usize = 2000;
 
 pub struct Counter {
     session: Session,
-    source: String,
+    source: SourceName,
     options: Stats,
+    /// Whether updates have no document, so that their changes must move it.
+    by_changes: bool,
     /// In milliseconds.
     sizes: Vec<i64>,
 }
 
 impl Counter {
-    pub async fn open(store: Store, source: &str, options: Stats) -> opgate_mongo::Result<Self> {
+    pub async fn open(
+        store: Store,
+        source: SourceName,
+        options: Stats,
+        by_changes: bool,
+    ) -> opgate_mongo::Result<Self> {
         let sizes = options.sizes.iter().map(|size| size.as_millis().try_into().unwrap_or(i64::MAX)).collect();
-        Ok(Self { session: Session::open(store).await?, source: source.to_owned(), options, sizes })
+        Ok(Self { session: Session::open(store).await?, source, options, by_changes, sizes })
     }
 
     /// Safe to repeat after any error, even one that leaves it unknown whether the transaction was committed.
     pub async fn count(&mut self, events: &[Event]) -> opgate_mongo::Result<Vec<Outcome>> {
-        let effects: Vec<_> = events.iter().map(|event| measure::effect(&self.options, event)).collect();
+        let effects: Vec<_> =
+            events.iter().map(|event| measure::effect(&self.options, self.by_changes, event)).collect();
         for attempt in 1.. {
             let result = match events {
                 [event] if !event.op.is_document() => self.collection_event(event).await,
@@ -56,7 +64,7 @@ impl Counter {
         }
         let outcome = |effect| match effect {
             Effect::None => Outcome::Skipped,
-            Effect::Place(_) | Effect::Remove => Outcome::Done,
+            Effect::Place(_) | Effect::Move(_) | Effect::Remove => Outcome::Done,
             Effect::Reject(fault) => Outcome::Rejected(fault),
         };
         Ok(effects.into_iter().map(outcome).collect())
@@ -69,27 +77,28 @@ impl Counter {
             return Ok(());
         }
         let mut head = Head::take(&mut self.session, &self.source).await?;
-        // A read says where its document is, however often it comes, so it needs no entry.
-        let changes = work.iter().filter(|(event, _)| event.op != Op::Read);
+        // Only what adds to a count needs an entry. Saying where a document belongs is safe to repeat.
+        let mirrors = self.mirrors();
+        let adds = |event: &Event| !mirrors && event.op != Op::Read;
+        let changes = work.iter().filter(|(event, _)| adds(event));
         let entries: Vec<_> =
             changes.map(|(event, effect)| Entry::of(event, matches!(effect, Effect::Reject(_)))).collect();
         let mut is_new = ledger::enter(&mut self.session, &mut head.coverage, &entries).await?.into_iter();
-        work.retain(|(event, _)| event.op == Op::Read || is_new.next() == Some(true));
+        work.retain(|(event, _)| !adds(event) || is_new.next() == Some(true));
 
-        let has_members = self.mirrors() || !self.options.keep.is_empty();
+        let has_members = mirrors || !self.options.keep.is_empty();
         let key = |event: &Event| has_members.then(|| state::Key::of(event).map(state::Key::into_bytes))?;
         let keys: Vec<_> = work.iter().map(|(event, _)| key(event)).collect();
-        let mut members = Members::load(&mut self.session, keys.iter().flatten()).await?;
+        let mut members = Members::load(&mut self.session, keys.iter().flatten(), self.by_changes && mirrors).await?;
         let mut tally = Tally::default();
         for ((event, effect), key) in work.into_iter().zip(&keys) {
             if let Effect::Place(placement) = effect
-                && !self.mirrors()
-                && event.op != Op::Read
+                && adds(event)
             {
                 tally.add(placement.time, &placement.group, &self.sizes, 1);
             }
             if let Some(key) = key
-                && let Some(member) = self.successor(members.get(key), event, effect, head.sequence)
+                && let Some(member) = self.successor(members.get(key), event, effect, &head)
             {
                 members.set(key, member, &mut tally);
             }
@@ -98,27 +107,41 @@ impl Counter {
         tally.save(&mut self.session).await?;
         let floor = head.coverage.raise_floor(DateTime::now().timestamp_millis());
         head.commit(&mut self.session).await?;
-        if let Some(floor) = floor {
-            ledger::prune(&self.session, floor).await?;
+        if floor.is_some() {
+            ledger::prune(&self.session, head.coverage).await?;
         }
         Ok(())
     }
 
     /// What the event makes of a document's record, if it changes it.
-    fn successor(&self, old: Option<&Member>, event: &Event, effect: &Effect, stamp: i64) -> Option<Member> {
-        let version = ledger::version(event);
+    fn successor(&self, old: Option<&Member>, event: &Event, effect: &Effect, head: &Head) -> Option<Member> {
+        // A scan reads documents as they are now, but gives them the version of the stream, which may have gone back.
+        let scan_start = head.scan_start(job(event)).filter(|_| event.op == Op::Read);
+        let is_newer =
+            |old: &Member| Order::of(event).is_before(old.order) && scan_start.is_none_or(|start| old.stamp >= start);
+        let (order, stamp) = (old.map_or(Order::of(event), |old| old.order.max(Order::of(event))), head.sequence);
+        let counted = |group| self.mirrors().then(|| Counted { group, sizes: self.sizes.clone() });
         match effect {
-            _ if old.is_some_and(|old| old.version > version) => None,
+            _ if old.is_some_and(is_newer) => None,
             Effect::Place(placement) if self.mirrors() || placement.kept.is_some() => {
                 // With no time field a document belongs to its last change, which being read again is not.
                 let stays = |old: &&Member| event.op == Op::Read && self.options.time.is_none() && old.time != 0;
                 let time = old.filter(stays).map_or(placement.time, |old| old.time);
-                let counted =
-                    self.mirrors().then(|| Counted { group: placement.group.clone(), sizes: self.sizes.clone() });
-                Some(Member { version, stamp, time, counted, kept: placement.kept.clone() })
+                Some(Member {
+                    order,
+                    stamp,
+                    time,
+                    counted: counted(placement.group.clone()),
+                    kept: placement.kept.clone(),
+                })
             }
-            Effect::Remove if old.is_some() => Some(Member::gone(version, stamp)),
-            Effect::Reject(_) if self.mirrors() => Some(Member::gone(version, stamp)),
+            Effect::Move(movement) => {
+                let before = old.and_then(|old| Some((old.time, &*old.counted.as_ref()?.group)));
+                let (time, group) = movement.apply(&self.options, before)?;
+                Some(Member { order, stamp, time, counted: counted(group), kept: old.and_then(|old| old.kept.clone()) })
+            }
+            Effect::Remove if old.is_some() => Some(Member::gone(order, stamp)),
+            Effect::Reject(_) if self.mirrors() => Some(Member::gone(order, stamp)),
             _ => None,
         }
     }
@@ -128,21 +151,24 @@ impl Counter {
         let Some(scope) = scope(event).filter(|_| self.mirrors() && event.purpose() == Purpose::Deliver) else {
             return Ok(());
         };
-        let job = event.audience.as_ref().map_or("", |audience| &audience.job);
-        let entry = [Entry::of(event, false)];
+        let (job, entry, order) = (job(event), [Entry::of(event, false)], Order::of(event));
         let mut head = Head::take(&mut self.session, &self.source).await?;
-        let before = match event.op {
+        let sweep = match event.op {
             Op::ScanStarted => {
                 head.start_scan(job);
                 return head.commit(&mut self.session).await;
             }
-            Op::ScanFinished => head.scan_start(job),
-            _ => ledger::enter(&mut self.session, &mut head.coverage, &entry).await?[0].then_some(head.sequence),
+            Op::ScanFinished => head.scan_start(job).map(|start| (start, i64::MAX)),
+            _ => {
+                // A drop that comes again spares what was counted after it, such as the reads at its own version.
+                let is_new = ledger::enter(&mut self.session, &mut head.coverage, &entry).await?[0];
+                Some((head.sequence, order.version - i64::from(!is_new)))
+            }
         };
         // That was only a look: the event is entered once the sweep is complete.
         self.session.abort().await;
-        let Some(before) = before else { return Ok(()) };
-        self.sweep(scope, before, ledger::version(event)).await?;
+        let Some((before, newest)) = sweep else { return Ok(()) };
+        self.sweep(scope, before, newest, order).await?;
         let mut head = Head::take(&mut self.session, &self.source).await?;
         match event.op {
             Op::ScanFinished => head.finish_scan(job),
@@ -151,9 +177,10 @@ impl Counter {
         head.commit(&mut self.session).await
     }
 
-    /// Removes the members in `scope` that were last written before this sequence, a transaction for each few.
-    async fn sweep(&mut self, mut scope: Document, before: i64, version: i64) -> Attempt<()> {
-        scope.extend(doc! {"stamp": {"$lt": before}, "counted": {"$exists": true}});
+    /// Removes the members in `scope` that were last written before the sequence `before`, and whose version is at most
+    /// `newest`. It takes a transaction for each few.
+    async fn sweep(&mut self, mut scope: Document, before: i64, newest: i64, order: Order) -> Attempt<()> {
+        scope.extend(doc! {"stamp": {"$lt": before}, "version": {"$lte": newest}, "counted": {"$exists": true}});
         let records = self.session.collection(&self.session.store.collection(MEMBERS));
         let mut cursor = records.find(scope).projection(doc! {"_id": 1}).batch_size(SWEPT_AT_ONCE as u32).await?;
         loop {
@@ -165,11 +192,12 @@ impl Counter {
                 return Ok(());
             }
             let head = Head::take(&mut self.session, &self.source).await?;
-            let (mut members, mut tally) = (Members::load(&mut self.session, keys.iter()).await?, Tally::default());
+            let (mut members, mut tally) =
+                (Members::load(&mut self.session, keys.iter(), false).await?, Tally::default());
             for key in &keys {
                 // Checked again inside the transaction, in case this is a former owner that has just woken.
                 if let Some(old) = members.get(key).filter(|old| old.stamp < before) {
-                    members.set(key, Member::gone(old.version.max(version), head.sequence), &mut tally);
+                    members.set(key, Member::gone(old.order.max(order), head.sequence), &mut tally);
                 }
             }
             members.save(&mut self.session).await?;
@@ -181,6 +209,11 @@ impl Counter {
     fn mirrors(&self) -> bool {
         self.options.count == Count::Documents
     }
+}
+
+/// The scan that the event belongs to, or nothing.
+fn job(event: &Event) -> &str {
+    event.audience.as_ref().map_or("", |audience| &audience.job)
 }
 
 /// A filter for the records that a collection event concerns, if it concerns any.

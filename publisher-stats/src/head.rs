@@ -19,12 +19,20 @@ pub struct Head {
     pub coverage: Coverage,
     /// For each scan that has started and not finished, its job and the sequence at its start.
     scans: Vec<(String, i64)>,
-    source: String,
+    source: SourceName,
+}
+
+/// Tells a source that was renamed from one that is another deployment.
+#[derive(Clone, PartialEq)]
+pub struct SourceName {
+    pub name: String,
+    /// Its `uri` as written, without credentials or options.
+    pub origin: String,
 }
 
 impl Head {
     /// Begins a transaction. It fails at once while another holds the head.
-    pub async fn take(session: &mut Session, source: &str) -> Attempt<Self> {
+    pub async fn take(session: &mut Session, source: &SourceName) -> Attempt<Self> {
         session.begin().await?;
         let update = doc! {"$inc": {"sequence": 1_i64}, "$setOnInsert": {"format": FORMAT}};
         let stored = session.upsert(&session.store.collection(POSITION), "head", update).await?.ok_or_else(damaged)?;
@@ -40,14 +48,16 @@ impl Head {
             floor_raised: stored.get("floor_raised").and_then(Value::as_date).unwrap_or(0),
         };
         // Another deployment's versions say nothing about which of this one's events were counted.
-        if stored.get("source").and_then(Value::as_str).is_some_and(|stored| stored != source) {
+        let text = |name| stored.get(name).and_then(Value::as_str);
+        if text("source").is_some_and(|name| name != source.name) && text("origin").is_none_or(|at| at != source.origin)
+        {
             (coverage.first, coverage.floor, coverage.next_floor) = (i64::MAX, 0, 0);
         }
         Ok(Self {
             sequence: number("sequence").ok_or_else(damaged)?,
             coverage,
             scans: stored.get("scans").into_iter().flat_map(Value::items).filter_map(scan).collect(),
-            source: source.to_owned(),
+            source: source.clone(),
         })
     }
 
@@ -56,7 +66,8 @@ impl Head {
         let scans: Vec<Document> =
             self.scans.iter().map(|(job, sequence)| doc! {"job": job, "sequence": sequence}).collect();
         let fields = doc! {
-            "source": &self.source, "first": first, "floor": floor, "high": high, "next_floor": next_floor,
+            "source": &self.source.name, "origin": &self.source.origin,
+            "first": first, "floor": floor, "high": high, "next_floor": next_floor,
             "floor_raised": DateTime::from_millis(floor_raised), "scans": scans,
         };
         session.upsert(&session.store.collection(POSITION), "head", doc! {"$set": fields}).await?;

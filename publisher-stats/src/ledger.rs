@@ -3,6 +3,9 @@
 //! A queue position cannot tell, because a replay upstream puts a change in the queue again. Nor can a version, which
 //! all changes of a transaction share. So the ids of recent changes are stored, one document for a batch, and older
 //! ones are known by a range of versions.
+//!
+//! The id that is stored is [`Event::change_id`], which a switch of readers does not alter. An event that has none is
+//! stored under its own id, as all were in the first release, so both are looked for.
 
 use std::collections::HashSet;
 
@@ -34,7 +37,8 @@ pub struct Coverage {
 
 #[derive(Clone, Copy)]
 pub struct Entry {
-    id: u128,
+    /// The one to store comes first.
+    ids: [u128; 2],
     version: i64,
     replayed: bool,
 }
@@ -42,7 +46,8 @@ pub struct Entry {
 impl Entry {
     /// A rejection is entered under an id of its own, so that the dead letter's replay can still count.
     pub fn of(event: &Event, rejected: bool) -> Self {
-        Self { id: if rejected { !event.id.0 } else { event.id.0 }, version: version(event), replayed: event.replayed }
+        let ids = [event.change_id().unwrap_or(event.id), event.id].map(|id| if rejected { !id.0 } else { id.0 });
+        Self { ids, version: version(event), replayed: event.replayed }
     }
 }
 
@@ -78,7 +83,7 @@ pub async fn enter(session: &mut Session, coverage: &mut Coverage, entries: &[En
         coverage.first = in_order.map(|entry| entry.version).min().unwrap_or(i64::MAX);
     }
     let open = || entries.iter().filter(|entry| coverage.is_stray(entry) || entry.version >= coverage.floor);
-    let mut unseen: HashSet<_> = open().map(|entry| entry.id).collect();
+    let mut unseen: HashSet<_> = open().flat_map(|entry| entry.ids).collect();
 
     let high = coverage.high;
     let doubtful = |stray| open().filter(move |entry| entry.version <= high && entry.replayed == stray);
@@ -95,18 +100,26 @@ pub async fn enter(session: &mut Session, coverage: &mut Coverage, entries: &[En
         session.each(&name, doc! {"$or": ranges}, doc! {}, strike).await?;
     }
 
-    let is_new: Vec<_> = entries.iter().map(|entry| unseen.remove(&entry.id)).collect();
+    let take = |entry: &Entry| {
+        let is_new = entry.ids.iter().all(|id| unseen.contains(id));
+        for id in &entry.ids {
+            unseen.remove(id);
+        }
+        is_new
+    };
+    let is_new: Vec<_> = entries.iter().map(take).collect();
     let mut pages = Vec::new();
-    for stray in [false, true] {
-        let new = entries.iter().zip(&is_new).filter(|(entry, new)| **new && coverage.is_stray(entry) == stray);
+    for kind in [(false, false), (true, false), (true, true)] {
+        let is_of_kind = |entry: &Entry| (coverage.is_stray(entry), entry.replayed) == kind;
+        let new = entries.iter().zip(&is_new).filter(|(entry, new)| **new && is_of_kind(entry));
         let new: Vec<_> = new.map(|(entry, _)| entry).collect();
         let Some((low, high)) = span(new.iter().copied()) else { continue };
         let ids = Binary {
             subtype: BinarySubtype::Generic,
-            bytes: new.iter().flat_map(|new| new.id.to_le_bytes()).collect(),
+            bytes: new.iter().flat_map(|new| new.ids[0].to_le_bytes()).collect(),
         };
         let mut page = rawdoc! {"format": FORMAT, "low": low, "high": high, "ids": ids};
-        if stray {
+        if new[0].replayed {
             page.append(cstr!("expires"), expiry());
         }
         pages.push(page);
@@ -116,10 +129,11 @@ pub async fn enter(session: &mut Session, coverage: &mut Coverage, entries: &[En
     Ok(is_new)
 }
 
-/// Removes the ids that a committed floor has made needless.
-pub async fn prune(session: &Session, floor: i64) -> Attempt<()> {
+/// Removes the ids that a committed range has made needless. Those from before its start are kept for good, since
+/// nothing else shows that they were counted.
+pub async fn prune(session: &Session, Coverage { first, floor, .. }: Coverage) -> Attempt<()> {
     let ledger = session.collection(&session.store.collection(LEDGER));
-    ledger.delete_many(doc! {"high": {"$lt": floor}, "expires": {"$exists": false}}).await?;
+    ledger.delete_many(doc! {"high": {"$gte": first, "$lt": floor}, "expires": {"$exists": false}}).await?;
     Ok(())
 }
 

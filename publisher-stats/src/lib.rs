@@ -3,8 +3,11 @@
 //! Counts are exact because each batch is one MongoDB transaction that holds the counts, the ids of the events that
 //! made them, and a write to the sink's head. Two transactions cannot both write the head, and the later one sees the
 //! ids of the earlier. So an event that comes again, from a replay upstream or from a former owner, adds nothing.
+//!
+//! Counting documents needs no ids. Each document has a record of the newest change applied, and older ones are ignored.
 
 mod counter;
+mod edit;
 mod head;
 mod ledger;
 mod measure;
@@ -20,9 +23,9 @@ use opgate_event::Event;
 use opgate_mongo::statistics::Store;
 use tokio::{sync::Mutex, time::Instant};
 
-pub use measure::{Effect, Placement, effect};
+pub use measure::{Effect, Move, Placement, effect};
 
-use crate::counter::Counter;
+use crate::{counter::Counter, head::SourceName};
 
 /// A batch smaller than this takes at least [`PACE`], while the next one fills. Otherwise a trickle of events would
 /// keep the state database busy with one transaction after another.
@@ -47,7 +50,10 @@ impl Stage for Publisher {
         let route = plan.route(route).ok_or_else(unknown)?;
         let SinkKind::Stats(options) = &route.sink(sink).ok_or_else(unknown)?.kind else { return Err(unknown()) };
         let store = Store::open(plan, route, sink, options).await.map_err(fault)?;
-        let counter = Counter::open(store, &route.source, options.clone()).await.map_err(fault)?;
+        let source = plan.source(&route.source).ok_or_else(unknown)?;
+        let name = SourceName { name: source.name.clone(), origin: source.uri.origin() };
+        let counter =
+            Counter::open(store, name, options.clone(), route.has_only_changes(source)).await.map_err(fault)?;
         Ok(SinkWorker(Mutex::new(counter)))
     }
 }

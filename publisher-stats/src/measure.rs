@@ -2,11 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use bson::{RawDocumentBuf, raw::CString};
+use bson::{RawDocument, RawDocumentBuf, raw::CString};
 use opgate_bus::Fault;
 use opgate_config::{Count, Stats};
 use opgate_event::{DocBuilder, Event, Op, Purpose, Value, type_name};
 use opgate_mongo::statistics::label;
+
+use crate::edit::{self, Edit};
 
 /// The years 0 to 9999, which is what a date prints as.
 const TIMES: std::ops::Range<i64> = -62_167_219_200_000..253_402_300_800_000;
@@ -19,6 +21,8 @@ pub enum Effect {
     None,
     /// The event, or its document, belongs here.
     Place(Placement),
+    /// An update that has no document changes these parts of where its document belongs.
+    Move(Move),
     /// The document no longer counts.
     Remove,
     /// The event becomes a dead letter, and its document no longer counts.
@@ -32,7 +36,15 @@ pub struct Placement {
     pub kept: Option<RawDocumentBuf>,
 }
 
-pub fn effect(options: &Stats, event: &Event) -> Effect {
+pub struct Move {
+    /// None if it stays.
+    pub time: Option<i64>,
+    /// The labels that the update set.
+    pub group: RawDocumentBuf,
+}
+
+/// `by_changes` is [`opgate_config::Route::has_only_changes`].
+pub fn effect(options: &Stats, by_changes: bool, event: &Event) -> Effect {
     let mirrors = options.count == Count::Documents;
     match event.op {
         op if !op.is_document() || event.purpose() != Purpose::Deliver => Effect::None,
@@ -40,6 +52,9 @@ pub fn effect(options: &Stats, event: &Event) -> Effect {
             true => Effect::Remove,
             false => Effect::None,
         },
+        Op::Update if mirrors && by_changes && event.document.is_none() => {
+            movement(options, event).map_or_else(Effect::Reject, Effect::Move)
+        }
         // The document is gone, and its delete follows.
         _ if mirrors && event.document.is_none() => Effect::None,
         Op::Read if !mirrors && options.keep.is_empty() => Effect::None,
@@ -56,18 +71,58 @@ fn placement(options: &Stats, event: &Event) -> Result<Placement, Fault> {
     };
     let mut group = RawDocumentBuf::new();
     for (name, path) in &options.dimensions {
-        let label = label(document.and_then(|document| document.at(path)).unwrap_or(Value::NULL));
-        if label.len() > MAX_LABEL_BYTES {
-            let cause = format!("the value of the dimension `{name}` is longer than {MAX_LABEL_BYTES} bytes");
-            return Err(Fault::new(cause).fix("shorten it in a `map` step, or group by another field"));
-        }
-        group.append(
-            CString::try_from(name.as_str()).map_err(|_| Fault::new("a dimension's name holds NUL"))?,
-            label.as_str(),
-        );
+        add_label(&mut group, name, document.and_then(|document| document.at(path)))?;
     }
     let kept = document.filter(|_| !options.keep.is_empty()).map(|document| kept(options, document)).transpose()?;
     Ok(Placement { time, group, kept })
+}
+
+fn movement(options: &Stats, event: &Event) -> Result<Move, Fault> {
+    let changes = event.changes.as_ref().map_or(Value::NULL, |changes| changes.value());
+    let written = |path: &str| match edit::of(changes, path) {
+        Edit::Untouched => Ok(None),
+        Edit::Became(value) => Ok(Some(value)),
+        Edit::Partial => {
+            Err(Fault::new(format!("an update changed a part of `{path}`, and has no document to show the rest"))
+                .fix("add a `full_document` step to the route, then run `opgate backfill` for it"))
+        }
+    };
+    let time = match &options.time {
+        Some(path) => written(path)?.map(|value| time(value, path)).transpose()?,
+        None => Some(event.time),
+    };
+    let mut group = RawDocumentBuf::new();
+    for (name, path) in &options.dimensions {
+        if let Some(value) = written(path)? {
+            add_label(&mut group, name, value)?;
+        }
+    }
+    Ok(Move { time, group })
+}
+
+impl Move {
+    /// The time and the group of a document that had these. None if the update leaves out a part that `old` lacks.
+    pub fn apply(&self, options: &Stats, old: Option<(i64, &RawDocument)>) -> Option<(i64, RawDocumentBuf)> {
+        let mut group = DocBuilder::new();
+        for (name, _) in &options.dimensions {
+            match Value::from(&*self.group).get(name) {
+                Some(label) => group.push(name, label),
+                // A dimension that is newer than the record stays out of it.
+                None => Value::from(old?.1).get(name).into_iter().for_each(|label| group.push(name, label)),
+            }
+        }
+        Some((self.time.or(old.map(|old| old.0))?, group.finish()))
+    }
+}
+
+fn add_label(group: &mut RawDocumentBuf, name: &str, value: Option<Value>) -> Result<(), Fault> {
+    let label = label(value.unwrap_or(Value::NULL));
+    if label.len() > MAX_LABEL_BYTES {
+        let cause = format!("the value of the dimension `{name}` is longer than {MAX_LABEL_BYTES} bytes");
+        return Err(Fault::new(cause).fix("shorten it in a `map` step, or group by another field"));
+    }
+    group.append(CString::try_from(name).map_err(|_| Fault::new("a dimension's name holds NUL"))?, label.as_str());
+    Ok(())
 }
 
 fn time(value: Option<Value>, path: &str) -> Result<i64, Fault> {

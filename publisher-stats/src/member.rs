@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use bson::{Binary, Bson, DateTime, RawArrayBuf, RawDocumentBuf, doc, raw::cstr, rawdoc, spec::BinarySubtype};
-use opgate_event::{DocBuilder, Value};
+use opgate_event::{DocBuilder, Event, Value};
 use opgate_mongo::statistics::{FORMAT, check_format, damaged};
 
 use crate::{
@@ -17,14 +17,33 @@ pub type Key = Vec<u8>;
 
 /// With neither `counted` nor `kept` it marks a document that left, which a late event must not bring back.
 pub struct Member {
-    /// That of the last event applied.
-    pub version: i64,
+    /// That of the newest event applied.
+    pub order: Order,
     /// The head's sequence when it was written.
     pub stamp: i64,
     pub time: i64,
     pub counted: Option<Counted>,
-    /// Not read back.
+    /// Read back only on request.
     pub kept: Option<RawDocumentBuf>,
+}
+
+/// Where an event stands among the changes of its document.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Order {
+    pub version: i64,
+    /// As [`Event::ordinal`].
+    ordinal: i64,
+}
+
+impl Order {
+    pub fn of(event: &Event) -> Self {
+        Self { version: ledger::version(event), ordinal: event.ordinal.into() }
+    }
+
+    /// Within one version, an event with no ordinal is taken to have come in order.
+    pub fn is_before(self, other: Self) -> bool {
+        if self.ordinal == 0 { self.version < other.version } else { self < other }
+    }
 }
 
 /// Stored, and not worked out again, so that a document leaves the very cells that it entered, whatever the config
@@ -42,7 +61,11 @@ pub struct Members {
 }
 
 impl Members {
-    pub async fn load<'k>(session: &mut Session, keys: impl Iterator<Item = &'k Key>) -> Attempt<Self> {
+    pub async fn load<'k>(
+        session: &mut Session,
+        keys: impl Iterator<Item = &'k Key>,
+        with_kept: bool,
+    ) -> Attempt<Self> {
         let mut members = Self::default();
         let ids: Vec<Bson> = keys.map(|key| id(key).into()).collect();
         if !ids.is_empty() {
@@ -51,9 +74,12 @@ impl Members {
                 members.stored.insert(key(stored)?, Member::read(stored).ok_or_else(damaged)?);
                 Ok(())
             };
-            session
-                .each(&session.store.collection(MEMBERS), doc! {"_id": {"$in": ids}}, doc! {"fields": 0}, read)
-                .await?;
+            let projection = if with_kept {
+                doc! {}
+            } else {
+                doc! {"fields": 0}
+            };
+            session.each(&session.store.collection(MEMBERS), doc! {"_id": {"$in": ids}}, projection, read).await?;
         }
         Ok(members)
     }
@@ -83,8 +109,8 @@ impl Members {
 }
 
 impl Member {
-    pub fn gone(version: i64, stamp: i64) -> Self {
-        Self { version, stamp, time: 0, counted: None, kept: None }
+    pub fn gone(order: Order, stamp: i64) -> Self {
+        Self { order, stamp, time: 0, counted: None, kept: None }
     }
 
     fn read(stored: Value) -> Option<Self> {
@@ -93,11 +119,14 @@ impl Member {
             Some(Counted { group: counted.get("group")?.as_document()?.to_owned(), sizes })
         };
         Some(Self {
-            version: stored.get("version")?.as_i64()?,
+            order: Order {
+                version: stored.get("version")?.as_i64()?,
+                ordinal: stored.get("ordinal").and_then(Value::as_i64).unwrap_or(0),
+            },
             stamp: stored.get("stamp")?.as_i64()?,
             time: stored.get("time").and_then(Value::as_date).unwrap_or(0),
             counted: stored.get("counted").map_or(Some(None), |stored| counted(stored).map(Some))?,
-            kept: None,
+            kept: stored.get("fields").and_then(Value::as_document).map(ToOwned::to_owned),
         })
     }
 
@@ -105,8 +134,8 @@ impl Member {
         let mut parts = key.splitn(3, |byte| *byte == 0);
         let mut name = || String::from_utf8_lossy(parts.next().unwrap_or_default()).into_owned();
         let mut record = rawdoc! {
-            "_id": id(key), "format": FORMAT, "version": self.version, "stamp": self.stamp,
-            "db": name(), "collection": name(),
+            "_id": id(key), "format": FORMAT, "version": self.order.version, "ordinal": self.order.ordinal,
+            "stamp": self.stamp, "db": name(), "collection": name(),
         };
         if self.counted.is_none() && self.kept.is_none() {
             record.append(cstr!("expires"), ledger::expiry());

@@ -43,7 +43,9 @@ pub async fn run(plan: &Plan, event: &Event) -> Result<Vec<(String, Vec<Act>)>, 
         }
         for (sink, event) in route.sinks.iter().zip(arrived) {
             let acts = match event {
-                Some(event) => acts(route, sink, &event).await.unwrap_or_else(|fault| vec![Act::DeadLetter(fault)]),
+                Some(event) => {
+                    acts(plan, route, sink, &event).await.unwrap_or_else(|fault| vec![Act::DeadLetter(fault)])
+                }
                 None => fault.iter().cloned().map(Act::DeadLetter).collect(),
             };
             results.push((format!("{}/{}", route.name, sink.name), acts));
@@ -52,7 +54,8 @@ pub async fn run(plan: &Plan, event: &Event) -> Result<Vec<(String, Vec<Act>)>, 
     Ok(results)
 }
 
-async fn acts(route: &Route, sink: &Sink, event: &Event) -> Result<Vec<Act>, Fault> {
+async fn acts(plan: &Plan, route: &Route, sink: &Sink, event: &Event) -> Result<Vec<Act>, Fault> {
+    let by_changes = plan.source(&route.source).is_some_and(|source| route.has_only_changes(source));
     Ok(match &sink.kind {
         SinkKind::Rest(options) => opgate_publisher_rest::preview(options, event, empty_finder())
             .await?
@@ -62,9 +65,9 @@ async fn acts(route: &Route, sink: &Sink, event: &Event) -> Result<Vec<Act>, Fau
         SinkKind::Elastic(options) => {
             opgate_publisher_elastic::preview(route, options, event)?.into_iter().map(Act::Write).collect()
         }
-        SinkKind::Stats(options) => match opgate_publisher_stats::effect(options, event) {
+        SinkKind::Stats(options) => match opgate_publisher_stats::effect(options, by_changes, event) {
             Effect::None => Vec::new(),
-            Effect::Place(_) => {
+            Effect::Place(_) | Effect::Move(_) => {
                 let document = event.document.as_ref().map_or(opgate_event::Value::NULL, |document| document.value());
                 vec![Act::Noted(json::to_string(document, Format::Plain).into_bytes())]
             }

@@ -2,7 +2,7 @@
 
 use std::{fmt, sync::Arc};
 
-use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed, xxh3_128_with_seed};
 
 use crate::{Audience, Doc, DocBuilder, Location, Op, Payload, Purpose, Value};
 
@@ -18,6 +18,9 @@ pub struct Event {
     pub time: i64,
     /// The cluster time, `seconds << 32 | increment`.
     pub version: u64,
+    /// The change's place in its transaction or oplog entry, from 1. Both readers give the same. It is 0 for an event
+    /// that is not a change, or if it is not known.
+    pub ordinal: u32,
     pub document: Option<Doc>,
     pub before: Option<Doc>,
     /// `{updated: {path: value}, removed: [path], truncated: [{field, newSize}]}`, and MongoDB's
@@ -59,6 +62,7 @@ impl Event {
             key: None,
             time: 0,
             version: 0,
+            ordinal: 0,
             document: None,
             before: None,
             changes: None,
@@ -77,6 +81,16 @@ impl Event {
         let seed = xxh3_64_with_seed(self.namespace.collection.as_bytes(), xxh3_64(self.namespace.db.as_bytes()));
         let Some(id) = self.document_id() else { return seed };
         xxh3_64_with_seed(id.bytes(), seed ^ id.kind() as u64)
+    }
+
+    /// Identifies the change as `id` does, but is the same under either reader and any name of the source. It is stored,
+    /// so it must never be computed in another way.
+    pub fn change_id(&self) -> Option<EventId> {
+        let Namespace { db, collection, .. } = &*self.namespace;
+        let parts = [db.as_bytes(), collection.as_bytes(), &self.version.to_le_bytes(), &self.ordinal.to_le_bytes()];
+        let seed = parts.iter().fold(0, |seed, part| xxh3_64_with_seed(part, seed));
+        let key = self.key.as_ref().map_or(self.op.name().as_bytes(), |key| key.as_bytes());
+        (self.ordinal > 0).then(|| EventId(xxh3_128_with_seed(key, seed)))
     }
 
     /// `{_id: …}`: the key without any shard key.

@@ -2,7 +2,7 @@
 
 use opgate_script::Script;
 
-use super::NamespacePattern;
+use super::{Documents, NamespacePattern, Route, Source};
 use crate::{Text, Tls};
 
 /// A step's `namespaces` are empty when it applies to all.
@@ -49,6 +49,15 @@ pub struct Plugin {
     pub tls: Tls,
 }
 
+impl Route {
+    /// Whether its sinks get updates without documents, and documents as they are stored. An update's changes then
+    /// describe the very document that a sink saw before.
+    pub fn has_only_changes(&self, source: &Source) -> bool {
+        source.documents == Documents::None
+            && !self.steps.iter().any(|step| *step == Step::FullDocument || step.shapes_documents())
+    }
+}
+
 impl Step {
     /// Whether it can choose where an index keeps a document.
     pub fn may_relocate(&self) -> bool {
@@ -56,6 +65,14 @@ impl Step {
             Self::Plugin(_) => true,
             Self::Map { script, .. } => script.source().contains("_meta_monstache"),
             _ => false,
+        }
+    }
+
+    /// Whether it can alter a document or turn it away, judging by the document.
+    pub fn shapes_documents(&self) -> bool {
+        match self {
+            Self::Map { .. } | Self::Filter { .. } | Self::Lookup(_) | Self::Plugin(_) => true,
+            Self::Transform { .. } | Self::FullDocument | Self::CallOnce(_) => false,
         }
     }
 

@@ -3,6 +3,7 @@
 mod browser;
 mod console;
 mod exact;
+mod history;
 mod queries;
 
 use opgate_tests::{Mongo, Opgate, http};
