@@ -12,6 +12,7 @@ mod scalar;
 mod script;
 mod sink;
 mod source;
+mod stats;
 mod step;
 mod test;
 

@@ -2,7 +2,7 @@
 
 use opgate_event::Op;
 
-use super::{Field, Fields, Names, matcher, sink, source, step};
+use super::{Field, Fields, Names, matcher, sink, source, stats, step};
 use crate::{DEFAULT_OPS, Route, Sink, SinkKind, Step, grammar::route as grammar};
 
 pub fn route(item: &Field, names: &mut Names) -> Option<Route> {
@@ -43,6 +43,7 @@ pub fn route(item: &Field, names: &mut Names) -> Option<Route> {
     };
     if names.without_documents.contains(&route.source) {
         needs_documents(&fields, &route);
+        stats::warn_without_documents(&fields.get("sinks")?, &route);
     }
     if let Some(query) = conditions?.given("query").filter(|_| !names.with_before.contains(&route.source)) {
         warn_of_unjudged_deletes(query, &route);

@@ -1,6 +1,7 @@
 mod plans;
 mod problems;
 mod queries;
+mod stats;
 
 use crate::{Bundle, Plan, Problems, Route};
 
