@@ -50,7 +50,7 @@ impl Routes {
             for Case { at, mut decision } in cases {
                 let event = &events[at];
                 if rule.follows && followed.observe(rule, event, decision == Ok(Decision::Matched)) && !stopped[at] {
-                    decision = Ok(if rule.wants(event) { Decision::Matched } else { Decision::Ignored });
+                    decision = Ok(if rule.route.matcher.wants(event) { Decision::Matched } else { Decision::Ignored });
                 }
                 stopped[at] |= rule.route.stop && decision == Ok(Decision::Matched);
                 match decision {

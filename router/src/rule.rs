@@ -1,8 +1,8 @@
 //! What one route makes of one event in its namespaces.
 
 use opgate_bus::Target;
-use opgate_config::Route;
-use opgate_event::{Event, Namespace, Op, Query, Selection, Undecided, Verdict, touches};
+use opgate_config::{Route, Sink};
+use opgate_event::{Event, Namespace, Op, Query, Selection, Undecided, Verdict};
 
 pub(crate) struct Rule {
     /// The route's place in the plan.
@@ -61,17 +61,27 @@ impl Rule {
         if event.op.is_marker() {
             return Ok(Decision::Unjudged);
         }
-        let wanted = self.wants(event);
+        let wanted = self.route.matcher.wants(event);
         if !wanted && !self.mirrored {
             return Ok(Decision::Ignored);
         }
         Ok(match self.selection.judge(event) {
+            // The tailer has counted it. A mirror loses nothing, since the document is gone.
+            Verdict::Undecided(Undecided::UnknownField) => Decision::TurnedAway,
             Verdict::Undecided(reason) => return Err(reason),
+            Verdict::Selected if self.has_no_use_for(event) => Decision::TurnedAway,
             Verdict::TurnedAway => Decision::TurnedAway,
             _ if !wanted => Decision::Ignored,
             Verdict::Selected => Decision::Matched,
             Verdict::Unjudged => Decision::Unjudged,
         })
+    }
+
+    /// A route that only feeds mirrors need not run its steps on an update whose document is gone.
+    fn has_no_use_for(&self, event: &Event) -> bool {
+        let Route { matcher, sinks, stop, .. } = &self.route;
+        let is_gone = event.op == Op::Update && event.document.is_none() && matcher.query.is_some();
+        is_gone && !stop && sinks.iter().all(Sink::mirrors)
     }
 
     /// Whether the script can still change the decision. Even an unwanted update may take a document out of a mirror.
@@ -81,14 +91,6 @@ impl Rule {
             Decision::Ignored => self.mirrored && event.op.is_document(),
             Decision::TurnedAway => false,
         }
-    }
-
-    /// Whether `ops` and `changed` hold.
-    pub fn wants(&self, event: &Event) -> bool {
-        let matcher = &self.route.matcher;
-        // With no list of changes, any path may have been touched.
-        let changes = event.changes.as_ref().filter(|_| event.op == Op::Update && !matcher.changed.is_empty());
-        matcher.has_op(event.op) && changes.is_none_or(|changes| matcher.changed.iter().any(|at| touches(changes, at)))
     }
 
     /// Adds the event for each queue that it goes to.

@@ -5,7 +5,7 @@ use std::{
     sync::{Arc, Mutex, PoisonError},
 };
 
-use opgate_event::{Doc, Event, Namespace, Op, Sieve};
+use opgate_event::{Doc, Event, Namespace, Op, Sieve, shows};
 
 use crate::rule::Rule;
 
@@ -34,7 +34,7 @@ impl Shortlists {
             }
             last.take_if(|(namespace, _)| *namespace != &event.namespace);
             let (_, sieve) = last.get_or_insert_with(|| (&event.namespace, self.sieve(rules, &event.namespace)));
-            let document = event.document.as_ref().filter(|_| event.op != Op::Delete);
+            let document = sieve.is_selective().then(|| deciding_document(event)).flatten();
             sieve.candidates(document.map(Doc::value), |rule| pairs.push((rule, at)));
         }
         pairs.sort_unstable();
@@ -55,6 +55,12 @@ impl Shortlists {
         cache.by_namespace.insert(namespace.clone(), sieve.clone());
         sieve
     }
+}
+
+/// The event's document, if queries are judged on that alone. An update that it does not show is judged on its changes too.
+fn deciding_document(event: &Event) -> Option<&Doc> {
+    let document = event.document.as_ref().filter(|_| event.op != Op::Delete)?;
+    event.changes.as_ref().is_none_or(|changes| shows(document, changes)).then_some(document)
 }
 
 fn places(rules: &[Rule], holds: impl Fn(&Rule) -> bool) -> impl Iterator<Item = usize> {

@@ -63,11 +63,26 @@ async fn every_condition_must_hold() {
         ("update, document: {_id: 1, paid: false}, changes: {updated: {paid: false}}", ""),
         ("update, document: {_id: 1, paid: true}, changes: {updated: {n: 1}}", ""),
         ("update, document: {_id: 1, paid: true, test: true}, changes: {updated: {paid: true}}", ""),
-        ("update, key: {_id: 1}, changes: {updated: {paid: true}}", ""),
         ("insert, document: {_id: 1, paid: true}", ""),
         ("update, collection: other, document: {_id: 1, paid: true}, changes: {updated: {paid: true}}", ""),
     ];
     check(&[route("r", conditions, "")], &cases).await;
+}
+
+#[tokio::test]
+async fn an_update_that_its_document_does_not_show_is_judged_on_its_changes() {
+    let only_a_mirror = "sinks: [{elastic: {url: 'http://search'}}]";
+    let routes = [
+        route("gift", "query: {tags: gift}", ""),
+        route("both", "query: {tags: gift, total: 1}", MIRRORED),
+        route("index", "query: {tags: gift}", only_a_mirror),
+    ];
+    let cases = [
+        ("update, key: {_id: 1}, changes: {updated: {tags: [gift]}}", "gift/log -both/elastic -index/elastic"),
+        ("update, key: {_id: 1}, changes: {updated: {tags: [], total: 1}}", "-both/elastic -index/elastic"),
+        ("update, document: {_id: 1}, changes: {updated: {tags.3: gift}}", "gift/log -both/elastic index/elastic"),
+    ];
+    check(&routes, &cases).await;
 }
 
 #[tokio::test]

@@ -1,13 +1,26 @@
-//! What an update's `changes` say: which paths they touch, and what they make of a document.
-
-use std::collections::HashMap;
+//! What an update's `changes` say: the edits that they list, and the paths that those touch.
 
 use bson::{RawDocument, spec::ElementType as Kind};
 
-use crate::{Doc, DocBuilder, MAX_DEPTH, Value};
+use crate::Value;
 
-/// MongoDB itself pads an array with no more nulls than this.
-const MAX_PADDING: usize = 1_500_000;
+/// Each check of an edit scans the document, so a longer list is not checked.
+const MAX_CHECKED_EDITS: usize = 64;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Edit<'a> {
+    Set(Value<'a>),
+    Remove,
+    Truncate(usize),
+}
+
+/// One name in an edit's path.
+#[derive(Clone, Copy)]
+pub(crate) struct Step<'a> {
+    pub name: &'a [u8],
+    /// It is a position in an array. Before MongoDB 6.1, a change stream cannot tell one from a field named `3`.
+    pub is_position: bool,
+}
 
 /// Whether the update set, removed or truncated this dotted path, a parent of it or a child.
 ///
@@ -23,49 +36,29 @@ pub fn touches(changes: &RawDocument, path: &str) -> bool {
     })
 }
 
-/// Lays an update's changes over a document that was read later, so that it shows what the update wrote.
-///
-/// When nothing has overwritten them, which is usual, the document is shared and not copied.
-pub fn overlay(document: &Doc, changes: &RawDocument) -> Doc {
-    let (current, changes) = (document.value(), Value::from(changes));
-    // Each look-up scans the document, so a long list of edits is cheaper to apply than to check.
-    let in_place = edits(changes)
-        .enumerate()
-        .all(|(count, (path, edit))| count < 64 && edit.holds_for(parts(path, changes).try_fold(current, Value::get)));
-    if in_place {
-        return document.clone();
-    }
-    let mut root = Node::default();
-    for (order, (path, edit)) in edits(changes).enumerate() {
-        let node = parts(path, changes).take(MAX_DEPTH).fold(&mut root, |node, part| {
-            node.writes |= matches!(edit, Edit::Set(_));
-            node.children.entry(part).or_insert_with(|| Node { order, ..Node::default() })
-        });
-        node.edit = Some(edit);
-    }
-    let mut out = DocBuilder::with_capacity(current.bytes().len() + changes.bytes().len());
-    root.write_fields(&mut out, current);
-    out.finish().into()
+/// True only if the document holds everything that the update wrote. A very long update gives false.
+pub fn shows(document: &RawDocument, changes: &RawDocument) -> bool {
+    let (document, changes) = (Value::from(document), Value::from(changes));
+    edits(changes).enumerate().all(|(count, (path, edit))| {
+        let current = || steps(path, changes).try_fold(document, |parent, step| parent.get(step.name));
+        count < MAX_CHECKED_EDITS
+            && match edit {
+                Edit::Set(value) => current() == Some(value),
+                Edit::Remove => current().is_none(),
+                Edit::Truncate(size) => current().is_some_and(|array| array.items().count() == size),
+            }
+    })
 }
 
-#[derive(Clone, Copy)]
-enum Edit<'a> {
-    Set(Value<'a>),
-    Remove,
-    Truncate(usize),
+/// Whether the update changed part of an array, as opposed to setting it whole.
+pub(crate) fn edits_an_array(changes: &RawDocument) -> bool {
+    edits(changes.into()).any(|(path, edit)| {
+        matches!(edit, Edit::Truncate(_)) || steps(path, changes.into()).any(|step| step.is_position)
+    })
 }
 
-impl Edit<'_> {
-    fn holds_for(self, current: Option<Value<'_>>) -> bool {
-        match self {
-            Self::Set(value) => current == Some(value),
-            Self::Remove => current.is_none(),
-            Self::Truncate(size) => current.is_none_or(|array| array.items().nth(size).is_none()),
-        }
-    }
-}
-
-fn edits(changes: Value<'_>) -> impl Iterator<Item = (&[u8], Edit<'_>)> {
+/// Each edit with its dotted path.
+pub(crate) fn edits(changes: Value<'_>) -> impl Iterator<Item = (&[u8], Edit<'_>)> {
     fn name(path: Value<'_>) -> Option<&[u8]> {
         (path.kind() == Kind::String).then(|| path.string_bytes())
     }
@@ -79,142 +72,32 @@ fn edits(changes: Value<'_>) -> impl Iterator<Item = (&[u8], Edit<'_>)> {
 }
 
 /// Splits a path at its dots, but not at those that `disambiguatedPaths` shows to be inside a field's name.
-fn parts<'a>(path: &'a [u8], changes: Value<'a>) -> impl Iterator<Item = &'a [u8]> {
-    let mut known = changes.at("disambiguatedPaths").and_then(|all| all.get(path)).unwrap_or(Value::NULL).items();
+pub(crate) fn steps<'a>(path: &'a [u8], changes: Value<'a>) -> impl Iterator<Item = Step<'a>> {
+    let mut known = changes.get("disambiguatedPaths").and_then(|all| all.get(path)).unwrap_or(Value::NULL).items();
     let mut rest = Some(path);
     std::iter::from_fn(move || {
         let text = rest?;
-        let length = match known.next() {
-            Some(name) if name.kind() == Kind::String => name.string_bytes().len(),
-            _ => text.iter().position(|&byte| byte == b'.').unwrap_or(text.len()),
+        let field = known.next().filter(|name| name.kind() == Kind::String);
+        let length = match field {
+            Some(name) => name.string_bytes().len(),
+            None => text.iter().position(|&byte| byte == b'.').unwrap_or(text.len()),
         };
         rest = text.get(length + 1..);
-        text.get(..length)
+        let (name, is_first) = (text.get(..length)?, text.len() == path.len());
+        Some(Step { name, is_position: field.is_none() && !is_first && position(name).is_some() })
     })
 }
 
-fn position(part: &[u8]) -> Option<usize> {
+pub(crate) fn position(part: &[u8]) -> Option<usize> {
     let canonical = matches!(part, [b'0'] | [b'1'..=b'9', ..]);
     canonical.then(|| str::from_utf8(part).ok()?.parse().ok())?
 }
 
-/// The edits at and below one path.
-#[derive(Default)]
-struct Node<'a> {
-    /// New fields are added in the order of the update.
-    order: usize,
-    edit: Option<Edit<'a>>,
-    /// Something below is set, so this path must exist.
-    writes: bool,
-    children: HashMap<&'a [u8], Node<'a>>,
-}
-
-impl Node<'_> {
-    fn write(&self, out: &mut DocBuilder, key: &[u8], current: Option<Value<'_>>) {
-        match (self.edit, current) {
-            (Some(Edit::Set(value)), _) => out.push(key, value),
-            (Some(Edit::Remove), _) => {}
-            (_, Some(document)) if document.is_document() => out.document(key, |out| self.write_fields(out, document)),
-            (_, Some(array)) if array.is_array() && (self.is_positional() || !self.writes) => {
-                out.nest(Kind::Array, key, |out| self.write_items(out, array));
-            }
-            // A later change removed the parent, or changed its kind.
-            _ if self.writes && self.is_positional() => {
-                out.nest(Kind::Array, key, |out| self.write_items(out, Value::NULL));
-            }
-            _ if self.writes => out.document(key, |out| self.write_fields(out, Value::NULL)),
-            (_, Some(other)) => out.push(key, other),
-            (_, None) => {}
-        }
-    }
-
-    fn is_positional(&self) -> bool {
-        self.children.keys().all(|key| position(key).is_some_and(|index| index < MAX_PADDING))
-    }
-
-    fn creates(&self) -> bool {
-        self.writes || matches!(self.edit, Some(Edit::Set(_)))
-    }
-
-    fn write_fields(&self, out: &mut DocBuilder, current: Value<'_>) {
-        let mut left: HashMap<_, _> = self.children.iter().map(|(&key, child)| (key, child)).collect();
-        for (key, value) in current.fields() {
-            match left.remove(key) {
-                Some(child) => child.write(out, key, Some(value)),
-                None => out.push(key, value),
-            }
-        }
-        let mut new: Vec<_> = left.into_iter().collect();
-        new.sort_unstable_by_key(|(_, child)| child.order);
-        for (key, child) in new {
-            child.write(out, key, None);
-        }
-    }
-
-    fn write_items(&self, out: &mut DocBuilder, current: Value<'_>) {
-        let kept = if let Some(Edit::Truncate(size)) = self.edit { size } else { usize::MAX };
-        let mut items = current.items().take(kept);
-        let written = self.children.iter().filter(|(_, child)| child.creates());
-        let needed = written.filter_map(|(key, _)| position(key)).max().map_or(0, |last| last + 1);
-        let mut digits = itoa::Buffer::new();
-        for index in 0.. {
-            let Some(item) = items.next().or((index < needed).then_some(Value::NULL)) else { break };
-            let key = digits.format(index).as_bytes();
-            match self.children.get(key) {
-                Some(Node { edit: Some(Edit::Remove), .. }) => out.push(key, Value::NULL),
-                Some(child) => child.write(out, key, Some(item)),
-                None => out.push(key, item),
-            }
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
-    use bson::{RawDocumentBuf, rawdoc};
+    use bson::rawdoc;
 
     use super::*;
-
-    #[track_caller]
-    fn check(stored: RawDocumentBuf, changes: RawDocumentBuf, expected: RawDocumentBuf) {
-        assert_eq!(overlay(&stored.into(), &changes), expected.into());
-    }
-
-    #[test]
-    fn the_update_wins_over_what_came_later() {
-        check(
-            rawdoc! {"status": "shipped", "box": {"open": false, "size": 2}, "note": "back"},
-            rawdoc! {"updated": {"status": "paid", "box.open": true, "z": 1, "y.x": 2}, "removed": ["note", "q.r"]},
-            rawdoc! {"status": "paid", "box": {"open": true, "size": 2}, "z": 1, "y": {"x": 2}},
-        );
-        check(
-            rawdoc! {"a": 5, "b": 5},
-            rawdoc! {"updated": {"a.x": 1, "b.1": 1}},
-            rawdoc! {"a": {"x": 1}, "b": [null, 1]},
-        );
-    }
-
-    #[test]
-    fn arrays_are_truncated_and_padded() {
-        check(
-            rawdoc! {"a": [1, {"n": 2}, 3, 4], "b": [1]},
-            rawdoc! {"updated": {"a.1.n": 9, "b.2": 3}, "truncated": [{"field": "a", "newSize": 2}]},
-            rawdoc! {"a": [1, {"n": 9}], "b": [1, null, 3]},
-        );
-    }
-
-    #[test]
-    fn a_dot_in_a_name_is_no_step_down() {
-        let changes = rawdoc! {"updated": {"a.b.c": 2}, "disambiguatedPaths": {"a.b.c": ["a.b", "c"]}};
-        check(rawdoc! {"a.b": {"c": 1}}, changes, rawdoc! {"a.b": {"c": 2}});
-    }
-
-    #[test]
-    fn a_current_document_is_not_copied() {
-        let stored = Doc::from(rawdoc! {"a": [{"b": 1}]});
-        let laid = overlay(&stored, &rawdoc! {"updated": {"a.0.b": 1}, "removed": ["c"]});
-        assert!(std::ptr::eq(stored.as_bytes(), laid.as_bytes()));
-    }
 
     #[test]
     fn a_path_is_touched_through_its_parents_and_children() {

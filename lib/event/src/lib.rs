@@ -8,19 +8,23 @@ pub mod json;
 mod number;
 mod op;
 mod order;
+mod overlay;
 mod query;
 mod selection;
 mod template;
 mod text;
+#[cfg(test)]
+mod update_tests;
 mod value;
 
 pub use builder::DocBuilder;
-pub use changes::{overlay, touches};
+pub use changes::{shows, touches};
 pub use doc::{Doc, Payload};
 pub use event::{Event, EventId, Namespace};
 pub use op::Op;
 pub use opgate_proto::bus::{Audience, Location, Purpose};
 pub use order::compare;
+pub use overlay::{apply_changes, overlay};
 pub use query::{Answer, Query, QueryError, Sieve, Undecided, type_name};
 pub use selection::{Selection, Verdict};
 pub use template::{Part, RenderError, Template, TemplateError};

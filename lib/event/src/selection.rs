@@ -2,7 +2,9 @@
 
 use bson::{Bson, RawDocumentBuf, oid::ObjectId};
 
-use crate::{Event, Op, Query, Undecided, Value, compare, query::Operand};
+use crate::{
+    Answer, Event, Op, Query, Undecided, Value, apply_changes, changes::edits_an_array, compare, query::Operand, shows,
+};
 
 /// A query, a list of ids, both or neither. With both, either is enough.
 pub struct Selection {
@@ -15,7 +17,7 @@ pub struct Selection {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
     Selected,
-    /// There is no document to judge, so the event passes.
+    /// A delete or a collection event with no document to judge. It passes.
     Unjudged,
     TurnedAway,
     /// The query has no answer for this event.
@@ -46,15 +48,117 @@ impl Selection {
         if !self.ids.is_empty() && event.document_id().is_some_and(is_listed) {
             return Verdict::Selected;
         }
-        let is_delete = event.op == Op::Delete;
-        match (&self.query, if is_delete { &event.before } else { &event.document }) {
-            (Some(query), Some(document)) => match query.matches(document) {
-                Ok(true) => Verdict::Selected,
-                Ok(false) => Verdict::TurnedAway,
-                Err(reason) => Verdict::Undecided(reason),
-            },
-            (Some(_), None) if is_delete && !self.follow => Verdict::Unjudged,
-            _ => Verdict::TurnedAway,
+        let Some(query) = &self.query else { return Verdict::TurnedAway };
+        let answer = match (event.op, &event.document, &event.before) {
+            (Op::Delete, _, Some(before)) => query.matches(before),
+            (Op::Delete, _, None) if !self.follow => return Verdict::Unjudged,
+            (Op::Update, ..) => judge_update(query, event),
+            (Op::Delete, ..) | (_, None, _) => Ok(false),
+            (_, Some(document), _) => query.matches(document),
+        };
+        match answer {
+            Ok(true) => Verdict::Selected,
+            Ok(false) => Verdict::TurnedAway,
+            Err(reason) => Verdict::Undecided(reason),
         }
+    }
+}
+
+/// An update's document may be missing, or newer than the update. Its own changes then decide where they can.
+fn judge_update(query: &Query, event: &Event) -> Answer {
+    let Some(changes) = &event.changes else {
+        return event.document.as_ref().map_or(Err(Undecided::UnknownField), |document| query.matches(document));
+    };
+    let key = event.key.as_deref();
+    let Some(document) = &event.document else {
+        return match &event.before {
+            Some(before) => query.matches(&apply_changes(before, changes)),
+            None => query.matches_update(changes, key, |_| None),
+        };
+    };
+    let stored = query.matches(document);
+    if shows(document, changes) {
+        return stored;
+    }
+    // A source's `pipeline` may also make the document differ from the changes, and what it lets match must match.
+    if stored == Ok(true) && !edits_an_array(changes) {
+        return stored;
+    }
+    query.matches_update(changes, key, |_| Some(document))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use bson::{Document, doc, rawdoc};
+
+    use super::*;
+    use crate::EventId;
+
+    const UNKNOWN: Verdict = Verdict::Undecided(Undecided::UnknownField);
+
+    fn update(changes: RawDocumentBuf) -> Event {
+        let key = Some(rawdoc! {"shop.region": "eu", "_id": 7}.into());
+        Event { key, changes: Some(changes.into()), ..Event::new(EventId(0), Op::Update, Arc::default()) }
+    }
+
+    #[track_caller]
+    fn check(event: &Event, cases: &[(Document, Verdict)]) {
+        for (query, expected) in cases {
+            assert_eq!(Selection::new(Query::from_document(query).ok(), &[], false).judge(event), *expected, "{query}");
+        }
+    }
+
+    #[test]
+    fn without_a_document_the_changes_and_the_key_decide() {
+        let changes = rawdoc! {
+            "updated": {"status": "paid", "box": {"open": true}, "tags.2": "gift", "lines.1.qty": 5},
+            "removed": ["note"],
+            "truncated": [{"field": "steps", "newSize": 2}],
+        };
+        let cases = [
+            (
+                doc! {"status": "paid", "box.open": true, "box.size": null, "note": {"$exists": false}},
+                Verdict::Selected,
+            ),
+            (doc! {"tags": "gift", "lines.qty": {"$gt": 4}, "steps": {"$size": 2}}, Verdict::Selected),
+            (doc! {"_id": 7, "shop.region": "eu"}, Verdict::Selected),
+            (doc! {"$or": [{"total": 1}, {"status": "paid"}]}, Verdict::Selected),
+            (doc! {"total": 1, "status": "new"}, Verdict::TurnedAway),
+            (doc! {"tags": {"$ne": "gift"}}, Verdict::TurnedAway),
+            (doc! {"lines.1.qty": 6}, Verdict::TurnedAway),
+            (doc! {"total": 1, "status": "paid"}, UNKNOWN),
+            (doc! {"total": {"$exists": false}}, UNKNOWN),
+            (doc! {"tags": "urgent"}, UNKNOWN),
+            (doc! {"lines.qty": 6}, UNKNOWN),
+        ];
+        check(&update(changes), &cases);
+        check(
+            &update(rawdoc! {"updated": {"shop.region": "us"}}),
+            &[(doc! {"shop.region": "eu"}, Verdict::TurnedAway)],
+        );
+    }
+
+    #[test]
+    fn a_pre_image_decides_the_rest() {
+        let before = Some(rawdoc! {"status": "new", "total": 1}.into());
+        let event = Event { before, ..update(rawdoc! {"updated": {"status": "paid"}}) };
+        check(
+            &event,
+            &[(doc! {"total": 1, "status": "paid"}, Verdict::Selected), (doc! {"total": 2}, Verdict::TurnedAway)],
+        );
+    }
+
+    #[test]
+    fn an_edit_to_an_array_counts_though_the_stored_array_has_lost_it() {
+        let document = Some(rawdoc! {"tags": [], "total": 1}.into());
+        let event = Event { document, ..update(rawdoc! {"updated": {"tags.3": "gift"}}) };
+        let cases = [
+            (doc! {"tags": "gift", "total": 1}, Verdict::Selected),
+            (doc! {"tags": "gift", "total": 2}, Verdict::TurnedAway),
+            (doc! {"tags": {"$ne": "gift"}}, Verdict::TurnedAway),
+        ];
+        check(&event, &cases);
     }
 }

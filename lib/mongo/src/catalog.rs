@@ -1,8 +1,11 @@
 //! Which databases, collections and indexes exist.
 
-use bson::{RawDocument, rawdoc};
+use std::collections::BTreeSet;
 
-use crate::{Mongo, Result};
+use bson::{RawDocument, rawdoc};
+use opgate_config::NamespacePattern;
+
+use crate::{Mongo, Result, is_internal};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CollectionInfo {
@@ -50,6 +53,22 @@ impl Mongo {
         collections.retain(|collection| !collection.name.starts_with("system."));
         collections.sort_by(|a, b| a.name.cmp(&b.name));
         Ok(collections)
+    }
+
+    /// The collections and views that match any of the patterns, each with its database.
+    pub async fn collections_in(&self, patterns: &[NamespacePattern]) -> Result<Vec<(String, CollectionInfo)>> {
+        let mut databases: BTreeSet<String> =
+            patterns.iter().filter_map(|pattern| pattern.db()).map(String::from).collect();
+        if patterns.iter().any(|pattern| pattern.db().is_none()) {
+            databases.extend(self.databases().await?);
+        }
+        let covers = |db: &str, collection: &str| patterns.iter().any(|pattern| pattern.matches(db, collection));
+        let mut found = Vec::new();
+        for db in databases.iter().filter(|db| covers(db, "") && !is_internal(db, "")) {
+            let covered = self.collections(db).await?.into_iter().filter(|info| covers(db, &info.name));
+            found.extend(covered.map(|info| (db.clone(), info)));
+        }
+        Ok(found)
     }
 
     /// Whether some index of a collection begins with this field. None for a view or a missing collection.

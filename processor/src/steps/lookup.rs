@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use opgate_config::Lookup;
-use opgate_event::{Doc, DocBuilder, Event, Value, overlay};
+use opgate_event::{Doc, DocBuilder, Event, Value, apply_changes, overlay};
 use opgate_script::{FindError, Finder};
 
 use super::index::{self, Index};
@@ -68,7 +68,7 @@ async fn join(options: &Lookup, finder: &Arc<dyn Finder>, db: &str, documents: &
             true => updated.array(&options.into, matches),
             false => updated.push(&options.into, matches.next().unwrap_or(Value::NULL)),
         });
-        Ok(overlay(document, &changes.finish()))
+        Ok(apply_changes(document, &changes.finish()))
     };
     documents.iter().zip(&wanted).map(attach).collect()
 }

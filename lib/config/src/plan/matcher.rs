@@ -3,11 +3,11 @@
 use std::ops::Deref;
 
 use bson::Bson;
-use opgate_event::{Op, Query};
+use opgate_event::{Event, Op, Query, touches};
 use opgate_script::Script;
 use regex::Regex;
 
-use super::NamespacePattern;
+use super::{NamespacePattern, Route, Sink};
 
 pub const DEFAULT_OPS: [Op; 5] = [Op::Insert, Op::Update, Op::Replace, Op::Delete, Op::Read];
 
@@ -66,6 +66,20 @@ impl Matcher {
 
     pub fn has_op(&self, op: Op) -> bool {
         self.ops.contains(&op)
+    }
+
+    /// Whether `ops` and `changed` hold.
+    pub fn wants(&self, event: &Event) -> bool {
+        // With no list of changes, any path may have been touched.
+        let changes = event.changes.as_ref().filter(|_| event.op == Op::Update && !self.changed.is_empty());
+        self.has_op(event.op) && changes.is_none_or(|changes| self.changed.iter().any(|path| touches(changes, path)))
+    }
+}
+
+impl Route {
+    /// Whether a sink can miss an update that the query cannot decide. A mirror cannot, since it ends on the last state.
+    pub fn judges_updates(&self) -> bool {
+        self.matcher.query.is_some() && self.matcher.has_op(Op::Update) && !self.sinks.iter().all(Sink::mirrors)
     }
 }
 

@@ -135,7 +135,7 @@ impl Test {
     }
 
     /// A missing field compares as null, but has no type.
-    fn passes_missing(&self) -> Answer {
+    pub fn passes_missing(&self) -> Answer {
         if matches!(self, Self::Compare(..) | Self::In(..)) { self.passes(Value::NULL) } else { Ok(false) }
     }
 

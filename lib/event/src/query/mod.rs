@@ -7,6 +7,7 @@ mod old_syntax;
 mod parse;
 mod pattern;
 mod sieve;
+mod update;
 
 use std::{fmt, sync::Arc};
 
@@ -19,7 +20,7 @@ pub use self::{
     parse::type_name,
     sieve::Sieve,
 };
-use crate::Doc;
+use crate::{Doc, Value};
 
 /// A compiled query. It matches the documents that `find` would return, without a collation.
 #[derive(Clone)]
@@ -66,6 +67,27 @@ impl Query {
 
     pub fn matches(&self, document: &RawDocument) -> Answer {
         self.condition.holds(document.into())
+    }
+
+    /// Whether the document matched just after an update, as far as the update's changes and key tell.
+    ///
+    /// For a path that they do not decide, `unchanged` may give a document in which that path is as it was then.
+    pub fn matches_update<'d>(
+        &self,
+        changes: &RawDocument,
+        key: Option<&RawDocument>,
+        unchanged: impl Fn(&[String]) -> Option<&'d RawDocument>,
+    ) -> Answer {
+        let key = key.map_or(Value::NULL, Value::from);
+        self.condition.combine(&|path, test| {
+            let elsewhere = || Some(test.in_document(unchanged(path)?.into(), path));
+            update::answer(path, test, changes.into(), key).or_else(elsewhere).unwrap_or(Err(Undecided::UnknownField))
+        })
+    }
+
+    /// The paths that it reads, split at their dots. A path may come more than once.
+    pub fn paths(&self) -> impl Iterator<Item = &[String]> {
+        self.condition.fields().into_iter().map(|(path, _)| path)
     }
 
     /// PCRE2's error for each regular expression that loaded only because an earlier release accepted it.

@@ -51,6 +51,11 @@ impl Sieve {
         Self { always, fields }
     }
 
+    /// Whether the document makes any difference to the candidates.
+    pub fn is_selective(&self) -> bool {
+        !self.fields.is_empty()
+    }
+
     /// Visits, once each and in no order, at least every query that matches. With no document, all of them.
     pub fn candidates(&self, document: Option<Value<'_>>, mut visit: impl FnMut(usize)) {
         self.always.iter().copied().for_each(&mut visit);

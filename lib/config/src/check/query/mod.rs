@@ -22,6 +22,7 @@ use crate::{
 };
 
 const EXAMPLE: &str = "write a MongoDB query such as `{total: {$gt: 100}}`";
+const PCRE_SPELLINGS: &str = r"write it for PCRE2, as in `[\w.-]`, `\x{e9}` and `\p{L}`";
 
 /// What is wrong with a name or a value, and its right spelling.
 pub struct Hint {
@@ -50,6 +51,9 @@ impl Field<'_> {
         match Query::from_document(&document) {
             Ok(query) => {
                 lint.warn();
+                for cause in query.outdated_patterns() {
+                    self.warn(format!("MongoDB would refuse a regular expression here: {cause}"), PCRE_SPELLINGS);
+                }
                 Some(query)
             }
             Err(error) => {

@@ -1,5 +1,7 @@
 //! What only the deployment can say about a source's config: the checks behind `opgate validate --connect`.
 
+mod updates;
+
 use std::collections::{BTreeSet, HashMap, hash_map::Entry};
 
 use opgate_config::{Documents, Lookup, Plan, Source, Start, Step};
@@ -41,9 +43,14 @@ async fn try_source(plan: &Plan, source: &Source, findings: &mut Vec<Finding>) -
         return Ok(());
     }
     watch.prepare(source, &survey).await?;
+    let deployment = mongo.deployment().await?;
     // A start in the past is left out: once the source has a checkpoint, it no longer counts.
-    let now = Position::after(mongo.deployment().await?.time.max(start.time()));
-    Changes::open(&mongo, watch, Some(now)).await.map(drop)
+    let now = Position::after(deployment.time.max(start.time()));
+    Changes::open(&mongo, watch.clone(), Some(now)).await?;
+    for route in plan.routes_of(&source.name) {
+        findings.extend(updates::warning(&mongo, &deployment, &watch, route).await?);
+    }
+    Ok(())
 }
 
 pub async fn connect_source(source: &Source) -> Result<Mongo> {
