@@ -3,6 +3,7 @@
 //! Everything listens on loopback, on a free port, and ends with the process that started it. A helper that cannot
 //! do its job panics with the cause, so a missing server fails the test.
 
+pub mod interface;
 pub mod ledger;
 mod mongo;
 mod names;
@@ -10,6 +11,7 @@ mod nats;
 mod opgate;
 mod process;
 pub mod programs;
+mod release;
 mod search;
 mod tls;
 mod usage;
@@ -21,6 +23,7 @@ pub use names::{fixture, free_port, repository, unique};
 pub use nats::Nats;
 pub use opgate::{Opgate, STAGES, binaries, opgate};
 pub use process::{Output, Process, output, show_logs_only_on_panic};
+pub use release::Release;
 pub use search::Search;
 pub use tls::Authority;
 pub use usage::Usage;

@@ -1,12 +1,12 @@
 //! Opgate as users run it: `opgate run`, one stage, or a command.
 
 use std::ops::Deref;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use tempfile::TempDir;
 
-use crate::{Nats, Output, Process, free_port, http, output, programs};
+use crate::{Nats, Output, Process, Release, free_port, http, output, programs};
 
 /// The stages, as their binaries are named after `opgate-`.
 pub const STAGES: [&str; 6] =
@@ -29,6 +29,8 @@ pub fn opgate(arguments: &[&str]) -> Command {
 pub struct Opgate {
     process: Option<Process>,
     program: String,
+    /// The directory of an earlier release's binaries.
+    released: Option<PathBuf>,
     arguments: Vec<String>,
     environment: Vec<(String, String)>,
     address: String,
@@ -60,6 +62,7 @@ impl Opgate {
         Self {
             process: None,
             program: program.to_owned(),
+            released: None,
             arguments: Vec::new(),
             environment: Vec::new(),
             address: format!("127.0.0.1:{}", free_port()),
@@ -69,6 +72,11 @@ impl Opgate {
 
     pub fn nats(self, nats: &Nats) -> Self {
         self.arg("--nats").arg(&nats.url())
+    }
+
+    /// Runs the service, and [`Self::cli`], from an earlier release.
+    pub fn release(self, release: &Release) -> Self {
+        Self { released: Some(release.binaries()), ..self }
     }
 
     /// An address other than the free one that it was given.
@@ -172,7 +180,8 @@ impl Opgate {
     }
 
     fn command(&self, program: &str) -> Command {
-        let mut command = Command::new(programs::binary(program));
+        let binary = self.released.as_ref().map_or_else(|| programs::binary(program), |folder| folder.join(program));
+        let mut command = Command::new(binary);
         command.current_dir(self.directory()).env("NO_COLOR", "1").envs(self.environment.iter().cloned());
         command
     }

@@ -106,7 +106,8 @@ pub fn cache() -> PathBuf {
     cache
 }
 
-fn lock(prefix: &Path) -> File {
+/// Held until it is dropped, so that one process at a time installs into `prefix`.
+pub(crate) fn lock(prefix: &Path) -> File {
     let lock = File::create(prefix.with_added_extension("lock")).unwrap();
     lock.lock().unwrap();
     lock

@@ -12,6 +12,7 @@ Usage: cargo xtask <TASK> [ARGUMENTS]
   e2e [FILTER]    Run the end-to-end tests whose names hold FILTER
   lint            Check formatting, lints and types
   servers         Start the servers that the tests share, and print their variables
+  interface       List the flags, config keys, metrics, routes and fields that a release must keep
   bench           Measure Opgate beside its peers
   chaos           Inject faults into a replicated deployment under load
   compose         Run docker-compose.yml on images made from local programs, and break it
@@ -30,7 +31,7 @@ fn main() -> ExitCode {
         ["test"] => test(),
         ["lint"] => lint(),
         ["e2e", ref filter @ ..] => run_tests(&["--test", "e2e"], filter),
-        ["demo" | "servers", ..] => hand_over(false, &arguments),
+        ["demo" | "servers" | "interface", ..] => hand_over(false, &arguments),
         ["bench" | "chaos" | "compose" | "dist" | "install-check", ..] => {
             let rest: Vec<_> = arguments.iter().copied().filter(|&argument| argument != "--debug").collect();
             hand_over(rest.len() == arguments.len() && !rest.contains(&"--help"), &rest)
@@ -78,6 +79,7 @@ fn build_for_tests() -> Outcome {
 fn run_tests(targets: &[&str], filter: &[&str]) -> Outcome {
     build_for_tests()?;
     run(&mut lab(false, &["prepare"]))?;
+    run(&mut lab(false, &["build-releases"]))?;
     let mut command =
         lab(false, &["servers", "--", env!("CARGO"), "test", "--workspace", "--locked", "--no-fail-fast"]);
     if std::env::var_os("RUST_TEST_THREADS").is_none() {

@@ -1,11 +1,11 @@
-//! Getting what the tests need, and linting what is not Rust.
+//! Getting what the tests need, listing the interface, and linting what is not Rust.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
-use opgate_tests::{programs, repository};
+use opgate_tests::{Mongo, Release, interface, programs, repository};
 
 pub fn prepare() -> Result<()> {
     programs::debian("nats-server", "nats-server");
@@ -15,6 +15,22 @@ pub fn prepare() -> Result<()> {
     programs::grpcurl();
     for requirements in tracked("*/requirements.txt") {
         programs::python(&requirements);
+    }
+    Ok(())
+}
+
+/// Apart from [`prepare`], which runs beside Clippy. This reads the target directory, so nothing may be building.
+pub fn build_releases() -> Result<()> {
+    for release in Release::all() {
+        release.binaries();
+    }
+    Ok(())
+}
+
+pub async fn print_interface() -> Result<()> {
+    programs::debian("nats-server", "nats-server");
+    for line in interface::describe(&Mongo::private().start().await).await {
+        println!("{line}");
     }
     Ok(())
 }

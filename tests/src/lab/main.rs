@@ -17,6 +17,10 @@ use clap::Parser;
 enum Task {
     /// Install the servers and programs that the tests need
     Prepare,
+    /// Build the earlier releases that the upgrade tests run
+    BuildReleases,
+    /// List every flag, config key, metric, route and field that the binaries offer
+    Interface,
     /// Lint and type-check what is not Rust
     Lint,
     Servers(servers::Options),
@@ -37,6 +41,8 @@ async fn main() -> ExitCode {
     let work = async {
         match Task::parse() {
             Task::Prepare => checks::prepare(),
+            Task::BuildReleases => checks::build_releases(),
+            Task::Interface => checks::print_interface().await,
             Task::Lint => checks::lint(),
             Task::Bench(options) => bench::run(options).await,
             Task::Demo(options) => demo::run(options).await,

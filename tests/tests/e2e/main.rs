@@ -8,6 +8,7 @@ mod index;
 mod install;
 mod matching;
 mod operations;
+mod released;
 mod source;
 mod stats;
 mod steps;
