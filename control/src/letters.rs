@@ -130,7 +130,7 @@ fn replays(deployed: &Deployed, letter: &Letter, event: &Event) -> Vec<(Inbox, R
     };
     let reread = audience(true).map(|audience| {
         let (audience, namespace) = (Some(audience), &event.namespace);
-        let action = match event.id_key() {
+        let action = match event.key.clone() {
             None => Action::Scan(Scan { audience }),
             Some(key) => {
                 let (db, collection) = (namespace.db.clone(), namespace.collection.clone());

@@ -5,7 +5,7 @@ use std::time::Duration;
 use opgate_bus::{Bus, Health, Inbox, Queue, Request};
 use opgate_event::{Audience, Op};
 use opgate_proto::{
-    bus::{Scan, Seek, request::Action},
+    bus::{Refusals, Scan, Seek, request::Action},
     v1::{BackfillResponse, Empty, SeekRequest},
 };
 use tokio::time::{Instant, sleep};
@@ -71,7 +71,14 @@ impl Control {
             return Err(Status::invalid_argument("that time is in the future; to skip what is unread, write `now`"));
         }
         let seek = Action::Seek(Seek { time: time.as_millisecond() });
-        self.ask_source(&request.source, &request_id("seek"), seek).await.map(|()| Empty {})
+        let id = request_id("seek");
+        self.ask_source(&request.source, &id, seek).await?;
+        let Refusals { refusals } =
+            self.bus.records().read(&Refusals::name(&request.source)).await.map_err(unavailable)?;
+        match refusals.into_iter().find(|refusal| refusal.request == id) {
+            Some(refusal) => Err(Status::out_of_range(refusal.reason)),
+            None => Ok(Empty {}),
+        }
     }
 
     async fn ask_source(&self, source: &str, id: &str, action: Action) -> Result<(), Status> {

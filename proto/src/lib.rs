@@ -12,6 +12,13 @@ pub mod v1 {
 pub mod bus {
     tonic::include_proto!("opgate.bus");
 
+    impl Refusals {
+        /// Of a source's record.
+        pub fn name(source: &str) -> String {
+            format!("refusals {source}")
+        }
+    }
+
     impl IndexJobs {
         /// Of a sink's record.
         pub fn name(route: &str, sink: &str) -> String {

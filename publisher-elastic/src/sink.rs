@@ -42,7 +42,7 @@ impl Sink {
             let uri = plan.state_uri(source).resolve().map_err(|error| Fault::new(error.to_string()))?;
             let mongo = opgate_mongo::connect(&uri).await.map_err(|error| Fault::new(error.cause).fix(error.fix))?;
             let table = format!("locations.{}.{name}", route.name);
-            locations = Some(Table::new(mongo.client(), &plan.state.database, &table));
+            locations = Some(Table::new(&mongo, &plan.state.database, &table));
         }
         Ok(Self {
             bus: bus.clone(),

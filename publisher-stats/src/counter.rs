@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use bson::{DateTime, Document, doc};
+use bson::{DateTime, Document, RawDocumentBuf, doc, rawdoc};
 use mongodb::error::TRANSIENT_TRANSACTION_ERROR;
 use opgate_bus::Outcome;
 use opgate_config::{Count, Stats};
@@ -181,16 +181,14 @@ impl Counter {
     /// `newest`. It takes a transaction for each few.
     async fn sweep(&mut self, mut scope: Document, before: i64, newest: i64, order: Order) -> Attempt<()> {
         scope.extend(doc! {"stamp": {"$lt": before}, "version": {"$lte": newest}, "counted": {"$exists": true}});
-        let records = self.session.collection(&self.session.store.collection(MEMBERS));
-        let mut cursor = records.find(scope).projection(doc! {"_id": 1}).batch_size(SWEPT_AT_ONCE as u32).await?;
+        let store = &self.session.store;
+        let records = store.mongo.collection(&store.database, &store.collection(MEMBERS)).on_primary();
+        let scope = RawDocumentBuf::try_from(&scope).map_err(opgate_mongo::Error::from)?;
+        let stages = [rawdoc! {"$match": scope}, rawdoc! {"$project": {"_id": 1}}];
+        let mut cursor = records.aggregate(&stages, SWEPT_AT_ONCE as u32).await?;
         loop {
-            let mut keys: Vec<Key> = Vec::new();
-            while keys.len() < SWEPT_AT_ONCE && cursor.advance().await? {
-                keys.push(member::key(cursor.current().into())?);
-            }
-            if keys.is_empty() {
-                return Ok(());
-            }
+            let Some(found) = cursor.next_batch().await?.filter(|found| !found.is_empty()) else { return Ok(()) };
+            let keys = found.iter().map(|record| member::key(record.value())).collect::<Result<Vec<Key>, _>>()?;
             let head = Head::take(&mut self.session, &self.source).await?;
             let (mut members, mut tally) =
                 (Members::load(&mut self.session, keys.iter(), false).await?, Tally::default());

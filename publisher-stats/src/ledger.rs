@@ -133,7 +133,8 @@ pub async fn enter(session: &mut Session, coverage: &mut Coverage, entries: &[En
 /// nothing else shows that they were counted.
 pub async fn prune(session: &Session, Coverage { first, floor, .. }: Coverage) -> Attempt<()> {
     let ledger = session.collection(&session.store.collection(LEDGER));
-    ledger.delete_many(doc! {"high": {"$gte": first, "$lt": floor}, "expires": {"$exists": false}}).await?;
+    let needless = doc! {"high": {"$gte": first, "$lt": floor}, "expires": {"$exists": false}};
+    session.store.mongo.wait(ledger.delete_many(needless)).await?;
     Ok(())
 }
 

@@ -20,6 +20,8 @@ pub struct Session {
     pub store: Store,
     database: Database,
     session: ClientSession,
+    /// Of the client that the session belongs to.
+    generation: u64,
 }
 
 /// The driver's error keeps the labels that say whether to try again.
@@ -31,19 +33,10 @@ pub enum Failure {
 pub type Attempt<T> = std::result::Result<T, Failure>;
 
 impl Session {
-    /// Creating the indexes creates the collections, which a transaction cannot always do.
     pub async fn open(store: Store) -> Attempt<Self> {
-        let options = DatabaseOptions::builder().selection_criteria(Some(ReadPreference::Primary.into())).build();
-        let database = store.mongo.client().database_with_options(&store.database, options);
-        let expiry = doc! {"key": {"expires": 1}, "name": "expires", "sparse": true, "expireAfterSeconds": 0};
-        for (collection, indexes) in [
-            (store.counts(), vec![doc! {"key": {"size": 1, "start": 1, "bytes": 1, "_id": 1}, "name": "pages"}]),
-            (store.collection(LEDGER), vec![doc! {"key": {"high": 1, "low": 1}, "name": "versions"}, expiry.clone()]),
-            (store.collection(MEMBERS), vec![expiry]),
-        ] {
-            database.run_command(doc! {"createIndexes": collection, "indexes": indexes}).await?;
-        }
-        let session = Self { session: store.mongo.client().start_session().await?, store, database };
+        let generation = store.mongo.generation();
+        let (database, session) = connect(&store).await?;
+        let session = Self { store, database, session, generation };
         session.register().await?;
         Ok(session)
     }
@@ -54,7 +47,8 @@ impl Session {
         let others = self.register().await?;
         // An empty list would mean every session of the user.
         if !others.is_empty() {
-            self.store.mongo.client().database("admin").run_command(doc! {"killSessions": others}).await?;
+            let admin = self.store.mongo.client().database("admin");
+            self.store.mongo.wait(admin.run_command(doc! {"killSessions": others})).await?;
         }
         Ok(())
     }
@@ -66,23 +60,33 @@ impl Session {
             doc! {"$set": {"format": FORMAT}, "$push": {"sessions": {"$each": [&own], "$slice": -REMEMBERED_WRITERS}}};
         let position = self.database.collection::<Document>(&self.store.collection(POSITION));
         let writers = position.find_one_and_update(doc! {"_id": "writers"}, push).upsert(true);
-        let writers = writers.return_document(ReturnDocument::After).await?.unwrap_or_default();
+        let writers = self.store.mongo.wait(writers.return_document(ReturnDocument::After)).await?.unwrap_or_default();
         Ok(writers.get_array("sessions").into_iter().flatten().filter(|id| **id != own).cloned().collect())
     }
 
     pub async fn begin(&mut self) -> Result<()> {
         // A transaction is left open by an error, or by a batch that was cancelled.
-        let _ = self.session.abort_transaction().await;
+        self.abort().await;
+        let generation = self.store.mongo.generation();
+        if generation != self.generation {
+            (self.database, self.session) = connect(&self.store).await?;
+            self.register().await?;
+            self.generation = generation;
+        }
         let transaction = self.session.start_transaction().read_concern(ReadConcern::snapshot());
-        transaction.write_concern(WriteConcern::majority()).selection_criteria(ReadPreference::Primary.into()).await
+        let transaction = transaction.write_concern(WriteConcern::majority());
+        self.store.mongo.wait(transaction.selection_criteria(ReadPreference::Primary.into())).await
     }
 
     pub async fn commit(&mut self) -> Result<()> {
-        self.session.commit_transaction().await
+        self.store.mongo.wait(self.session.commit_transaction()).await
     }
 
     pub async fn abort(&mut self) {
-        let _ = self.session.abort_transaction().await;
+        // A replaced client may not reach the server. Its transaction is ended like that of any other former writer.
+        if self.store.mongo.generation() == self.generation {
+            let _ = self.store.mongo.wait(self.session.abort_transaction()).await;
+        }
     }
 
     /// For what is done outside a transaction.
@@ -94,7 +98,7 @@ impl Session {
     pub async fn upsert(&mut self, name: &str, id: &str, update: Document) -> Result<Option<RawDocumentBuf>> {
         let collection = self.collection(name);
         let upsert = collection.find_one_and_update(doc! {"_id": id}, update).upsert(true);
-        upsert.return_document(ReturnDocument::After).session(&mut self.session).await
+        self.store.mongo.wait(upsert.return_document(ReturnDocument::After).session(&mut self.session)).await
     }
 
     pub async fn each(
@@ -106,8 +110,8 @@ impl Session {
     ) -> Attempt<()> {
         let collection = self.collection(name);
         let find = collection.find(filter).projection(projection).batch_size(20_000);
-        let mut cursor = find.session(&mut self.session).await?;
-        while cursor.advance(&mut self.session).await? {
+        let mut cursor = self.store.mongo.wait(find.session(&mut self.session)).await?;
+        while self.store.mongo.wait(cursor.advance(&mut self.session)).await? {
             visit(cursor.current().into())?;
         }
         Ok(())
@@ -117,13 +121,32 @@ impl Session {
     pub async fn exchange(&mut self, name: &str, old: Vec<Bson>, new: Vec<RawDocumentBuf>) -> Result<()> {
         let collection = self.collection(name);
         if !old.is_empty() {
-            collection.delete_many(doc! {"_id": {"$in": old}}).session(&mut self.session).await?;
+            self.store
+                .mongo
+                .wait(collection.delete_many(doc! {"_id": {"$in": old}}).session(&mut self.session))
+                .await?;
         }
         if !new.is_empty() {
-            collection.insert_many(new).session(&mut self.session).await?;
+            self.store.mongo.wait(collection.insert_many(new).session(&mut self.session)).await?;
         }
         Ok(())
     }
+}
+
+/// Creating the indexes creates the collections, which a transaction cannot always do.
+async fn connect(store: &Store) -> Result<(Database, ClientSession)> {
+    let client = store.mongo.client();
+    let options = DatabaseOptions::builder().selection_criteria(Some(ReadPreference::Primary.into())).build();
+    let database = client.database_with_options(&store.database, options);
+    let expiry = doc! {"key": {"expires": 1}, "name": "expires", "sparse": true, "expireAfterSeconds": 0};
+    for (collection, indexes) in [
+        (store.counts(), vec![doc! {"key": {"size": 1, "start": 1, "bytes": 1, "_id": 1}, "name": "pages"}]),
+        (store.collection(LEDGER), vec![doc! {"key": {"high": 1, "low": 1}, "name": "versions"}, expiry.clone()]),
+        (store.collection(MEMBERS), vec![expiry]),
+    ] {
+        store.mongo.wait(database.run_command(doc! {"createIndexes": collection, "indexes": indexes})).await?;
+    }
+    Ok((database, store.mongo.wait(client.start_session()).await?))
 }
 
 impl From<mongodb::error::Error> for Failure {

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use opgate_bus::Fault;
-use opgate_mongo::{Identity, Position};
+use opgate_event::Doc;
+use opgate_mongo::{History, Identity, Position};
 use opgate_proto::bus as stored;
 use prost::Message;
 
@@ -14,6 +15,7 @@ const FORMAT: u32 = 1;
 
 pub(crate) struct Checkpoint {
     pub(crate) position: Position,
+    pub(crate) history: History,
     pub(crate) deployment: Identity,
     pub(crate) jobs: Jobs,
     /// By `route/sink`: a hash of what the route selected when that sink's backfill was queued.
@@ -32,7 +34,20 @@ pub(crate) enum Unreadable {
 impl Checkpoint {
     pub(crate) fn new(position: Position, deployment: Identity) -> Self {
         let (jobs, gaps) = (Jobs::default(), Gaps::default());
-        Self { position, deployment, jobs, backfilled: BTreeMap::new(), requests: Vec::new(), gaps }
+        Self {
+            position,
+            history: History::default(),
+            deployment,
+            jobs,
+            backfilled: BTreeMap::new(),
+            requests: Vec::new(),
+            gaps,
+        }
+    }
+
+    /// Goes on from a position in the deployment as it is now, whatever was read before.
+    pub(crate) fn move_to(&mut self, position: Position, deployment: Identity) {
+        (self.position, self.history, self.deployment) = (position, History::default(), deployment);
     }
 
     pub(crate) fn decode(bytes: Bytes) -> Result<Self, Unreadable> {
@@ -48,10 +63,11 @@ impl Checkpoint {
             newer => return Err(Unreadable::Newer(newer)),
         }
         let stored = stored::Checkpoint::decode(bytes).map_err(|_| Unreadable::Damaged)?;
-        let stored::DeploymentIdentity { name, id, hosts } = stored.deployment.ok_or(Unreadable::Damaged)?;
+        let stored::DeploymentIdentity { name, id, hosts, addresses } = stored.deployment.ok_or(Unreadable::Damaged)?;
         Ok(Self {
             position: stored.position.parse().map_err(|_| Unreadable::Damaged)?,
-            deployment: Identity { name, id, hosts },
+            history: Doc::new(stored.history).map(|history| History::from_doc(&history)).unwrap_or_default(),
+            deployment: Identity { name, id, hosts, addresses },
             jobs: Jobs::restore(stored.jobs).ok_or(Unreadable::Damaged)?,
             backfilled: stored.backfilled.into_iter().map(|entry| (entry.sink, entry.selection)).collect(),
             requests: stored.requests,
@@ -60,12 +76,13 @@ impl Checkpoint {
     }
 
     pub(crate) fn encode(&self) -> Bytes {
-        let Identity { name, id, hosts } = self.deployment.clone();
+        let Identity { name, id, hosts, addresses } = self.deployment.clone();
         let backfilled = self.backfilled.iter();
         let stored = stored::Checkpoint {
             format: FORMAT,
             position: self.position.to_string(),
-            deployment: Some(stored::DeploymentIdentity { name, id, hosts }),
+            history: self.history.to_doc().into_bytes(),
+            deployment: Some(stored::DeploymentIdentity { name, id, hosts, addresses }),
             jobs: self.jobs.stored(),
             backfilled: backfilled
                 .map(|(sink, &selection)| stored::Backfilled { sink: sink.clone(), selection })
@@ -95,7 +112,8 @@ mod tests {
     use super::*;
 
     fn sample() -> Bytes {
-        let identity = Identity { name: "rs0".into(), id: "1".into(), hosts: vec!["a:1".into()] };
+        let identity =
+            Identity { name: "rs0".into(), id: "1".into(), hosts: vec!["a:1".into()], ..Identity::default() };
         let mut checkpoint = Checkpoint::new(Position::after(7), identity);
         checkpoint.backfilled.insert("orders/elastic".into(), 9);
         checkpoint.encode()

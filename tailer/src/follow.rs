@@ -105,16 +105,14 @@ impl<'f> Follower<'f> {
 
     async fn read_stream(&mut self) -> Result<(), Fault> {
         let Some(changes) = &mut self.changes else { return Ok(()) };
-        let Batch { changes, position } = match changes.next().await {
+        let Batch { changes, position, history, complete } = match changes.next().await {
             Err(error) if error.kind == ErrorKind::HistoryLost => return self.reopen().await,
             batch => batch.map_err(fault)?,
         };
         let mut events: Vec<Event> = changes.into_iter().map(|change| change.event).collect();
         let lag = events.last().map_or(0, |last| (opgate_bus::now_ms() - last.time).max(0) as u64);
         self.feed.report(|report| report.lag_ms = lag);
-        // The next batch may hold more events of the last one's cluster time.
-        self.complete = position.time().saturating_sub(u64::from(!events.is_empty()));
-        self.checkpoint.position = position;
+        (self.checkpoint.position, self.checkpoint.history, self.complete) = (position, history, complete);
         let (context, checkpoint) = (&self.context, &mut self.checkpoint);
         relate::queue(context, checkpoint, &events, None);
         if let [alone] = events.as_slice() {
@@ -170,7 +168,7 @@ impl<'f> Follower<'f> {
     /// A request leaves the inbox only once a saved checkpoint holds its effect. True if there was one to act on.
     async fn take_requests(&mut self) -> Result<bool, Fault> {
         let (mut taken, mut moved) = (Vec::new(), false);
-        for request in self.feed.requests() {
+        for request in requests::pending(self.feed, &self.context, &self.watch, &self.checkpoint.requests).await? {
             if self.checkpoint.jobs.is_full() {
                 break;
             }

@@ -94,7 +94,8 @@ pub(crate) async fn spare_moved(context: &Context, checkpoint: &mut Checkpoint, 
             found.extend(stored.by_ids(&keys[found.len()..]).await?);
         }
         let mut values = Vec::new();
-        for (&place, key) in places.iter().zip(found).filter_map(|(place, key)| Some((place, key?))) {
+        for (&place, key) in places.iter().zip(found).filter_map(|(place, key)| Some((place, key.into_iter().next()?)))
+        {
             events[place].audience = Some(others.clone());
             values.push(Bytes::copy_from_slice(key.as_bytes()));
         }

@@ -3,7 +3,7 @@
 use opgate_bus::{Fault, Feed};
 use opgate_config::{Documents, OnHistoryLost, Sink};
 use opgate_event::date_text;
-use opgate_mongo::{Changes, ErrorKind, Position, Watch, connect_source, first_position, survey};
+use opgate_mongo::{Changes, Error, ErrorKind, Position, Watch, connect_source, first_position, survey};
 use opgate_proto::bus::{Missed, request::Action};
 
 use crate::{
@@ -34,7 +34,7 @@ pub(crate) async fn open(feed: &mut Feed) -> Result<Opened, Fault> {
         watch.documents = Documents::Lookup;
     }
     let context = Context { plan, source, mongo, deployment, views: survey.views };
-    let mut checkpoint = restore(feed, &context).await?;
+    let mut checkpoint = restore(feed, &context, &watch).await?;
     let changes = open_stream(&context, &watch, &mut checkpoint).await?;
     for warning in survey.findings {
         tracing::warn!(source = context.source.name, fix = warning.fix, "{}", warning.cause);
@@ -44,11 +44,13 @@ pub(crate) async fn open(feed: &mut Feed) -> Result<Opened, Fault> {
 }
 
 /// A waiting seek is the operator's answer to a checkpoint that cannot be used, so it is applied first.
-async fn restore(feed: &mut Feed, context: &Context) -> Result<Checkpoint, Fault> {
+async fn restore(feed: &mut Feed, context: &Context, watch: &Watch) -> Result<Checkpoint, Fault> {
     let (name, identity) = (&context.source.name, &context.deployment.identity);
-    let seeks: Vec<_> =
-        feed.requests().into_iter().filter(|request| matches!(request.action, Some(Action::Seek(_)))).collect();
-    let mut checkpoint = match feed.checkpoint().map(Checkpoint::decode) {
+    let stored = feed.checkpoint().map(Checkpoint::decode);
+    let admitted = stored.iter().flatten().next().map_or(&[][..], |checkpoint| &checkpoint.requests);
+    let mut seeks = requests::pending(feed, context, watch, admitted).await?;
+    seeks.retain(|request| matches!(request.action, Some(Action::Seek(_))));
+    let mut checkpoint = match stored {
         Some(Ok(checkpoint)) => checkpoint,
         Some(Err(Unreadable::Damaged)) if !seeks.is_empty() => {
             Checkpoint::new(Position::after(context.deployment.time), identity.clone())
@@ -59,14 +61,15 @@ async fn restore(feed: &mut Feed, context: &Context) -> Result<Checkpoint, Fault
         }
     };
     let is_sought = seeks.iter().any(|seek| !checkpoint.requests.contains(&seek.id));
-    if !is_sought && !checkpoint.deployment.is_same(identity) {
+    if checkpoint.deployment.is_same(identity) {
+        checkpoint.deployment = identity.clone();
+    } else if !is_sought && !checkpoint.deployment.is_rebuilt_as(identity) {
         let time = date_text(checkpoint.position.millis());
         return Err(Fault::new("the source's `uri` leads to another deployment than the one its checkpoint is from")
             .fix(format!(
                 "restore the `uri`; or, to go on here, run `opgate seek {name} {time}` or name another time"
             )));
     }
-    checkpoint.deployment = identity.clone();
     checkpoint.jobs.prune(context);
     for seek in seeks {
         requests::admit(context, &mut checkpoint, seek).await.map_err(fault)?;
@@ -79,41 +82,64 @@ pub(crate) async fn open_stream(
     watch: &Watch,
     checkpoint: &mut Checkpoint,
 ) -> Result<Option<Changes>, Fault> {
+    let deployment = context.mongo.deployment().await.map_err(fault)?;
     if watch.namespaces.is_empty() {
+        checkpoint.move_to(Position::after(deployment.time), deployment.identity);
         return Ok(None);
     }
-    let open = |from: &Position| Changes::open(&context.mongo, watch.clone(), Some(from.clone()));
-    match open(&checkpoint.position).await {
+    let open =
+        |from: &Checkpoint| Changes::resume(&context.mongo, watch.clone(), from.position.clone(), from.history.clone());
+    let opened = if checkpoint.deployment.is_rebuilt_as(&deployment.identity) {
+        Err(Error::history_replaced())
+    } else {
+        open(checkpoint).await
+    };
+    match opened {
         Err(error) if error.kind == ErrorKind::HistoryLost => {
-            recover(context, checkpoint).await?;
-            open(&checkpoint.position).await.map(Some).map_err(fault)
+            recover(context, checkpoint, error.is_history_replaced()).await?;
+            open(checkpoint).await.map(Some).map_err(fault)
         }
         opened => opened.map(Some).map_err(fault),
     }
 }
 
-/// With `on_history_lost: backfill`, goes on from now: mirrors are scanned again, and other sinks have a gap.
-async fn recover(context: &Context, checkpoint: &mut Checkpoint) -> Result<(), Fault> {
+/// With `on_history_lost: backfill`, goes on from now: mirrors are scanned again, and a gap is recorded.
+/// `is_replaced` if MongoDB was restored or rebuilt. Otherwise its oplog has dropped the checkpoint.
+async fn recover(context: &Context, checkpoint: &mut Checkpoint, is_replaced: bool) -> Result<(), Fault> {
     let (name, from) = (&context.source.name, checkpoint.position.millis());
+    let (cause, prevention) = if is_replaced {
+        ("MongoDB was restored or rebuilt, and no longer has what was read up to", "")
+    } else {
+        ("MongoDB's oplog no longer reaches back to", "; a larger oplog prevents this")
+    };
+    let cause = format!("history lost: {cause} {}", date_text(from));
     if context.source.on_history_lost == OnHistoryLost::Stop {
-        let cause = format!("history lost: MongoDB's oplog no longer reaches back to {}", date_text(from));
         let fix = format!(
             "set `on_history_lost: backfill`, or accept the gap with `opgate seek {name} now` and run `opgate backfill` \
-             for the routes that need it; a larger oplog prevents this"
+             for the routes that need it{prevention}"
         );
         return Err(Fault::new(cause).fix(fix).history_lost());
     }
-    tracing::warn!(source = name, since = date_text(from), "history lost: going on from now, and scanning for mirrors");
-    checkpoint.position = Position::after(context.mongo.deployment().await.map_err(fault)?.time);
+    let deployment = context.mongo.deployment().await.map_err(fault)?;
+    // A scan removes only the copies that have a lower version than its own.
+    if deployment.time <= checkpoint.position.time() {
+        let fix = "the scans begin once MongoDB has written something later; if this lasts, check its clock";
+        return Err(Fault::new(cause).fix(fix).history_lost());
+    }
+    tracing::warn!(source = name, "{cause}; going on from now, and scanning for mirrors");
+    checkpoint.move_to(Position::after(deployment.time), deployment.identity);
     checkpoint.jobs.restart_checks();
     context.routes().for_each(|route| mirrors::rescan(route, checkpoint));
-    let unmirrored = context.routes().filter(|route| !route.sinks.iter().all(Sink::mirrors));
+    // A scan makes up for missed changes. But a restore also undoes changes that were delivered, so all routes are named.
+    let affected = context.routes().filter(|route| is_replaced || !route.sinks.iter().all(Sink::mirrors));
     let missed = Missed {
         from,
         to: checkpoint.position.millis() + 1000,
-        routes: unmirrored.map(|route| route.name.clone()).collect(),
-        cause: "history lost, as MongoDB's oplog no longer reached back that far".to_owned(),
-        fix: "`opgate backfill ROUTE` sends the current documents; a larger oplog prevents this".to_owned(),
+        routes: affected.map(|route| route.name.clone()).collect(),
+        cause,
+        fix: format!(
+            "mirrors are scanned again; `opgate backfill ROUTE` sends other sinks the current documents{prevention}"
+        ),
         ..Missed::default()
     };
     checkpoint.gaps.record(name, missed);

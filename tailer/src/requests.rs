@@ -1,11 +1,52 @@
 //! What the source's inbox asks for, as changes to the checkpoint.
 
 use bytes::Bytes;
-use opgate_event::Audience;
-use opgate_mongo::{Position, Result};
-use opgate_proto::bus::{MatchJob, Missed, Request, Reread, Scan, Seek, request::Action};
+use opgate_bus::{Fault, Feed};
+use opgate_event::{Audience, date_text};
+use opgate_mongo::{Position, Result, Watch, oldest_if_lost};
+use opgate_proto::bus::{MatchJob, Missed, Refusal, Refusals, Request, Reread, Scan, Seek, request::Action};
 
-use crate::{checkpoint::Checkpoint, context::Context};
+use crate::{checkpoint::Checkpoint, context::Context, fault};
+
+const KEPT_REFUSALS: usize = 16;
+
+/// The requests to act on. A seek to before the oplog's start is refused and taken out of the inbox here, so it changes
+/// nothing. `admitted` are the requests that the checkpoint already holds.
+pub(crate) async fn pending(
+    feed: &mut Feed,
+    context: &Context,
+    watch: &Watch,
+    admitted: &[String],
+) -> Result<Vec<Request>, Fault> {
+    let mut accepted = Vec::new();
+    for request in feed.requests() {
+        if let Some(Action::Seek(Seek { time })) = request.action
+            && !admitted.contains(&request.id)
+            && !watch.namespaces.is_empty()
+            && let Some(oldest) =
+                oldest_if_lost(&context.mongo, watch, &Position::at_millis(time)).await.map_err(fault)?
+        {
+            let (time, oldest) = (date_text(time), date_text(oldest.millis()));
+            let reason = format!(
+                "MongoDB's oplog does not reach back to {time}, so nothing was changed; the oldest time to seek to is {oldest}"
+            );
+            refuse(feed, &context.source.name, Refusal { request: request.id, reason }).await?;
+        } else {
+            accepted.push(request);
+        }
+    }
+    Ok(accepted)
+}
+
+async fn refuse(feed: &mut Feed, source: &str, refusal: Refusal) -> Result<(), Fault> {
+    tracing::warn!(source, "refused a request: {}", refusal.reason);
+    let add = |Refusals { refusals }: &mut Refusals| {
+        refusals.insert(0, refusal.clone());
+        refusals.truncate(KEPT_REFUSALS);
+    };
+    feed.bus().records().update(&Refusals::name(source), add).await?;
+    feed.finish(&refusal.request).await
+}
 
 /// Acts on a request, unless the checkpoint shows that this was done before a crash. True if the position moved.
 pub(crate) async fn admit(context: &Context, checkpoint: &mut Checkpoint, request: Request) -> Result<bool> {
@@ -54,10 +95,12 @@ pub(crate) async fn admit(context: &Context, checkpoint: &mut Checkpoint, reques
 }
 
 async fn seek(context: &Context, checkpoint: &mut Checkpoint, millis: i64) -> Result<()> {
-    let target = Position::at_millis(millis).no_later_than(&context.mongo.deployment().await?);
-    tracing::info!(source = context.source.name, time = opgate_event::date_text(target.millis()), "seeking");
-    let from = std::mem::replace(&mut checkpoint.position, target);
-    if checkpoint.position.time() > from.time() {
+    let deployment = context.mongo.deployment().await?;
+    let (from, target) = (checkpoint.position.clone(), Position::at_millis(millis).no_later_than(&deployment));
+    tracing::info!(source = context.source.name, time = date_text(target.millis()), "seeking");
+    let may_skip = target.may_skip(&from, checkpoint.history.last_change_millis());
+    checkpoint.move_to(target, deployment.identity);
+    if may_skip {
         checkpoint.jobs.restart_checks();
         let missed = Missed {
             from: from.millis(),

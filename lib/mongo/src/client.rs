@@ -2,20 +2,33 @@
 
 use std::{
     collections::HashMap,
-    sync::{LazyLock, Mutex, PoisonError},
+    sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
 
-use bson::RawDocumentBuf;
-use mongodb::{Client, error::ErrorKind as Driver, options::ClientOptions};
+use bson::{RawDocumentBuf, raw::cstr};
+use mongodb::{
+    Client,
+    error::ErrorKind as Driver,
+    options::{ClientOptions, SelectionCriteria},
+};
 use tokio::runtime;
 
-use crate::{Error, ErrorKind, Result};
+use crate::{
+    Error, ErrorKind, Result,
+    deadline::{Misses, NoAnswer, Tag},
+    error::FOREIGN_CLUSTER_TIME,
+};
 
 /// A deployment. Cloning it shares its connections.
 #[derive(Clone)]
-pub struct Mongo {
-    client: Client,
+pub struct Mongo(Arc<Shared>);
+
+struct Shared {
+    options: ClientOptions,
+    /// The current client, and how many it has replaced.
+    client: Mutex<(Client, u64)>,
+    misses: Misses,
 }
 
 /// Resolves `mongodb+srv://` names, but opens no connection: an unreachable server fails the first request.
@@ -32,7 +45,8 @@ pub async fn connect(uri: &str) -> Result<Mongo> {
     // Callers report an outage and try again, which tells more than the driver's 30 s of silence.
     options.server_selection_timeout.get_or_insert(Duration::from_secs(5));
     options.max_pool_size.get_or_insert(64);
-    let mongo = Mongo { client: Client::with_options(options).map_err(bad_uri)? };
+    let client = Mutex::new((Client::with_options(options.clone()).map_err(bad_uri)?, 0));
+    let mongo = Mongo(Arc::new(Shared { options, client, misses: Misses::default() }));
     Ok(clients().entry(key).or_insert(mongo).clone())
 }
 
@@ -55,23 +69,74 @@ fn bad_uri(error: mongodb::error::Error) -> Error {
 }
 
 impl Mongo {
-    pub fn client(&self) -> &Client {
-        &self.client
+    /// Pass each of its requests to [`Self::wait`], and do not keep it once [`Self::generation`] has changed.
+    pub fn client(&self) -> Client {
+        self.current().0.clone()
+    }
+
+    /// Changes whenever the client is replaced.
+    pub fn generation(&self) -> u64 {
+        self.current().1
     }
 
     /// Runs a command on the primary.
     pub async fn command(&self, db: &str, command: RawDocumentBuf) -> Result<RawDocumentBuf> {
-        Ok(self.client.database(db).run_raw_command(command).as_raw().await?)
+        Ok(self.run(db, command, None).await?)
     }
 
     /// Runs a command that only reads, on the kind of server that the URI prefers.
     pub(crate) async fn ask(&self, db: &str, command: RawDocumentBuf) -> Result<RawDocumentBuf> {
-        let database = self.client.database(db);
+        Ok(self.run(db, command, self.preference()).await?)
+    }
+
+    pub(crate) async fn run(
+        &self,
+        db: &str,
+        mut command: RawDocumentBuf,
+        server: Option<SelectionCriteria>,
+    ) -> mongodb::error::Result<RawDocumentBuf> {
+        let (database, tag) = (self.client().database(db), Tag::new(false));
+        command.append(cstr!("comment"), tag.comment.as_str());
         let mut action = database.run_raw_command(command);
-        if let Some(preference) = self.client.selection_criteria() {
-            action = action.selection_criteria(preference.clone());
+        if let Some(server) = server {
+            action = action.selection_criteria(server);
         }
-        Ok(action.as_raw().await?)
+        self.wait_for(Some(&tag), action.as_raw()).await
+    }
+
+    pub(crate) fn preference(&self) -> Option<SelectionCriteria> {
+        self.0.options.selection_criteria.clone()
+    }
+
+    /// The hosts that the URI names.
+    pub(crate) fn addresses(&self) -> Vec<String> {
+        self.0.options.hosts.iter().map(ToString::to_string).collect()
+    }
+
+    pub(crate) fn misses(&self) -> &Misses {
+        &self.0.misses
+    }
+
+    /// Replaces the client after an error that it would not get over. When one connection has gone silent, its idle
+    /// ones may have too. And a client remembers the deployment's election term and signed cluster time, so it cannot
+    /// talk to one that was restored or rebuilt.
+    pub(crate) fn reconnect_if_needed(&self, generation: u64, error: &mongodb::error::Error) {
+        let is_needed = match &*error.kind {
+            Driver::ServerSelection { message, .. } => message.contains("stale due to electionId"),
+            Driver::Command(refusal) => FOREIGN_CLUSTER_TIME.contains(&refusal.code),
+            _ => error.get_custom::<NoAnswer>().is_some(),
+        };
+        let mut current = self.current();
+        if is_needed
+            && current.1 == generation
+            && let Ok(client) = Client::with_options(self.0.options.clone())
+        {
+            *current = (client, generation + 1);
+        }
+    }
+
+    fn current(&self) -> MutexGuard<'_, (Client, u64)> {
+        self.0.client.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

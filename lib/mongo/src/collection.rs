@@ -1,14 +1,16 @@
-//! Majority reads of one collection or view: look-ups by `_id`, pages in `_id` order, and pipelines.
+//! Majority reads of one collection or view: look-ups by key, pages in `_id` order, and pipelines.
 
 use std::collections::{HashMap, HashSet};
 
-use bson::{RawArrayBuf, RawBson, RawDocument, RawDocumentBuf, raw::cstr, rawdoc};
-use opgate_event::{Doc, DocBuilder, Value};
+use bson::{RawArrayBuf, RawBson, RawDocument, RawDocumentBuf, rawdoc};
+use opgate_event::{Doc, DocBuilder, Event, Value};
 
-use crate::{Cursor, Error, ErrorKind, Mongo, Result, cursor::size_of_all, deployment::timestamp};
+use crate::{Cursor, Error, ErrorKind, Mongo, Result, cursor::size_of_all, deployment::timestamp, document_key};
 
 /// A look-up that finds more than this is repeated with fewer keys.
 const LOOKUP_BYTES: usize = 8 << 20;
+/// Codes for a snapshot that is too old, or older than the collection or its chunks.
+const NO_SNAPSHOT: [i32; 4] = [239, 246, 250, 272];
 
 #[derive(Clone)]
 pub struct Collection {
@@ -16,6 +18,8 @@ pub struct Collection {
     db: String,
     name: String,
     after: u64,
+    /// Reads see the state at `after`, and no later write.
+    snapshot: bool,
     primary: bool,
     stages: Vec<RawDocumentBuf>,
 }
@@ -36,6 +40,7 @@ impl Mongo {
             db: db.to_owned(),
             name: name.to_owned(),
             after: 0,
+            snapshot: false,
             primary: false,
             stages: Vec::new(),
         }
@@ -59,10 +64,11 @@ impl Collection {
     }
 
     pub async fn aggregate(&self, stages: &[RawDocumentBuf], batch_size: u32) -> Result<Cursor> {
-        let mut concern = rawdoc! {"level": "majority"};
-        if self.after > 0 {
-            concern.append(cstr!("afterClusterTime"), timestamp(self.after));
-        }
+        let concern = match self.after {
+            0 => rawdoc! {"level": "majority"},
+            time if self.snapshot => rawdoc! {"level": "snapshot", "atClusterTime": timestamp(time)},
+            time => rawdoc! {"level": "majority", "afterClusterTime": timestamp(time)},
+        };
         let command = rawdoc! {
             "aggregate": self.name.as_str(),
             "pipeline": stages.iter().collect::<RawArrayBuf>(),
@@ -74,9 +80,35 @@ impl Collection {
         cursor.map_err(|error| error.needing(&format!("the role `read` on `{}`", self.db)))
     }
 
-    /// The document that each key's `_id` names, or None if there is none. To bound memory it may answer for only the
-    /// first keys, though always for one: ask again for the rest.
-    pub async fn by_ids(&self, mut keys: &[Doc]) -> Result<Vec<Option<Doc>>> {
+    /// The document of each update, by its whole key, or None if it is gone. Like [`Self::by_ids`], it may answer for
+    /// only the first.
+    pub async fn by_updates(&self, updates: &[&Event]) -> Result<Vec<Option<Doc>>> {
+        let keys: Vec<Doc> = updates.iter().filter_map(|update| update.key.clone()).collect();
+        let mut documents = Vec::with_capacity(keys.len());
+        for ((update, key), found) in updates.iter().zip(&keys).zip(self.by_ids(&keys).await?) {
+            documents.push(match document_key::select(&found, key, update.changes.as_deref()) {
+                None if !found.is_empty() => self.as_updated(update, key).await?,
+                own => own.cloned(),
+            });
+        }
+        Ok(documents)
+    }
+
+    /// The `_id` is stored only under other shard keys. The document may have moved, or it may be gone and those be
+    /// others. So it is read as it was at the update, which MongoDB can do for five minutes by default.
+    async fn as_updated(&self, update: &Event, key: &Doc) -> Result<Option<Doc>> {
+        let then = Self { after: update.version, snapshot: true, ..self.clone() };
+        match then.by_ids(std::slice::from_ref(key)).await {
+            Ok(found) => Ok(document_key::select(&found.concat(), key, update.changes.as_deref()).cloned()),
+            Err(error) if error.code.is_some_and(|code| NO_SNAPSHOT.contains(&code)) => Ok(None),
+            Err(error) if error.kind == ErrorKind::Refused => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// The documents that have each key's `_id`: on a sharded collection there may be several. To bound memory it may
+    /// answer for only the first keys, though always for one: ask again for the rest.
+    pub async fn by_ids(&self, mut keys: &[Doc]) -> Result<Vec<Vec<Doc>>> {
         'fewer: loop {
             let (mut ids, mut wanted, mut distinct, mut bytes) = (Vec::new(), Vec::new(), HashSet::new(), 0);
             for key in keys {
@@ -102,32 +134,48 @@ impl Collection {
                     continue 'fewer;
                 }
             }
-            let by_id = found.iter().map(|document| Ok((Id::of(self.id_of(document)?), document)));
-            let by_id = by_id.collect::<Result<HashMap<_, _>>>()?;
-            return Ok(wanted.iter().map(|id| by_id.get(id).copied().cloned()).collect());
+            let mut by_id = HashMap::<Id<'_>, Vec<Doc>>::with_capacity(found.len());
+            for document in &found {
+                by_id
+                    .entry(Id::of(self.id_of(document)?))
+                    .or_insert_with(|| Vec::with_capacity(1))
+                    .push(document.clone());
+            }
+            return Ok(wanted.iter().map(|id| by_id.get(id).cloned().unwrap_or_default()).collect());
         }
     }
 
-    /// Up to `limit` documents after the key `after`, across `_id` types. A short page is not the last.
+    /// About `limit` documents after the key `after`, across `_id` types. A short page is not the last. Documents that
+    /// share an `_id` are on one page, since the next begins after that `_id`.
     pub async fn page(&self, after: Option<&RawDocument>, limit: usize) -> Result<Page> {
         let mut stages = Vec::from_iter(after.and_then(after_key));
-        stages.extend([rawdoc! {"$sort": {"_id": 1}}, rawdoc! {"$limit": limit as i64}]);
+        // One more than the page holds, which shows whether its last `_id` goes on.
+        stages.extend([rawdoc! {"$sort": {"_id": 1}}, rawdoc! {"$limit": limit as i64 + 1}]);
         // Stages may turn away the last document of a page, so the ids are read first.
         if !self.stages.is_empty() {
             stages.push(rawdoc! {"$project": {"_id": 1}});
         }
-        let mut cursor = self.aggregate(&stages, limit as u32 + 1).await?;
+        let mut cursor = self.aggregate(&stages, limit as u32 + 2).await?;
         let mut read = Vec::new();
         while read.is_empty() {
             let Some(batch) = cursor.next_batch().await? else { break };
             read = batch;
         }
-        let documents = if self.stages.is_empty() || read.is_empty() {
-            read.clone()
-        } else {
+        let same_id = |a: &Doc, b: &Doc| a.value().get("_id").map(Id::of) == b.value().get("_id").map(Id::of);
+        let mut look_up = !self.stages.is_empty();
+        if read.len() > limit || !cursor.is_over() {
+            match read.len() - read.chunk_by(same_id).next_back().map_or(0, <[Doc]>::len) {
+                0 => look_up = true,
+                whole => read.truncate(whole),
+            }
+        }
+        let documents = if look_up && !read.is_empty() {
+            read.dedup_by(|a, b| same_id(a, b));
             let found = self.by_ids(&read).await?;
             read.truncate(found.len());
-            found.into_iter().flatten().collect()
+            found.concat()
+        } else {
+            read.clone()
         };
         let last = read.last().map(|document| self.key_of(document)).transpose()?;
         Ok(Page { documents, last, read: read.len() })

@@ -2,19 +2,21 @@
 
 use std::time::Duration;
 
-use bson::{RawDocument, RawDocumentBuf};
+use bson::{RawDocument, RawDocumentBuf, raw::cstr};
 use bytes::Bytes;
-use futures::StreamExt;
+use futures::TryStreamExt;
 use mongodb::{
     options::RunCursorCommandOptions,
     raw_batch_cursor::{RawBatch, RawBatchCursor},
 };
 use opgate_event::Doc;
 
-use crate::{Error, ErrorKind, Mongo, Result};
+use crate::{Error, ErrorKind, Mongo, Result, deadline::Tag};
 
 /// Dropping it closes it on the server.
 pub struct Cursor {
+    mongo: Mongo,
+    tag: Tag,
     batches: RawBatchCursor,
     is_over: bool,
 }
@@ -40,19 +42,24 @@ impl Mongo {
     pub(crate) fn options(&self, batch_size: Option<u32>, primary: bool) -> RunCursorCommandOptions {
         let mut options = RunCursorCommandOptions::default();
         options.batch_size = batch_size;
-        options.selection_criteria = self.client().selection_criteria().filter(|_| !primary).cloned();
+        options.selection_criteria = self.preference().filter(|_| !primary);
         options
     }
 
     pub(crate) async fn open(
         &self,
         db: &str,
-        command: RawDocumentBuf,
-        options: RunCursorCommandOptions,
+        mut command: RawDocumentBuf,
+        mut options: RunCursorCommandOptions,
     ) -> Result<Cursor> {
         let database = self.client().database(db);
-        let batches = database.run_raw_cursor_command(command).with_options(options).batch().await?;
-        Ok(Cursor { batches, is_over: false })
+        // Only a tailing cursor has a time for which MongoDB waits for more.
+        let tag = Tag::new(options.max_time.is_some());
+        command.append(cstr!("comment"), tag.comment.as_str());
+        options.comment = Some(tag.comment.as_str().into());
+        let first = database.run_raw_cursor_command(command).with_options(options).batch();
+        let batches = self.wait_for(Some(&tag), first).await?;
+        Ok(Cursor { mongo: self.clone(), tag, batches, is_over: false })
     }
 }
 
@@ -82,7 +89,7 @@ impl Cursor {
     }
 
     pub(crate) async fn next_reply(&mut self) -> Result<Option<Reply>> {
-        let Some(batch) = self.batches.next().await.transpose()? else { return Ok(None) };
+        let Some(batch) = self.mongo.wait_for(Some(&self.tag), self.batches.try_next()).await? else { return Ok(None) };
         let whole = Doc::new(Bytes::from_owner(Owner(batch)))?;
         let reply = Reply(whole.slice(whole.get_document("cursor")?));
         self.is_over = reply.is_last();

@@ -1,17 +1,28 @@
 //! What a URI leads to: its kind, its identity, its clock and how far back its oplog goes.
 
-use bson::{RawDocument, Timestamp, rawdoc};
+use bson::{RawDocument, Timestamp, oid::ObjectId, rawdoc};
 use mongodb::options::RunCursorCommandOptions;
 
 use crate::{Error, ErrorKind, Mongo, Result};
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Deployment {
     pub identity: Identity,
     pub sharded: bool,
     /// The cluster time of its latest write.
     pub time: u64,
-    wire_version: i32,
+    /// The cluster time of its latest write that a majority has. 0 for a sharded cluster.
+    pub(crate) committed: u64,
+    /// None unless a replica set's primary answered.
+    pub(crate) term: Option<Term>,
+    pub(crate) wire_version: i32,
+}
+
+/// An election, and the process that won it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Term {
+    pub(crate) number: i64,
+    pub(crate) primary: ObjectId,
 }
 
 /// Tells one deployment from another, as well as the user's privileges allow.
@@ -23,6 +34,8 @@ pub struct Identity {
     pub id: String,
     /// The replica set's members, by their own names for each other.
     pub hosts: Vec<String>,
+    /// The hosts that the URI names.
+    pub addresses: Vec<String>,
 }
 
 impl Identity {
@@ -32,6 +45,15 @@ impl Identity {
             return self.id == other.id;
         }
         self.name == other.name && (self.hosts.is_empty() || self.hosts.iter().any(|host| other.hosts.contains(host)))
+    }
+
+    /// Whether `other` is a new deployment at this one's address.
+    pub fn is_rebuilt_as(&self, other: &Self) -> bool {
+        // Checkpoints of earlier releases have no addresses.
+        let (mine, theirs) =
+            if self.addresses.is_empty() { (&self.hosts, &other.hosts) } else { (&self.addresses, &other.addresses) };
+        let has_new_id = !self.id.is_empty() && !other.id.is_empty() && self.id != other.id;
+        has_new_id && mine.iter().any(|host| theirs.contains(host))
     }
 }
 
@@ -60,7 +82,10 @@ impl Mongo {
         let id = unless_refused(self.deployment_id(sharded).await)?.unwrap_or_default();
         let time = cluster_time(hello.get_timestamp("operationTime")?);
         let wire_version = hello.get_i32("maxWireVersion")?;
-        Ok(Deployment { identity: Identity { name, id, hosts }, sharded, time, wire_version })
+        let committed = hello.get_document("lastWrite").and_then(|last| last.get_document("majorityOpTime"));
+        let committed = committed.and_then(|time| time.get_timestamp("ts")).map_or(0, cluster_time);
+        let identity = Identity { name, id, hosts, addresses: self.addresses() };
+        Ok(Deployment { identity, sharded, time, committed, term: term(&hello), wire_version })
     }
 
     async fn deployment_id(&self, sharded: bool) -> Result<String> {
@@ -85,6 +110,16 @@ impl Mongo {
         Ok(self.oldest_entry().await?.0)
     }
 
+    /// The cluster time of the first majority-committed oplog entry at or after `time`.
+    pub(crate) async fn first_entry_from(&self, time: u64, primary: bool) -> Result<Option<u64>> {
+        let find = rawdoc! {
+            "find": "oplog.rs", "filter": {"ts": {"$gte": timestamp(time)}}, "limit": 1, "projection": {"ts": 1},
+            "readConcern": {"level": "majority"},
+        };
+        let found = self.open("local", find, self.options(None, primary)).await?.collect(usize::MAX).await?;
+        Ok(found.first().map(|entry| entry.get_timestamp("ts")).transpose()?.map(cluster_time))
+    }
+
     async fn oldest_entry(&self) -> Result<(u64, bool)> {
         let find = rawdoc! {
             "find": "oplog.rs", "sort": {"$natural": 1}, "limit": 1, "projection": {"ts": 1, "op": 1, "o.msg": 1},
@@ -97,10 +132,17 @@ impl Mongo {
     }
 }
 
-/// An outage must not pass for a missing privilege.
-fn unless_refused<T>(result: Result<T>) -> Result<Option<T>> {
+/// An election id is `7fffffff` and then the term.
+fn term(hello: &RawDocument) -> Option<Term> {
+    let election = hello.get_object_id("electionId").ok()?.bytes();
+    let number = i64::from_be_bytes(election.strip_prefix(&[0x7f, 0xff, 0xff, 0xff])?.try_into().ok()?);
+    Some(Term { number, primary: hello.get_document("topologyVersion").ok()?.get_object_id("processId").ok()? })
+}
+
+/// None if MongoDB will not answer this user. An outage or lost history must not pass for that.
+pub(crate) fn unless_refused<T>(result: Result<T>) -> Result<Option<T>> {
     match result {
-        Err(error) if error.kind == ErrorKind::Unavailable => Err(error),
+        Err(error) if matches!(error.kind, ErrorKind::Unavailable | ErrorKind::HistoryLost) => Err(error),
         result => Ok(result.ok()),
     }
 }
@@ -118,7 +160,17 @@ mod tests {
     use super::*;
 
     fn identity(name: &str, id: &str, hosts: &[&str]) -> Identity {
-        Identity { name: name.into(), id: id.into(), hosts: hosts.iter().map(|host| host.to_string()).collect() }
+        let hosts = hosts.iter().map(|host| host.to_string()).collect();
+        Identity { name: name.into(), id: id.into(), hosts, addresses: Vec::new() }
+    }
+
+    #[test]
+    fn a_new_id_is_a_rebuild_only_at_the_same_address() {
+        let at = |id, address: &str| Identity { addresses: vec![address.into()], ..identity("rs0", id, &["a"]) };
+        assert!(at("1", "x").is_rebuilt_as(&at("2", "x")) && identity("rs0", "1", &["a"]).is_rebuilt_as(&at("2", "x")));
+        for other in [at("1", "x"), at("", "x"), at("2", "y")] {
+            assert!(!at("1", "x").is_rebuilt_as(&other));
+        }
     }
 
     #[test]

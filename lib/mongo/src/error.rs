@@ -2,6 +2,8 @@
 
 use mongodb::error::{CommandError, ErrorKind as Driver, WriteFailure};
 
+use crate::deadline::NoAnswer;
+
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -12,6 +14,13 @@ pub struct Error {
     pub fix: String,
     /// MongoDB's error code, if it gave one.
     pub code: Option<i32>,
+    detail: Option<Detail>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Detail {
+    NoAnswer,
+    HistoryReplaced,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,7 +31,7 @@ pub enum ErrorKind {
     Denied,
     /// The URI, the deployment or a reply is not one that Opgate can work with.
     Unsupported,
-    /// The oplog no longer reaches back to the position.
+    /// The oplog no longer reaches back to the position, or the deployment was restored or rebuilt.
     HistoryLost,
     /// A result is over its size limit.
     TooLarge,
@@ -36,16 +45,29 @@ const PASSING: [i32; 29] = [
     11601, 11602, 13388, 13435, 13436,
 ];
 
+/// Codes for a cluster time that the deployment did not sign, as after it was rebuilt.
+pub(crate) const FOREIGN_CLUSTER_TIME: [i32; 2] = [204, 211];
+
 const WAIT: &str = "it is tried again; if this lasts, check the health of the deployment";
 
 impl Error {
     pub fn new(kind: ErrorKind, cause: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self { kind, cause: cause.into(), fix: fix.into(), code: None }
+        Self { kind, cause: cause.into(), fix: fix.into(), code: None, detail: None }
     }
 
     /// Whether the deployment or its set-up is at fault, and not what was asked of it.
     pub fn is_outage(&self) -> bool {
         !matches!(self.kind, ErrorKind::Refused | ErrorKind::TooLarge)
+    }
+
+    /// Whether a request missed its deadline.
+    pub fn is_no_answer(&self) -> bool {
+        self.detail == Some(Detail::NoAnswer)
+    }
+
+    /// Whether history is lost because the deployment was restored or rebuilt.
+    pub fn is_history_replaced(&self) -> bool {
+        self.detail == Some(Detail::HistoryReplaced)
     }
 
     /// Names the privilege that a denied request needed.
@@ -72,6 +94,19 @@ impl Error {
         )
     }
 
+    pub fn history_replaced() -> Self {
+        let cause = "history lost: MongoDB was restored or rebuilt, and no longer has what was read from it";
+        let error = Self::new(ErrorKind::HistoryLost, cause, "start from now, and read the documents again");
+        Self { detail: Some(Detail::HistoryReplaced), ..error }
+    }
+
+    fn no_answer(NoAnswer(waited): &NoAnswer) -> Self {
+        let cause = format!("MongoDB did not answer for {} s, so the connection was closed", waited.as_secs());
+        let fix = "it is tried again on a new connection; if this repeats, check the server's load, and any NAT or \
+                   firewall on the way to it";
+        Self { detail: Some(Detail::NoAnswer), ..Self::new(ErrorKind::Unavailable, cause, fix) }
+    }
+
     pub(crate) fn malformed(what: &str) -> Self {
         let cause = format!("MongoDB sent {what} that Opgate cannot read");
         Self::new(ErrorKind::Unsupported, cause, "check that the server is MongoDB 5.0 or later")
@@ -94,7 +129,7 @@ impl Error {
             10334 => {
                 Self::new(ErrorKind::TooLarge, "a result is over MongoDB's limit of 16 MB", "ask for fewer fields")
             }
-            code if PASSING.contains(code) => {
+            code if PASSING.contains(code) || FOREIGN_CLUSTER_TIME.contains(code) => {
                 Self::new(ErrorKind::Unavailable, format!("MongoDB interrupted the request ({name})"), WAIT)
             }
             // An error met while running, unlike one met while parsing, may quote a document.
@@ -119,7 +154,9 @@ impl Error {
     /// `topology` is the driver's description of every server that it knows.
     fn unreachable(topology: &str) -> Self {
         let servers: Vec<String> = topology.split("{ Address: ").skip(1).map(describe_server).collect();
-        let fix = if topology.contains("certificate") {
+        let fix = if topology.contains("stale due to electionId") {
+            "it is tried again; the primary is from an earlier election than one before it, as after a restore"
+        } else if topology.contains("certificate") {
             "if its certificate comes from a private authority, add `tlsCAFile=/path/to/ca.pem` to the URI; the \
              certificate must name the host"
         } else if servers.is_empty() {
@@ -151,6 +188,9 @@ fn describe_server(description: &str) -> String {
 impl From<mongodb::error::Error> for Error {
     fn from(error: mongodb::error::Error) -> Self {
         use ErrorKind::{Refused, Unavailable, Unsupported};
+        if let Some(missed) = error.get_custom() {
+            return Self::no_answer(missed);
+        }
         match &*error.kind {
             Driver::Command(command) => {
                 let mut known = Self::from_command(command);

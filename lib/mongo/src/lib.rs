@@ -7,7 +7,9 @@ mod check;
 mod client;
 mod collection;
 mod cursor;
+mod deadline;
 mod deployment;
+pub mod document_key;
 mod error;
 mod finder;
 mod pipeline;
@@ -16,7 +18,7 @@ pub mod statistics;
 
 pub use batch_size::BatchSize;
 pub use catalog::{CollectionInfo, CollectionKind};
-pub use changes::{Batch, Change, Changes, Position, PositionError, Watch, is_internal};
+pub use changes::{Batch, Change, Changes, History, Position, PositionError, Watch, is_internal, oldest_if_lost};
 pub use check::{Finding, Survey, check_source, connect_source, first_position, survey};
 pub use client::{Mongo, connect};
 pub use collection::{Collection, Page, after_key};

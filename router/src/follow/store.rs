@@ -31,7 +31,7 @@ impl Store {
             let uri = plan.state_uri(source).resolve().map_err(Fault::new)?;
             let mongo = opgate_mongo::connect(&uri).await.map_err(|error| Fault::new(error.cause).fix(error.fix))?;
             let name = format!("follow.{}", rule.route.name);
-            let table = Table::new(mongo.client(), &plan.state.database, &name);
+            let table = Table::new(&mongo, &plan.state.database, &name);
             followers.push(Follower { place: rule.place, matcher: rule.route.matcher.clone(), name, table });
         }
         Ok(Self(followers))

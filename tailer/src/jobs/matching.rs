@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use opgate_event::Doc;
-use opgate_mongo::{BatchSize, Result};
+use opgate_mongo::{BatchSize, Result, document_key};
 use opgate_proto::bus::MatchJob;
 
 use super::{
@@ -107,8 +107,17 @@ impl Matching {
         let is_view = reads.context.views.iter().any(|(db, name)| *db == cursor.db && *name == cursor.collection);
         let tells_of_deletes = reads.audience.is_some() || is_view;
         let mut events = Vec::with_capacity(count);
-        for (key, document) in keys.iter().zip(documents).filter(|(_, found)| found.is_some() || tells_of_deletes) {
-            events.push(reads.document(target, collection.key_of(document.as_ref().unwrap_or(key))?, document));
+        for (place, (key, found)) in keys.iter().zip(documents).enumerate() {
+            // A search finds an `_id` once for each shard that has it.
+            if place > 0 && keys[place - 1] == *key {
+                continue;
+            }
+            if found.is_empty() && tells_of_deletes {
+                events.push(reads.delete(target, collection.key_of(key)?));
+            }
+            // A mirror knows a document by its `_id`. So if none has the whole key, it gets those that have the `_id`.
+            let own = document_key::select(&found, key, None).cloned();
+            events.extend(reads.documents(target, &collection, own.map_or(found, |own| vec![own]))?);
         }
         let is_over = match &mut self.search {
             Some(search) => {

@@ -57,10 +57,29 @@ impl<'c> Reads<'c> {
         self.stored(target).through(target.stages.clone())
     }
 
-    /// A `read`, or a `delete` if there is no document.
-    pub(super) fn document(&self, target: &Target, key: Doc, document: Option<Doc>) -> Event {
+    /// A `read` for each document. Those that share an `_id` must be next to each other, and get different event ids.
+    pub(super) fn documents(
+        &self,
+        target: &Target,
+        collection: &Collection,
+        documents: Vec<Doc>,
+    ) -> Result<Vec<Event>> {
+        let (mut events, mut earlier) = (Vec::<Event>::with_capacity(documents.len()), 0);
+        for document in documents {
+            let key = collection.key_of(&document)?;
+            earlier = if events.last().is_some_and(|last| last.key.as_ref() == Some(&key)) { earlier + 1 } else { 0 };
+            events.push(self.document(target, key, Some(document), earlier));
+        }
+        Ok(events)
+    }
+
+    pub(super) fn delete(&self, target: &Target, key: Doc) -> Event {
+        self.document(target, key, None, 0)
+    }
+
+    fn document(&self, target: &Target, key: Doc, document: Option<Doc>, earlier_with_id: u64) -> Event {
         let op = if document.is_some() { Op::Read } else { Op::Delete };
-        let id = xxh3_128_with_seed(key.as_bytes(), self.seed ^ target.seed ^ op as u64);
+        let id = xxh3_128_with_seed(key.as_bytes(), self.seed ^ target.seed ^ op as u64 ^ earlier_with_id << 8);
         Event { key: Some(key), document, ..self.event(id, op, target.namespace.clone()) }
     }
 

@@ -95,8 +95,7 @@ impl Scan {
             return Ok(Turn::Read(Vec::new()));
         };
         self.size.observe(page.read, page.documents.iter().map(|document| document.as_bytes().len()).sum());
-        let event = |document: Doc| Ok(reads.document(target, collection.key_of(&document)?, Some(document)));
-        let events = page.documents.into_iter().map(event).collect::<Result<_>>()?;
+        let events = reads.documents(target, &collection, page.documents)?;
         self.cursor.after = last.into_bytes();
         self.cursor.done += page.read as u64;
         Ok(Turn::Read(events))

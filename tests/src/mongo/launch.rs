@@ -91,21 +91,22 @@ impl MongoOptions {
                 (servers, address)
             }
         };
-        let mut credentials = "";
-        if self.auth {
-            let root = doc! {"createUser": "root", "pwd": "secret", "roles": ["root"]};
-            self.direct(&servers[0].host).await.database("admin").run_command(root).await.unwrap();
-            credentials = "root:secret@";
-        }
+        self.create_root(&servers[0]).await;
+        let credentials = if self.auth { "root:secret@" } else { "" };
         let uri = format!("mongodb://{credentials}{address}{}", self.tls_options());
         let client = Client::with_uri_str(&uri).await.unwrap();
-        Mongo { uri, client, servers, options: self, _data: Some(data) }
+        Mongo { uri, client, servers, options: self, data: Some(data) }
     }
 
     async fn replica_set(&self, data: &Path, name: &str, members: usize, role: &[&str]) -> Vec<Server> {
         let arguments = [&["--replSet", name, "--setParameter=periodicNoopIntervalSecs=1"], role].concat();
         let servers: Vec<_> = (0..members).map(|_| self.mongod(data, &arguments)).collect();
-        for server in &servers {
+        self.initiate(name, &servers).await;
+        servers
+    }
+
+    pub(super) async fn initiate(&self, name: &str, servers: &[Server]) {
+        for server in servers {
             self.wait_for(server, "isreplicaset").await;
         }
         let hosts: Vec<_> =
@@ -117,10 +118,16 @@ impl MongoOptions {
         let elected =
             async || first.run_command(doc! {"hello": 1}).await.is_ok_and(|hello| hello.contains_key("primary"));
         servers[0].process.until("an election", elected).await;
-        if members == 1 {
+        if servers.len() == 1 {
             self.wait_for(&servers[0], "isWritablePrimary").await;
         }
-        servers
+    }
+
+    pub(super) async fn create_root(&self, server: &Server) {
+        if self.auth {
+            let root = doc! {"createUser": "root", "pwd": "secret", "roles": ["root"]};
+            self.direct(&server.host).await.database("admin").run_command(root).await.unwrap();
+        }
     }
 
     async fn cluster(&self, data: &Path) -> Vec<Server> {
@@ -178,7 +185,7 @@ impl MongoOptions {
     }
 
     /// Waits until this field of the server's `hello` is true.
-    async fn wait_for(&self, server: &Server, field: &str) {
+    pub(super) async fn wait_for(&self, server: &Server, field: &str) {
         server.process.until("its port", async || tokio::net::TcpStream::connect(&server.host).await.is_ok()).await;
         let admin = self.direct(&server.host).await.database("admin");
         let hello = async || admin.run_command(doc! {"hello": 1}).await.unwrap_or_default();

@@ -1,6 +1,7 @@
 //! MongoDB: the replica set that the tests share, or a deployment of one test's own.
 
 mod launch;
+mod restore;
 
 use bson::{Document, Timestamp, doc};
 use mongodb::{Client, Database};
@@ -16,7 +17,7 @@ pub struct Mongo {
     client: Client,
     servers: Vec<Server>,
     options: MongoOptions,
-    _data: Option<TempDir>,
+    data: Option<TempDir>,
 }
 
 struct Server {
@@ -32,7 +33,7 @@ impl Mongo {
         let uri = std::env::var(Self::VARIABLE)
             .unwrap_or_else(|_| panic!("{} is not set: run the tests with `cargo xtask e2e`", Self::VARIABLE));
         let client = Client::with_uri_str(&uri).await.unwrap();
-        Self { uri, client, servers: Vec::new(), options: MongoOptions::default(), _data: None }
+        Self { uri, client, servers: Vec::new(), options: MongoOptions::default(), data: None }
     }
 
     /// A replica set of one member, unless the options say otherwise.
@@ -109,8 +110,14 @@ impl Mongo {
     }
 
     /// Writes to the database `filler` until everything now in the oplog is gone from it. Needs `tiny_oplog`.
+    /// Of a sharded cluster it rolls the oplog of `shard1`.
     pub async fn roll_oplog(&self) {
-        let newest = self.oplog_end(-1).await.expect("an oplog");
+        let mut holder = self.client.clone();
+        if self.admin(doc! {"hello": 1}).await.get_str("msg").is_ok_and(|message| message == "isdbgrid") {
+            self.admin(doc! {"enableSharding": "filler", "primaryShard": "shard1"}).await;
+            holder = self.direct(2).await;
+        }
+        let newest = oplog_end(&holder, -1).await.expect("an oplog");
         let filler = self.client.database("filler").collection::<Document>("filler");
         until("the oplog to roll", async || {
             for _ in 0..4 {
@@ -118,14 +125,14 @@ impl Mongo {
             }
             // The oplog is cut only behind a checkpoint.
             self.admin(doc! {"fsync": 1}).await;
-            self.oplog_end(1).await.is_some_and(|oldest| oldest > newest)
+            oplog_end(&holder, 1).await.is_some_and(|oldest| oldest > newest)
         })
         .await;
     }
+}
 
-    async fn oplog_end(&self, direction: i32) -> Option<Timestamp> {
-        let oplog = self.client.database("local").collection::<Document>("oplog.rs");
-        let entry = oplog.find_one(doc! {}).sort(doc! {"$natural": direction}).projection(doc! {"ts": 1});
-        entry.await.ok()??.get_timestamp("ts").ok()
-    }
+async fn oplog_end(client: &Client, direction: i32) -> Option<Timestamp> {
+    let oplog = client.database("local").collection::<Document>("oplog.rs");
+    let entry = oplog.find_one(doc! {}).sort(doc! {"$natural": direction}).projection(doc! {"ts": 1});
+    entry.await.ok()??.get_timestamp("ts").ok()
 }

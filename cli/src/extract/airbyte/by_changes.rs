@@ -2,14 +2,14 @@
 
 use opgate_config::NamespacePattern;
 use opgate_event::{Event, Op};
-use opgate_mongo::{Changes, ErrorKind, Position, Watch};
+use opgate_mongo::{Changes, ErrorKind, History, Position, Watch};
 use serde_json::{Value as Json, json};
 
 use super::{
     by_id::scan,
     change_cursor::ChangeCursor,
     failure::Failure,
-    input::{damaged, unseal},
+    input::{damaged, seal, unseal},
     record::Stamp,
     stream::Stream,
 };
@@ -24,7 +24,11 @@ pub async fn read(stream: &mut Stream<'_>, state: &Json) -> Result<(), Failure> 
     if state["replica_set"].as_str().is_some_and(|saved| saved != name) {
         return Err(Failure::Setup("the stream's state is from another deployment; refresh the stream".into()));
     }
-    let state_at = |position: &Position, cursor: ChangeCursor| json!({"replica_set": name, "position": position.to_string(), "change_cursor": cursor.to_state()});
+    let state_at = |position: &Position, history: &History, cursor: ChangeCursor| {
+        let (position, history) = (position.to_string(), seal(&history.to_doc()));
+        json!({"replica_set": name, "position": position, "history": history, "change_cursor": cursor.to_state()})
+    };
+    let history = unseal(&state["history"])?.map(|history| History::from_doc(&history)).unwrap_or_default();
     let saved = match &state["position"] {
         Json::Null => None,
         text => Some(text.as_str().and_then(|text| text.parse::<Position>().ok()).ok_or_else(damaged)?),
@@ -32,38 +36,36 @@ pub async fn read(stream: &mut Stream<'_>, state: &Json) -> Result<(), Failure> 
     let snapshot_after = unseal(&state["snapshot_after"])?;
     let needs_snapshot = saved.is_none() || snapshot_after.is_some();
     // The position comes before the snapshot, so a write made meanwhile may be sent twice but cannot be missed.
-    let mut position = saved.unwrap_or(Position::after(deployment.time));
+    let position = saved.unwrap_or(Position::after(deployment.time));
     let mut cursor =
         ChangeCursor::from_state(&state["change_cursor"])?.unwrap_or(ChangeCursor::end_of(position.time()));
     if needs_snapshot {
         let resumable = |key| {
-            let mut state = state_at(&position, cursor);
+            let mut state = state_at(&position, &history, cursor);
             state["snapshot_after"] = key;
             state
         };
         let stamp = Stamp { time: position.millis(), cursor, is_delete: false };
         scan(stream, snapshot_after, position.time(), Some(stamp), resumable).await?;
-        stream.save(state_at(&position, cursor))?;
+        stream.save(state_at(&position, &history, cursor))?;
     }
 
     let end = mongo.deployment().await?.time;
     let namespace = format!("{db}.{}", stream.name()).parse::<NamespacePattern>();
     let mut watch = Watch::new("airbyte", vec![namespace.map_err(|error| Failure::Setup(error.to_string()))?]);
     watch.ops = vec![Op::Insert, Op::Update, Op::Replace, Op::Delete, Op::Drop, Op::Rename];
-    let mut changes = Changes::open(mongo, watch, Some(position.clone())).await?;
+    let mut changes = Changes::resume(mongo, watch, position, history).await?;
     loop {
         let batch = changes.next().await?;
         for change in &batch.changes {
             cursor = cursor.next(change.event.version);
             emit(stream, &change.event, cursor)?;
             if stream.is_state_due() {
-                stream.save(state_at(&change.position, cursor))?;
+                stream.save(state_at(&change.position, &batch.history, cursor))?;
             }
         }
-        position = batch.position;
-        // The events of one transaction share a time, so at `end` itself only an empty batch shows that all were read.
-        if position.time() > end || (position.time() == end && batch.changes.is_empty()) {
-            return stream.save(state_at(&position, cursor));
+        if batch.complete >= end {
+            return stream.save(state_at(&batch.position, &batch.history, cursor));
         }
     }
 }

@@ -7,7 +7,7 @@ use std::{
 
 use futures::{StreamExt, stream};
 use opgate_config::Documents;
-use opgate_event::{Doc, Event, Namespace, Op, overlay};
+use opgate_event::{Event, Namespace, Op, overlay};
 
 use super::{Change, Watch};
 use crate::{BatchSize, Mongo, Result};
@@ -23,11 +23,10 @@ pub(super) struct Lookups {
     warned: HashSet<Arc<Namespace>>,
 }
 
-/// The updates of one collection: where they are in the batch, and their keys.
+/// The updates of one collection: where they are in the batch.
 struct Group {
     namespace: Arc<Namespace>,
     places: Vec<usize>,
-    keys: Vec<Doc>,
 }
 
 impl Lookups {
@@ -44,9 +43,11 @@ impl Lookups {
             return Ok(end);
         }
         let (mongo, after) = (self.mongo.clone(), changes[end - 1].event.version);
+        let batch = &*changes;
         let queries = stream::iter(groups).map(move |group| {
+            let updates: Vec<&Event> = group.places.iter().map(|&place| &batch[place].event).collect();
             let collection = mongo.collection(&group.namespace.db, &group.namespace.collection).after(after);
-            async move { (collection.by_ids(&group.keys).await, group) }
+            async move { (collection.by_updates(&updates).await, group) }
         });
         let mut answers = queries.buffered(CONCURRENT_QUERIES);
         let (mut found, mut bytes) = (Vec::new(), 0);
@@ -61,6 +62,7 @@ impl Lookups {
             bytes += crate::cursor::size_of_all(documents.iter().flatten());
             found.extend(group.places.into_iter().zip(documents));
         }
+        drop(answers);
         self.size.observe(found.len(), bytes);
         found.sort_unstable_by_key(|(place, _)| *place);
         // Laying changes over a document may copy it, and a batch may hold many updates of one large document.
@@ -91,11 +93,10 @@ impl Lookups {
             }
             let group = *by_namespace.entry(Arc::as_ptr(&event.namespace)).or_insert_with(|| {
                 self.warn_of_missing_image(&event.namespace);
-                groups.push(Group { namespace: event.namespace.clone(), places: Vec::new(), keys: Vec::new() });
+                groups.push(Group { namespace: event.namespace.clone(), places: Vec::new() });
                 groups.len() - 1
             });
             groups[group].places.push(place);
-            groups[group].keys.extend(event.key.clone());
         }
         (groups, changes.len())
     }

@@ -3,8 +3,10 @@
 //! A task reads ahead of the caller by at most two replies, and reopens its cursor after an election.
 
 mod documents;
+mod history;
 mod oplog;
 mod position;
+mod probe;
 mod reader;
 mod scope;
 mod stream;
@@ -12,8 +14,10 @@ mod watch;
 
 use std::collections::VecDeque;
 
+pub use history::History;
 use opgate_event::{Doc, Event};
 pub use position::{Position, PositionError};
+pub use probe::oldest_if_lost;
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 pub use watch::{Watch, is_internal};
@@ -24,9 +28,12 @@ use crate::{Error, ErrorKind, Mongo, Result};
 pub struct Changes {
     replies: mpsc::Receiver<Result<Batch>>,
     _reader: AbortOnDropHandle<()>,
-    /// What is left of the reply in hand, and where that reply ends.
+    /// What is left of the reply in hand, and that reply without its changes.
     pending: VecDeque<Change>,
-    end: Option<Result<Position>>,
+    end: Option<Result<Batch>>,
+    /// As of the last batch that was given out.
+    history: History,
+    from_collection: bool,
     lookups: Lookups,
 }
 
@@ -36,6 +43,10 @@ pub struct Batch {
     pub changes: Vec<Change>,
     /// Reading from here gives what follows the batch.
     pub position: Position,
+    /// Keep it with the position, for [`Changes::resume`].
+    pub history: History,
+    /// Every change up to this cluster time is in this batch or an earlier one.
+    pub complete: u64,
 }
 
 #[derive(Debug)]
@@ -50,14 +61,25 @@ pub struct Change {
 impl Changes {
     /// Returns once MongoDB has accepted the position: every later change will be read. None means from now.
     pub async fn open(mongo: &Mongo, watch: Watch, from: Option<Position>) -> Result<Self> {
+        Self::start(mongo, watch, from, History::default()).await
+    }
+
+    /// Opens where a batch ended. History is also lost if the deployment has been restored or rebuilt since.
+    pub async fn resume(mongo: &Mongo, watch: Watch, from: Position, history: History) -> Result<Self> {
+        Self::start(mongo, watch, Some(from), history).await
+    }
+
+    async fn start(mongo: &Mongo, watch: Watch, from: Option<Position>, history: History) -> Result<Self> {
         let deployment = mongo.deployment().await?;
         watch.check(&deployment)?;
         let from = from.unwrap_or(Position::after(deployment.time));
         let (sender, replies) = mpsc::channel(1);
         let lookups = Lookups::new(mongo.clone(), &watch);
-        let reader = Reader::new(mongo.clone(), deployment, watch, from, sender);
+        let from_collection = stream::is_on_collection(&watch);
+        let reader = Reader::new(mongo.clone(), deployment, watch, from, history.clone(), sender);
         let _reader = AbortOnDropHandle::new(tokio::spawn(reader.run()));
-        let mut changes = Self { replies, _reader, pending: VecDeque::new(), end: None, lookups };
+        let mut changes =
+            Self { replies, _reader, pending: VecDeque::new(), end: None, history, from_collection, lookups };
         changes.ready().await;
         changes.end.take_if(|end| end.is_err()).transpose()?;
         Ok(changes)
@@ -77,20 +99,27 @@ impl Changes {
         } else {
             self.pending.drain(..count).collect()
         };
-        let position = match changes.last().filter(|_| !self.pending.is_empty()) {
-            Some(last) => last.position.clone(),
-            None => self.end.take().unwrap_or_else(|| Err(ended()))?,
+        let (position, complete) = match changes.last().filter(|_| !self.pending.is_empty()) {
+            Some(last) => {
+                self.history.note(changes.iter().map(|change| &change.event), self.from_collection);
+                (last.position.clone(), last.position.complete())
+            }
+            None => {
+                let end = self.end.take().unwrap_or_else(|| Err(ended()))?;
+                self.history = end.history;
+                (end.position, end.complete)
+            }
         };
-        Ok(Batch { changes, position: position.detached() })
+        Ok(Batch { changes, position: position.detached(), history: self.history.clone(), complete })
     }
 
     /// Waits until [`Self::next`] has something to work on. Cancelling the call loses nothing.
     pub async fn ready(&mut self) {
         if self.end.is_none() {
             let batch = self.replies.recv().await.unwrap_or_else(|| Err(ended()));
-            self.end = Some(batch.map(|batch| {
-                self.pending = batch.changes.into();
-                batch.position
+            self.end = Some(batch.map(|mut batch| {
+                self.pending = std::mem::take(&mut batch.changes).into();
+                batch
             }));
         }
     }

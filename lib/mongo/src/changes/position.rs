@@ -85,6 +85,20 @@ impl Position {
         self.time.saturating_add(u64::from(self.read == Read::All))
     }
 
+    /// The last cluster time of which every event is known to have been read.
+    pub(crate) fn complete(&self) -> u64 {
+        self.start().saturating_sub(1)
+    }
+
+    /// Whether moving here from `from` may pass over unread changes. Within one second only the wall clock can tell:
+    /// `last_change` is the time of the last change read before `from`.
+    pub fn may_skip(&self, from: &Self, last_change: Option<i64>) -> bool {
+        if self.is_past(from.time, last_change.unwrap_or(0).max(from.millis())) {
+            return true;
+        }
+        self.start() > from.start()
+    }
+
     /// Whether reading up to here is known to have included everything up to `other`.
     pub(crate) fn includes(&self, other: &Self) -> bool {
         // A new stream reports its own start, a cluster time that may not have come yet and cannot be read as of.
@@ -167,6 +181,16 @@ mod tests {
         {
             assert_eq!(text.parse::<Position>(), Err(PositionError), "{text}");
         }
+    }
+
+    #[test]
+    fn a_move_within_one_second_or_cluster_time_can_skip() {
+        let from = token(7 << 32 | 5, "2B");
+        assert!(Position::at_millis(8000).may_skip(&from, Some(7400)));
+        assert!(Position::at_millis(7500).may_skip(&from, Some(7400)));
+        assert!(Position::after(from.time()).may_skip(&from, Some(7400)));
+        assert!(!Position::at_millis(7300).may_skip(&from, Some(7400)));
+        assert!(!Position::at_millis(6900).may_skip(&from, None));
     }
 
     #[test]

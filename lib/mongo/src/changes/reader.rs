@@ -1,19 +1,20 @@
 //! The task behind [`Changes`](super::Changes): what the two readers share.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use bson::rawdoc;
+use bson::{RawDocumentBuf, rawdoc};
 use opgate_config::Read;
 use opgate_event::{Event, EventId, Namespace, Op};
-use tokio::sync::mpsc;
+use tokio::{sync::mpsc, time::Instant};
 use tokio_util::task::AbortOnDropHandle;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
 
-use super::{Batch, Change, Position, Watch, oplog, stream};
+use super::{Batch, Change, History, Position, Watch, oplog, stream};
 use crate::{BatchSize, Cursor, Deployment, Error, ErrorKind, Mongo, Result, cursor::Reply};
 
 const BSON_OBJECT_TOO_LARGE: i32 = 10334;
 const KNOWN_NAMES: usize = 4096;
+const ADVANCE_HISTORY_EVERY: Duration = Duration::from_secs(2);
 
 pub(super) struct Reader {
     pub(super) mongo: Mongo,
@@ -24,6 +25,13 @@ pub(super) struct Reader {
     pub(super) batch_size: BatchSize,
     /// Splitting costs MongoDB work on every event, so it begins with the first event that needs it.
     pub(super) split: bool,
+    /// The token of the `invalidate` that closed the last cursor, if the next must start after it.
+    pub(super) invalidated_at: Option<RawDocumentBuf>,
+    /// Every change up to this cluster time was pushed, if the position does not show that.
+    pub(super) complete: u64,
+    history: History,
+    /// When to move the history's oplog entry next. None if the oplog cannot be read.
+    history_due: Option<Instant>,
     /// Where reading began.
     origin: Position,
     /// The cluster time at which the present cursor began.
@@ -54,6 +62,7 @@ impl Reader {
         deployment: Deployment,
         watch: Watch,
         position: Position,
+        history: History,
         batches: mpsc::Sender<Result<Batch>>,
     ) -> Self {
         let batch_size = match watch.read {
@@ -63,6 +72,10 @@ impl Reader {
         };
         let (seed, names, changes) = (xxh3_64(watch.source.as_bytes()), HashMap::new(), Vec::new());
         Self {
+            invalidated_at: None,
+            complete: 0,
+            history,
+            history_due: (!deployment.sharded).then(Instant::now),
             mongo,
             deployment,
             watch,
@@ -81,14 +94,8 @@ impl Reader {
 
     pub(super) async fn run(mut self) {
         let error = loop {
-            self.cursor_start = self.position.start();
-            // Both return when their cursor must be opened again.
-            let outcome = match self.watch.read {
-                Read::ChangeStream => stream::read(&mut self).await,
-                Read::Oplog => oplog::read(&mut self).await,
-            };
-            if let Err(error) = outcome
-                && let Err(error) = self.recover(error).await
+            if let Err(error) = self.read().await
+                && let Err(error) = self.recover(error)
             {
                 break error;
             }
@@ -99,18 +106,51 @@ impl Reader {
         let _ = self.batches.send(Err(error)).await;
     }
 
-    async fn recover(&mut self, error: Error) -> Result<()> {
+    /// Returns when the cursor must be opened again.
+    async fn read(&mut self) -> Result<()> {
+        let deployment = self.mongo.deployment().await?;
+        if self.deployment.identity.is_rebuilt_as(&deployment.identity) {
+            return Err(Error::history_replaced());
+        }
+        if !self.deployment.identity.is_same(&deployment.identity) {
+            let cause = "the URI now leads to another deployment";
+            return Err(Error::new(ErrorKind::Unsupported, cause, "point it at the first one again"));
+        }
+        // After an error, the last events may not have been handed over yet.
+        self.note_events();
+        self.history.check(&self.mongo, &deployment, &self.position).await?;
+        self.advance_history().await?;
+        self.cursor_start = self.position.start();
+        match self.watch.read {
+            Read::ChangeStream => stream::read(self).await,
+            Read::Oplog => oplog::read(self).await,
+        }
+    }
+
+    /// Call it between replies. It asks MongoDB only every few seconds.
+    pub(super) async fn advance_history(&mut self) -> Result<()> {
+        if self.history_due.is_some_and(|due| due <= Instant::now()) {
+            let may_read_oplog = self.history.advance(&self.mongo, &self.position).await?;
+            self.history_due = may_read_oplog.then(|| Instant::now() + ADVANCE_HISTORY_EVERY);
+        }
+        Ok(())
+    }
+
+    fn note_events(&mut self) {
+        self.history.note(self.changes.iter().map(|change| &change.event), stream::is_on_collection(&self.watch));
+    }
+
+    fn recover(&mut self, error: Error) -> Result<()> {
         if error.code == Some(BSON_OBJECT_TOO_LARGE) && !self.split && self.watch.read == Read::ChangeStream {
             self.split = true;
             return Ok(());
         }
-        if error.kind != ErrorKind::Unavailable || !std::mem::take(&mut self.working) {
+        // A missed deadline goes to the caller, who reports it.
+        if error.kind != ErrorKind::Unavailable || error.is_no_answer() || !std::mem::take(&mut self.working) {
             return Err(error);
         }
         tracing::info!(source = self.watch.source, cause = error.cause, "reopening the stream of changes");
-        let same = self.mongo.deployment().await?.identity.is_same(&self.deployment.identity);
-        let cause = "the URI now leads to another deployment";
-        same.then_some(()).ok_or_else(|| Error::new(ErrorKind::Unsupported, cause, "point it at the first one again"))
+        Ok(())
     }
 
     /// `key` stands for the namespace in the reader's own form, which `parse` reads the first time that it is seen.
@@ -148,8 +188,9 @@ impl Reader {
     }
 
     pub(super) fn push(&mut self, mut change: Change) {
-        // These have a cluster time to themselves, and not even the other reader may repeat them.
-        if matches!(change.event.op, Op::Drop | Op::Rename | Op::DropDatabase) {
+        // On a replica set these have a cluster time to themselves, and not even the other reader may repeat them.
+        // Another shard may use the same time. Only a change stream reads those, and its token prevents a repeat.
+        if !self.deployment.sharded && matches!(change.event.op, Op::Drop | Op::Rename | Op::DropDatabase) {
             change.position = Position::after(change.position.time());
         }
         self.position = change.position.clone();
@@ -176,10 +217,13 @@ impl Reader {
     /// Hands over what was pushed, once the caller has taken the batch before it.
     pub(super) async fn flush(&mut self) {
         self.working = true;
+        self.note_events();
         let capacity = self.changes.len();
         let changes = std::mem::replace(&mut self.changes, Vec::with_capacity(capacity));
+        let (position, history) = (self.position.clone(), self.history.clone());
+        let complete = self.complete.max(position.complete());
         // The receiver goes only together with this task.
-        let _ = self.batches.send(Ok(Batch { changes, position: self.position.clone() })).await;
+        let _ = self.batches.send(Ok(Batch { changes, position, history, complete })).await;
         let _ = self.batches.reserve().await;
     }
 }

@@ -4,8 +4,8 @@ use bson::{RawArrayBuf, RawBson, RawDocumentBuf, Regex, raw::cstr, rawdoc};
 use opgate_config::Documents;
 use opgate_event::Op;
 
-use super::{Position, Watch, watch::DOCUMENT_OPS};
-use crate::{Deployment, deployment::timestamp};
+use super::{Watch, watch::DOCUMENT_OPS};
+use crate::Deployment;
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Scope<'w> {
@@ -40,16 +40,17 @@ impl<'w> Scope<'w> {
     }
 }
 
-/// The `aggregate` command that opens the stream. With `split`, events over 16 MB come in fragments.
+/// The `aggregate` command that opens the stream. `start` is the option that says where.
+/// With `split`, events over 16 MB come in fragments.
 pub(super) fn command(
     watch: &Watch,
     deployment: &Deployment,
-    from: &Position,
+    start: RawDocumentBuf,
     size: u32,
     split: bool,
 ) -> RawDocumentBuf {
     let scope = Scope::of(watch);
-    let mut options = rawdoc! {"startAtOperationTime": timestamp(from.start())};
+    let mut options = start;
     if scope == Scope::Deployment {
         options.append(cstr!("allChangesForCluster"), true);
     }

@@ -1,15 +1,16 @@
 //! The change stream reader.
 
-use bson::spec::ElementType;
+use bson::{rawdoc, spec::ElementType};
 use bytes::Bytes;
+use opgate_config::Read;
 use opgate_event::{Doc, DocBuilder, Event, Op, Value};
 
 use super::{
-    Change, Position,
+    Change, Position, Watch,
     reader::{ReadAhead, Reader},
     scope::{self, Scope},
 };
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, cursor::Reply, deployment::timestamp};
 
 const EMPTY: &[u8] = &[5, 0, 0, 0, 0];
 
@@ -31,7 +32,11 @@ struct Parts<'a> {
 /// Reads until the cursor must be opened again: it was invalidated, or its batches are of the wrong size.
 pub(super) async fn read(reader: &mut Reader) -> Result<()> {
     let size = reader.batch_size.get() as u32;
-    let command = scope::command(&reader.watch, &reader.deployment, &reader.position, size, reader.split);
+    let start = match reader.invalidated_at.take() {
+        Some(token) => rawdoc! {"startAfter": token},
+        None => rawdoc! {"startAtOperationTime": timestamp(reader.position.start())},
+    };
+    let command = scope::command(&reader.watch, &reader.deployment, start, size, reader.split);
     let scope = Scope::of(&reader.watch);
     let cursor = reader.mongo.tail(scope.db(), command, size, false).await.map_err(|error| explain(error, &scope))?;
     let mut replies = ReadAhead::new(cursor);
@@ -43,17 +48,34 @@ pub(super) async fn read(reader: &mut Reader) -> Result<()> {
             let whole = if reader.split { assemble(&mut fragments, event) } else { Some(event) };
             whole.map_or(Ok(()), |event| decode(reader, event))?;
         }
-        if let Some(progress) = reply.progress().and_then(|token| position(&reply.0, token.into())) {
-            let time = progress.time();
-            reader.pass(if reply.is_last() { Position::after(time) } else { Position::before(time) });
-        }
+        note_progress(reader, &reply, count);
         reader.flush().await;
+        reader.advance_history().await?;
         // Reopening inside a split event would fetch it again.
         if fragments.is_none() && reader.resize(count, &reply) {
             break;
         }
     }
     Ok(())
+}
+
+/// Whether the changes come from a stream on one collection.
+pub(super) fn is_on_collection(watch: &Watch) -> bool {
+    watch.read == Read::ChangeStream && matches!(Scope::of(watch), Scope::Collection(..))
+}
+
+/// Moves the position to where MongoDB has looked. On a sharded cluster, another shard may have more events at that time.
+fn note_progress(reader: &mut Reader, reply: &Reply, count: usize) {
+    let Some(token) = reply.progress() else { return };
+    let Some(time) = position(&reply.0, token.into()).map(|progress| progress.time()) else { return };
+    reader.pass(Position::before(time));
+    // MongoDB closes the cursor after an `invalidate`, which a cursor from the same time would meet again.
+    match (reader.deployment.sharded, reply.is_last()) {
+        (true, true) => reader.invalidated_at = Some(token.to_owned()),
+        (false, true) => reader.pass(Position::after(time)),
+        (false, false) if count == 0 => reader.complete = reader.position.time(),
+        (_, false) => {}
+    }
 }
 
 fn explain(error: Error, scope: &Scope<'_>) -> Error {
@@ -105,7 +127,7 @@ fn decode(reader: &mut Reader, raw: Doc) -> Result<()> {
         b"createIndexes" => Op::CreateIndexes,
         b"dropIndexes" => Op::DropIndexes,
         b"modify" => Op::Modify,
-        b"invalidate" => {
+        b"invalidate" if !reader.deployment.sharded => {
             reader.pass(Position::after(position.time()));
             return Ok(());
         }
@@ -180,7 +202,7 @@ fn changes(update: Value<'_>) -> Doc {
 }
 
 /// `token` lies inside `holder`.
-fn position(holder: &Doc, token: Value<'_>) -> Option<Position> {
+pub(super) fn position(holder: &Doc, token: Value<'_>) -> Option<Position> {
     let shared: Bytes = holder.clone().into_bytes().slice_ref(string(token.get("_data")?)?);
     Position::at_token(shared)
 }

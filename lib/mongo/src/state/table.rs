@@ -2,16 +2,12 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use bson::{DateTime, RawArrayBuf, RawDocument, RawDocumentBuf, doc, raw::cstr, rawdoc};
-use futures::{Stream, StreamExt, TryStreamExt};
-use mongodb::{
-    Client, Collection, Database, IndexModel,
-    error::{Error, ErrorKind},
-    options::{DatabaseOptions, IndexOptions, ReadConcern, ReadPreference, SelectionCriteria, WriteConcern},
-};
+use bson::{DateTime, RawArrayBuf, RawDocument, RawDocumentBuf, raw::cstr, rawdoc};
+use futures::{Stream, TryStreamExt, stream};
 use tokio::sync::OnceCell;
 
 use super::{FORMAT, Key, RETIRED_FOR, Record, StateError, Write};
+use crate::{Cursor, Error, ErrorKind, Mongo};
 
 const UNAUTHORIZED: i32 = 13;
 const DUPLICATE_KEY: i32 = 11000;
@@ -21,35 +17,28 @@ const COMMAND_STATEMENTS: usize = 5000;
 
 /// Reads and writes go to the primary at majority, so a failover loses no record that a write confirmed.
 pub struct Table {
-    database: Database,
-    records: Collection<RawDocumentBuf>,
+    mongo: Mongo,
+    database: String,
+    name: String,
     expiry: OnceCell<()>,
 }
 
 impl Table {
     /// Does no I/O. `name` becomes the collection's name: say what it holds and for whom, as in `follow.<route>`.
-    pub fn new(client: &Client, database: &str, name: &str) -> Self {
-        let options = DatabaseOptions::builder()
-            .selection_criteria(SelectionCriteria::ReadPreference(ReadPreference::Primary))
-            .read_concern(ReadConcern::majority())
-            .write_concern(WriteConcern::majority())
-            .build();
-        let database = client.database_with_options(database, options);
-        Self { records: database.collection(name), database, expiry: OnceCell::new() }
+    pub fn new(mongo: &Mongo, database: &str, name: &str) -> Self {
+        Self { mongo: mongo.clone(), database: database.to_owned(), name: name.to_owned(), expiry: OnceCell::new() }
     }
 
     /// The records that exist for these keys, which may repeat.
     pub async fn get(&self, keys: &[Key]) -> Result<HashMap<Key, Record>, StateError> {
         let mut found = HashMap::new();
         for ids in commands(keys.iter().map(|key| key.bson())) {
-            let find = rawdoc! {
-                "find": self.records.name(), "filter": {"_id": {"$in": ids}},
-                "batchSize": COMMAND_STATEMENTS as i32 + 1, "readConcern": {"level": "majority"},
-            };
-            let mut cursor = self.database.run_raw_cursor_command(find).await.map_err(|error| self.error(&error))?;
-            while cursor.advance().await.map_err(|error| self.error(&error))? {
-                let (key, record) = self.read(cursor.current())?;
-                found.insert(key, record);
+            let mut cursor = self.find(rawdoc! {"_id": {"$in": ids}}, COMMAND_STATEMENTS as u32 + 1).await?;
+            while let Some(batch) = cursor.next_batch().await.map_err(|error| self.error(error))? {
+                for raw in batch {
+                    let (key, record) = self.read(&raw)?;
+                    found.insert(key, record);
+                }
             }
         }
         Ok(found)
@@ -60,9 +49,22 @@ impl Table {
         &self,
         version: u64,
     ) -> Result<impl Stream<Item = Result<(Key, Record), StateError>> + '_, StateError> {
-        let find = self.records.find(doc! {"version": {"$lt": stored(version)}}).batch_size(1000);
-        let cursor = find.await.map_err(|error| self.error(&error))?;
-        Ok(cursor.map_err(|error| self.error(&error)).map(|raw| self.read(&raw?)))
+        let cursor = self.find(rawdoc! {"version": {"$lt": stored(version)}}, 1000).await?;
+        let batches = stream::try_unfold(cursor, move |mut cursor| async move {
+            let batch = cursor.next_batch().await.map_err(|error| self.error(error))?;
+            let records = batch.map(|batch| batch.iter().map(|raw| self.read(raw)).collect::<Vec<_>>());
+            Ok::<_, StateError>(records.map(|records| (stream::iter(records), cursor)))
+        });
+        Ok(batches.try_flatten())
+    }
+
+    async fn find(&self, filter: RawDocumentBuf, batch_size: u32) -> Result<Cursor, StateError> {
+        let find = rawdoc! {
+            "find": self.name.as_str(), "filter": filter,
+            "batchSize": i64::from(batch_size), "readConcern": {"level": "majority"},
+        };
+        let cursor = self.mongo.open(&self.database, find, self.mongo.options(Some(batch_size), true)).await;
+        cursor.map_err(|error| self.error(error))
     }
 
     /// Give each key once. After an error any of the writes may have been applied.
@@ -79,25 +81,26 @@ impl Table {
             }
         }
         for updates in commands(updates.iter().map(Into::into)) {
-            self.run(rawdoc! {"update": self.records.name(), "updates": updates}).await?;
+            self.run(rawdoc! {"update": self.name.as_str(), "updates": updates}).await?;
         }
         for deletes in commands(deletes.iter().map(Into::into)) {
-            self.run(rawdoc! {"delete": self.records.name(), "deletes": deletes}).await?;
+            self.run(rawdoc! {"delete": self.name.as_str(), "deletes": deletes}).await?;
         }
         Ok(())
     }
 
     async fn index_expiry(&self) -> Result<(), StateError> {
-        let options = IndexOptions::builder().expire_after(RETIRED_FOR).sparse(true).build();
-        let index = IndexModel::builder().keys(doc! {"retired": 1}).options(options).build();
-        self.records.create_index(index).await.map(drop).map_err(|error| self.error(&error))
+        let seconds = RETIRED_FOR.as_secs() as i32;
+        let index = rawdoc! {"key": {"retired": 1}, "name": "retired_1", "expireAfterSeconds": seconds, "sparse": true};
+        let create = rawdoc! {"createIndexes": self.name.as_str(), "indexes": [index]};
+        self.mongo.command(&self.database, create).await.map(drop).map_err(|error| self.error(error))
     }
 
     async fn run(&self, mut command: RawDocumentBuf) -> Result<(), StateError> {
         let patience = Duration::from_secs(30).as_millis() as i32;
         command.append(cstr!("ordered"), false);
         command.append(cstr!("writeConcern"), rawdoc! {"w": "majority", "wtimeout": patience});
-        let reply = self.database.run_raw_command(command).as_raw().await.map_err(|error| self.error(&error))?;
+        let reply = self.mongo.command(&self.database, command).await.map_err(|error| self.error(error))?;
         let refused = reply.get_array("writeErrors").into_iter().flatten().flatten().filter_map(|e| e.as_document());
         // A duplicate key is an upsert that met a newer record.
         let mut codes = refused.chain(reply.get_document("writeConcernError")).map(|e| e.get_i32("code").unwrap_or(0));
@@ -108,7 +111,7 @@ impl Table {
     }
 
     fn read(&self, raw: &RawDocument) -> Result<(Key, Record), StateError> {
-        let table = || self.records.name().to_owned();
+        let table = || self.name.clone();
         if let Some(found) = raw.get_i32("format").ok().filter(|found| *found > FORMAT) {
             return Err(StateError::Newer { table: table(), found });
         }
@@ -120,14 +123,12 @@ impl Table {
         fields().ok_or_else(|| StateError::Damaged { table: table() })
     }
 
-    fn error(&self, error: &Error) -> StateError {
-        match &*error.kind {
-            ErrorKind::Command(refusal) if refusal.code == UNAUTHORIZED => {
-                StateError::Forbidden { database: self.database.name().to_owned() }
-            }
-            ErrorKind::Command(refusal) => StateError::Unavailable(format!("MongoDB answered {}", refusal.code_name)),
-            ErrorKind::Authentication { .. } => StateError::Unavailable("MongoDB refused the credentials".into()),
-            _ => StateError::Unavailable("MongoDB cannot be reached".into()),
+    fn error(&self, error: Error) -> StateError {
+        match (error.code, error.kind) {
+            (Some(UNAUTHORIZED), _) => StateError::Forbidden { database: self.database.clone() },
+            // MongoDB's own words may quote a record's key.
+            (Some(code), ErrorKind::Refused) => StateError::Unavailable(format!("MongoDB answered with error {code}")),
+            _ => StateError::Unavailable(error.cause),
         }
     }
 }

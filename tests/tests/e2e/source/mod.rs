@@ -6,7 +6,10 @@ mod blocked;
 mod documents;
 mod readers;
 mod relate;
+mod restore;
 mod resume;
+mod shards;
+mod silence;
 mod workload;
 
 use bson::Document;

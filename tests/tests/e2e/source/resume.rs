@@ -95,24 +95,47 @@ async fn start_and_seek_name_an_instant() {
     assert_eq!(events[0]["id"], events[2]["id"]);
 }
 
+const LONG_AGO: &str = "2020-01-01T00:00:00Z";
+
+/// The source must be running, and its oplog must have rolled.
+pub async fn refuses_a_seek_before_the_oplog(opgate: &Opgate) {
+    let gaps = tailer(opgate).await["gaps"].clone();
+    let refused = opgate.cli(&["seek", "shop", LONG_AGO]).await;
+    assert_eq!(refused.code, 1, "{refused:?}");
+    let (_, oldest) = refused.stderr.split_once("the oldest time to seek to is ").expect(&refused.stderr);
+    let oldest: jiff::Timestamp = oldest.trim().parse().unwrap();
+    assert!(jiff::Timestamp::now().duration_since(oldest).as_mins() < 30, "{oldest}");
+    let after = tailer(opgate).await;
+    assert_eq!((&after["state"], &after["gaps"]), (&"running".into(), &gaps));
+    let earlier = oldest - jiff::SignedDuration::from_secs(1);
+    assert_eq!(opgate.cli(&["seek", "shop", &earlier.to_string()]).await.code, 1);
+    opgate.cli(&["seek", "shop", &oldest.to_string()]).await.success();
+    opgate.ready().await;
+}
+
 /// One rolling of the oplog serves every case, since it is slow.
 #[tokio::test]
 async fn a_rolled_oplog_stops_only_a_source_that_stood_still() {
-    let mongo = Mongo::private().tiny_oplog().start().await;
+    let mongo = Mongo::private().auth().tiny_oplog().start().await;
     let start = async |options: &str| {
-        let shop = Shop::on(&mongo).await;
+        let mut shop = Shop::on(&mongo).await;
+        if options.is_empty() {
+            shop.uri = mongo.user("reader", &[("read", shop.db.name())]).await;
+        }
         let opgate = Opgate::run(&shop.orders(options)).await;
         shop.insert("orders", doc! {"_id": 1}).await;
         shop.until("insert 1").await;
         (shop, opgate)
     };
     let running = join_all(READERS.map(&start)).await;
+    let (_, without_oplog) = start("").await;
     let stopped = join_all([READERS[0], READERS[1], "on_history_lost: backfill"].map(&start)).await;
     join_all(stopped.iter().map(|(_, opgate)| opgate.stop())).await;
     for (shop, _) in &stopped {
         shop.insert("orders", doc! {"_id": "missed"}).await;
     }
     mongo.roll_oplog().await;
+    join_all([&running[0].1, &running[1].1, &without_oplog].map(refuses_a_seek_before_the_oplog)).await;
 
     join_all(running.iter().map(async |(shop, opgate)| {
         let shipped = async || opgate.metric("opgate_oplog_seconds_left", &[]).await > 0.0;
@@ -134,6 +157,7 @@ async fn a_rolled_oplog_stops_only_a_source_that_stood_still() {
             assert!(problem(opgate, "history lost").await.contains("opgate seek shop now"));
             assert_eq!(tailer(opgate).await["state"], "history_lost");
             assert!(!opgate.is_ready().await);
+            assert_eq!(opgate.cli(&["seek", "shop", LONG_AGO]).await.code, 1);
             opgate.cli(&["seek", "shop", "now"]).await.success();
         }
         opgate.ready().await;

@@ -48,6 +48,7 @@ pub(super) async fn read(reader: &mut Reader) -> Result<()> {
             reader.pass(Position::after(cluster_time(seen)));
         }
         reader.flush().await;
+        reader.advance_history().await?;
         if reader.resize(entries.len(), &reply) {
             break;
         }

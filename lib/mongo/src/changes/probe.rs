@@ -1,0 +1,105 @@
+//! Asks a change stream what the oplog holds. Unlike reading the oplog, this needs no further privilege, and it works
+//! through mongos.
+
+use std::time::Duration;
+
+use bson::{RawBson, raw::cstr, rawdoc};
+use opgate_config::Read;
+use opgate_event::Value;
+use tokio::time::timeout;
+
+use super::{Position, Watch, scope::Scope, stream};
+use crate::{Cursor, Deployment, ErrorKind, Mongo, Result, cursor::Reply, deployment::timestamp};
+
+/// MongoDB refuses a lost position as soon as it has read one oplog entry. A stream that takes longer than this is
+/// scanning for its first event.
+const REFUSED_WITHIN: Duration = Duration::from_secs(5);
+/// The same for each step of the search for the oldest time, which only words an error.
+const SEARCH_STEP: Duration = Duration::from_secs(1);
+
+/// None if the watch can be read from `position`. Otherwise the earliest whole second that it can be read from.
+pub async fn oldest_if_lost(mongo: &Mongo, watch: &Watch, position: &Position) -> Result<Option<Position>> {
+    let at_second = |second: u64| Position::before(second << 32);
+    if watch.read == Read::Oplog {
+        let start = mongo.history_start().await?;
+        return Ok((start > position.start()).then(|| at_second(start.div_ceil(1 << 32))));
+    }
+    let (deployment, scope) = (mongo.deployment().await?, Scope::of(watch));
+    if !is_lost(mongo, &deployment, &scope, position.start(), REFUSED_WITHIN).await? {
+        return Ok(None);
+    }
+    let (mut lost, mut kept) = (position.time() >> 32, (deployment.time >> 32) + 1);
+    while lost + 1 < kept {
+        let middle = lost.midpoint(kept);
+        if is_lost(mongo, &deployment, &scope, middle << 32, SEARCH_STEP).await? {
+            lost = middle;
+        } else {
+            kept = middle;
+        }
+    }
+    Ok(Some(at_second(kept)))
+}
+
+async fn is_lost(
+    mongo: &Mongo,
+    deployment: &Deployment,
+    scope: &Scope<'_>,
+    time: u64,
+    limit: Duration,
+) -> Result<bool> {
+    if time > deployment.time {
+        return Ok(false);
+    }
+    let Ok(found) = timeout(limit, first_time_from(mongo, deployment, scope, time)).await else {
+        // A server that is down is slow too.
+        return mongo.deployment().await.map(|_| false);
+    };
+    match found {
+        Err(error) if error.kind == ErrorKind::HistoryLost => Ok(true),
+        found => found.map(|_| false),
+    }
+}
+
+/// The cluster time of the scope's first event at or after `time`, or a later time if it has none so far.
+pub(super) async fn first_time_from(
+    mongo: &Mongo,
+    deployment: &Deployment,
+    scope: &Scope<'_>,
+    time: u64,
+) -> Result<u64> {
+    let mut cursor = open(mongo, deployment, scope, time).await?;
+    loop {
+        let reply = cursor.next_reply().await?.ok_or_else(super::ended)?;
+        if let Some(event) = reply.documents()?.first() {
+            return event.value().get("_id").and_then(|token| time_of(&reply, token)).ok_or_else(super::ended);
+        }
+        if let Some(seen) = reply.progress().and_then(|token| time_of(&reply, token.into())).filter(|seen| *seen > time)
+        {
+            return Ok(seen);
+        }
+    }
+}
+
+async fn open(mongo: &Mongo, deployment: &Deployment, scope: &Scope<'_>, time: u64) -> Result<Cursor> {
+    let mut options =
+        rawdoc! {"startAtOperationTime": timestamp(time), "allChangesForCluster": *scope == Scope::Deployment};
+    if deployment.has_images() {
+        options.append(cstr!("showExpandedEvents"), true);
+    }
+    let target = match scope {
+        Scope::Collection(_, collection) => RawBson::from(*collection),
+        Scope::Database(_) | Scope::Deployment => RawBson::Int32(1),
+    };
+    let command = rawdoc! {
+        "aggregate": target,
+        "pipeline": [{"$changeStream": options}, {"$project": {"_id": 1}}],
+        "cursor": {"batchSize": 1},
+    };
+    let mut options = mongo.options(Some(1), false);
+    options.max_time = Some(Duration::from_millis(100));
+    mongo.open(scope.db(), command, options).await
+}
+
+fn time_of(reply: &Reply, token: Value<'_>) -> Option<u64> {
+    stream::position(&reply.0, token).map(|position| position.time())
+}
