@@ -125,3 +125,22 @@ async fn a_change_stream_follows_its_snapshot_with_updates_and_deletes() {
     assert!(dropped.code == 1 && dropped.error()["message"].as_str().unwrap().contains("dropped"), "{dropped:?}");
     connector.validate().await;
 }
+
+#[tokio::test]
+async fn a_state_from_before_a_restore_asks_for_a_refresh() {
+    let mongo = Mongo::private().start().await;
+    let db = mongo.database();
+    let items = db.collection("items");
+    items.insert_one(doc! {"_id": 1}).await.unwrap();
+    let snapshot = mongo.snapshot().await;
+    items.insert_one(doc! {"_id": 2}).await.unwrap();
+    let connector = Connector::of(&mongo, &db);
+    let catalog = [configured(&connector.discover().await[0], "incremental", &[])];
+    let first = connector.read(&catalog, &Value::Null).await.success();
+    assert_eq!(first.ids(), [1, 2]);
+
+    mongo.restore(&snapshot).await;
+    items.insert_one(doc! {"_id": 3}).await.unwrap();
+    let second = connector.read(&catalog, first.state()).await;
+    assert!(second.code == 1 && second.error()["message"].as_str().unwrap().contains("restored"), "{second:?}");
+}

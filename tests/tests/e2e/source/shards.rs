@@ -92,18 +92,18 @@ async fn documents_that_share_an_id_are_told_apart(mongo: &Mongo) {
     assert_eq!(reads.len(), 5, "a scan reads each document, under an event id of its own");
 
     opgate.stop().await;
-    shop.hook.take();
     for (id, region) in [(1, "a"), (1, "z"), (2, "a"), (3, "a")] {
         orders.update_one(key(id, region), doc! {"$set": {"n": 1}}).await.unwrap();
     }
     orders.delete_one(key(2, "a")).await.unwrap();
     orders.update_one(key(3, "a"), doc! {"$set": {"to.region": "b"}}).await.unwrap();
     opgate.restart().await;
-    until("five updates", async || shop.events().len() == 5).await;
+    let updates = || shop.events().into_iter().filter(|event| event["op"] == "update");
+    until("five updates", async || updates().count() == 5).await;
     let found =
-        |event: &Value| json!([event["key"]["_id"], event["document"]["first"], event["document"]["to"]["region"]]);
+        |event: Value| json!([event["key"]["_id"], event["document"]["first"], event["document"]["to"]["region"]]);
     assert_eq!(
-        shop.events().iter().map(found).collect::<Value>(),
+        updates().map(found).collect::<Value>(),
         json!([[1, "a", "a"], [1, "z", "z"], [2, "a", "a"], [3, "a", "a"], [3, "a", "b"]])
     );
 }

@@ -103,4 +103,6 @@ async fn a_slow_query_is_waited_for(mongo: &Mongo) {
     mongo.admin(doc! {"configureFailPoint": "failCommand", "mode": "alwaysOn", "data": delay}).await;
     let orders = opgate_mongo::connect(&uri).await.unwrap().collection(shop.db.name(), "orders");
     assert_eq!(orders.page(None, 10).await.unwrap().documents.len(), 1);
+    let delayed = mongo.admin(doc! {"configureFailPoint": "failCommand", "mode": "off"}).await;
+    assert_eq!(delayed.get("count").unwrap().to_string(), "1", "the query ran once, and was slow");
 }
