@@ -29,7 +29,7 @@ pub struct Tail {
     /// Only these kinds of event, or `all` [default: the changes of documents, drops and renames]
     #[arg(long, value_name = "OP,...", value_delimiter = ',')]
     ops: Vec<String>,
-    /// Only documents that match this MongoDB query, in Extended JSON
+    /// Only documents that match this MongoDB query, in Extended JSON or as in mongosh
     #[arg(long, value_name = "JSON")]
     query: Option<String>,
     /// Only the document with this _id, and any that match the query. May be repeated
@@ -53,6 +53,7 @@ impl Tail {
         let Self { namespace, uri, source, ops, query, ids, follow, raw, after, client } = self;
         let [source, query, after] = [source, query, after].map(Option::unwrap_or_default);
         let request = TailRequest { namespace, source, query, ids, follow, raw, after, ops };
+        opgate_service::print_warnings(tail::warnings(&request));
         let replies = match uri {
             Some(uri) => tail::direct(&uri, &request).await,
             None => client.connect().await?.tail(request).await.map(|replies| replies.into_inner().boxed()),

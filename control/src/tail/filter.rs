@@ -16,15 +16,17 @@ pub(super) struct Filter {
     /// The hashes of documents, by collection.
     followed: HashMap<Namespace, HashSet<u64>>,
     count: usize,
+    /// About the query.
+    pub warnings: Vec<String>,
 }
 
 impl Filter {
     pub fn new(request: &TailRequest) -> Result<Self, Status> {
-        let query = Some(request.query.trim()).filter(|text| !text.is_empty()).map(query).transpose()?;
+        let (query, warnings) = query(&request.query)?;
         let ids = request.ids.iter().map(|text| meanings(text)).collect::<Result<Vec<_>, _>>()?.concat();
         let follows = request.follow && query.is_some();
         let selection = Selection::new(query, &ids, follows);
-        Ok(Self { ops: ops(&request.ops)?, selection, follows, followed: HashMap::new(), count: 0 })
+        Ok(Self { ops: ops(&request.ops)?, selection, follows, followed: HashMap::new(), count: 0, warnings })
     }
 
     /// Those that it shows, and those that end a following.
@@ -82,19 +84,22 @@ fn ops(names: &[String]) -> Result<Vec<Op>, Status> {
     Ok(Op::public().filter(is_wanted).collect())
 }
 
-fn query(text: &str) -> Result<Query, Status> {
-    let invalid = |cause: String| Status::invalid_argument(format!("invalid --query: {cause}"));
-    let help = r#"write JSON, with quotes around each key, as in '{"total": {"$gt": 100}}'"#;
-    let json = serde_json::from_str(text).map_err(|error| invalid(format!("{error}; {help}")))?;
-    Query::from_json(json).map_err(|error| invalid(error.to_string()))
+/// The query, unless the text is empty, and its warnings.
+pub(super) fn query(text: &str) -> Result<(Option<Query>, Vec<String>), Status> {
+    if text.trim().is_empty() {
+        return Ok((None, Vec::new()));
+    }
+    let read = opgate_config::read_query("--query", text);
+    let (query, warnings) = read.map_err(|problems| Status::invalid_argument(problems.to_string()))?;
+    Ok((Some(query), warnings.lines()))
 }
 
 /// A shell cannot tell `42` from `"42"`, so it stands for both.
 fn meanings(text: &str) -> Result<Vec<Bson>, Status> {
     let json = serde_json::from_str::<serde_json::Value>(text).map_err(|error| error.to_string());
     let value = json.and_then(|json| Bson::try_from(json).map_err(|error| error.to_string()));
-    match value {
-        Err(cause) if text.starts_with('{') => Err(Status::invalid_argument(format!(
+    match value.or_else(|cause| opgate_config::read_id(text).ok_or(cause)) {
+        Err(cause) if text.starts_with('{') || text.starts_with("ObjectId(") => Err(Status::invalid_argument(format!(
             r#"invalid --id: {cause}; write Extended JSON, as in '{{"$numberLong": "42"}}'"#
         ))),
         value => Ok(value.into_iter().chain([text.into()]).collect()),

@@ -30,6 +30,11 @@ pub async fn direct(uri: &str, request: &TailRequest) -> Result<Replies, Status>
     open(opgate_mongo::connect(uri).await.map_err(status)?, watch, after, filter).await
 }
 
+/// What the request's query probably does not mean. A query that is not valid has no warnings.
+pub fn warnings(request: &TailRequest) -> Vec<String> {
+    filter::query(&request.query).map(|(_, warnings)| warnings).unwrap_or_default()
+}
+
 impl Control {
     pub(crate) async fn tail(&self, request: &TailRequest) -> Result<Replies, Status> {
         static TAILS: Semaphore = Semaphore::const_new(MOST_TAILS);
@@ -78,8 +83,9 @@ async fn open(mongo: Mongo, watch: Watch, after: Option<Position>, filter: Filte
     let position = after.map_or(Position::after(deployment.time), |after| after.no_later_than(&deployment));
     let changes = Some(Changes::open(&mongo, watch.clone(), Some(position.clone())).await.map_err(status)?);
     let next = async |mut tail: Tail| tail.next().await.map(|replies| Some((stream::iter(replies).map(Ok), tail)));
+    let opened = TailResponse { warnings: filter.warnings.clone(), ..TailResponse::default() };
     let events = stream::try_unfold(Tail { mongo, watch, position, changes, filter }, next).try_flatten();
-    Ok(stream::iter([Ok(TailResponse::default())]).chain(events).boxed())
+    Ok(stream::iter([Ok(opened)]).chain(events).boxed())
 }
 
 struct Tail {

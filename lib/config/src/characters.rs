@@ -1,5 +1,7 @@
 //! Characters that come along when text is copied from a web page or a chat, and how messages show text.
 
+use unicode_normalization::UnicodeNormalization;
+
 const CURLY_QUOTES: [char; 5] = ['“', '”', '„', '‘', '’'];
 const MAX_SHOWN: usize = 120;
 
@@ -21,6 +23,11 @@ fn is_odd_space(c: char) -> bool {
     matches!(c, '\u{a0}' | '\u{2000}'..='\u{200a}' | '\u{202f}')
 }
 
+/// An accent that follows its letter as a character of its own, as in text copied from a PDF or a macOS file name.
+fn is_separate_accent(c: char) -> bool {
+    matches!(c, '\u{300}'..='\u{36f}')
+}
+
 /// What was probably pasted into `text` by accident, and the text without it. Curly quotes count only where the text
 /// is `plain`: they were meant as its quotes.
 pub fn pasted(text: &str, plain: bool) -> Option<(&'static str, String)> {
@@ -33,6 +40,8 @@ pub fn pasted(text: &str, plain: bool) -> Option<(&'static str, String)> {
         Some(("curly quotes, which become part of the text", bare.to_owned()))
     } else if text.contains(is_odd_space) {
         Some(("a no-break or other special space", bare.to_owned()))
+    } else if text.contains(is_separate_accent) && !unicode_normalization::is_nfc(text) {
+        Some(("an accent that is a separate character", bare.nfc().collect()))
     } else {
         (cleaned != text).then(|| ("an invisible character", bare.to_owned()))
     }
@@ -55,6 +64,6 @@ pub fn quoted(text: &str) -> String {
 }
 
 fn escaped(text: impl Iterator<Item = char>) -> String {
-    let is_hidden = |c: char| c != ' ' && (c.is_control() || is_blank(c));
+    let is_hidden = |c: char| c != ' ' && (c.is_control() || is_blank(c) || is_separate_accent(c));
     text.map(|c| if is_hidden(c) { format!("\\u{:04x}", u32::from(c)) } else { c.to_string() }).collect()
 }

@@ -115,6 +115,7 @@ impl Builder<'_> {
                 let line = text.lines().nth(error.marker().line().saturating_sub(1)).unwrap_or_default();
                 let help = match line.trim_start_matches(' ').starts_with('\t') {
                     true => "indent with spaces, not tabs".to_owned(),
+                    false if line.starts_with("```") => "remove the lines of Markdown's code fence".to_owned(),
                     false if line.contains("query:") || self.is_in_query() => query_help(text, error.marker()),
                     false => format!("check the indentation and the brackets; {QUOTING}"),
                 };

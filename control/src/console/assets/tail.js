@@ -1,7 +1,7 @@
 // The live tail: a change stream of this page's own, newest first.
 
 import { stream } from "./api.js";
-import { empty, failure, field, h, patch, select, submitted } from "./dom.js";
+import { empty, failure, field, h, patch, prose, select, submitted } from "./dom.js";
 import { counted, local } from "./format.js";
 import { MAX_SHOWN, members, pretty } from "./json.js";
 
@@ -15,7 +15,7 @@ export function tail({ root, signal, params, save }) {
   let sources = [];
   /** Events not drawn yet. Drawing each as it comes would freeze the page on a busy collection. @type {string[]} */
   let arrived = [];
-  /** @type {{stop: AbortController, state: "Opening" | "Listening" | "Stopped", seen: number, error?: unknown} | undefined} */
+  /** @type {{stop: AbortController, state: "Opening" | "Listening" | "Stopped", seen: number, warnings?: string[], error?: unknown} | undefined} */
   let run;
 
   async function listen() {
@@ -27,8 +27,9 @@ export function tail({ root, signal, params, save }) {
     const [source, namespace, query] = ["source", "namespace", "query"].map((name) => params.get(name) ?? "");
     try {
       const request = { source, namespace, query, follow: params.has("follow") };
-      for await (const { event } of stream("Tail", request, AbortSignal.any([signal, own.stop.signal]))) {
+      for await (const { event, warnings } of stream("Tail", request, AbortSignal.any([signal, own.stop.signal]))) {
         own.state = "Listening";
+        own.warnings ??= warnings;
         if (event && run === own) {
           own.seen++;
           if (arrived.push(event.slice(0, MAX_SHOWN + 1)) > KEPT) arrived.shift();
@@ -83,6 +84,7 @@ export function tail({ root, signal, params, save }) {
       notes,
       !run && empty("Watch changes as they happen", "Name a collection, a database, or a pattern such as shop.*"),
       failure(run?.error),
+      ...(run?.warnings ?? []).map((warning) => h("p", { class: "notice warn" }, prose(warning))),
       run && !run.error &&
         h(
           "p",

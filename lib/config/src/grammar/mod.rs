@@ -37,6 +37,8 @@ pub(crate) enum Shape {
     Choice(&'static [&'static str]),
     /// A mapping with the user's own keys and values.
     Document,
+    /// A mapping, a list of `$match` stages, or either in a string.
+    Query,
     Any,
     Section(&'static Section),
     List(&'static Shape),

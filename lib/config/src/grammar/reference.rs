@@ -34,6 +34,7 @@ fn shape(of: Shape) -> String {
         Shape::Size => "size".to_owned(),
         Shape::Choice(choices) => format!("`{}`", choices.join("`, `")),
         Shape::Document => "mapping".to_owned(),
+        Shape::Query => "mapping or text".to_owned(),
         Shape::Any => "any".to_owned(),
         Shape::Section(section) | Shape::OneKey(section) => format!("[{0}](#{0})", section.name),
         Shape::List(item) => format!("list of {}", shape(*item)),

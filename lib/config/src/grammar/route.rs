@@ -2,7 +2,7 @@
 
 use super::{
     FILE, HEADERS, Key, MAX_MEMORY, SCRIPT_TIMEOUT, Section,
-    Shape::{self, Any, Choice, Document, Duration, Flag, List, OneKey, OneOrList, Text},
+    Shape::{self, Any, Choice, Duration, Flag, List, OneKey, OneOrList, Text},
     TEXTS, TLS, optional, preset, required,
     sink::SINK,
 };
@@ -52,7 +52,7 @@ pub static MATCH: Section = Section {
         ),
         optional(
             "query",
-            Document,
+            Shape::Query,
             "A MongoDB query on the document, in Extended JSON, or as a string in mongosh's syntax.",
         ),
         optional(

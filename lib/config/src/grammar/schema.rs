@@ -49,6 +49,7 @@ fn shape(of: Shape) -> Value {
         Shape::Duration | Shape::Size => or_variable(json!({"type": "string", "pattern": "^[0-9].*[A-Za-z]$"})),
         Shape::Choice(choices) => or_variable(json!({"enum": choices})),
         Shape::Document => json!({"type": "object"}),
+        Shape::Query => json!({"type": ["object", "array", "string"]}),
         Shape::Any => json!({}),
         Shape::Section(section) => json!({"$ref": format!("#/$defs/{}", section.name)}),
         Shape::List(item) => json!({"type": "array", "items": shape(*item)}),

@@ -1,8 +1,8 @@
 //! Queries as people paste them, in each command that takes one.
 
 use bson::{DateTime, Document, doc, oid::ObjectId};
-use opgate_tests::{Mongo, Opgate, Webhook};
-use serde_json::Value;
+use opgate_tests::{Mongo, Opgate, Process, Webhook, http, opgate};
+use serde_json::{Value, json};
 
 use super::opgate_on;
 
@@ -77,6 +77,34 @@ async fn every_command_warns_of_a_pasted_query_and_the_spelling_that_it_gives_ma
     let mut paths: Vec<_> = hook.wait_accepted(queries.len()).await.into_iter().map(|request| request.path).collect();
     paths.sort();
     assert_eq!(paths, ["/0", "/1", "/2", "/3", "/4", "/5", "/6"]);
+}
+
+#[tokio::test]
+async fn a_tail_understands_mongosh_and_warns_of_the_rest() {
+    let mongo = Mongo::shared().await;
+    let db = mongo.database();
+    let namespace = format!("{}.orders", db.name());
+    let running = Opgate::run(&config(mongo.uri(), &namespace, "http://127.0.0.1:1", &["{none: 1}".to_owned()])).await;
+    let query = format!("{{$or: [{{userId: ObjectId('{HEX}'), name: /^a/}}, {{'fullDocument.status': 'paid'}}]}}");
+    let arguments = ["tail", &namespace, "--query", &query];
+    let direct = opgate(&[&arguments[..], &["--uri", mongo.uri()]].concat());
+    let tails = [direct, running.cli_command(&arguments)].map(|command| Process::spawn("tail", command));
+    for tail in &tails {
+        tail.wait_for_log("listening").await;
+        assert!(matches!(warnings(&tail.stderr())[..], [only] if only.contains("write `status`")), "{}", tail.stderr());
+    }
+
+    // The console gets the warning in the stream's first reply.
+    let request = http().post(running.url("/api/Tail")).json(&json!({"namespace": namespace, "query": query}));
+    let opened: Value = serde_json::from_slice(&request.send().await.unwrap().chunk().await.unwrap().unwrap()).unwrap();
+    assert_eq!(opened["warnings"].as_array().unwrap().len(), 1);
+
+    db.collection("orders").insert_many([doc! {"_id": 0, "name": "ada"}, order()]).await.unwrap();
+
+    for tail in &tails {
+        tail.until("an event", async || tail.stdout().ends_with('\n')).await;
+        assert_eq!(serde_json::from_str::<Value>(&tail.stdout()).unwrap()["key"], json!({"_id": 1}));
+    }
 }
 
 #[tokio::test]

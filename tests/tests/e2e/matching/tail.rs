@@ -30,6 +30,7 @@ async fn a_tail_selects_follows_and_resumes() {
     let tail = |more: &[&str]| opgate(&[&["tail", &namespace, "--uri", mongo.uri()], more].concat());
     let by_query = listening(tail(&["--query", r#"{"paid": true}"#, "--follow", "--raw"])).await;
     let by_id = listening(tail(&["--id", "2", "--id", &oid.to_hex()])).await;
+    let by_pasted_id = listening(tail(&["--id", &format!("ObjectId('{oid}')")])).await;
     let by_op = listening(tail(&["--ops", "create,update"])).await;
 
     orders.insert_many([doc! {"_id": 1, "paid": true}, doc! {"_id": 2}]).await.unwrap();
@@ -45,6 +46,7 @@ async fn a_tail_selects_follows_and_resumes() {
     let listed = events(&by_id, 3).await;
     assert_eq!(summary(&listed), [json!(["insert", 2]), json!(["delete", 2]), json!(["insert", oid.to_hex()])]);
     assert!(listed[0].get("raw").is_none());
+    assert_eq!(summary(&events(&by_pasted_id, 1).await), [json!(["insert", oid.to_hex()])]);
     assert_eq!(summary(&events(&by_op, 2).await), [json!(["create", null]), json!(["update", 1])]);
 
     // The two first inserts share a cluster time, and the cursor lies between them.
@@ -106,7 +108,7 @@ async fn a_bad_query_or_cursor_is_a_usage_error() {
     let mongo = Mongo::shared().await;
     for (flag, value, says) in [
         ("--query", r#"{"$where": "1"}"#, "`$where`"),
-        ("--query", "{a: 1}", "write JSON"),
+        ("--query", "{a: 1", "expected `}`"),
         ("--after", "x", "cursor"),
         ("--ops", "upsert", "insert, update"),
     ] {
