@@ -56,15 +56,6 @@ impl Query {
         Self::compile(&RawDocumentBuf::try_from(query).map_err(|error| QueryError::Syntax(error.to_string()))?)
     }
 
-    /// Compiles a query that is written in Extended JSON.
-    pub fn from_json(query: serde_json::Value) -> Result<Self, QueryError> {
-        match bson::Bson::try_from(query) {
-            Ok(bson::Bson::Document(query)) => Self::from_document(&query),
-            Ok(_) => Err(QueryError::Syntax(r#"write it as {"field": value}"#.into())),
-            Err(error) => Err(QueryError::Syntax(error.to_string())),
-        }
-    }
-
     pub fn matches(&self, document: &RawDocument) -> Answer {
         self.condition.holds(document.into())
     }
