@@ -19,7 +19,7 @@
  * @typedef {{Status: Status, Pause: object, Resume: object, ListStatistics: {sinks: Counting[]},
  *   Statistics: {rows: Row[]}, ShowDeadLetter: Letter, ReplayDeadLetters: {count: number},
  *   DiscardDeadLetters: {count: number}}} Replies
- * @typedef {{ListDeadLetters: Letter, Tail: {event: string}}} Streams
+ * @typedef {{ListDeadLetters: Letter, Tail: {event: string, warnings: string[]}}} Streams
  */
 
 const TOKEN = "opgate-token";
