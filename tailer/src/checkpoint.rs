@@ -9,7 +9,7 @@ use opgate_mongo::{History, Identity, Position};
 use opgate_proto::bus as stored;
 use prost::Message;
 
-use crate::{gaps::Gaps, jobs::Jobs};
+use crate::{gaps::Gaps, jobs::Jobs, undecided::Counts};
 
 const FORMAT: u32 = 1;
 
@@ -23,6 +23,7 @@ pub(crate) struct Checkpoint {
     /// Requests that were acted on, and may still be in the inbox.
     pub(crate) requests: Vec<String>,
     pub(crate) gaps: Gaps,
+    pub(crate) undecided: Counts,
 }
 
 #[derive(Debug, PartialEq)]
@@ -42,6 +43,7 @@ impl Checkpoint {
             backfilled: BTreeMap::new(),
             requests: Vec::new(),
             gaps,
+            undecided: Counts::default(),
         }
     }
 
@@ -72,6 +74,7 @@ impl Checkpoint {
             backfilled: stored.backfilled.into_iter().map(|entry| (entry.sink, entry.selection)).collect(),
             requests: stored.requests,
             gaps: Gaps::restore(stored.gaps),
+            undecided: Counts::restore(stored.undecided),
         })
     }
 
@@ -89,6 +92,7 @@ impl Checkpoint {
                 .collect(),
             requests: self.requests.clone(),
             gaps: self.gaps.stored(),
+            undecided: self.undecided.stored(),
         };
         stored.encode_to_vec().into()
     }

@@ -20,6 +20,7 @@ use crate::{
     opening::{Opened, open_stream},
     progress::Progress,
     relate, requests,
+    undecided::Auditor,
 };
 
 /// NATS takes a megabyte. A checkpoint that jobs swell beyond this is not saved until they have run.
@@ -40,6 +41,7 @@ pub(crate) struct Follower<'f> {
     /// Until then the stream goes before jobs: it is owed as much time as the last chunk took.
     stream_first_until: Instant,
     progress: Progress,
+    auditor: Auditor,
     headroom: Option<Headroom>,
 }
 
@@ -52,6 +54,7 @@ impl<'f> Follower<'f> {
             complete: 0,
             stream_first_until: Instant::now(),
             progress: Progress::new(&context.source.name),
+            auditor: Auditor::new(&context),
             headroom: (!context.deployment.sharded).then(watch_oplog),
             feed,
             context,
@@ -109,6 +112,7 @@ impl<'f> Follower<'f> {
             Err(error) if error.kind == ErrorKind::HistoryLost => return self.reopen().await,
             batch => batch.map_err(fault)?,
         };
+        self.auditor.observe(&changes, &mut self.checkpoint.undecided);
         let mut events: Vec<Event> = changes.into_iter().map(|change| change.event).collect();
         let lag = events.last().map_or(0, |last| (opgate_bus::now_ms() - last.time).max(0) as u64);
         self.feed.report(|report| report.lag_ms = lag);

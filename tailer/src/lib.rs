@@ -14,6 +14,7 @@ mod opening;
 mod progress;
 mod relate;
 mod requests;
+mod undecided;
 
 use opgate_bus::{Bus, Fault, Feed, Producer, Serving};
 

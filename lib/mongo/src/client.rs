@@ -2,7 +2,10 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError},
+    sync::{
+        Arc, LazyLock, Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicU64, Ordering},
+    },
     time::Duration,
 };
 
@@ -29,6 +32,7 @@ struct Shared {
     /// The current client, and how many it has replaced.
     client: Mutex<(Client, u64)>,
     misses: Misses,
+    last_read_time: AtomicU64,
 }
 
 /// Resolves `mongodb+srv://` names, but opens no connection: an unreachable server fails the first request.
@@ -46,7 +50,8 @@ pub async fn connect(uri: &str) -> Result<Mongo> {
     options.server_selection_timeout.get_or_insert(Duration::from_secs(5));
     options.max_pool_size.get_or_insert(64);
     let client = Mutex::new((Client::with_options(options.clone()).map_err(bad_uri)?, 0));
-    let mongo = Mongo(Arc::new(Shared { options, client, misses: Misses::default() }));
+    let mongo =
+        Mongo(Arc::new(Shared { options, client, misses: Misses::default(), last_read_time: AtomicU64::new(0) }));
     Ok(clients().entry(key).or_insert(mongo).clone())
 }
 
@@ -111,6 +116,15 @@ impl Mongo {
     /// The hosts that the URI names.
     pub(crate) fn addresses(&self) -> Vec<String> {
         self.0.options.hosts.iter().map(ToString::to_string).collect()
+    }
+
+    /// No cursor has yet returned data from after this cluster time.
+    pub(crate) fn last_read_time(&self) -> u64 {
+        self.0.last_read_time.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn note_read_time(&self, time: u64) {
+        self.0.last_read_time.fetch_max(time, Ordering::Relaxed);
     }
 
     pub(crate) fn misses(&self) -> &Misses {

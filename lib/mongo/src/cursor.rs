@@ -11,7 +11,7 @@ use mongodb::{
 };
 use opgate_event::Doc;
 
-use crate::{Error, ErrorKind, Mongo, Result, deadline::Tag};
+use crate::{Error, ErrorKind, Mongo, Result, deadline::Tag, deployment::cluster_time};
 
 /// Dropping it closes it on the server.
 pub struct Cursor {
@@ -92,6 +92,9 @@ impl Cursor {
         let Some(batch) = self.mongo.wait_for(Some(&self.tag), self.batches.try_next()).await? else { return Ok(None) };
         let whole = Doc::new(Bytes::from_owner(Owner(batch)))?;
         let reply = Reply(whole.slice(whole.get_document("cursor")?));
+        if let Ok(time) = whole.get_timestamp("operationTime") {
+            self.mongo.note_read_time(cluster_time(time));
+        }
         self.is_over = reply.is_last();
         Ok(Some(reply))
     }

@@ -81,6 +81,14 @@ impl Route {
     pub fn judges_updates(&self) -> bool {
         self.matcher.query.is_some() && self.matcher.has_op(Op::Update) && !self.sinks.iter().all(Sink::mirrors)
     }
+
+    /// Whether it judges updates on more than `_id` and the one top-level field that `changed` makes each of them write.
+    pub fn needs_post_images(&self) -> bool {
+        let is_known = |path: &[String]| {
+            path.first().is_some_and(|first| first == "_id") || (path.len() == 1 && path == self.matcher.changed)
+        };
+        self.judges_updates() && !self.matcher.query.iter().flat_map(Query::paths).all(is_known)
+    }
 }
 
 /// An unanchored regular expression over `db.collection`.

@@ -19,6 +19,8 @@ const CONCURRENT_QUERIES: usize = 4;
 pub(super) struct Lookups {
     mongo: Mongo,
     documents: Documents,
+    /// MongoDB has done the look-ups, as part of the stream.
+    by_server: bool,
     size: BatchSize,
     warned: HashSet<Arc<Namespace>>,
 }
@@ -33,11 +35,16 @@ impl Lookups {
     pub(super) fn new(mongo: Mongo, watch: &Watch) -> Self {
         // Under a pipeline only MongoDB may supply documents, or they would hold what the stages take out.
         let documents = if watch.stages.is_empty() { watch.documents } else { Documents::None };
-        Self { mongo, documents, size: BatchSize::new(64, 1000), warned: HashSet::new() }
+        let by_server = watch.documents == Documents::Lookup && !watch.stages.is_empty();
+        Self { mongo, documents, by_server, size: BatchSize::new(64, 1000), warned: HashSet::new() }
     }
 
     /// Completes the first changes, as many as memory allows and at least one, and says how many.
     pub(super) async fn complete(&mut self, changes: &mut [Change]) -> Result<usize> {
+        if self.by_server {
+            let updates = changes.iter_mut().filter(|change| change.event.op == Op::Update);
+            updates.for_each(|change| change.looked_up_at = Some(self.mongo.last_read_time()));
+        }
         let (groups, mut end) = self.group(changes);
         if groups.is_empty() {
             return Ok(end);
@@ -66,12 +73,13 @@ impl Lookups {
         self.size.observe(found.len(), bytes);
         found.sort_unstable_by_key(|(place, _)| *place);
         // Laying changes over a document may copy it, and a batch may hold many updates of one large document.
-        let mut held = 0;
+        let (mut held, time) = (0, self.mongo.last_read_time());
         for (place, document) in found.into_iter().take_while(|(place, _)| *place < end) {
             if held > BATCH_BYTES {
                 return Ok(place);
             }
             held += document.as_ref().map_or(0, |document| document.as_bytes().len());
+            changes[place].looked_up_at = Some(time);
             let event = &mut changes[place].event;
             event.document =
                 document.map(|found| event.changes.as_ref().map_or(found.clone(), |own| overlay(&found, own)));

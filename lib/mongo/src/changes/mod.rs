@@ -4,6 +4,7 @@
 
 mod documents;
 mod history;
+mod images;
 mod oplog;
 mod position;
 mod probe;
@@ -56,6 +57,8 @@ pub struct Change {
     pub position: Position,
     /// MongoDB's own event or oplog entry, if [`Watch::raw`] asks for it.
     pub raw: Option<Doc>,
+    /// If the update's document was looked up: a cluster time after which no change is in that document.
+    pub looked_up_at: Option<u64>,
 }
 
 impl Changes {
@@ -69,10 +72,14 @@ impl Changes {
         Self::start(mongo, watch, Some(from), history).await
     }
 
-    async fn start(mongo: &Mongo, watch: Watch, from: Option<Position>, history: History) -> Result<Self> {
+    async fn start(mongo: &Mongo, mut watch: Watch, from: Option<Position>, history: History) -> Result<Self> {
         let deployment = mongo.deployment().await?;
         watch.check(&deployment)?;
         let from = from.unwrap_or(Position::after(deployment.time));
+        if images::are_awaited(&watch, &deployment) {
+            // Once MongoDB has fetched a pre-image, the post-image costs it little.
+            watch.post_images = watch.before || images::are_kept(mongo, &watch).await?;
+        }
         let (sender, replies) = mpsc::channel(1);
         let lookups = Lookups::new(mongo.clone(), &watch);
         let from_collection = stream::is_on_collection(&watch);

@@ -60,6 +60,7 @@ pub(super) fn command(
     match watch.documents {
         Documents::Exact => options.append(cstr!("fullDocument"), "whenAvailable"),
         Documents::Lookup if !watch.stages.is_empty() => options.append(cstr!("fullDocument"), "updateLookup"),
+        Documents::Lookup if watch.post_images => options.append(cstr!("fullDocument"), "whenAvailable"),
         Documents::Lookup | Documents::None => {}
     }
     if watch.before {

@@ -6,7 +6,7 @@ use opgate_config::Read;
 use opgate_event::{Doc, DocBuilder, Event, Op, Value};
 
 use super::{
-    Change, Position, Watch,
+    Change, Position, Watch, images,
     reader::{ReadAhead, Reader},
     scope::{self, Scope},
 };
@@ -29,7 +29,8 @@ struct Parts<'a> {
     description: Option<Value<'a>>,
 }
 
-/// Reads until the cursor must be opened again: it was invalidated, or its batches are of the wrong size.
+/// Reads until the cursor must be opened again: it was invalidated, its batches are of the wrong size, or a collection
+/// has begun to keep images.
 pub(super) async fn read(reader: &mut Reader) -> Result<()> {
     let size = reader.batch_size.get() as u32;
     let start = match reader.invalidated_at.take() {
@@ -41,12 +42,19 @@ pub(super) async fn read(reader: &mut Reader) -> Result<()> {
     let cursor = reader.mongo.tail(scope.db(), command, size, false).await.map_err(|error| explain(error, &scope))?;
     let mut replies = ReadAhead::new(cursor);
     let mut fragments = None;
+    let awaits_images = images::are_awaited(&reader.watch, &reader.deployment);
     while let Some(reply) = replies.next().await? {
         let events = reply.documents()?;
         let count = events.len();
         for event in events {
             let whole = if reader.split { assemble(&mut fragments, event) } else { Some(event) };
-            whole.map_or(Ok(()), |event| decode(reader, event))?;
+            let Some(event) = whole else { continue };
+            if awaits_images && images::begin_with(&event, &reader.mongo, &reader.watch).await? {
+                // This event and those after it are read again, with images.
+                reader.watch.post_images = true;
+                return Ok(());
+            }
+            decode(reader, event)?;
         }
         note_progress(reader, &reply, count);
         reader.flush().await;
@@ -136,7 +144,7 @@ fn decode(reader: &mut Reader, raw: Doc) -> Result<()> {
     };
     if let Some(event) = parts.event(reader, op, &raw, &position)? {
         let raw = reader.watch.raw.then(|| raw.clone());
-        reader.push(Change { event, position, raw });
+        reader.push(Change { event, position, raw, looked_up_at: None });
     }
     Ok(())
 }

@@ -20,6 +20,8 @@ pub struct Watch {
     pub read: Read,
     pub documents: Documents,
     pub before: bool,
+    /// With `Documents::Lookup`, ask for post-images. The reader turns it on once a watched collection keeps them.
+    pub post_images: bool,
     /// Run by MongoDB on each change event.
     pub stages: Vec<RawDocumentBuf>,
     /// Keep MongoDB's own form of each event.
@@ -44,6 +46,7 @@ impl Watch {
             read: Read::ChangeStream,
             documents: Documents::Lookup,
             before: false,
+            post_images: false,
             stages: Vec::new(),
             raw: false,
         }
@@ -55,6 +58,10 @@ impl Watch {
         for route in plan.routes_of(&source.name) {
             namespaces.extend(route.matcher.bounds());
             ops.extend(&route.matcher.ops);
+            if source.documents == Documents::Lookup && route.needs_post_images() {
+                // These show that an earlier update's document was no longer its own when it was looked up.
+                ops.extend([Op::Replace, Op::Delete]);
+            }
             if hears_of_removals(route) || route.matcher.follow {
                 // A dropped database first drops each collection, so that event is no reason to widen the scope.
                 ops.extend(DOCUMENT_OPS.into_iter().chain([Op::Drop, Op::Rename]));

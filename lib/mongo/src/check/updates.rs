@@ -14,7 +14,7 @@ pub(super) async fn warning(
     watch: &Watch,
     route: &Route,
 ) -> Result<Option<Finding>> {
-    if !route.judges_updates() || is_decided_by_changes(&route.matcher) {
+    if !route.needs_post_images() {
         return Ok(None);
     }
     let setting = match watch.documents {
@@ -50,14 +50,6 @@ pub(super) async fn warning(
         causes.join(", and ")
     );
     Ok((!causes.is_empty()).then(|| Finding { is_error: false, cause, fix: fixes.join("; ") }))
-}
-
-/// Whether the query reads only `_id` and the one top-level field that `changed` makes every update write.
-fn is_decided_by_changes(matcher: &Matcher) -> bool {
-    let is_known = |path: &[String]| {
-        path.first().is_some_and(|first| first == "_id") || (path.len() == 1 && path == matcher.changed)
-    };
-    matcher.query.iter().flat_map(|query| query.paths()).all(is_known)
 }
 
 /// The route's collections that keep no images, with those that it names and that do not exist yet.

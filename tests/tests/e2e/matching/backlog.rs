@@ -1,13 +1,14 @@
 //! A source that reads its changes only after the documents have changed again.
 
-use bson::Document;
-use mongodb::Collection;
+use bson::{Document, doc};
+use mongodb::{Collection, Database};
 use opgate_tests::{Mongo, Opgate, Webhook, eventually};
 use serde_json::Value;
 
 pub const READERS: [&str; 2] = ["read: change_stream", "read: oplog"];
 
 pub struct Backlog {
+    pub db: Database,
     pub orders: Collection<Document>,
     pub opgate: Opgate,
     hook: Webhook,
@@ -26,7 +27,7 @@ impl Backlog {
             let matcher = format!("{{namespace: {}.orders, ops: [update], {conditions}}}", db.name());
             config += &format!("  - {{name: {name}, match: {matcher}, sinks: [{sink}]}}\n");
         }
-        Self { orders: db.collection("orders"), opgate: Opgate::run(&config).await, hook }
+        Self { orders: db.collection("orders"), db, opgate: Opgate::run(&config).await, hook }
     }
 
     /// Makes the writes while Opgate is stopped.
@@ -34,6 +35,11 @@ impl Backlog {
         self.opgate.stop().await;
         writes(&self.orders).await;
         self.opgate.restart().await;
+    }
+
+    pub async fn keep_images(&self) {
+        let turn_on = doc! {"collMod": "orders", "changeStreamPreAndPostImages": {"enabled": true}};
+        self.db.run_command(turn_on).await.unwrap();
     }
 
     /// A route's events, without repeats, once one about the document `last` has come.

@@ -3,10 +3,12 @@
 use bson::{Document, doc};
 use futures::future::join_all;
 use opgate_tests::{Mongo, opgate, output};
+use serde_json::json;
 
 use super::backlog::{Backlog, READERS, ids};
 
 const PAID: (&str, &str) = ("paid", "query: {status: paid}, changed: [status]");
+const PAID_IN_EU: (&str, &str) = ("paid-in-eu", "query: {status: paid, region: eu}, changed: [status]");
 
 fn orders(count: i32) -> impl Iterator<Item = Document> {
     (0..count).map(|id| doc! {"_id": id, "status": "new", "region": "eu"})
@@ -31,6 +33,58 @@ async fn payments_arrive_though_their_orders_are_gone() {
         assert!(events.iter().all(|event| event["document"].is_null()), "{source}");
     };
     join_all([READERS[0], READERS[1], "documents: none"].map(check)).await;
+}
+
+#[tokio::test]
+async fn post_images_are_used_from_the_moment_that_they_are_turned_on() {
+    let shop = Backlog::open("", &[PAID_IN_EU], orders(3)).await;
+    let pay_move_and_delete = async |id: i32| {
+        shop.orders.update_one(doc! {"_id": id}, set(doc! {"status": "paid"})).await.unwrap();
+        shop.orders.update_one(doc! {"_id": id}, set(doc! {"region": "us"})).await.unwrap();
+        shop.orders.delete_one(doc! {"_id": id}).await.unwrap();
+    };
+    // Frozen, so that the stream that was opened without images reads on, and a look-up would find nothing.
+    shop.opgate.freeze();
+    shop.keep_images().await;
+    pay_move_and_delete(0).await;
+    shop.opgate.thaw();
+    shop.events_until("paid-in-eu", 0).await;
+    shop.behind(async |_| pay_move_and_delete(1).await).await;
+
+    let events = shop.events_until("paid-in-eu", 1).await;
+    let documents: Vec<_> = events.iter().map(|event| event["document"].clone()).collect();
+    assert_eq!(documents, [0, 1].map(|id| json!({"_id": id, "status": "paid", "region": "eu"})));
+    assert_eq!(shop.opgate.metric("opgate_undecided_updates_total", &[]).await, 0.0);
+}
+
+#[tokio::test]
+async fn an_update_that_nothing_decides_is_counted() {
+    let check = async |reader| {
+        let shop = Backlog::open(reader, &[PAID, PAID_IN_EU], orders(1106)).await;
+        shop.behind(async |orders| {
+            orders.update_many(doc! {"_id": {"$lt": 5}}, set(doc! {"status": "paid"})).await.unwrap();
+            // Enough that the changes below come in a later batch.
+            orders.update_many(doc! {}, set(doc! {"note": "x"})).await.unwrap();
+            orders.delete_one(doc! {"_id": 0}).await.unwrap();
+            for region in ["us", "uk"] {
+                orders.update_one(doc! {"_id": 1}, set(doc! {"region": region})).await.unwrap();
+            }
+            orders.replace_one(doc! {"_id": 2}, doc! {"region": "us"}).await.unwrap();
+            // These are decided: 3 changes again only in what its payment set, and 5 is never paid.
+            orders.update_one(doc! {"_id": 3}, set(doc! {"status": "sent"})).await.unwrap();
+            orders.update_one(doc! {"_id": 5}, set(doc! {"status": "cancelled"})).await.unwrap();
+            orders.delete_one(doc! {"_id": 5}).await.unwrap();
+            orders.update_one(doc! {"_id": 6}, set(doc! {"status": "paid"})).await.unwrap();
+        })
+        .await;
+        assert_eq!(ids(&shop.events_until("paid", 6).await), [0, 1, 2, 3, 4, 6]);
+        assert_eq!(ids(&shop.events_until("paid-in-eu", 6).await), [3, 4, 6]);
+        assert_eq!(shop.opgate.metric("opgate_undecided_updates_total", &["paid-in-eu"]).await, 3.0);
+        assert_eq!(shop.opgate.logs().matches("an update may have been missed").count(), 1);
+
+        assert_eq!(shop.opgate.metric("opgate_undecided_updates_total", &[]).await, 3.0);
+    };
+    join_all(READERS.map(check)).await;
 }
 
 #[tokio::test]

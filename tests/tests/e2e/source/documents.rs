@@ -13,9 +13,11 @@ async fn keep_images(shop: &Shop) {
 }
 
 /// The events of an order that was paid and then noted, and of one that was paid and deleted, all while stopped.
-async fn events_with(source: &str) -> Vec<Value> {
+async fn events_with(source: &str, images: bool) -> Vec<Value> {
     let shop = Shop::on(&Mongo::shared().await).await;
-    keep_images(&shop).await;
+    if images {
+        keep_images(&shop).await;
+    }
     let orders = shop.collection("orders");
     orders.insert_many([1, 2].map(|id| doc! {"_id": id, "status": "new"})).await.unwrap();
     let opgate = Opgate::run(&shop.orders(source)).await;
@@ -33,7 +35,7 @@ async fn events_with(source: &str) -> Vec<Value> {
 
 #[tokio::test]
 async fn a_looked_up_document_shows_the_update_or_is_null_once_gone() {
-    for events in join_all(READERS.map(events_with)).await {
+    for events in join_all(READERS.map(|reader| events_with(reader, false))).await {
         assert_eq!(events[0]["document"], json!({"_id": 1, "status": "paid", "note": "x"}));
         assert_eq!(events[2]["document"], Value::Null);
     }
@@ -41,7 +43,8 @@ async fn a_looked_up_document_shows_the_update_or_is_null_once_gone() {
 
 #[tokio::test]
 async fn images_are_exact_and_none_is_none() {
-    let (exact, none) = tokio::join!(events_with("documents: exact, before: true"), events_with("documents: none"));
+    let (exact, none) =
+        tokio::join!(events_with("documents: exact, before: true", true), events_with("documents: none", true));
     assert_eq!(exact[0]["document"], json!({"_id": 1, "status": "paid"}));
     assert_eq!(exact[0]["before"], json!({"_id": 1, "status": "new"}));
     assert_eq!(exact[3]["before"], json!({"_id": 2, "status": "paid"}));

@@ -100,7 +100,7 @@ impl<'a> Entry<'a> {
         if let Some(mut event) = event {
             event.time = commit.wall_time.unwrap_or(event.time);
             let raw = reader.watch.raw.then(|| Some(raw.slice(self.whole?.as_document()?))).flatten();
-            reader.push(Change { event, position, raw });
+            reader.push(Change { event, position, raw, looked_up_at: None });
         }
         Ok(())
     }
