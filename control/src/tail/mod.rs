@@ -11,7 +11,7 @@ use opgate_event::{
     Event, Undecided,
     json::{self, Format},
 };
-use opgate_mongo::{Change, Changes, Error, ErrorKind, Mongo, Position, Survey, Watch};
+use opgate_mongo::{Change, Changes, Error, ErrorKind, History, Mongo, Position, Survey, Watch};
 use opgate_proto::v1::{TailRequest, TailResponse};
 use tokio::sync::Semaphore;
 use tonic::Status;
@@ -84,7 +84,9 @@ async fn open(mongo: Mongo, watch: Watch, after: Option<Position>, filter: Filte
     let changes = Some(Changes::open(&mongo, watch.clone(), Some(position.clone())).await.map_err(status)?);
     let next = async |mut tail: Tail| tail.next().await.map(|replies| Some((stream::iter(replies).map(Ok), tail)));
     let opened = TailResponse { warnings: filter.warnings.clone(), ..TailResponse::default() };
-    let events = stream::try_unfold(Tail { mongo, watch, position, changes, filter }, next).try_flatten();
+    let events =
+        stream::try_unfold(Tail { mongo, watch, position, history: History::default(), changes, filter }, next)
+            .try_flatten();
     Ok(stream::iter([Ok(opened)]).chain(events).boxed())
 }
 
@@ -92,6 +94,7 @@ struct Tail {
     mongo: Mongo,
     watch: Watch,
     position: Position,
+    history: History,
     /// None during an outage.
     changes: Option<Changes>,
     filter: Filter,
@@ -103,7 +106,8 @@ impl Tail {
         let notice = |notice: String| vec![TailResponse { notice, ..TailResponse::default() }];
         let Some(changes) = &mut self.changes else {
             tokio::time::sleep(REOPEN_AFTER).await;
-            self.changes = match Changes::open(&self.mongo, self.watch.clone(), Some(self.position.clone())).await {
+            let (position, history) = (self.position.clone(), self.history.clone());
+            self.changes = match Changes::resume(&self.mongo, self.watch.clone(), position, history).await {
                 Err(error) if error.kind == ErrorKind::Unavailable => return Ok(Vec::new()),
                 opened => Some(opened.map_err(status)?),
             };
@@ -116,7 +120,7 @@ impl Tail {
             }
             batch => batch.map_err(status)?,
         };
-        self.position = batch.position;
+        (self.position, self.history) = (batch.position, batch.history);
         let mut replies = Vec::new();
         for change in &batch.changes {
             match self.filter.admits(&change.event)? {
