@@ -22,6 +22,7 @@
   BigInt.prototype.constructor = wrap(
     globalThis,
     "BigInt",
-    (original, _, [value]) => original(Object.prototype.isPrototypeOf.call(scalarPrototype, value) ? `${value}` : value),
+    (original, _, [value]) =>
+      original(Object.prototype.isPrototypeOf.call(scalarPrototype, value) ? `${value}` : value),
   );
 });
