@@ -16,7 +16,7 @@ pub struct Position {
     read: Read,
 }
 
-/// A reader that meets the other's mark repeats the events of that one cluster time.
+/// A token and a count of operations can be compared, so each reader goes on exactly where the other stopped.
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Read {
     Nothing,
@@ -111,8 +111,16 @@ impl Position {
         match (&self.read, &other.read) {
             (Read::All, _) => true,
             (Read::Token(mine), Read::Token(theirs)) => mine >= theirs,
-            (Read::Operations(mine), Read::Operations(theirs)) => mine >= theirs,
-            _ => false,
+            _ => self.ordinal().zip(other.ordinal()).is_some_and(|(mine, theirs)| mine >= theirs),
+        }
+    }
+
+    /// Which operation of its oplog entry or transaction was read last, counted from 1.
+    pub(crate) fn ordinal(&self) -> Option<u64> {
+        match &self.read {
+            Read::Token(token) => operation_index(token).map(|index| index + 1),
+            Read::Operations(count) => Some(*count),
+            Read::Nothing | Read::Millis(_) | Read::All => None,
         }
     }
 
@@ -123,6 +131,22 @@ impl Position {
             _ => self,
         }
     }
+}
+
+/// After its cluster time, an event's resume token holds its format (1 or 2), its type (128) and the index of the
+/// operation. Each number is a tag that gives its length, and then twice its value. None for any other layout.
+fn operation_index(token: &[u8]) -> Option<u64> {
+    let rest = token.get(18..)?;
+    let rest = rest.strip_prefix(b"2B042C0100").or_else(|| rest.strip_prefix(b"2B022C0100"))?;
+    let digits = match rest.get(..2)? {
+        b"29" => return Some(0),
+        b"2B" => 2,
+        b"2C" => 4,
+        b"2D" => 6,
+        b"2E" => 8,
+        _ => return None,
+    };
+    Some(u64::from_str_radix(str::from_utf8(rest.get(2..2 + digits)?).ok()?, 16).ok()? / 2)
 }
 
 /// The form that checkpoints store and users see as a cursor.
@@ -191,6 +215,15 @@ mod tests {
         assert!(Position::after(from.time()).may_skip(&from, Some(7400)));
         assert!(!Position::at_millis(7300).may_skip(&from, Some(7400)));
         assert!(!Position::at_millis(6900).may_skip(&from, None));
+    }
+
+    #[test]
+    fn a_token_and_a_count_of_operations_are_comparable() {
+        for (index, count) in [("29", 1), ("2BC6", 100), ("2C03E6", 500), ("2D030D3E", 100_000)] {
+            let (token, operations) = (token(7, &format!("2B042C0100{index}6E5A")), |n| Position::at_operation(7, n));
+            assert!(token.includes(&operations(count)) && !token.includes(&operations(count + 1)));
+            assert!(operations(count).includes(&token) && !operations(count - 1).includes(&token));
+        }
     }
 
     #[test]

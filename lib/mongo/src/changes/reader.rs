@@ -176,7 +176,8 @@ impl Reader {
     pub(super) fn event(&self, op: Op, name: Name, identity: &[u8], position: &Position) -> Option<Event> {
         (name.watched && self.watch.ops.contains(&op)).then(|| {
             let id = EventId(xxh3_128_with_seed(identity, self.seed));
-            Event { version: position.time(), time: position.millis(), ..Event::new(id, op, name.namespace) }
+            let ordinal = position.ordinal().and_then(|ordinal| ordinal.try_into().ok()).unwrap_or(0);
+            Event { version: position.time(), ordinal, time: position.millis(), ..Event::new(id, op, name.namespace) }
         })
     }
 

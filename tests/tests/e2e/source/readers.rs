@@ -70,20 +70,18 @@ async fn both_readers_give_the_same_events_from_any_position() {
         assert!(all[0].iter().any(|change| change.event.op == *op), "the workload made no {op}");
     }
 
+    assert!(all[0].iter().all(|change| change.event.ordinal > 0));
     let count = all[0].len();
     let in_long_transaction = all[0].iter().position(|change| change.event.size() > 1 << 20).unwrap();
     for (own, changes) in all.iter().enumerate() {
         let ids: std::collections::HashSet<_> = changes.iter().map(|change| change.event.id).collect();
         assert_eq!(ids.len(), count);
         for place in [in_long_transaction, fastrand::Rng::with_seed(seed).usize(count * 3 / 4..count - 1)] {
-            let Change { position, event, .. } = &changes[place];
+            let position = &changes[place].position;
             let rest = read(&mongo, &watch, readers[own], position).await;
             assert_same(&events(&rest), &events(&changes[place + 1..]));
-            // The other reader may repeat the events of one cluster time, and no more.
             let other = read(&mongo, &watch, readers[1 - own], position).await;
-            let repeated = other.len().checked_sub(rest.len()).expect("no gap");
-            assert!(other[..repeated].iter().all(|change| change.event.version == event.version));
-            assert_same(&comparable(&other[repeated..]), &comparable(&rest));
+            assert_same(&comparable(&other), &comparable(&rest));
         }
     }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use bson::{DateTime, Document, doc};
 use futures::TryStreamExt;
 use mongodb::{Collection, Database};
-use opgate_tests::{Mongo, Opgate, eventually, eventually_eq};
+use opgate_tests::{Mongo, Opgate, Webhook, eventually, eventually_eq};
 use serde_json::{Value, json};
 
 use super::{config, post};
@@ -82,6 +82,50 @@ async fn a_wiped_data_directory_and_the_earliest_start_change_no_count() {
     let second = Opgate::run(&config_with(&mongo, &database, "start: earliest", ROUTES)).await;
     second.wait_for_log("scan finished").await;
     check(&second, &collection, &mut events).await;
+}
+
+#[tokio::test]
+async fn a_switch_of_readers_repeats_nothing_and_a_seek_after_it_counts_nothing_twice() {
+    let (mongo, hook) = (Mongo::private().start().await, Webhook::start().await);
+    let database = mongo.database();
+    let (collection, unwatched) = (database.collection::<Document>("orders"), database.collection::<Document>("other"));
+    let routes = format!(
+        "{ROUTES}\n  - {{name: hook, match: {{namespace: $DB.orders, ops: [insert]}}, sinks: [{{rest: {{url: '{}'}}}}]}}",
+        hook.url()
+    );
+    let config = |read: &str| config_with(&mongo, &database, &format!("read: {read}"), &routes);
+    let opgate = Opgate::run(&config("change_stream")).await;
+    let switch = async |read| {
+        opgate.stop().await;
+        opgate.write("opgate.yaml", &config(read));
+        opgate.restart().await;
+    };
+    let started = DateTime::now().try_to_rfc3339_string().unwrap();
+    for (first, read) in [(0, "oplog"), (100, "change_stream"), (200, "oplog")] {
+        collection.insert_many(orders(first..first + 100)).await.unwrap();
+        eventually_eq("the requests", first as usize + 100, async || hook.accepted().len()).await;
+        switch(read).await;
+    }
+    let mut events = 300;
+    check(&opgate, &collection, &mut events).await;
+    eventually_eq("each insert once", 301, async || hook.accepted().len()).await;
+
+    // One transaction that spans two oplog entries, changes one order three times, and has unwatched writes between.
+    let mut session = mongo.client().start_session().await.unwrap();
+    session.start_transaction().await.unwrap();
+    for status in ["paid", "sent", "paid"] {
+        unwatched.insert_one(doc! {"text": "x".repeat(6 << 20)}).session(&mut session).await.unwrap();
+        collection.update_one(doc! {"_id": 0}, doc! {"$set": {"status": status}}).session(&mut session).await.unwrap();
+    }
+    session.commit_transaction().await.unwrap();
+    collection.insert_many(orders(300..900)).await.unwrap();
+    events += 603;
+    check(&opgate, &collection, &mut events).await;
+    for read in ["change_stream", "oplog"] {
+        switch(read).await;
+        opgate.cli(&["seek", "shop", &started]).await.success();
+        check(&opgate, &collection, &mut events).await;
+    }
 }
 
 #[tokio::test]
