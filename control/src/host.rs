@@ -1,6 +1,7 @@
 //! Starts control, on its own or beside the stages of `opgate run`.
 
 use std::{
+    convert::Infallible,
     path::Path,
     process::ExitCode,
     sync::{Arc, OnceLock},
@@ -8,14 +9,15 @@ use std::{
 };
 
 use axum::Router;
-use futures::future::LocalBoxFuture;
+use futures::{
+    FutureExt, TryFutureExt,
+    future::{LocalBoxFuture, OptionFuture, join, try_join},
+};
 use opgate_bus::{Bus, Serving};
-use opgate_config::Bundle;
 use opgate_proto::v1::{self, control_server::ControlServer};
 use opgate_service::{Readiness, Server, Usage};
-use tonic::Code;
 
-use crate::{Control, console, guard::Guard, json, read_config, statistics};
+use crate::{Control, apply::ConfigFile, console, guard::Guard, json, read_config, statistics};
 
 const HOUSEKEEPING: Duration = Duration::from_secs(5);
 
@@ -24,7 +26,7 @@ pub struct ControlFlags {
     /// Where to serve the API, the console, health and metrics. Beyond loopback it needs OPGATE_TOKEN
     #[arg(long, env = "OPGATE_LISTEN", default_value = "127.0.0.1:7400", value_name = "ADDR")]
     listen: String,
-    /// Let the config file remove queues that still hold events
+    /// Let the config file drop the events that removed sinks still hold
     #[arg(long, env = "OPGATE_FORCE", value_parser = clap::builder::BoolishValueParser::new())]
     force: bool,
 }
@@ -32,20 +34,25 @@ pub struct ControlFlags {
 pub struct Host {
     server: Server,
     guard: Guard,
-    file: Option<Bundle>,
-    force: bool,
+    file: Option<ConfigFile>,
 }
 
 impl Host {
     /// Checks all that can be checked without the bus.
     pub async fn prepare(flags: &ControlFlags, config: Option<&Path>) -> anyhow::Result<Self> {
-        let file = config.map(read_config).transpose()?.map(|(bundle, _)| bundle);
+        let file = config.map(read_config).transpose()?.map(|(bundle, _)| ConfigFile::new(bundle, flags.force));
         let (server, guard) = (Server::bind(&flags.listen).await?, Guard::from_env());
         if !guard.has_token() && !server.address().ip().is_loopback() {
             let help = "set OPGATE_TOKEN to a long random text, or listen on 127.0.0.1";
             return Err(Usage::new(format!("{} is open to other machines: {help}", flags.listen)).into());
         }
-        Ok(Self { server, guard, file, force: flags.force })
+        Ok(Self { server, guard, file })
+    }
+
+    /// For a NATS server that no other process can be using, so that a start need not look for other replicas.
+    pub fn alone(mut self) -> Self {
+        self.file.iter_mut().for_each(|file| file.is_alone = true);
+        self
     }
 
     /// Serves until `stages` ends, which it must do on shutdown. It starts only once the config file is stored.
@@ -64,15 +71,21 @@ impl Host {
         let routes = routes(&control, self.guard)?;
         tracing::info!("the console and the API are at http://{}", self.server.address());
         let work = async {
+            let mut held_back = None;
             if let Some(file) = &self.file {
-                bus.shutdown().run_until_cancelled(control.store_file(file, self.force)).await.transpose()?;
+                let applied = bus.shutdown().run_until_cancelled(control.apply_at_start(file)).await.transpose()?;
+                held_back = (applied == Some(false)).then_some(file);
             }
             stored.get_or_init(|| ());
+            let apply_later = OptionFuture::from(held_back.map(|file| control.apply_when_agreed(file)));
             tokio::select! {
                 () = opgate_bus::until_stopped(bus, stages) => Ok(ExitCode::SUCCESS),
-                never = control.keep_house() => never,
+                (never, _) = join(control.keep_house(), apply_later) => match never {},
             }
         };
+        // On shutdown the claim is released before the process ends.
+        let claim = OptionFuture::from(self.file.as_ref().map(|file| bus.claim_file(file.hash)));
+        let work = try_join(work, claim.map(Ok)).map_ok(|(code, _)| code);
         tokio::select! {
             error = self.server.serve(routes, readiness) => Err(error),
             ended = work => ended,
@@ -87,21 +100,7 @@ fn routes(control: &Control, guard: Guard) -> anyhow::Result<Router> {
 }
 
 impl Control {
-    /// Waits for NATS for as long as it takes.
-    async fn store_file(&self, file: &Bundle, force: bool) -> anyhow::Result<()> {
-        let mut said = String::new();
-        while let Err(status) = self.apply_file(file, force).await {
-            anyhow::ensure!(status.code() == Code::Unavailable, "cannot apply {}: {}", file.name, status.message());
-            if said != status.message() {
-                said = status.message().to_owned();
-                tracing::warn!("cannot apply {} yet: {said}", file.name);
-            }
-            tokio::time::sleep(Duration::from_millis(250)).await;
-        }
-        Ok(())
-    }
-
-    async fn keep_house(&self) -> ! {
+    async fn keep_house(&self) -> Infallible {
         let (mut gauges, mut announced) = (crate::status::Gauges::default(), false);
         loop {
             if let Ok(status) = self.status().await {
@@ -110,10 +109,8 @@ impl Control {
                     tracing::info!("ready: every later write will be delivered");
                 }
             }
-            if self.bus.deployed().is_ok_and(|deployed| !deployed.record.draining.is_empty()) {
-                drop(self.finish_draining().await);
-            }
-            tokio::time::sleep(if announced { HOUSEKEEPING } else { HOUSEKEEPING / 20 }).await;
+            let is_settled = self.tidy_earlier().await.unwrap_or(true);
+            tokio::time::sleep(if announced && is_settled { HOUSEKEEPING } else { HOUSEKEEPING / 20 }).await;
         }
     }
 }

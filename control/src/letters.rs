@@ -1,7 +1,7 @@
 //! Listing, showing, replaying and discarding dead letters.
 
 use futures::{Stream, StreamExt, TryStreamExt};
-use opgate_bus::{Bus, Deployed, Inbox, Queue, Request};
+use opgate_bus::{Bus, Deployed, Inbox, Name, Queue, Request};
 use opgate_event::{
     Audience, Doc, Event, Op, Purpose,
     json::{self, Format},
@@ -19,12 +19,10 @@ impl Control {
         &self,
         request: ListDeadLettersRequest,
     ) -> Result<impl Stream<Item = Result<DeadLetter, Status>> + use<>, Status> {
-        let route = Some(request.route).filter(|route| !route.is_empty());
-        if let Some(route) = &route {
-            self.check_route(route).await?;
-        }
+        let route = if request.route.is_empty() { None } else { Some(self.route_id(&request.route).await?) };
+        let deployed = self.bus.load().await.map_err(unavailable)?;
         let limit = if request.limit == 0 { usize::MAX } else { request.limit as usize };
-        Ok(letters(self.bus.clone(), route).take(limit).map_ok(describe))
+        Ok(letters(self.bus.clone(), route).take(limit).map_ok(move |letter| describe(letter, deployed.as_deref())))
     }
 
     pub(crate) async fn show_letter(&self, id: &str) -> Result<DeadLetter, Status> {
@@ -32,7 +30,8 @@ impl Control {
         let event = self.bus.dead_letters().event(&letter).await.map_err(unavailable)?.ok_or_else(|| no_letter(id))?;
         let mut text = Vec::new();
         json::event(&mut text, &event, Format::Plain);
-        Ok(DeadLetter { event: String::from_utf8_lossy(&text).into_owned(), ..describe(letter) })
+        let described = describe(letter, Some(&*self.deployed().await?));
+        Ok(DeadLetter { event: String::from_utf8_lossy(&text).into_owned(), ..described })
     }
 
     pub(crate) async fn discard_letters(&self, request: DeadLettersRequest) -> Result<DeadLettersResponse, Status> {
@@ -80,20 +79,20 @@ impl Control {
         match (request.id.as_str(), request.route.as_str()) {
             ("", "") => Err(Status::invalid_argument("give a dead letter's id, or a route")),
             (id, "") => Ok(vec![self.letter(id).await?]),
-            ("", route) => {
-                self.check_route(route).await?;
-                letters(self.bus.clone(), Some(route.to_owned())).try_collect().await
-            }
+            ("", route) => letters(self.bus.clone(), Some(self.route_id(route).await?)).try_collect().await,
             _ => Err(Status::invalid_argument("give a dead letter's id or a route, not both")),
         }
     }
 
-    /// A removed route is still known while it has letters.
-    async fn check_route(&self, route: &str) -> Result<(), Status> {
-        if self.bus.dead_letters().next(Some(route), 0).await.map_err(unavailable)?.is_some() {
-            return Ok(());
+    /// A removed route is still known, by its id, while it has letters.
+    async fn route_id(&self, name: &str) -> Result<String, Status> {
+        match find_route(&*self.deployed().await?, name) {
+            Ok(route) => Ok(route.id.clone()),
+            Err(unknown) => {
+                let letter = self.bus.dead_letters().next(Some(name), 0).await.map_err(unavailable)?;
+                letter.map(|_| name.to_owned()).ok_or(unknown)
+            }
         }
-        find_route(&*self.deployed().await?, route).map(drop)
     }
 
     async fn letter(&self, id: &str) -> Result<Letter, Status> {
@@ -116,16 +115,18 @@ fn letters(bus: Bus, route: Option<String>) -> impl Stream<Item = Result<Letter,
 /// A sink that mirrors its route gets the document as it is now, so that a replay cannot overwrite a newer state.
 /// Any other gets the event again.
 fn replays(deployed: &Deployed, letter: &Letter, event: &Event) -> Vec<(Inbox, Request)> {
-    let Some((queue, route)) = Queue::parse(&letter.queue).zip(deployed.plan.route(&letter.route)) else {
+    let Some((queue, route)) = Queue::parse(&letter.queue).zip(deployed.plan.route_by_id(&letter.route)) else {
         return Vec::new();
     };
+    // The route may have moved to another source since.
+    let queue = if let Queue::Changes(_) = queue { Queue::Changes(Name::source_of(route)) } else { queue };
     let missed = route.sinks.iter().filter(|sink| match &queue {
-        Queue::Sink(_, name) => *name == sink.name,
-        Queue::Changes(_) | Queue::Steps(_) => event.is_for(&route.name, &sink.name),
+        Queue::Sink(_, name) => name.id == sink.id,
+        Queue::Changes(_) | Queue::Steps(_) => event.is_for(&route.id, &sink.id),
     });
     let audience = |mirrors: bool| {
         let sinks = missed.clone().filter(|sink| sink.mirrors() == mirrors);
-        let sinks: Vec<_> = sinks.map(|sink| format!("{}/{}", route.name, sink.name)).collect();
+        let sinks: Vec<_> = sinks.map(|sink| route.address(sink)).collect();
         (!sinks.is_empty()).then(|| Audience { sinks, ..Audience::default() })
     };
     let reread = audience(true).map(|audience| {
@@ -137,21 +138,24 @@ fn replays(deployed: &Deployed, letter: &Letter, event: &Event) -> Vec<(Inbox, R
                 Action::Reread(Reread { audience, db, collection, keys: vec![key.into_bytes()] })
             }
         };
-        (Inbox::Source(route.source.clone()), Request { id: request_id("replay"), action: Some(action) })
+        (Inbox::Source(Name::source_of(route)), Request { id: request_id("replay"), action: Some(action) })
     });
     let again = audience(false).filter(|_| event.purpose() == Purpose::Deliver).map(|audience| {
         let action = Some(Action::Replay(Replay { letter: letter.id.clone(), audience: Some(audience) }));
         (Inbox::Queue(queue.clone()), Request { id: format!("replay-{}", letter.id), action })
     });
-    if again.is_some() && !deployed.queues().contains(&queue) {
+    if again.is_some() && deployed.is_removed(&queue) {
         return Vec::new();
     }
     reread.into_iter().chain(again).collect()
 }
 
-fn describe(letter: Letter) -> DeadLetter {
-    let (stage, sink) = match Queue::parse(&letter.queue) {
-        Some(Queue::Sink(_, sink)) => ("publisher", sink),
+/// Its route and sink are shown under their current names, if the config still has them.
+fn describe(letter: Letter, deployed: Option<&Deployed>) -> DeadLetter {
+    let route = deployed.and_then(|deployed| deployed.plan.route_by_id(&letter.route));
+    let queue = deployed.and_then(|deployed| deployed.queue(&letter.queue)).cloned();
+    let (stage, sink) = match queue.or_else(|| Queue::parse(&letter.queue)) {
+        Some(Queue::Sink(_, sink)) => ("publisher", sink.shown),
         Some(Queue::Steps(_)) => ("processor", String::new()),
         Some(Queue::Changes(_)) | None => ("router", String::new()),
     };
@@ -159,7 +163,7 @@ fn describe(letter: Letter) -> DeadLetter {
     let namespace = letter.namespace.unwrap_or_default();
     DeadLetter {
         id: letter.id,
-        route: letter.route,
+        route: route.map_or(letter.route, |route| route.name.clone()),
         sink,
         stage: stage.to_owned(),
         cause: letter.cause,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use opgate_bus::{Bus, Health, Inbox, Queue, Request};
+use opgate_bus::{Bus, Health, Inbox, Name, Queue, Request};
 use opgate_event::{Audience, Op};
 use opgate_proto::{
     bus::{Refusals, Scan, Seek, request::Action},
@@ -23,16 +23,16 @@ impl Control {
         let deployed = self.deployed().await?;
         let route = find_route(&deployed, name)?;
         let amended = self.bus.amend(|current, record| {
-            if current.is_paused(name) != paused {
-                record.paused.retain(|route| route != name);
-                record.paused.extend(paused.then(|| name.to_owned()));
+            if current.is_paused(route) != paused {
+                record.paused.retain(|id| *id != route.id);
+                record.paused.extend(paused.then(|| route.id.clone()));
             }
             Ok(())
         });
         amended.await.map_err(unavailable)?;
         let deadline = Instant::now() + PATIENCE;
         for sink in &route.sinks {
-            let unit = Inbox::Queue(Queue::Sink(name.to_owned(), sink.name.clone()));
+            let unit = Inbox::Queue(Queue::sink(route, sink));
             while let Some(report) = self.bus.report(&unit).await.map_err(unavailable)?
                 && (report.state == Health::Paused.name()) != paused
                 && Instant::now() < deadline
@@ -52,17 +52,17 @@ impl Control {
             )));
         }
         let job = request_id("backfill");
-        let sinks = route.sinks.iter().map(|sink| format!("{name}/{}", sink.name)).collect();
+        let sinks = route.sinks.iter().map(|sink| route.address(sink)).collect();
         let audience = Some(Audience { sinks, job: job.clone(), ..Audience::default() });
-        self.ask_source(&route.source, &job, Action::Scan(Scan { audience })).await?;
+        self.ask_source(Name::source_of(route), &job, Action::Scan(Scan { audience })).await?;
         Ok(BackfillResponse { job })
     }
 
     pub(crate) async fn seek(&self, request: SeekRequest) -> Result<Empty, Status> {
         let plan = self.deployed().await?.plan.clone();
-        if plan.source(&request.source).is_none() {
+        let Some(source) = plan.source(&request.source) else {
             return Err(unknown("source", &request.source, plan.sources.iter().map(|source| source.name.as_str())));
-        }
+        };
         let now = jiff::Timestamp::now();
         let time = if request.time == "now" { Ok(now) } else { request.time.parse() };
         let time = time.map_err(|_| Status::invalid_argument("write the time as 2026-03-01T10:15:00Z, or `now`"))?;
@@ -72,7 +72,7 @@ impl Control {
         }
         let seek = Action::Seek(Seek { time: time.as_millisecond() });
         let id = request_id("seek");
-        self.ask_source(&request.source, &id, seek).await?;
+        self.ask_source(source.into(), &id, seek).await?;
         let Refusals { refusals } =
             self.bus.records().read(&Refusals::name(&request.source)).await.map_err(unavailable)?;
         match refusals.into_iter().find(|refusal| refusal.request == id) {
@@ -81,8 +81,8 @@ impl Control {
         }
     }
 
-    async fn ask_source(&self, source: &str, id: &str, action: Action) -> Result<(), Status> {
-        let inbox = Inbox::Source(source.to_owned());
+    async fn ask_source(&self, source: Name, id: &str, action: Action) -> Result<(), Status> {
+        let (inbox, source) = (Inbox::Source(source.clone()), source.shown);
         self.bus.request(&inbox, Request { id: id.to_owned(), action: Some(action) }).await.map_err(unavailable)?;
         if is_taken(&self.bus, &inbox, id).await? {
             return Ok(());

@@ -4,7 +4,9 @@ use std::collections::{HashMap, HashSet};
 
 use futures::future::try_join_all;
 use opgate_bus::{Deployed, Fault, Health, Inbox, Queue, Role};
-use opgate_proto::v1::{Activity, Problem, Replica, RouteStatus, SinkStatus, SourceStatus, StatusResponse};
+use opgate_proto::v1::{
+    Activity, Problem, RemovedQueue, Replica, RouteStatus, SinkStatus, SourceStatus, StatusResponse,
+};
 use opgate_service::metrics::{self, Labels};
 use tonic::Status;
 
@@ -29,7 +31,7 @@ impl Control {
             let report = self.bus.report(&unit).await?;
             Ok((unit, report.unwrap_or_else(|| unowned(role))))
         };
-        try_join_all(deployed.units().into_iter().map(report)).await
+        try_join_all(deployed.units().iter().cloned().map(report)).await
     }
 
     async fn survey(&self, deployed: &Deployed) -> Result<StatusResponse, Fault> {
@@ -46,28 +48,42 @@ impl Control {
         let ready = readiness(deployed, &reports).is_ok();
         let healthy = reports.iter().all(|(_, activity)| Health::is_good(&activity.state));
         let mut reports: HashMap<_, _> = reports.into_iter().collect();
+        let removed = deployed.queues().filter(|queue| deployed.is_removed(queue));
+        let removed = removed
+            .map(|queue| RemovedQueue { queue: queue.to_string(), activity: reports.remove(&queue.clone().into()) })
+            .collect();
         let routes = deployed.plan.routes.iter().map(|route| RouteStatus {
             name: route.name.clone(),
             source: route.source.clone(),
-            paused: deployed.is_paused(&route.name),
-            steps: reports.remove(&Inbox::Queue(Queue::Steps(route.name.clone()))),
+            paused: deployed.is_paused(route),
+            steps: reports.remove(&Inbox::Queue(Queue::Steps(route.into()))),
             sinks: Vec::from_iter(route.sinks.iter().map(|sink| SinkStatus {
                 name: sink.name.clone(),
                 kind: sink.kind.name().to_owned(),
-                publisher: reports.remove(&Inbox::Queue(Queue::Sink(route.name.clone(), sink.name.clone()))),
+                publisher: reports.remove(&Queue::sink(route, sink).into()),
             })),
-            dead_letters: dead.iter().filter(|((_, of), _)| *of == route.name).map(|(_, count)| count).sum(),
+            dead_letters: dead.iter().filter(|((_, of), _)| *of == route.id).map(|(_, count)| count).sum(),
         });
         let routes: Vec<_> = routes.collect();
         let sources = deployed.plan.sources.iter().map(|source| {
             let mut part = |unit| reports.remove(&unit).map(|activity| blame_sink(activity, &source.name, &routes));
-            let tailer = part(Inbox::Source(source.name.clone()));
-            let router = part(Inbox::Queue(Queue::Changes(source.name.clone())));
+            let tailer = part(Inbox::Source(source.into()));
+            let router = part(Inbox::Queue(Queue::Changes(source.into())));
             SourceStatus { name: source.name.clone(), tailer, router }
         });
         let sources = sources.collect();
         let replicas = self.bus.replicas().await?.into_iter().map(|(stage, name)| Replica { stage, name }).collect();
-        Ok(StatusResponse { revision: deployed.revision(), ready, healthy, sources, routes, replicas })
+        let warnings = self.file_disagreement(deployed).await?.into_iter().collect();
+        Ok(StatusResponse {
+            revision: deployed.revision(),
+            ready,
+            healthy,
+            sources,
+            routes,
+            replicas,
+            removed,
+            warnings,
+        })
     }
 }
 
@@ -119,14 +135,15 @@ pub(crate) struct Gauges(HashSet<Labels>);
 
 impl Gauges {
     pub fn update(&mut self, status: &StatusResponse) {
-        let changes = status.sources.iter().map(|source| (Queue::Changes(source.name.clone()), &source.router));
-        let steps = status.routes.iter().map(|route| (Queue::Steps(route.name.clone()), &route.steps));
+        let changes = status.sources.iter().map(|source| (format!("changes.{}", source.name), &source.router));
+        let steps = status.routes.iter().map(|route| (format!("steps.{}", route.name), &route.steps));
         let sinks = status.routes.iter().flat_map(|route| {
-            route.sinks.iter().map(|sink| (Queue::Sink(route.name.clone(), sink.name.clone()), &sink.publisher))
+            route.sinks.iter().map(|sink| (format!("sink.{}.{}", route.name, sink.name), &sink.publisher))
         });
+        let removed = status.removed.iter().map(|removed| (removed.queue.clone(), &removed.activity));
         let mut shown = HashSet::new();
-        for (queue, activity) in changes.chain(steps).chain(sinks) {
-            let (Some(activity), labels) = (activity, vec![("unit", queue.to_string())]) else { continue };
+        for (queue, activity) in changes.chain(steps).chain(sinks).chain(removed) {
+            let (Some(activity), labels) = (activity, vec![("unit", queue)]) else { continue };
             let gauge = |name, help, value: u64| metrics::gauge(name, help, &labels).set(value as f64);
             gauge("queue_bytes", "What waits in a queue, compressed", activity.queue_bytes);
             gauge("queue_batches", "Messages that wait in a queue", activity.queue_batches);

@@ -50,7 +50,7 @@ impl Chain {
         for (link, step) in chain.links.iter_mut().zip(&route.steps) {
             link.server = match step {
                 Step::CallOnce(options) => {
-                    let record = format!("call-once.{}.{}", route.name, calls.next().unwrap_or(0));
+                    let record = format!("call-once.{}.{}", route.id, calls.next().unwrap_or(0));
                     Some(Server::CallOnce(CallOnce::new(bus, record, options)?.into()))
                 }
                 Step::Plugin(options) => Some(Server::Plugin(Plugin::new(&route.name, options)?.into())),

@@ -31,7 +31,7 @@ impl Stage for Processor {
     type Worker = RouteWorker;
 
     async fn open(&self, bus: &Bus, plan: &Arc<Plan>, queue: &Queue) -> Result<RouteWorker, Fault> {
-        let route = plan.routes.iter().position(|route| matches!(queue, Queue::Steps(name) if *name == route.name));
+        let route = plan.routes.iter().position(|route| matches!(queue, Queue::Steps(name) if name.id == route.id));
         let route = route.ok_or_else(|| Fault::new("the config has no route for this queue"))?;
         Ok(RouteWorker { route, chain: Chain::open(bus, plan, &plan.routes[route])? })
     }
@@ -57,7 +57,7 @@ impl RouteWorker {
                 Blame::Unknown => return Outcome::Retry(fault),
                 Blame::Batch => return Outcome::Refused(fault),
                 Blame::Event if sinks.is_empty() => return Outcome::Rejected(fault),
-                Blame::Event => vec![(self.chain.route().name.clone(), fault)],
+                Blame::Event => vec![(self.chain.route().id.clone(), fault)],
             },
         };
         let targets = sinks.iter().map(|&sink| Target::Sink { route: self.route, sink });

@@ -55,8 +55,8 @@ impl Sink {
         let by_script = event.location.as_ref().is_some_and(|location| location.index.is_some());
         let by_namespace = !by_script && (self.layout.index_uses("db") || self.layout.index_uses("collection"));
         let ours = IndexClaim {
-            route: self.route.name.clone(),
-            sink: self.name.clone(),
+            route: self.route.id.clone(),
+            sink: self.id.clone(),
             db: event.namespace.db.clone(),
             collection: event.namespace.collection.clone(),
             wanted: by_namespace.then(|| self.layout.wanted_index(event).ok()).flatten().unwrap_or_default(),
@@ -81,10 +81,10 @@ impl Sink {
 
     /// Names that are the same as written are meant to be shared. Those that only became the same are not.
     fn collides(&self, ours: &IndexClaim, theirs: &IndexClaim) -> bool {
-        let still_writes_here = self.plan.route(&theirs.route).is_some_and(|route| {
+        let still_writes_here = self.plan.route_by_id(&theirs.route).is_some_and(|route| {
             let here =
                 |sink: &opgate_config::Sink| matches!(&sink.kind, SinkKind::Elastic(other) if self.shares_url(other));
-            route.matcher.covers(&theirs.db, &theirs.collection) && route.sink(&theirs.sink).is_some_and(here)
+            route.matcher.covers(&theirs.db, &theirs.collection) && route.sink_by_id(&theirs.sink).is_some_and(here)
         });
         let both_named = !ours.wanted.is_empty() && !theirs.wanted.is_empty();
         let same_collection = (&ours.db, &ours.collection) == (&theirs.db, &theirs.collection);
@@ -92,6 +92,6 @@ impl Sink {
     }
 
     pub fn made(&self, claim: &IndexClaim) -> bool {
-        claim.route == self.route.name && claim.sink == self.name
+        claim.route == self.route.id && claim.sink == self.id
     }
 }

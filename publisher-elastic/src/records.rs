@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use futures::{Stream, stream};
-use opgate_bus::{Inbox, Request};
+use opgate_bus::{Inbox, Name, Request};
 use opgate_event::{Audience, Event};
 use opgate_mongo::state::Key;
 use opgate_proto::bus::{Cancel, IndexClaim, IndexClaims, IndexJobs, RebuildPhase, Reread, request::Action};
@@ -16,12 +16,12 @@ const REQUEST_BYTES: usize = 64 << 10;
 
 impl Sink {
     pub async fn jobs(&self) -> Result<IndexJobs, Failure> {
-        Ok(self.bus.records().read(&IndexJobs::name(&self.route.name, &self.name)).await?)
+        Ok(self.bus.records().read(&IndexJobs::name(&self.route.id, &self.id)).await?)
     }
 
     /// `edit` runs again if someone else changed the record meanwhile.
     pub async fn update_jobs<T>(&self, edit: impl FnMut(&mut IndexJobs) -> T) -> Result<T, Failure> {
-        Ok(self.bus.records().update(&IndexJobs::name(&self.route.name, &self.name), edit).await?)
+        Ok(self.bus.records().update(&IndexJobs::name(&self.route.id, &self.id), edit).await?)
     }
 
     pub async fn claims(&self, index: &str) -> Result<Vec<IndexClaim>, Failure> {
@@ -47,7 +47,7 @@ impl Sink {
     pub fn dead_events(&self, version: u64) -> impl Stream<Item = Result<Event, Failure>> + '_ {
         let letters = self.bus.dead_letters();
         stream::try_unfold(0, move |mut after| async move {
-            while let Some((place, letter)) = letters.next(Some(&self.route.name), after).await? {
+            while let Some((place, letter)) = letters.next(Some(&self.route.id), after).await? {
                 after = place;
                 let recent = |event: &Event| event.op.is_document() && event.version >= version;
                 if let Some(event) = letters.event(&letter).await?.filter(recent) {
@@ -60,7 +60,8 @@ impl Sink {
 
     /// Asks the tailer to send this sink the documents as they are now. The events come back with `note`.
     pub async fn reread(&self, keys: &[Key], note: &str) -> Result<(), Failure> {
-        let audience = Audience { sinks: vec![self.label.clone()], note: note.to_owned(), ..Audience::default() };
+        let sinks = vec![format!("{}/{}", self.route.id, self.id)];
+        let audience = Audience { sinks, note: note.to_owned(), ..Audience::default() };
         let mut collections = BTreeMap::<_, Vec<_>>::new();
         for (db, collection, id) in keys.iter().filter_map(Key::parts) {
             collections.entry((db, collection)).or_default().push(id.as_bytes());
@@ -79,14 +80,14 @@ impl Sink {
     }
 
     async fn ask(&self, id: String, action: Action) -> Result<(), Failure> {
-        let source = Inbox::Source(self.route.source.clone());
+        let source = Inbox::Source(Name::source_of(&self.route));
         Ok(self.bus.request(&source, Request { id, action: Some(action) }).await?)
     }
 
     /// Stops the scan of a reindex, unless another sink of the route still needs it.
     pub async fn release_scan(&self, job: &str) -> Result<(), Failure> {
         for sink in &self.route.sinks {
-            let jobs: IndexJobs = self.bus.records().read(&IndexJobs::name(&self.route.name, &sink.name)).await?;
+            let jobs: IndexJobs = self.bus.records().read(&IndexJobs::name(&self.route.id, &sink.id)).await?;
             if jobs.rebuild.is_some_and(|rebuild| rebuild.job == job && rebuild.phase() <= RebuildPhase::Switching) {
                 return Ok(());
             }

@@ -82,14 +82,15 @@ impl Sink {
             let claims = self.claims(name).await?;
             // The config counts as well as the claims: what another tool wrote for a route was never claimed.
             for (route, sink, options) in self.other_sinks() {
-                let claimed = claims.iter().any(|claim| claim.route == route.name && claim.sink == sink);
+                let claimed = claims.iter().any(|claim| claim.route == route.id && claim.sink == sink.id);
                 if (claimed || would_write(route, options, feeders, name)) && self.shares_cluster(options).await {
-                    return Ok(Some(format!("it is shared with `{}/{sink}`", route.name)));
+                    return Ok(Some(format!("it is shared with `{}/{}`", route.name, sink.name)));
                 }
             }
-            // A route that was merely renamed leaves claims on the same collections.
-            let is_configured =
-                |route: &str, sink: &str| self.plan.route(route).and_then(|route| route.sink(sink)).is_some();
+            // A route that another has replaced leaves claims on the same collections.
+            let is_configured = |route: &str, sink: &str| {
+                self.plan.route_by_id(route).and_then(|route| route.sink_by_id(sink)).is_some()
+            };
             let mut retired = claims.iter().filter(|claim| !is_configured(&claim.route, &claim.sink));
             if let Some(claim) = retired.find(|claim| !self.route.matcher.covers(&claim.db, &claim.collection)) {
                 return Ok(Some(format!("it holds documents of the former sink `{}/{}`", claim.route, claim.sink)));
@@ -98,12 +99,12 @@ impl Sink {
         Ok(None)
     }
 
-    fn other_sinks(&self) -> Vec<(&Route, &str, &Elastic)> {
+    fn other_sinks(&self) -> Vec<(&Route, &opgate_config::Sink, &Elastic)> {
         let sinks = self.plan.routes.iter().flat_map(|route| route.sinks.iter().map(move |sink| (route, sink)));
-        let others = sinks.filter(|(route, sink)| route.name != self.route.name || sink.name != self.name);
+        let others = sinks.filter(|(route, sink)| route.id != self.route.id || sink.id != self.id);
         others
             .filter_map(|(route, sink)| match &sink.kind {
-                SinkKind::Elastic(options) => Some((route, sink.name.as_str(), options)),
+                SinkKind::Elastic(options) => Some((route, sink, options)),
                 _ => None,
             })
             .collect()

@@ -15,7 +15,8 @@ pub struct Sink {
     pub plan: Arc<Plan>,
     pub route: Route,
     pub name: String,
-    /// `route/sink`
+    pub id: String,
+    /// `route/sink`, for the log.
     pub label: String,
     pub layout: Layout,
     pub cluster: Cluster,
@@ -31,25 +32,25 @@ pub struct Sink {
 impl Sink {
     pub async fn open(bus: &Bus, plan: &Arc<Plan>, queue: &Queue) -> Result<Self, Fault> {
         let configured = || {
-            let Queue::Sink(route, name) = queue else { return None };
-            let route = plan.route(route)?;
-            let SinkKind::Elastic(options) = &route.sink(name)?.kind else { return None };
-            Some((plan.source(&route.source)?, route, name, options))
+            let (route, sink) = queue.sink_in(plan)?;
+            let SinkKind::Elastic(options) = &sink.kind else { return None };
+            Some((plan.source(&route.source)?, route, sink, options))
         };
-        let (source, route, name, options) = configured().ok_or_else(|| Fault::new("the config has no such sink"))?;
+        let (source, route, sink, options) = configured().ok_or_else(|| Fault::new("the config has no such sink"))?;
         let mut locations = None;
         if options.deletes == Deletes::Stateful {
             let uri = plan.state_uri(source).resolve().map_err(|error| Fault::new(error.to_string()))?;
             let mongo = opgate_mongo::connect(&uri).await.map_err(|error| Fault::new(error.cause).fix(error.fix))?;
-            let table = format!("locations.{}.{name}", route.name);
+            let table = format!("locations.{}.{}", route.id, sink.id);
             locations = Some(Table::new(&mongo, &plan.state.database, &table));
         }
         Ok(Self {
             bus: bus.clone(),
             plan: plan.clone(),
             route: route.clone(),
-            name: name.clone(),
-            label: format!("{}/{name}", route.name),
+            name: sink.name.clone(),
+            id: sink.id.clone(),
+            label: format!("{}/{}", route.name, sink.name),
             layout: Layout::new(route, options)?,
             cluster: Cluster::new(options)?,
             locations,
@@ -70,7 +71,7 @@ impl Sink {
     /// Changes with the options that decide where documents go. A scan that spans such a change proves nothing.
     pub fn fingerprint(&self) -> u64 {
         let Elastic { urls, index, id, routing, join, deletes, .. } = self.options();
-        xxh3_64(format!("{:?}", (&self.route.source, urls, index, id, routing, join, deletes)).as_bytes())
+        xxh3_64(format!("{:?}", (&self.route.source_id, urls, index, id, routing, join, deletes)).as_bytes())
     }
 }
 

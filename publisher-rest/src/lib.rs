@@ -41,10 +41,9 @@ impl Stage for Publisher {
 
     async fn open(&self, _: &Bus, plan: &Arc<Plan>, queue: &Queue) -> Result<Sink, Fault> {
         let gone = || Fault::new("the config has no `rest` or `log` sink for this queue");
-        let Queue::Sink(route, sink) = queue else { return Err(gone()) };
-        let name = format!("{route}/{sink}");
-        let route = plan.route(route).ok_or_else(gone)?;
-        match &route.sink(sink).ok_or_else(gone)?.kind {
+        let (route, sink) = queue.sink_in(plan).ok_or_else(gone)?;
+        let name = format!("{}/{}", route.name, sink.name);
+        match &sink.kind {
             SinkKind::Rest(options) => {
                 // Only a target script's find helpers need the source, so this service may well lack its variable.
                 let uri = plan.source(&route.source).and_then(|source| source.uri.resolve().ok());

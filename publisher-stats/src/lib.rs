@@ -46,12 +46,11 @@ impl Stage for Publisher {
 
     async fn open(&self, _: &Bus, plan: &Arc<Plan>, queue: &Queue) -> Result<SinkWorker, Fault> {
         let unknown = || Fault::new("the config has no `stats` sink for this queue");
-        let Queue::Sink(route, sink) = queue else { return Err(unknown()) };
-        let route = plan.route(route).ok_or_else(unknown)?;
-        let SinkKind::Stats(options) = &route.sink(sink).ok_or_else(unknown)?.kind else { return Err(unknown()) };
-        let store = Store::open(plan, route, sink, options).await.map_err(fault)?;
+        let (route, sink) = queue.sink_in(plan).ok_or_else(unknown)?;
+        let SinkKind::Stats(options) = &sink.kind else { return Err(unknown()) };
+        let store = Store::open(plan, route, &sink.id, options).await.map_err(fault)?;
         let source = plan.source(&route.source).ok_or_else(unknown)?;
-        let name = SourceName { name: source.name.clone(), origin: source.uri.origin() };
+        let name = SourceName { name: source.id.clone(), origin: source.uri.origin() };
         let counter =
             Counter::open(store, name, options.clone(), route.has_only_changes(source)).await.map_err(fault)?;
         Ok(SinkWorker(Mutex::new(counter)))

@@ -35,8 +35,7 @@ impl Stage for Router {
     type Worker = SourceWorker;
 
     async fn open(&self, _: &Bus, plan: &Arc<Plan>, queue: &Queue) -> Result<SourceWorker, Fault> {
-        let source = plan.sources.iter().find(|source| matches!(queue, Queue::Changes(name) if *name == source.name));
-        let source = source.ok_or_else(|| Fault::new("the config has no source for this queue"))?;
+        let source = queue.source_in(plan).ok_or_else(|| Fault::new("the config has no source for this queue"))?;
         let routes = Routes::new(plan, &source.name, opgate_mongo::source_finder(&source.uri));
         Ok(SourceWorker { store: Store::open(plan, source, &routes).await?, routes })
     }

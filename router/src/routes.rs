@@ -87,7 +87,7 @@ fn reject(rule: &Rule, event: &Event, fault: Fault, routed: &mut Forward) {
         let location = Some(Box::new(Location { skip: true, ..Location::default() }));
         return rule.send(&Event { location, ..event.clone() }, Decision::Unjudged, &mut routed.to);
     }
-    routed.rejected.push((rule.route.name.clone(), fault));
+    routed.rejected.push((rule.route.id.clone(), fault));
     // Mirrors get a removal whatever the match says, and had this one when it first failed.
     if event.op.is_removal() && !event.replayed {
         rule.send(event, Decision::TurnedAway, &mut routed.to);

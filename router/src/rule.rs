@@ -53,7 +53,7 @@ impl Rule {
     }
 
     pub fn is_addressed(&self, event: &Event) -> bool {
-        event.audience.is_none() || self.route.sinks.iter().any(|sink| event.is_for(&self.route.name, &sink.name))
+        event.audience.is_none() || self.route.sinks.iter().any(|sink| event.is_for(&self.route.id, &sink.id))
     }
 
     /// The decision by all but `script` and `follow`.
@@ -100,8 +100,8 @@ impl Rule {
             Decision::Ignored if !event.op.is_removal() => return,
             Decision::Ignored | Decision::TurnedAway => true,
         };
-        let Route { name, sinks, steps, .. } = &self.route;
-        let gets = |&at: &usize| sinks[at].gets(event.op, excluded) && event.is_for(name, &sinks[at].name);
+        let Route { id, sinks, steps, .. } = &self.route;
+        let gets = |&at: &usize| sinks[at].gets(event.op, excluded) && event.is_for(id, &sinks[at].id);
         let (mut recipients, route) = ((0..sinks.len()).filter(gets), self.place);
         let copy = || Event { excluded, ..event.clone() };
         if steps.is_empty() {

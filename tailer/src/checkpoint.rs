@@ -9,7 +9,7 @@ use opgate_mongo::{History, Identity, Position};
 use opgate_proto::bus as stored;
 use prost::Message;
 
-use crate::{gaps::Gaps, jobs::Jobs, undecided::Counts};
+use crate::{gaps::Gaps, jobs::Jobs, moves::Starts, undecided::Counts};
 
 const FORMAT: u32 = 1;
 
@@ -18,12 +18,13 @@ pub(crate) struct Checkpoint {
     pub(crate) history: History,
     pub(crate) deployment: Identity,
     pub(crate) jobs: Jobs,
-    /// By `route/sink`: a hash of what the route selected when that sink's backfill was queued.
-    pub(crate) backfilled: BTreeMap<String, u64>,
+    /// By the sink's address.
+    pub(crate) backfilled: BTreeMap<String, stored::Backfilled>,
     /// Requests that were acted on, and may still be in the inbox.
     pub(crate) requests: Vec<String>,
     pub(crate) gaps: Gaps,
     pub(crate) undecided: Counts,
+    pub(crate) starts: Starts,
 }
 
 #[derive(Debug, PartialEq)]
@@ -44,12 +45,14 @@ impl Checkpoint {
             requests: Vec::new(),
             gaps,
             undecided: Counts::default(),
+            starts: Starts::default(),
         }
     }
 
     /// Goes on from a position in the deployment as it is now, whatever was read before.
     pub(crate) fn move_to(&mut self, position: Position, deployment: Identity) {
         (self.position, self.history, self.deployment) = (position, History::default(), deployment);
+        self.starts = Starts::default();
     }
 
     pub(crate) fn decode(bytes: Bytes) -> Result<Self, Unreadable> {
@@ -71,28 +74,27 @@ impl Checkpoint {
             history: Doc::new(stored.history).map(|history| History::from_doc(&history)).unwrap_or_default(),
             deployment: Identity { name, id, hosts, addresses },
             jobs: Jobs::restore(stored.jobs).ok_or(Unreadable::Damaged)?,
-            backfilled: stored.backfilled.into_iter().map(|entry| (entry.sink, entry.selection)).collect(),
+            backfilled: stored.backfilled.into_iter().map(|entry| (entry.sink.clone(), entry)).collect(),
             requests: stored.requests,
             gaps: Gaps::restore(stored.gaps),
             undecided: Counts::restore(stored.undecided),
+            starts: Starts::restore(stored.starts).ok_or(Unreadable::Damaged)?,
         })
     }
 
     pub(crate) fn encode(&self) -> Bytes {
         let Identity { name, id, hosts, addresses } = self.deployment.clone();
-        let backfilled = self.backfilled.iter();
         let stored = stored::Checkpoint {
             format: FORMAT,
             position: self.position.to_string(),
             history: self.history.to_doc().into_bytes(),
             deployment: Some(stored::DeploymentIdentity { name, id, hosts, addresses }),
             jobs: self.jobs.stored(),
-            backfilled: backfilled
-                .map(|(sink, &selection)| stored::Backfilled { sink: sink.clone(), selection })
-                .collect(),
+            backfilled: self.backfilled.values().cloned().collect(),
             requests: self.requests.clone(),
             gaps: self.gaps.stored(),
             undecided: self.undecided.stored(),
+            starts: self.starts.stored(),
         };
         stored.encode_to_vec().into()
     }
@@ -119,7 +121,8 @@ mod tests {
         let identity =
             Identity { name: "rs0".into(), id: "1".into(), hosts: vec!["a:1".into()], ..Identity::default() };
         let mut checkpoint = Checkpoint::new(Position::after(7), identity);
-        checkpoint.backfilled.insert("orders/elastic".into(), 9);
+        let backfilled = stored::Backfilled { sink: "orders/elastic".into(), selection: 9, ..Default::default() };
+        checkpoint.backfilled.insert(backfilled.sink.clone(), backfilled);
         checkpoint.encode()
     }
 

@@ -30,14 +30,13 @@ impl Context {
     }
 
     pub(crate) fn routes_of<'c>(&'c self, audience: &'c Audience) -> impl Iterator<Item = &'c Route> {
-        let includes = |route: &Route| audience.sinks.iter().any(|sink| route_of(sink) == route.name);
+        let includes = |route: &Route| audience.sinks.iter().any(|sink| route_of(sink) == route.id);
         self.routes().filter(move |route| includes(route))
     }
 
-    /// Whether `route/sink` is one of this source's.
-    pub(crate) fn has_sink(&self, name: &str) -> bool {
-        let sink = name.split_once('/').map_or("", |(_, sink)| sink);
-        self.routes().any(|route| route.name == route_of(name) && route.sink(sink).is_some())
+    /// Whether the sink at this address is one of this source's.
+    pub(crate) fn has_sink(&self, address: &str) -> bool {
+        self.plan.sink_at(address).is_some_and(|(route, _)| route.source_id == self.source.id)
     }
 
     pub(crate) fn namespace(&self, db: &str, collection: &str) -> Arc<Namespace> {
@@ -97,7 +96,7 @@ pub(crate) fn route_of(sink: &str) -> &str {
     sink.split_once('/').map_or(sink, |(route, _)| route)
 }
 
-/// `route/sink` for each of the route's sinks that is `chosen`.
+/// The address of each of the route's sinks that is `chosen`.
 pub(crate) fn sinks(route: &Route, chosen: impl Fn(&Sink) -> bool) -> Vec<String> {
-    route.sinks.iter().filter(|sink| chosen(sink)).map(|sink| format!("{}/{}", route.name, sink.name)).collect()
+    route.sinks.iter().filter(|sink| chosen(sink)).map(|sink| route.address(sink)).collect()
 }

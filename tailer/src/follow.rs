@@ -113,6 +113,8 @@ impl<'f> Follower<'f> {
             batch => batch.map_err(fault)?,
         };
         self.auditor.observe(&changes, &mut self.checkpoint.undecided);
+        let limits = self.checkpoint.starts.limits(&self.context, &changes);
+        self.checkpoint.starts.forget_reached(&position);
         let mut events: Vec<Event> = changes.into_iter().map(|change| change.event).collect();
         let lag = events.last().map_or(0, |last| (opgate_bus::now_ms() - last.time).max(0) as u64);
         self.feed.report(|report| report.lag_ms = lag);
@@ -129,6 +131,7 @@ impl<'f> Follower<'f> {
             // Only a relation needed them.
             events.iter_mut().filter(|event| event.op == Op::Update).for_each(|event| event.document = None);
         }
+        limits.apply(&mut events);
         self.ship(events).await
     }
 
@@ -221,7 +224,8 @@ impl<'f> Follower<'f> {
     fn announce(&self, events: &[Event]) {
         let [Event { op: op @ (Op::ScanStarted | Op::ScanFinished), audience: Some(to), .. }] = events else { return };
         let what = if *op == Op::ScanStarted { "scan started" } else { "scan finished" };
-        tracing::info!(source = self.context.source.name, job = to.job, sinks = to.sinks.join(", "), "{what}");
+        let sinks: Vec<_> = to.sinks.iter().map(|address| self.context.plan.name_of(address)).collect();
+        tracing::info!(source = self.context.source.name, job = to.job, sinks = sinks.join(", "), "{what}");
     }
 
     fn report(&mut self) {

@@ -10,6 +10,7 @@ mod gaps;
 mod headroom;
 mod jobs;
 mod mirrors;
+mod moves;
 mod opening;
 mod progress;
 mod relate;

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use opgate_config::Route;
 use opgate_event::{Audience, Doc, Event, Namespace, Op};
 use opgate_mongo::Result;
-use opgate_proto::bus::MatchJob;
+use opgate_proto::bus::{Backfilled, MatchJob};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::{
@@ -23,8 +23,13 @@ pub(crate) fn queue_backfills(context: &Context, checkpoint: &mut Checkpoint) {
         let mut due = Vec::new();
         for (sink, name) in route.sinks.iter().zip(sinks(route, |_| true)) {
             let selection = context.selection(route, sink);
-            let before = checkpoint.backfilled.insert(name.clone(), selection);
-            if before.is_none_or(|before| before != selection && route.rescans(sink)) {
+            let route_name = if route.name == route.id { String::new() } else { route.name.clone() };
+            let now = Backfilled { sink: name.clone(), selection, route_name: route_name.clone() };
+            // A route with a new name and a new selection is as good as a new route.
+            let is_due = |before: Backfilled| {
+                before.selection != selection && (route.rescans(sink) || before.route_name != route_name)
+            };
+            if checkpoint.backfilled.insert(name.clone(), now).is_none_or(is_due) {
                 due.push(name);
             }
         }

@@ -9,7 +9,7 @@ use opgate_proto::bus::{Missed, request::Action};
 use crate::{
     checkpoint::{Checkpoint, Unreadable},
     context::Context,
-    fault, mirrors, requests,
+    fault, mirrors, moves, requests,
 };
 
 pub(crate) struct Opened {
@@ -35,6 +35,8 @@ pub(crate) async fn open(feed: &mut Feed) -> Result<Opened, Fault> {
     }
     let context = Context { plan, source, mongo, deployment, views: survey.views };
     let mut checkpoint = restore(feed, &context, &watch).await?;
+    let is_new = feed.checkpoint().is_none();
+    moves::take_over(&context, &watch, &mut checkpoint, feed.handovers(), is_new).await.map_err(fault)?;
     let changes = open_stream(&context, &watch, &mut checkpoint).await?;
     for warning in survey.findings {
         tracing::warn!(source = context.source.name, fix = warning.fix, "{}", warning.cause);

@@ -11,7 +11,7 @@ use std::{
 };
 
 use client::{ClientFlags, refused};
-use opgate_proto::v1::{ApplyRequest, RouteRequest, SeekRequest};
+use opgate_proto::v1::{ApplyRequest, Change, RouteRequest, SeekRequest};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -25,7 +25,7 @@ pub enum Command {
         /// Only show what would change
         #[arg(long)]
         dry_run: bool,
-        /// Remove queues even if they hold events
+        /// Drop the events that removed sinks still hold, and record a gap
         #[arg(long)]
         force: bool,
         #[command(flatten)]
@@ -98,8 +98,7 @@ async fn apply(config: &Path, dry_run: bool, force: bool, client: &ClientFlags) 
     let files = bundle.files.into_iter().collect();
     let request = ApplyRequest { config: bundle.text, files, name: bundle.name, dry_run, force };
     let reply = client.connect().await?.apply(request).await.map_err(refused)?.into_inner();
-    let mut lines: Vec<_> =
-        reply.changes.iter().map(|change| format!("{} {} {}", change.action, change.kind, change.name)).collect();
+    let mut lines: Vec<_> = reply.changes.iter().map(describe).collect();
     if lines.is_empty() {
         lines.push("no changes".to_owned());
     }
@@ -109,6 +108,16 @@ async fn apply(config: &Path, dry_run: bool, force: bool, client: &ClientFlags) 
         (false, false) => format!("revision {} is stored, and not yet in force:", reply.revision),
     });
     lines.extend(reply.pending.iter().map(|reason| format!("  {reason}")));
+    let still = |queue| format!("the removed queue {queue} still delivers what was read before; see `opgate status`");
+    lines.extend(reply.draining.iter().map(still));
     client.print(&reply, &lines.join("\n"))?;
     Ok(if reply.pending.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn describe(Change { action, kind, name, former_name }: &Change) -> String {
+    if former_name.is_empty() {
+        format!("{action} {kind} {name}")
+    } else {
+        format!("{action} {kind} {former_name} to {name}")
+    }
 }

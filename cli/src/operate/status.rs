@@ -22,13 +22,14 @@ fn describe(status: &StatusResponse) -> String {
     let parts = parts(status);
     let rows = parts.iter().map(|(name, activity)| row(name, activity)).collect();
     let notes = parts.iter().flat_map(|(name, activity)| notes(activity).map(move |note| format!("{name}: {note}\n")));
+    let warnings = status.warnings.iter().map(|warning| format!("{}\n", explain("warning: ", warning)));
     format!(
         "revision {}, {}, {}\n\n{}\n{}",
         status.revision,
         if status.ready { "ready" } else { "not ready" },
         if status.healthy { "healthy" } else { "unhealthy" },
         table(["PART", "STATE", "LAG", "QUEUE", "EVENTS/S", "DEAD", "OWNER"], rows),
-        notes.collect::<String>(),
+        notes.chain(warnings).collect::<String>(),
     )
 }
 
@@ -44,6 +45,7 @@ fn parts(status: &StatusResponse) -> Vec<(String, &Activity)> {
                 .extend(route.sinks.iter().map(|sink| (format!("sink {}/{}", route.name, sink.name), &sink.publisher)));
         }
     }
+    parts.extend(status.removed.iter().map(|removed| (format!("removed {}", removed.queue), &removed.activity)));
     parts.into_iter().filter_map(|(name, activity)| Some((name, activity.as_ref()?))).collect()
 }
 

@@ -40,7 +40,7 @@ pub async fn run(flags: Flags) -> anyhow::Result<ExitCode> {
         let bus = Bus::connect(&nats, opgate_service::shutdown_signal()?).await?;
         // The directory's lock shows that their holders are gone.
         bus.evict_owners().await?;
-        host.serve(&bus, Box::pin(stages(bus.clone()))).await
+        host.alone().serve(&bus, Box::pin(stages(bus.clone()))).await
     };
     let ended = tokio::select! { ended = work => ended, error = private.keep_alive() => Err(error) };
     private.stop().await;

@@ -26,7 +26,7 @@ pub async fn run(plan: &Plan, event: &Event) -> Result<Vec<(String, Vec<Act>)>, 
     let routed = routes.decide(std::slice::from_ref(event), &mut Followed::default()).await?.remove(0);
     let mut results = Vec::new();
     for (place, route) in plan.routes.iter().enumerate() {
-        let rejected = routed.rejected.iter().find(|(name, _)| *name == route.name);
+        let rejected = routed.rejected.iter().find(|(name, _)| *name == route.id);
         let mut fault = rejected.map(|(_, fault)| fault.clone());
         let mut arrived = vec![None; route.sinks.len()];
         for (target, event) in &routed.to {

@@ -1,17 +1,18 @@
 //! What one plan changes in another. No I/O.
 
-use opgate_config::{Plan, Route};
+use opgate_config::{Plan, Route, Sink, SinkKind, Source};
 use opgate_proto::v1::Change;
 
+/// A source, a route or a sink, with the names and ids left out of its settings.
+struct Entry<T> {
+    id: String,
+    name: String,
+    /// For a sink, without its route's.
+    own_name: String,
+    settings: T,
+}
+
 pub(super) fn between(old: Option<&Plan>, new: &Plan) -> Vec<Change> {
-    let sources = |plan: &Plan| plan.sources.iter().map(|source| (source.name.clone(), source.clone())).collect();
-    let routes = |plan: &Plan| {
-        plan.routes.iter().map(|route| (route.name.clone(), Route { sinks: Vec::new(), ..route.clone() })).collect()
-    };
-    let sinks = |plan: &Plan| {
-        let all = plan.routes.iter().flat_map(|route| route.sinks.iter().map(move |sink| (route, sink)));
-        all.map(|(route, sink)| (format!("{}/{}", route.name, sink.name), sink.clone())).collect()
-    };
     let mut changes = [
         compare("source", old.map(sources).unwrap_or_default(), sources(new)),
         compare("route", old.map(routes).unwrap_or_default(), routes(new)),
@@ -31,22 +32,62 @@ pub(super) fn between(old: Option<&Plan>, new: &Plan) -> Vec<Change> {
     changes
 }
 
-/// The routes that both have, in the order of `plan`.
-fn order<'p>(plan: &'p Plan, other: &Plan) -> Vec<&'p str> {
-    plan.routes.iter().map(|route| route.name.as_str()).filter(|name| other.route(name).is_some()).collect()
+fn sources(plan: &Plan) -> Vec<Entry<Source>> {
+    let entry = |source: &Source| Entry {
+        id: source.id.clone(),
+        name: source.name.clone(),
+        own_name: source.name.clone(),
+        settings: Source { name: String::new(), ..source.clone() },
+    };
+    plan.sources.iter().map(entry).collect()
 }
 
-fn compare<T: PartialEq>(kind: &str, old: Vec<(String, T)>, new: Vec<(String, T)>) -> Vec<Change> {
-    let present = new.iter().filter_map(|(name, value)| match old.iter().find(|(known, _)| known == name) {
-        None => Some(change("add", kind, name)),
-        Some((_, before)) => (before != value).then(|| change("change", kind, name)),
-    });
-    let removed = old.iter().filter(|(name, _)| new.iter().all(|(kept, _)| kept != name));
-    present.chain(removed.map(|(name, _)| change("remove", kind, name))).collect()
+fn routes(plan: &Plan) -> Vec<Entry<Route>> {
+    let entry = |route: &Route| Entry {
+        id: route.id.clone(),
+        name: route.name.clone(),
+        own_name: route.name.clone(),
+        settings: Route { name: String::new(), source: String::new(), sinks: Vec::new(), ..route.clone() },
+    };
+    plan.routes.iter().map(entry).collect()
+}
+
+fn sinks(plan: &Plan) -> Vec<Entry<SinkKind>> {
+    let entry = |(route, sink): (&Route, &Sink)| Entry {
+        id: route.address(sink),
+        name: format!("{}/{}", route.name, sink.name),
+        own_name: sink.name.clone(),
+        settings: sink.kind.clone(),
+    };
+    plan.routes.iter().flat_map(|route| route.sinks.iter().map(move |sink| (route, sink))).map(entry).collect()
+}
+
+/// The routes that both have, in the order of `plan`.
+fn order<'p>(plan: &'p Plan, other: &Plan) -> Vec<&'p str> {
+    plan.routes.iter().map(|route| route.id.as_str()).filter(|id| other.route_by_id(id).is_some()).collect()
+}
+
+fn compare<T: PartialEq>(kind: &str, old: Vec<Entry<T>>, new: Vec<Entry<T>>) -> Vec<Change> {
+    let mut changes = Vec::new();
+    for after in &new {
+        let Some(before) = old.iter().find(|before| before.id == after.id) else {
+            changes.push(change("add", kind, &after.name));
+            continue;
+        };
+        if before.own_name != after.own_name {
+            changes.push(Change { former_name: before.name.clone(), ..change("rename", kind, &after.name) });
+        }
+        if before.settings != after.settings {
+            changes.push(change("change", kind, &after.name));
+        }
+    }
+    let removed = old.iter().filter(|before| new.iter().all(|after| after.id != before.id));
+    changes.extend(removed.map(|before| change("remove", kind, &before.name)));
+    changes
 }
 
 fn change(action: &str, kind: &str, name: &str) -> Change {
-    Change { action: action.to_owned(), kind: kind.to_owned(), name: name.to_owned() }
+    Change { action: action.to_owned(), kind: kind.to_owned(), name: name.to_owned(), former_name: String::new() }
 }
 
 #[cfg(test)]

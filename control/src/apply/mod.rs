@@ -1,26 +1,31 @@
 //! Changes the stored config. Queues are made before it is stored and deleted after, so no stage misses one.
 
 mod changes;
+mod earlier;
+mod file;
 mod removal;
+mod renames;
+mod successor;
 
 use std::time::Duration;
 
 use opgate_bus::{Deployed, Health, Inbox, Queue};
 use opgate_config::{Bundle, Plan};
-use opgate_proto::{
-    bus::Deployment,
-    v1::{ApplyRequest, ApplyResponse},
-};
+use opgate_proto::v1::{ApplyRequest, ApplyResponse};
 use tokio::time::{Instant, sleep};
 use tonic::Status;
 
+pub(crate) use self::file::ConfigFile;
+use self::successor::{holds, successor};
 use crate::{Control, operate::POLL, unavailable};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 /// A source that fails for this long under the new config is not waited for.
 const FAILING: Duration = Duration::from_secs(5);
+/// How long a call waits for the events of the earlier config to be delivered. They are, whether it waits or not.
+const DRAINING: Duration = Duration::from_secs(3);
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 struct Options {
     dry_run: bool,
     force: bool,
@@ -37,16 +42,15 @@ impl Control {
         let mut response = self.store(&bundle, Options { dry_run, force, file_hash: None }).await?;
         if !dry_run {
             response.pending = self.wait_in_force(response.revision).await?;
-            self.finish_draining().await?;
+            let deadline = Instant::now() + DRAINING;
+            while !self.tidy_earlier().await? && Instant::now() < deadline {
+                sleep(POLL).await;
+            }
+            let deployed = self.deployed().await?;
+            response.draining =
+                deployed.queues().filter(|queue| deployed.is_removed(queue)).map(ToString::to_string).collect();
         }
         Ok(response)
-    }
-
-    /// Stores the file of `-c`, and does not wait for the stages, which may not have started.
-    pub(crate) async fn apply_file(&self, file: &Bundle, force: bool) -> Result<(), Status> {
-        let contents = serde_json::json!([file.text, file.files]).to_string();
-        let file_hash = Some(xxhash_rust::xxh3::xxh3_64(contents.as_bytes()));
-        self.store(file, Options { force, file_hash, ..Options::default() }).await.map(drop)
     }
 
     async fn store(&self, bundle: &Bundle, options: Options) -> Result<ApplyResponse, Status> {
@@ -72,16 +76,40 @@ impl Control {
                 }
                 return Ok(ApplyResponse { revision: old.revision(), ..ApplyResponse::default() });
             }
-            let new = Deployed::new(successor(old, bundle, plan, options.file_hash));
-            let new = new.map_err(|fault| Status::invalid_argument(fault.to_string()))?;
+            if let Some((old, hash)) = old.zip(options.file_hash).filter(|(old, _)| !holds(old, bundle)) {
+                let newer = self.replicas_with_newer_file(old, hash).await.map_err(unavailable)?.join(", ");
+                if !newer.is_empty() {
+                    let name = &bundle.name;
+                    return Err(Status::aborted(format!(
+                        "{name} was replaced by the file that {newer} has, so that config stays in force; \
+                         this one returns once every replica has it, or with `opgate apply`"
+                    )));
+                }
+            }
+            let check = async |record| {
+                self.bus.check(record, old).await.map_err(|fault| Status::invalid_argument(fault.to_string()))
+            };
+            let mut new = check(successor(old, bundle, plan, options.file_hash)).await?;
             let changes = changes::between(old.map(|old| &*old.plan), &new.plan);
             let warnings = plan.warnings.lines();
-            let response = ApplyResponse { revision: new.revision(), changes, pending: Vec::new(), warnings };
+            let response = ApplyResponse { revision: new.revision(), changes, warnings, ..ApplyResponse::default() };
             if options.dry_run {
                 return Ok(response);
             }
-            if let Some(old) = old.filter(|_| !options.force) {
-                self.drain_removed(old, &new).await?;
+            if let Some(old) = old {
+                let mut record = if options.force {
+                    self.drop_removed(&new).await.map_err(unavailable)?
+                } else {
+                    self.check_removals(old, &new).await?;
+                    new.record.clone()
+                };
+                let mut stuck = self.failing_queues(old).await.map_err(unavailable)?;
+                let is_paused = |queue: &&Queue| queue.route_in(&old.plan).is_some_and(|route| old.is_paused(route));
+                stuck.extend(old.queues().filter(is_paused).cloned());
+                earlier::supersede(&mut record, &stuck, new.revision());
+                if record != new.record {
+                    new = check(record).await?;
+                }
             }
             self.provide(old, &new).await?;
             if self.bus.store(&new.record, old).await.map_err(unavailable)? {
@@ -101,7 +129,7 @@ impl Control {
         let provided = async {
             self.bus.provide_buckets(new.plan.bus.replicas).await?;
             for queue in new.queues() {
-                self.bus.provide_queue(&queue, new.plan.bus).await?;
+                self.bus.provide_queue(queue, new.plan.bus).await?;
             }
             Ok(())
         };
@@ -133,26 +161,4 @@ impl Control {
             sleep(POLL).await;
         }
     }
-}
-
-fn holds(deployed: &Deployed, bundle: &Bundle) -> bool {
-    let stored = serde_json::from_slice::<Bundle>(&deployed.record.bundle);
-    stored.is_ok_and(|stored| stored.text == bundle.text && stored.files == bundle.files)
-}
-
-/// The record that follows `old`, with what operators did to the routes that stay.
-fn successor(old: Option<&Deployed>, bundle: &Bundle, plan: &Plan, file_hash: Option<u64>) -> Deployment {
-    let mut record = old.map(|old| old.record.clone()).unwrap_or_default();
-    record.file_hash = file_hash.unwrap_or(record.file_hash);
-    if old.is_some_and(|old| holds(old, bundle)) {
-        return record;
-    }
-    record.revision += 1;
-    record.bundle = serde_json::json!(bundle).to_string().into();
-    record.paused.retain(|route| plan.route(route).is_some());
-    record.watched.retain(|watched| plan.route(&watched.route).is_some());
-    let queues = old.map(Deployed::queues).unwrap_or_default();
-    let stepless = plan.routes.iter().filter(|route| route.steps.is_empty()).map(|route| route.name.clone());
-    record.draining = stepless.filter(|route| queues.contains(&Queue::Steps(route.clone()))).collect();
-    record
 }

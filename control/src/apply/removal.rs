@@ -1,92 +1,111 @@
-//! Removes queues without losing what they hold.
+//! Removing a sink. It first delivers what was read for it, unless `--force` drops that and records a gap.
 
 use std::time::Duration;
 
-use opgate_bus::{Deployed, Fault, Health, Inbox, Queue};
+use opgate_bus::{Deployed, Fault, Health, Inbox, Queue, now_ms};
+use opgate_proto::bus::{Deployment, Dropped};
 use tokio::time::{Instant, sleep};
 use tonic::Status;
 
 use crate::{Control, operate::POLL, unavailable};
 
-/// Under load a queue is never empty, so it is given this long to pass what it held when it was looked at.
-const CATCH_UP: Duration = Duration::from_secs(10);
+/// How long a failing sink is given to recover before its removal is refused.
+const PATIENCE: Duration = Duration::from_secs(10);
+const KEPT_GAPS: usize = 16;
 
 impl Control {
-    /// Fails unless every change read so far has left the queues that `new` lacks.
-    pub(super) async fn drain_removed(&self, old: &Deployed, new: &Deployed) -> Result<(), Status> {
-        let (all, kept, deadline) = (old.queues(), new.queues(), Instant::now() + CATCH_UP);
-        let removed: Vec<_> = all.iter().filter(|queue| !kept.contains(queue)).collect();
-        for queue in &all {
-            let Some(lost) = removed.iter().find(|removed| **removed == queue || feeds(old, queue, removed)) else {
-                continue;
-            };
-            if !self.catches_up(queue, deadline).await.map_err(unavailable)? {
-                let whose = if *lost == queue { String::new() } else { format!(" that may be for {lost}") };
-                return Err(Status::failed_precondition(format!(
-                    "the queue {queue} still holds events{whose}, which this config would drop; \
-                     let them be delivered under the old config, or drop them with --force"
-                )));
+    /// Fails if `new` removes a sink that holds events and cannot deliver them.
+    pub(super) async fn check_removals(&self, old: &Deployed, new: &Deployed) -> Result<(), Status> {
+        let deadline = Instant::now() + PATIENCE;
+        for sink in removed_sinks(new).filter(|sink| !old.is_removed(sink)) {
+            let is_paused = sink.route_in(&old.plan).is_some_and(|route| old.is_paused(route));
+            while let Some(stuck) = self.stuck_on_path(new, sink, is_paused).await.map_err(unavailable)? {
+                if is_paused || Instant::now() > deadline {
+                    let whose = if stuck == *sink { String::new() } else { format!(" that may be for {sink}") };
+                    let why = if is_paused { "its route is paused" } else { "it is failing" };
+                    return Err(Status::failed_precondition(format!(
+                        "the queue {stuck} still holds events{whose}, and {why}; \
+                         let them be delivered under the old config, or drop them with --force"
+                    )));
+                }
+                sleep(POLL).await;
             }
         }
         Ok(())
     }
 
-    async fn catches_up(&self, queue: &Queue, deadline: Instant) -> Result<bool, Fault> {
-        let held = self.bus.depth(queue).await?.written;
-        while self.bus.depth(queue).await?.settled < held {
-            let report = self.bus.report(&Inbox::Queue(queue.clone())).await?;
-            if Instant::now() > deadline || report.is_none_or(|report| report.state == Health::Paused.name()) {
-                return Ok(false);
+    async fn stuck_on_path(&self, new: &Deployed, sink: &Queue, is_paused: bool) -> Result<Option<Queue>, Fault> {
+        for queue in path(new, sink).into_iter().filter(|queue| new.is_removed(queue)) {
+            let report = self.bus.report(&Inbox::Queue(queue.clone())).await?.unwrap_or_default();
+            let fails = [Health::Failing, Health::Stalled].map(Health::name).contains(&report.state.as_str());
+            let is_held = is_paused && !matches!(queue, Queue::Changes(_));
+            if (fails || is_held) && self.bus.depth(&queue).await?.batches() > 0 {
+                return Ok(Some(queue));
             }
-            sleep(POLL).await;
         }
-        Ok(true)
+        Ok(None)
+    }
+
+    /// The record without the removed sinks that events wait for, and with a gap for each. The others drain as usual,
+    /// so that nothing which is on its way to them now is dropped unrecorded.
+    pub(super) async fn drop_removed(&self, new: &Deployed) -> Result<Deployment, Fault> {
+        let mut record = new.record.clone();
+        for sink in removed_sinks(new) {
+            let (mut oldest, mut source) = (Vec::new(), String::new());
+            for queue in path(new, sink) {
+                oldest.extend(self.bus.oldest_change(&queue).await?);
+                if let Queue::Changes(name) = queue {
+                    source = name.id;
+                }
+            }
+            let (Some(from), Queue::Sink(route, name)) = (oldest.into_iter().min(), sink) else { continue };
+            let (to, open_revision) = (now_ms(), new.earlier().last().map_or(0, |last| last.number));
+            let shown = format!("{}/{}", route.shown, name.shown);
+            record.gaps.push(Dropped { source, sink: shown, from, to, open_revision });
+            record.earlier.iter_mut().for_each(|earlier| earlier.dropped.push(sink.id()));
+        }
+        record.gaps.drain(..record.gaps.len().saturating_sub(KEPT_GAPS));
+        Ok(record)
     }
 
     /// Only under the lock of an apply, since the next config's queues are made before it is stored.
     pub(super) async fn delete_unused(&self) -> Result<(), Status> {
-        let used = self.deployed().await?.queues();
-        for queue in self.bus.queues().await.map_err(unavailable)?.iter().filter(|queue| !used.contains(queue)) {
-            self.bus.delete_queue(queue).await.map_err(unavailable)?;
-        }
-        Ok(())
-    }
-
-    /// Deletes the steps queues that routers no longer write and processors have emptied.
-    pub(crate) async fn finish_draining(&self) -> Result<(), Status> {
-        let _turn = self.turn.lock().await;
-        if self.deployed().await?.record.draining.is_empty() {
-            return Ok(());
-        }
-        let finish = async {
-            let deployed = self.deployed().await?;
-            for route in deployed.plan.routes.iter().filter(|route| deployed.record.draining.contains(&route.name)) {
-                self.forget_if_drained(&deployed, route).await.map_err(unavailable)?;
+        let deployed = self.deployed().await?;
+        let delete = async {
+            for queue in self.bus.queues().await?.iter().filter(|queue| deployed.queues().all(|used| used != *queue)) {
+                // A source's checkpoint goes with its queue, and the routes that have left it may still need that.
+                for moved in &deployed.record.moved {
+                    if matches!(queue, Queue::Changes(source) if source.id == moved.from) {
+                        self.bus.keep_handover(moved).await?;
+                    }
+                }
+                self.bus.delete_queue(queue).await?;
             }
-            self.delete_unused().await
+            Ok(())
         };
-        self.bus.exclusively("apply", finish).await.map_err(unavailable)?
-    }
-
-    async fn forget_if_drained(&self, deployed: &Deployed, route: &opgate_config::Route) -> Result<(), Fault> {
-        let router = self.bus.report(&Inbox::Queue(Queue::Changes(route.source.clone()))).await?;
-        if router.is_some_and(|router| router.revision >= deployed.revision())
-            && self.bus.depth(&Queue::Steps(route.name.clone())).await?.batches() == 0
-        {
-            let forget = self.bus.amend(|_, record| {
-                record.draining.retain(|name| *name != route.name);
-                Ok(())
-            });
-            forget.await?;
-        }
-        Ok(())
+        delete.await.map_err(unavailable)
     }
 }
 
-fn feeds(deployed: &Deployed, upstream: &Queue, queue: &Queue) -> bool {
-    queue.route().and_then(|route| deployed.plan.route(route)).is_some_and(|route| match upstream {
-        Queue::Changes(source) => *source == route.source,
-        Queue::Steps(name) => *name == route.name,
-        Queue::Sink(..) => false,
-    })
+fn removed_sinks(deployed: &Deployed) -> impl Iterator<Item = &Queue> {
+    deployed.queues().filter(|queue| matches!(queue, Queue::Sink(..)) && deployed.is_removed(queue))
+}
+
+/// The queues that lead to a removed sink in any earlier revision, and its own. They are in the order that events pass
+/// them, so that looking at each in turn misses no event that moves meanwhile.
+fn path(deployed: &Deployed, sink: &Queue) -> Vec<Queue> {
+    let mut queues = vec![sink.clone()];
+    for revision in deployed.earlier() {
+        let mut queue = sink.clone();
+        while let Some(Inbox::Queue(writer)) = revision.writer(&queue) {
+            queues.extend((!queues.contains(&writer)).then(|| writer.clone()));
+            queue = writer;
+        }
+    }
+    queues.sort_by_key(|queue| match queue {
+        Queue::Changes(_) => 0,
+        Queue::Steps(_) => 1,
+        Queue::Sink(..) => 2,
+    });
+    queues
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use opgate_bus::{Bus, Fault, Health, Inbox, Queue, Request};
+use opgate_bus::{Bus, Fault, Health, Inbox, Name, Queue, Request};
 use opgate_config::SinkKind;
 use opgate_event::{Audience, Op, Purpose};
 use opgate_proto::{
@@ -20,9 +20,9 @@ const POLLS_A_REPLY: u32 = 5;
 /// The `elastic` sinks of one route.
 pub(super) struct Indexes {
     bus: Bus,
-    pub route: String,
-    source: String,
-    pub sinks: Vec<String>,
+    pub route: Name,
+    source: Name,
+    pub sinks: Vec<Name>,
 }
 
 impl Indexes {
@@ -30,7 +30,7 @@ impl Indexes {
         let deployed = control.deployed().await?;
         let route = find_route(&deployed, name)?;
         let elastic = route.sinks.iter().filter(|sink| matches!(sink.kind, SinkKind::Elastic(_)));
-        let sinks: Vec<_> = elastic.map(|sink| sink.name.clone()).collect();
+        let sinks: Vec<_> = elastic.map(Name::from).collect();
         if sinks.is_empty() {
             return Err(Status::failed_precondition(format!("the route `{name}` has no `elastic` sink")));
         }
@@ -39,25 +39,25 @@ impl Indexes {
                 "the route `{name}` takes no `read` events; add it to `ops`"
             )));
         }
-        Ok(Self { bus: control.bus.clone(), route: route.name.clone(), source: route.source.clone(), sinks })
+        Ok(Self { bus: control.bus.clone(), route: route.into(), source: Name::source_of(route), sinks })
     }
 
     /// In the order of `sinks`.
     pub async fn records(&self) -> Result<Vec<IndexJobs>, Fault> {
         let mut records = Vec::new();
         for sink in &self.sinks {
-            records.push(self.bus.records().read(&IndexJobs::name(&self.route, sink)).await?);
+            records.push(self.bus.records().read(&IndexJobs::name(&self.route.id, &sink.id)).await?);
         }
         Ok(records)
     }
 
-    pub async fn update<T>(&self, sink: &str, edit: impl FnMut(&mut IndexJobs) -> T) -> Result<T, Status> {
-        self.bus.records().update(&IndexJobs::name(&self.route, sink), edit).await.map_err(unavailable)
+    pub async fn update<T>(&self, sink: &Name, edit: impl FnMut(&mut IndexJobs) -> T) -> Result<T, Status> {
+        self.bus.records().update(&IndexJobs::name(&self.route.id, &sink.id), edit).await.map_err(unavailable)
     }
 
     /// Does nothing if the tailer is already scanning for this job.
     pub async fn scan(&self, job: &str, purpose: Purpose) -> Result<(), Status> {
-        let sinks = self.sinks.iter().map(|sink| format!("{}/{sink}", self.route)).collect();
+        let sinks = self.sinks.iter().map(|sink| format!("{}/{}", self.route.id, sink.id)).collect();
         let audience = Audience { sinks, purpose: purpose.into(), job: job.to_owned(), note: String::new() };
         self.ask(Action::Scan(Scan { audience: Some(audience) })).await
     }
@@ -98,23 +98,23 @@ impl Indexes {
 
     fn check_config(&self) -> Result<(), Status> {
         let deployed = self.bus.deployed().map_err(unavailable)?;
-        let route = deployed.plan.route(&self.route).filter(|route| route.source == self.source);
-        let is_elastic = |name: &String| Some(matches!(route?.sink(name)?.kind, SinkKind::Elastic(_)));
+        let route = deployed.plan.route_by_id(&self.route.id).filter(|route| route.source_id == self.source.id);
+        let is_elastic = |name: &Name| Some(matches!(route?.sink_by_id(&name.id)?.kind, SinkKind::Elastic(_)));
         if self.sinks.iter().all(|name| is_elastic(name) == Some(true)) {
             return Ok(());
         }
-        Err(Status::aborted(format!("the sinks of `{}` were changed meanwhile", self.route)))
+        Err(Status::aborted(format!("the sinks of `{}` were changed meanwhile", self.route.shown)))
     }
 
     /// Brings the counts up to date, and says what holds the job up, if anything does.
     async fn measure(&self, job: &str, progress: &mut JobProgress) -> Result<String, Fault> {
         let deployed = self.bus.deployed()?;
-        if deployed.is_paused(&self.route) {
-            return Ok(format!("the route is paused; run `opgate resume {}`", self.route));
+        if let Some(route) = deployed.plan.route_by_id(&self.route.id).filter(|route| deployed.is_paused(route)) {
+            return Ok(format!("the route is paused; run `opgate resume {}`", route.name));
         }
         let mut waiting = String::new();
-        for (unit, role) in deployed.units().into_iter().filter(|(unit, _)| self.passes(unit)) {
-            let Some(report) = self.bus.report(&unit).await? else {
+        for (unit, role) in deployed.units().iter().filter(|(unit, _)| self.passes(unit)) {
+            let Some(report) = self.bus.report(unit).await? else {
                 waiting = format!("nothing runs `{unit}`; start `{}`", role.service());
                 continue;
             };

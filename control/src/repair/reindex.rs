@@ -1,6 +1,7 @@
 //! `opgate reindex`: starts a rebuild, follows the one that is running, or cancels it.
 
 use futures::stream::BoxStream;
+use opgate_bus::Name;
 use opgate_event::Purpose;
 use opgate_proto::{
     bus::{IndexJobs, Rebuild, RebuildPhase as Phase},
@@ -22,7 +23,9 @@ pub(crate) async fn reindex(
     let resumed = running.is_some();
     let job = match (running, request.cancel) {
         (Some(Rebuild { job, .. }), true) => cancel(&indexes, &job).await.map(|()| job)?,
-        (None, true) => return Err(Status::failed_precondition(format!("`{}` is not being reindexed", indexes.route))),
+        (None, true) => {
+            return Err(Status::failed_precondition(format!("`{}` is not being reindexed", indexes.route.shown)));
+        }
         (Some(Rebuild { job, .. }), false) => job,
         (None, false) => start(&indexes).await?,
     };
@@ -74,7 +77,7 @@ async fn cancel(indexes: &Indexes, job: &str) -> Result<(), Status> {
 /// None until every sink that takes part has ended.
 fn reports(indexes: &Indexes, job: &str, records: Vec<IndexJobs>) -> Option<Vec<ReindexReport>> {
     let rebuilds = indexes.sinks.iter().zip(records).filter_map(|(sink, record)| Some((sink, record.rebuild?)));
-    let report = |(sink, rebuild): (&String, Rebuild)| {
+    let report = |(sink, rebuild): (&Name, Rebuild)| {
         let result = match rebuild.phase() {
             Phase::Switched => "switched",
             Phase::Abandoned if rebuild.failure.is_empty() => "cancelled",
@@ -83,7 +86,7 @@ fn reports(indexes: &Indexes, job: &str, records: Vec<IndexJobs>) -> Option<Vec<
         };
         let notes = Some(rebuild.failure).filter(|failure| !failure.is_empty()).into_iter().chain(rebuild.notes);
         Some(ReindexReport {
-            sink: sink.clone(),
+            sink: sink.shown.clone(),
             result: result.into(),
             aliases: rebuild.aliases,
             notes: notes.collect(),

@@ -43,7 +43,7 @@ async fn pass(
         let reply = |progress| VerifyResponse { progress: Some(progress), confirming, reports: Vec::new() };
         let result = indexes.follow(&job, replies, reply, |records| result_of(&job, records)).await;
         if let Err(status) = clear(indexes, &job).await {
-            tracing::warn!(route = indexes.route, "cannot tidy up after a verify: {}", status.message());
+            tracing::warn!(route = indexes.route.shown, "cannot tidy up after a verify: {}", status.message());
         }
         if let Some(reports) = result?? {
             return Ok(reports);

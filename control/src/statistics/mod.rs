@@ -36,6 +36,7 @@ struct Counting<'p> {
     plan: &'p Plan,
     route: &'p Route,
     name: &'p str,
+    id: &'p str,
     options: &'p Stats,
 }
 
@@ -43,7 +44,7 @@ impl<'p> Counting<'p> {
     fn all(plan: &'p Plan) -> impl Iterator<Item = Self> {
         plan.routes.iter().flat_map(move |route| {
             route.sinks.iter().filter_map(move |sink| match &sink.kind {
-                SinkKind::Stats(options) => Some(Self { plan, route, name: &sink.name, options }),
+                SinkKind::Stats(options) => Some(Self { plan, route, name: &sink.name, id: &sink.id, options }),
                 _ => None,
             })
         })
@@ -80,7 +81,7 @@ impl<'p> Counting<'p> {
         let failed = |error: opgate_mongo::Error| {
             Status::unavailable(format!("the state database: {}; {}", error.cause, error.fix))
         };
-        let store = Store::open(self.plan, self.route, self.name, self.options).await.map_err(failed)?;
+        let store = Store::open(self.plan, self.route, self.id, self.options).await.map_err(failed)?;
         if let Some(answer) = store.query(question).await.map_err(failed)? {
             return Ok(answer);
         }

@@ -23,7 +23,7 @@ pub async fn add(
     body: Bytes,
 ) -> Result<Json<Vec<String>>, Refusal> {
     let (deployed, namespace) = (control.deployed().await?, text(body)?.trim().to_owned());
-    let route = &Counting::named(&deployed.plan, &choice.route)?.route.name;
+    let route = &Counting::named(&deployed.plan, &choice.route)?.route.id;
     let is_new = |plan: &Plan| plan.clone().watch(route, &namespace);
     is_new(&deployed.plan).map_err(|error| Status::invalid_argument(format!("the body: {error:.300}")))?;
     let revision = control.bus.amend(|current, record| {

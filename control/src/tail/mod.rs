@@ -48,6 +48,7 @@ impl Control {
             documents: source.documents,
             before: source.before,
             source: source.name.clone(),
+            source_id: source.id.clone(),
             ..watch
         };
         watch.prepare(source, &Survey::default()).await.map_err(status)?;

@@ -11,7 +11,7 @@ use opgate_event::Event;
 use opgate_service::spans::Sampler;
 
 use crate::{
-    Bus, Fault, Health, Inbox, Queue, Report, Request, Role,
+    Bus, Fault, Handover, Health, Inbox, Name, Queue, Report, Request, Role,
     log::{Advance, Outlet, Saved},
     owner::{Duty, Session, Tally, supervise},
     store::Mailbox,
@@ -26,7 +26,8 @@ pub trait Producer: Send + Sync + 'static {
 
 pub struct Feed {
     session: Session,
-    source: String,
+    source: Name,
+    handovers: Vec<Handover>,
     checkpoint: Option<Bytes>,
     outlet: Outlet,
     mailbox: Mailbox,
@@ -43,12 +44,17 @@ impl Feed {
     }
 
     pub fn source(&self) -> &Source {
-        self.plan().source(&self.source).expect("a source is owned only while the plan has it")
+        self.plan().source_by_id(&self.source.id).expect("a source is owned only while the plan has it")
     }
 
     /// As it was saved when this run began. None only on a source's first run.
     pub fn checkpoint(&self) -> Option<Bytes> {
         self.checkpoint.clone()
+    }
+
+    /// The routes that have moved to this source since that checkpoint.
+    pub fn handovers(&self) -> &[Handover] {
+        &self.handovers
     }
 
     pub fn stopping(&self) -> impl Future<Output = ()> + Send + use<> {
@@ -119,12 +125,17 @@ struct Producing<P>(P);
 impl<P: Producer> Duty for Producing<P> {
     async fn run(&self, session: Session) -> Result<(), Fault> {
         let Inbox::Source(source) = session.unit.clone() else { unreachable!("a tailer owns only sources") };
+        // Others take a source with no owner to be done with earlier revisions, so it must not start under one.
+        if session.bus.load().await?.is_none_or(|stored| stored.revision() != session.revision) {
+            return Ok(());
+        }
         let queue = Queue::Changes(source.clone());
         let mut saved = Saved::load(&session).await?;
         if session.bus.last_sequence(&queue, saved.position.sequence).await?.lost_data {
             saved.record_gap(&session, &queue);
         }
         let mut feed = Feed {
+            handovers: session.briefly(Duration::ZERO, session.handovers(&source, saved.position.revision)).await?,
             source,
             checkpoint: Some(saved.position.checkpoint.clone()).filter(|checkpoint| !checkpoint.is_empty()),
             outlet: Outlet::open(&session, saved, &[queue]).await?,

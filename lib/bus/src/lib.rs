@@ -1,12 +1,14 @@
 //! Queues, leases, dead letters and the stage runner. The only crate that knows NATS.
 //!
+//! - `config`: the stored config, and how a new one takes effect.
 //! - `log`: a queue's writer and reader, and the position that is saved behind them.
 //! - `owner`: which replica owns which queue or source, and what it reports.
 //! - `runner`: runs a [`Stage`] over a queue, in order, with retries and help from other replicas.
-//! - `store`: the config, dead letters, inboxes and records.
+//! - `store`: dead letters, inboxes and records.
 
 mod backoff;
 mod bus;
+mod config;
 mod fault;
 mod feed;
 pub mod http;
@@ -21,12 +23,13 @@ mod store;
 mod trace;
 
 pub use bus::{Bus, NatsFlags};
+pub use config::{Deployed, FileClaim, Handover, Revision};
 pub use fault::{Fault, now_ms};
 pub use feed::{Feed, Producer};
 pub use launch::{ServiceFlags, Serving, main, until_stopped};
 pub use log::Depth;
 pub use opgate_proto::{bus::Request, v1::Activity as Report};
-pub use owner::{Health, Role};
-pub use queue::{Inbox, Queue};
+pub use owner::{Health, LEASE, Role};
+pub use queue::{Inbox, Name, Queue};
 pub use stage::{Forward, Limits, Outcome, Stage, Target, Worker};
-pub use store::{DeadLetters, Deployed, Record, Records};
+pub use store::{DeadLetters, Record, Records};

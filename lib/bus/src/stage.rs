@@ -74,7 +74,7 @@ pub enum Outcome {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Forward {
     pub to: Vec<(Target, Event)>,
-    /// Routes for which it is a dead letter.
+    /// The ids of the routes for which it is a dead letter.
     pub rejected: Vec<(String, Fault)>,
 }
 

@@ -125,7 +125,7 @@ impl Event {
         size_of::<Self>() + own.into_iter().chain([payload]).flatten().map(|doc| doc.as_bytes().len()).sum::<usize>()
     }
 
-    /// Whether its audience, if it has one, includes this sink.
+    /// Whether its audience, if it has one, includes the sink with these ids.
     pub fn is_for(&self, route: &str, sink: &str) -> bool {
         self.audience.as_ref().is_none_or(|to| to.sinks.iter().any(|name| name.split_once('/') == Some((route, sink))))
     }

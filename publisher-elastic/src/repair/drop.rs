@@ -12,7 +12,8 @@ use super::rebuild;
 use crate::{failure::Failure, sink::Sink, write::places_in};
 
 pub async fn collection_gone(sink: &Sink, event: &Event) -> Result<Outcome, Failure> {
-    let gone = &*event.namespace;
+    // The source may have had another name when the event was read.
+    let gone = &sink.namespace(&event.namespace.db, &event.namespace.collection);
     if sink.options().on_drop == OnDrop::Keep || !sink.route.matcher.covers(&gone.db, &gone.collection) {
         return Ok(Outcome::Skipped);
     }

@@ -99,7 +99,7 @@ impl Job {
             };
             let sinks = routes.into_iter().flat_map(|route| route.sinks.iter().map(move |sink| (route, sink)));
             let is_fed = |(route, sink): &(&Route, &Sink)| {
-                self.audience.as_ref().is_none_or(|to| to.sinks.contains(&format!("{}/{}", route.name, sink.name)))
+                self.audience.as_ref().is_none_or(|to| to.sinks.contains(&route.address(sink)))
             };
             self.pace = Some(Pace::new(sinks.filter(is_fed), chunks));
         }

@@ -6,7 +6,7 @@
 use std::{collections::VecDeque, time::Duration};
 
 use futures::future::try_join_all;
-use opgate_bus::{Bus, Depth, Fault, Queue};
+use opgate_bus::{Bus, Depth, Fault, Name, Queue};
 use opgate_config::{Route, Sink};
 use tokio::time::Instant;
 
@@ -34,8 +34,8 @@ impl Pace {
             })
         };
         let path = |(route, sink): (&Route, &Sink)| {
-            let steps = (!route.steps.is_empty()).then(|| Queue::Steps(route.name.clone()));
-            let ends = [Queue::Changes(route.source.clone()), Queue::Sink(route.name.clone(), sink.name.clone())];
+            let steps = (!route.steps.is_empty()).then(|| Queue::Steps(route.into()));
+            let ends = [Queue::Changes(Name::source_of(route)), Queue::sink(route, sink)];
             ends.into_iter().chain(steps).map(&mut place_of).collect()
         };
         let paths = sinks.map(path).collect();

@@ -27,7 +27,7 @@ pub(super) struct Target {
 impl Target {
     pub(super) async fn new(context: &Context, db: &str, collection: &str) -> Result<Self> {
         let namespace = context.namespace(db, collection);
-        let seed = xxh3_64(format!("{}/{namespace}", namespace.source).as_bytes());
+        let seed = xxh3_64(format!("{}/{namespace}", context.source.id).as_bytes());
         Ok(Self { namespace, stages: read_stages(&context.source, db, collection).await?, seed })
     }
 }

@@ -159,7 +159,7 @@ impl AuditedRoute {
     }
 
     fn count(&mut self, counts: &mut Counts) {
-        counts.add(&self.route.name);
+        counts.add(&self.route.id);
         self.metric.inc();
         if !std::mem::replace(&mut self.is_logged, true) {
             tracing::warn!(

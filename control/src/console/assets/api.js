@@ -11,7 +11,8 @@
  * @typedef {{name: string, source: string, paused: boolean, steps: Activity | null, dead_letters: number,
  *   sinks: {name: string, kind: string, publisher: Activity}[]}} Route
  * @typedef {{revision: number, healthy: boolean, sources: Source[], routes: Route[],
- *   replicas: {stage: string, name: string}[]}} Status
+ *   replicas: {stage: string, name: string}[], removed: {queue: string, activity: Activity}[],
+ *   warnings: Problem[]}} Status
  * @typedef {{id: string, route: string, sink: string, stage: string, cause: string, fix: string, time: string,
  *   op: string, namespace: string, key: string, event: string}} Letter
  * @typedef {{route: string, sink: string, count: string, dimensions: string[], sizes: string[]}} Counting

@@ -5,7 +5,7 @@ import { bar, empty, failure, h, patch, prose, svg } from "./dom.js";
 import { bytes, compact, counted, duration, moment, sum, whole } from "./format.js";
 import { pipeline } from "./pipeline.js";
 
-/** @import {Activity, Route, Scan, Status} from "./api.js" */
+/** @import {Activity, Problem, Route, Scan, Status} from "./api.js" */
 
 const REMEMBERED = 60;
 /** The recent values of each tile. @type {Map<string, number[]>} */
@@ -30,6 +30,7 @@ export function overview({ root, refresh }) {
       root,
       failure(refused),
       tiles(status, parts.map((part) => part.activity)),
+      status.warnings.map((warning) => notice("warn", "Warning", "at", warning)),
       parts.flatMap(notices),
       scans.length > 0 &&
         h("section", { class: "card", "data-key": "scans" }, h("h2", {}, "Backfills"), scans.map(progress)),
@@ -42,7 +43,7 @@ export function overview({ root, refresh }) {
 }
 
 /** Every stage of every source and route. @param {Status} status */
-function named({ sources, routes }) {
+function named({ sources, routes, removed }) {
   return [
     ...sources.flatMap(({ name, tailer, router }) => [
       { name: `Source ${name}`, activity: tailer },
@@ -52,6 +53,7 @@ function named({ sources, routes }) {
       ...steps ? [{ name: `Steps of ${name}`, activity: steps }] : [],
       ...sinks.map((sink) => ({ name: `Sink ${name}/${sink.name}`, activity: sink.publisher })),
     ]),
+    ...removed.map(({ queue, activity }) => ({ name: `Removed queue ${queue}`, activity })),
   ];
 }
 
@@ -85,15 +87,21 @@ function tile(name, value, show) {
 
 /** @param {{name: string, activity: Activity}} part */
 function notices({ name, activity: { problem, gaps } }) {
-  return [...problem ? [problem] : [], ...gaps].map((one) =>
-    h(
-      "div",
-      { class: `notice ${one === problem ? "bad" : "warn"}`, "data-key": "notice" },
-      h("strong", {}, one === problem ? name : `${name} missed changes`),
-      one.time > 0 && h("span", { class: "quiet" }, ` ${one === problem ? "since" : "at"} ${moment(one.time)}`),
-      h("p", {}, prose(one.cause)),
-      one.fix && h("p", {}, h("strong", {}, "Fix: "), prose(one.fix)),
-    )
+  return [
+    ...problem ? [notice("bad", name, "since", problem)] : [],
+    ...gaps.map((gap) => notice("warn", `${name} missed changes`, "at", gap)),
+  ];
+}
+
+/** @param {string} level @param {string} title @param {string} when @param {Problem} problem */
+function notice(level, title, when, { time, cause, fix }) {
+  return h(
+    "div",
+    { class: `notice ${level}`, "data-key": "notice" },
+    h("strong", {}, title),
+    time > 0 && h("span", { class: "quiet" }, ` ${when} ${moment(time)}`),
+    h("p", {}, prose(cause)),
+    fix && h("p", {}, h("strong", {}, "Fix: "), prose(fix)),
   );
 }
 

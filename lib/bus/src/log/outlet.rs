@@ -24,6 +24,8 @@ const WAITING_MARKS: usize = 1024;
 pub(crate) enum Advance {
     Cursor(Receipt),
     Checkpoint(Bytes),
+    /// The reader's next batch is of this later revision.
+    Revision(u64),
     Settle(oneshot::Sender<()>),
 }
 
@@ -154,9 +156,10 @@ impl Saver {
             match advance {
                 Advance::Cursor(receipt) => position.sequence = position.sequence.max(receipt.sequence()),
                 Advance::Checkpoint(checkpoint) => {
-                    position.checkpoint = checkpoint.clone();
+                    (position.checkpoint, position.revision) = (checkpoint.clone(), self.session.revision);
                     position.sequence = self.confirmed[0].borrow().sequence;
                 }
+                Advance::Revision(revision) => position.revision = *revision,
                 Advance::Settle(_) => {}
             }
         }
@@ -164,7 +167,7 @@ impl Saver {
         for advance in advances {
             match advance {
                 Advance::Cursor(receipt) => receipt.ack(&self.session.bus).await,
-                Advance::Checkpoint(_) => {}
+                Advance::Checkpoint(_) | Advance::Revision(_) => {}
                 Advance::Settle(done) => _ = done.send(()),
             }
         }

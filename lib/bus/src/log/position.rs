@@ -18,8 +18,9 @@ impl Saved {
     pub async fn load(session: &Session) -> Result<Self, Fault> {
         let entry = session.bus.positions().get::<Position>(&session.unit.token()).await?;
         let (position, revision) = entry.map(|entry| (entry.value, entry.revision)).unwrap_or_default();
-        session.reporter.gaps(&position.gaps);
-        Ok(Self { stored: position.clone(), position, revision })
+        let saved = Self { stored: position.clone(), position, revision };
+        saved.report_gaps(session);
+        Ok(saved)
     }
 
     /// By compare-and-set, so that a former owner cannot move it.
@@ -45,7 +46,11 @@ impl Saved {
         gaps.push(Gap { cause: problem.cause, fix: problem.fix, time: problem.time });
         gaps.drain(..gaps.len().saturating_sub(MAX_GAPS));
         tracing::error!(unit = %session.unit, "{fault}");
-        session.reporter.gaps(gaps);
+        self.report_gaps(session);
+    }
+
+    fn report_gaps(&self, session: &Session) {
+        session.reporter.gaps(&[self.position.gaps.clone(), session.deployed.gaps_of(&session.unit)].concat());
     }
 }
 

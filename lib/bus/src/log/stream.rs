@@ -4,8 +4,10 @@ use std::time::Duration;
 
 use async_nats::jetstream::stream::{Config, DiscardPolicy, RetentionPolicy, State};
 use opgate_config::BusOptions;
+use opgate_proto::bus::Batch;
 use serde_json::{Value, json};
 
+use super::frame::{self, Joiner};
 use crate::{Bus, Fault, Inbox, Queue};
 
 /// How much a queue holds, and how far its reader has come.
@@ -75,6 +77,19 @@ impl Bus {
         let settled = self.position(&Inbox::Queue(queue.clone())).await?.unwrap_or_default().sequence;
         let bytes = if settled < state.last_sequence { state.bytes } else { 0 };
         Ok(Depth { bytes, written: state.last_sequence, settled })
+    }
+
+    /// The time of the oldest change that waits in the queue, in epoch milliseconds.
+    pub async fn oldest_change(&self, queue: &Queue) -> Result<Option<i64>, Fault> {
+        let (mut after, mut joiner) = (self.depth(queue).await?.settled, Joiner::default());
+        let next = |after: u64| json!({"seq": after + 1, "next_by_subj": queue.subject()});
+        while let Some(message) = self.nats.message(&queue.stream(), next(after)).await? {
+            after = message.sequence;
+            if let Some(batch) = joiner.push::<Batch>(frame::read(message.payload)?)? {
+                return Ok(batch.events.iter().map(|event| event.time).min());
+            }
+        }
+        Ok(None)
     }
 
     /// Where the stream ends, judged against a sequence that it is known to have reached.

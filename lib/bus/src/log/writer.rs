@@ -109,7 +109,7 @@ impl Writer {
     }
 
     async fn write(&mut self, events: Vec<Event>) -> Result<(), Fault> {
-        let frames = frame::cut(&batch::pack(self.session.deployed.revision(), events));
+        let frames = frame::cut(&batch::pack(self.session.revision, events));
         // The reader acks no part before it has them all, so waiting for room would never end.
         let size: u64 = frames.iter().map(|frame| frame.data.len() as u64 + 256).sum();
         if size > self.session.deployed.plan.bus.max_queue_size {

@@ -10,7 +10,7 @@ use tokio::{
 use super::Tenure;
 use crate::{Bus, Fault, Inbox, Report, nats::Expect, store::Put};
 
-pub(crate) const LEASE: Duration = Duration::from_secs(5);
+pub const LEASE: Duration = Duration::from_secs(5);
 /// Counted from when a renewal is sent, and shorter than the lease, so the holder stops before anyone else can start.
 const TENURE: Duration = Duration::from_secs(4);
 const RENEWAL: Duration = Duration::from_secs(1);

@@ -8,7 +8,8 @@ mod session;
 mod supervisor;
 mod tenure;
 
-pub(crate) use lease::LEASE;
+pub use lease::LEASE;
+pub(crate) use lease::Lease;
 pub(crate) use membership::Member;
 pub use report::Health;
 pub(crate) use report::{Reporter, Tally};

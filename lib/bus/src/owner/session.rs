@@ -28,6 +28,8 @@ pub(crate) struct Session {
     pub bus: Bus,
     pub unit: Inbox,
     pub deployed: Arc<Deployed>,
+    /// The revision that it works under. A queue's reader may be on an earlier one than `deployed`'s newest.
+    pub revision: u64,
     pub tenure: Tenure,
     pub reporter: Reporter,
     pub peers: Peers,
@@ -74,7 +76,7 @@ impl Owner {
         let mut failures = 0;
         while !self.release.is_cancelled() {
             let Ok(deployed) = self.bus.deployed() else { return };
-            if !deployed.units_of(self.role).contains(&self.unit) {
+            if !self.is_in(&deployed) {
                 return;
             }
             reporter.begin(deployed.revision());
@@ -82,6 +84,7 @@ impl Owner {
                 bus: self.bus.clone(),
                 unit: self.unit.clone(),
                 deployed: deployed.clone(),
+                revision: deployed.revision(),
                 tenure: tenure.clone(),
                 reporter: reporter.clone(),
                 peers: self.peers.clone(),
@@ -95,6 +98,7 @@ impl Owner {
                 }
                 if let Err(fault) = duty.run(session).await
                     && !stop.is_cancelled()
+                    && self.bus.deployed().is_ok_and(|now| self.is_in(&now))
                 {
                     reporter.fail(&fault);
                     failures = if began.elapsed() > 2 * backoff::LONGEST { 1 } else { failures + 1 };
@@ -110,12 +114,18 @@ impl Owner {
         }
     }
 
+    /// False for a renamed unit too. It is taken again, so that its metrics and its log carry the new name.
+    fn is_in(&self, deployed: &Deployed) -> bool {
+        let is_same = |unit: &Inbox| *unit == self.unit && unit.to_string() == self.unit.to_string();
+        deployed.units().iter().any(|(unit, role)| *role == self.role && is_same(unit))
+    }
+
     /// Returns when the connection or the config is no longer the one that the session began with.
     async fn outdated(&self, began: &Deployed) {
         let (mut connection, mut config) = (self.bus.nats.connection.clone(), self.bus.deployed.subscribe());
         connection.mark_unchanged();
-        let differs =
-            |now: &Deployed| now.revision() != began.revision() || now.pauses(&self.unit) != began.pauses(&self.unit);
+        let settings = |of: &Deployed| (of.revision(), of.pauses(&self.unit), of.gaps_of(&self.unit));
+        let differs = |now: &Deployed| settings(now) != settings(began);
         tokio::select! {
             _ = connection.changed() => {}
             _ = config.wait_for(|now| now.as_deref().is_ok_and(differs)) => {}

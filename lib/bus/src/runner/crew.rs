@@ -13,7 +13,7 @@ use tokio::{
 
 use super::{answer, helper, window::Piece};
 use crate::{
-    Fault, Limits, Outcome, Role, Worker,
+    Fault, Inbox, Limits, Outcome, Role, Worker,
     log::{batch, frame},
     owner::{LEASE, Session},
     trace::Tracer,
@@ -81,8 +81,10 @@ impl<W: Worker> Crew<W> {
     fn helpers(&self) -> Vec<Arc<str>> {
         let peers = self.session.peers.borrow();
         let willing = |peer: &&Arc<str>| self.shunned.get(*peer).is_none_or(|until| *until < Instant::now());
-        // Asked each time: a worker may begin to remember things, such as a job under way.
-        if peers.is_empty() || !self.worker.worker.limits().shareable {
+        // Helpers work only under the newest revision. The worker is asked each time, because it may begin to remember
+        // things, such as a job under way.
+        let is_earlier = self.session.revision < self.session.deployed.revision();
+        if peers.is_empty() || is_earlier || !self.worker.worker.limits().shareable {
             return Vec::new();
         }
         peers.iter().filter(willing).cloned().collect()
@@ -146,9 +148,10 @@ async fn ask(session: &Session, helper: &str, events: &[Event]) -> Option<Vec<Ou
     let client = &session.bus.nats.client;
     let inbox = client.new_inbox();
     let mut replies = client.subscribe(inbox.clone()).await.ok()?;
-    let batch = Some(batch::pack(session.deployed.revision(), events.iter().cloned()));
+    let Inbox::Queue(queue) = &session.unit else { return None };
+    let batch = Some(batch::pack(session.revision, events.iter().cloned()));
     let tenure_ms = || session.tenure.end().saturating_duration_since(Instant::now()).as_millis() as u64;
-    for frame in frame::cut(&Work { queue: session.unit.to_string(), batch, tenure_ms: tenure_ms() }) {
+    for frame in frame::cut(&Work { queue: queue.id(), batch, tenure_ms: tenure_ms() }) {
         client.publish_with_reply(helper::subject(helper), inbox.clone(), frame.encode_to_vec().into()).await.ok()?;
     }
     let mut joiner = frame::Joiner::default();

@@ -19,7 +19,7 @@ use tokio::{
 
 use super::{answer, crew::Traced};
 use crate::{
-    Bus, Inbox, Queue, Stage,
+    Bus, Inbox, Stage,
     log::{batch, frame},
     owner::{Member, Tenure},
     trace::Tracer,
@@ -80,10 +80,10 @@ impl<S: Stage> Workers<'_, S> {
             self.opened.clear();
         }
         if !self.opened.contains_key(name) {
-            let queue = Queue::parse(name)?;
-            let worker = self.stage.open(self.bus, &deployed.plan, &queue).await.ok()?;
-            let traced = Arc::new(Traced { worker, tracer: Tracer::new(S::ROLE, &Inbox::Queue(queue)) });
-            let labels = vec![("stage", S::ROLE.name().to_owned()), ("unit", name.to_owned())];
+            let queue = deployed.queue(name)?;
+            let worker = self.stage.open(self.bus, &deployed.plan, queue).await.ok()?;
+            let traced = Arc::new(Traced { worker, tracer: Tracer::new(S::ROLE, &Inbox::Queue(queue.clone())) });
+            let labels = vec![("stage", S::ROLE.name().to_owned()), ("unit", queue.to_string())];
             let helped = metrics::counter("helped_events", "Events handled for another replica", &labels);
             self.opened.insert(name.to_owned(), (traced, helped));
         }

@@ -1,9 +1,9 @@
 //! Writes what leaves the window, in order: forwarded events, dead letters, and then the cursor that passes them.
 
-use std::{collections::HashMap, time::Duration};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use opgate_config::Route;
+use opgate_config::Plan;
 use opgate_event::Event;
 use opgate_proto::bus::Letter;
 
@@ -28,6 +28,7 @@ pub(super) struct Original {
 
 pub(super) struct Outputs {
     session: Session,
+    plan: Arc<Plan>,
     queue: Queue,
     pub outlet: Outlet,
     places: HashMap<Target, usize>,
@@ -39,26 +40,31 @@ pub(super) struct Outputs {
 }
 
 impl Outputs {
-    pub async fn open(session: &Session, queue: &Queue, saved: Saved) -> Result<Self, Fault> {
+    pub async fn open(session: &Session, plan: &Arc<Plan>, queue: &Queue, mut saved: Saved) -> Result<Self, Fault> {
         let (mut targets, mut queues) = (Vec::new(), Vec::new());
-        for (at, route) in session.deployed.plan.routes.iter().enumerate() {
+        for (at, route) in plan.routes.iter().enumerate() {
             let to_sinks = match queue {
-                Queue::Changes(source) if *source == route.source && !route.steps.is_empty() => {
+                Queue::Changes(source) if source.id == route.source_id && !route.steps.is_empty() => {
                     targets.push(Target::Steps { route: at });
-                    queues.push(Queue::Steps(route.name.clone()));
+                    queues.push(Queue::Steps(route.into()));
                     false
                 }
-                Queue::Changes(source) if *source == route.source => drained(session, route).await.map(|()| true)?,
-                Queue::Steps(name) => *name == route.name,
-                Queue::Changes(_) | Queue::Sink(..) => false,
+                Queue::Changes(source) => source.id == route.source_id,
+                Queue::Steps(name) => name.id == route.id,
+                Queue::Sink(..) => false,
             };
             for (sink, options) in route.sinks.iter().enumerate().filter(|_| to_sinks) {
                 targets.push(Target::Sink { route: at, sink });
-                queues.push(Queue::Sink(route.name.clone(), options.name.clone()));
+                queues.push(Queue::sink(route, options));
             }
         }
+        // Saved before waiting, because two routers that have swapped routes wait for each other's.
+        saved.position.revision = saved.position.revision.max(session.revision);
+        saved.save(session).await?;
+        session.wait_for_predecessors(queue, &queues).await?;
         Ok(Self {
             session: session.clone(),
+            plan: plan.clone(),
             queue: queue.clone(),
             outlet: Outlet::open(session, saved, &queues).await?,
             places: targets.into_iter().zip(0..).collect(),
@@ -122,7 +128,7 @@ impl Outputs {
         Ok(())
     }
 
-    /// Gives the routes for which the event is a dead letter.
+    /// Gives the ids of the routes for which the event is a dead letter.
     fn gather(&mut self, outcome: Outcome) -> Vec<(String, Fault)> {
         match outcome {
             Outcome::Forward(forward) => {
@@ -136,10 +142,10 @@ impl Outputs {
                 forward.rejected
             }
             Outcome::Rejected(fault) => match &self.queue {
-                Queue::Steps(route) | Queue::Sink(route, _) => vec![(route.clone(), fault)],
+                Queue::Steps(route) | Queue::Sink(route, _) => vec![(route.id.clone(), fault)],
                 Queue::Changes(source) => {
-                    let routes = self.session.deployed.plan.routes_of(source);
-                    routes.map(|route| (route.name.clone(), fault.clone())).collect()
+                    let routes = self.plan.routes.iter().filter(|route| route.source_id == source.id);
+                    routes.map(|route| (route.id.clone(), fault.clone())).collect()
                 }
             },
             _ => Vec::new(),
@@ -155,20 +161,10 @@ impl Outputs {
             waiting.get_or_insert_with(|| reporter.wait(&full));
             tokio::time::sleep(Duration::from_secs(1)).await;
         }
+        let route = self.plan.route_by_id(route).map_or(route, |route| &route.name);
         tracing::warn!(%unit, route, %id, event = %event.id, "dead letter: {fault}");
         reporter.edit(|report| report.last_error = Some(fault.problem()));
         self.replaying.entry(id).and_modify(|failed| *failed = true);
         Ok(())
     }
-}
-
-/// A route that has lost its steps must not be written past the events still in its steps queue.
-async fn drained(session: &Session, route: &Route) -> Result<(), Fault> {
-    let (queue, mut waiting) = (Queue::Steps(route.name.clone()), None);
-    while session.deployed.record.draining.contains(&route.name) && session.bus.depth(&queue).await?.batches() > 0 {
-        let reason = Fault::new(format!("the queue {queue} must drain first")).fix("keep a processor running");
-        waiting.get_or_insert_with(|| session.reporter.wait(&reason));
-        tokio::time::sleep(Duration::from_millis(50)).await;
-    }
-    Ok(())
 }

@@ -3,6 +3,7 @@
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use futures::FutureExt;
+use opgate_config::Plan;
 use opgate_event::Event;
 use opgate_proto::bus::request::Action;
 use tokio::time::{Instant, sleep_until};
@@ -13,8 +14,8 @@ use super::{
     window::{Piece, Window},
 };
 use crate::{
-    Fault, Health, Inbox, Limits, Outcome, Role, Stage, Worker,
-    log::{Delivery, Reader},
+    Fault, Health, Inbox, Limits, Outcome, Queue, Role, Stage, Worker,
+    log::{Advance, Delivery, Reader},
     owner::Session,
     store::Mailbox,
 };
@@ -26,22 +27,35 @@ const SMALLEST_SPREAD: usize = 8;
 /// How long a stopping owner goes on sending, and how long it waits on a full queue.
 const GRACE: Duration = Duration::from_secs(2);
 
-pub(super) async fn run<S: Stage>(stage: &S, session: Session) -> Result<(), Fault> {
-    let Inbox::Queue(queue) = &session.unit else { unreachable!("a stage owns only queues") };
+pub(super) async fn run<S: Stage>(stage: &S, mut session: Session) -> Result<(), Fault> {
+    let Inbox::Queue(queue) = session.unit.clone() else { unreachable!("a stage owns only queues") };
+    let revision = session.bus.next_revision(&session.deployed, &queue).await?;
+    let plan = session.deployed.plan_for(&queue, revision);
+    session.revision = revision.number;
+    let move_on = async {
+        session.revision_ends(&queue).await;
+        session.stop.cancel();
+        std::future::pending().await
+    };
+    tokio::select! { ended = run_under(stage, &session, &plan, &queue) => ended, ended = move_on => ended }
+}
+
+async fn run_under<S: Stage>(stage: &S, session: &Session, plan: &Arc<Plan>, queue: &Queue) -> Result<(), Fault> {
     let open = async {
-        let worker = stage.open(&session.bus, &session.deployed.plan, queue).await?;
-        let (reader, saved) = Reader::open(&session, queue).await?;
+        let worker = stage.open(&session.bus, plan, queue).await?;
+        let (reader, saved) = Reader::open(session, queue).await?;
         Ok(Pump {
-            crew: Crew::new(&session, S::ROLE, worker),
+            crew: Crew::new(session, S::ROLE, worker),
             spreads: S::ROLE.forwards(),
             passes_on: S::ROLE == Role::Router,
             reader,
-            outputs: Outputs::open(&session, queue, saved).await?,
+            outputs: Outputs::open(session, plan, queue, saved).await?,
             mailbox: Mailbox::open(&session.bus, &session.unit).await?,
             window: Window::new(),
             arrived: VecDeque::new(),
             alone: false,
-            outdated: false,
+            later: None,
+            queue: queue.clone(),
             session: session.clone(),
         })
     };
@@ -54,6 +68,7 @@ pub(super) async fn run<S: Stage>(stage: &S, session: Session) -> Result<(), Fau
 
 struct Pump<W> {
     session: Session,
+    queue: Queue,
     crew: Crew<W>,
     /// Whether a piece is only a unit of computing, so that smaller ones on more cores are better.
     spreads: bool,
@@ -67,8 +82,8 @@ struct Pump<W> {
     arrived: VecDeque<(Vec<Event>, Mark)>,
     /// The window holds an event that concerns no document.
     alone: bool,
-    /// The next message needs a newer config than this session's.
-    outdated: bool,
+    /// The revision of the next message, if it is later than this session's.
+    later: Option<u64>,
 }
 
 impl<W: Worker> Pump<W> {
@@ -77,7 +92,17 @@ impl<W: Worker> Pump<W> {
         let mut stopping = std::pin::pin!(session.stop.cancelled());
         loop {
             session.briefly(GRACE, self.move_on()).await?;
+            // If this process does not have that revision yet, its arrival ends the session.
+            if let Some(later) = self.later.filter(|later| *later <= session.deployed.revision())
+                && self.window.is_empty()
+                && self.arrived.is_empty()
+            {
+                self.outputs.outlet.advance(Advance::Revision(later)).await?;
+                return session.briefly(GRACE, self.outputs.outlet.settle()).await;
+            }
             let reads = self.wants_more();
+            // A dead letter is replayed under the newest config, which is where its cause was fixed.
+            let replays = session.revision == session.deployed.revision();
             let due = self.crew.free_place().and_then(|_| self.window.next_due(Instant::now()));
             tokio::select! {
                 biased;
@@ -85,7 +110,7 @@ impl<W: Worker> Pump<W> {
                 finished = self.crew.finished() => self.finish(finished?),
                 delivery = self.reader.next(), if reads => self.arrive(delivery?),
                 () = async { sleep_until(due.unwrap_or_else(Instant::now)).await }, if due.is_some() => {}
-                () = self.mailbox.arrival() => session.briefly(GRACE, self.take_replays()).await?,
+                () = self.mailbox.arrival(), if replays => session.briefly(GRACE, self.take_replays()).await?,
                 fault = self.outputs.outlet.failed() => return Err(fault),
             }
         }
@@ -125,13 +150,15 @@ impl<W: Worker> Pump<W> {
         let Limits { max_events, max_bytes, .. } = self.crew.limits;
         let busy = if self.window.ready() < twice(max_events) { twice(max_bytes) } else { 0 };
         let has_room = self.window.has_room(busy.clamp(WINDOW_BYTES.0, WINDOW_BYTES.1));
-        has_room && self.arrived.is_empty() && !self.outdated
+        has_room && self.arrived.is_empty() && self.later.is_none()
     }
 
     fn arrive(&mut self, Delivery { events, revision, receipt, stored }: Delivery) {
-        self.outdated = revision > self.session.deployed.revision();
-        if !self.outdated {
-            let stored = stored.filter(|_| self.passes_on && revision == self.session.deployed.revision());
+        let Session { deployed, revision: own, .. } = &self.session;
+        let is_later = revision > deployed.revision() || deployed.revision_for(&self.queue, revision).number > *own;
+        self.later = is_later.then_some(revision);
+        if self.later.is_none() {
+            let stored = stored.filter(|_| self.passes_on && revision == self.session.revision);
             let original = stored.map(|stored| Original { events: events.clone(), stored });
             self.arrived.push_back((events, Mark::Message(receipt, original)));
         }

@@ -1,7 +1,7 @@
 //! Dead letters: events that a stage gave up on, kept whole until they are replayed or discarded.
 //!
 //! A letter's event is stored first, as `part.<id>.<n>`, and then its head, as `head.<queue>.<route>.<id>`. So a letter
-//! that is listed can be read, and letters can be counted from their keys alone.
+//! that is listed can be read, and letters can be counted from their keys alone. Routes are named by their ids here.
 
 use std::collections::HashMap;
 
@@ -29,7 +29,7 @@ impl Bus {
 impl DeadLetters<'_> {
     /// The same for a repeat of the event, which therefore makes no second letter.
     pub(crate) fn id_of(queue: &Queue, route: &str, event: &Event) -> String {
-        format!("{:016x}", xxh3_64(format!("{queue} {route} {}", event.id).as_bytes()))
+        format!("{:016x}", xxh3_64(format!("{} {route} {}", queue.id(), event.id).as_bytes()))
     }
 
     /// False if the store is full.
@@ -48,7 +48,7 @@ impl DeadLetters<'_> {
         }
         let letter = Letter {
             id,
-            queue: queue.to_string(),
+            queue: queue.id(),
             route: route.to_owned(),
             cause: fault.cause().to_owned(),
             fix: fault.remedy().to_owned(),

@@ -2,12 +2,10 @@
 
 mod bucket;
 mod dead;
-mod deployment;
 mod inbox;
 mod records;
 
 pub(crate) use bucket::Put;
 pub use dead::DeadLetters;
-pub use deployment::Deployed;
 pub(crate) use inbox::Mailbox;
 pub use records::{Record, Records};

@@ -33,7 +33,9 @@ pub fn route(item: &Field, names: &mut Names) -> Option<Route> {
         name.iter().flat_map(|route| sinks.iter().flatten().map(move |sink| format!("{route}/{}", sink.name)));
     names.sinks.extend(sink_names);
     let route = Route {
+        id: name.clone()?,
         name: name?,
+        source_id: source.clone()?,
         source: source?,
         matcher: matcher?,
         stop: stop?,

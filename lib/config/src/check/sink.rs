@@ -37,7 +37,7 @@ pub fn sink(item: &Field, steps_relocate: bool, taken: &mut Vec<String>) -> Opti
         return item.fail(format!("duplicate sink name `{name}` in this route"), "give each sink a `name` of its own");
     }
     taken.push(name.clone());
-    Some(Sink { name, kind: kind? })
+    Some(Sink { id: name.clone(), name, kind: kind? })
 }
 
 fn rest(fields: &Fields) -> Option<Rest> {

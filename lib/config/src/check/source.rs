@@ -66,6 +66,7 @@ fn source(name: Option<String>, fields: &Fields) -> Option<Source> {
         }
     }
     Some(Source {
+        id: name.clone()?,
         name: name?,
         uri: uri?,
         read: read?,

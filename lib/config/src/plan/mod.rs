@@ -1,5 +1,6 @@
 //! A checked config. Two values are equal when the settings that they came from mean the same.
 
+mod ids;
 mod matcher;
 mod namespace;
 mod recipients;
@@ -8,6 +9,7 @@ mod source;
 mod step;
 mod test;
 
+pub use ids::NameScope;
 pub use matcher::{DEFAULT_OPS, Matcher, Pattern};
 pub use namespace::{NamespaceError, NamespacePattern};
 pub use sink::*;
@@ -30,8 +32,11 @@ pub struct Plan {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Route {
     pub name: String,
+    /// What it is stored under. See [`Plan::assign_ids`].
+    pub id: String,
     /// The name of one of the plan's sources.
     pub source: String,
+    pub source_id: String,
     pub matcher: Matcher,
     pub stop: bool,
     pub backfill: bool,
@@ -93,10 +98,10 @@ impl Plan {
     }
 
     /// Adds a database (`shop`) or a namespace (`shop.orders`) to what a route watches. False if it was already listed.
-    pub fn watch(&mut self, route: &str, namespace: &str) -> Result<bool, WatchError> {
+    pub fn watch(&mut self, route_id: &str, namespace: &str) -> Result<bool, WatchError> {
         let pattern: NamespacePattern = namespace.trim().parse()?;
-        let found = self.routes.iter_mut().find(|candidate| candidate.name == route);
-        let matcher = &mut found.ok_or_else(|| WatchError::NoRoute(route.to_owned()))?.matcher;
+        let found = self.routes.iter_mut().find(|candidate| candidate.id == route_id);
+        let matcher = &mut found.ok_or_else(|| WatchError::NoRoute(route_id.to_owned()))?.matcher;
         let new = !matcher.listed().any(|listed| *listed == pattern);
         matcher.added.extend(new.then_some(pattern));
         Ok(new)
@@ -111,6 +116,12 @@ impl Route {
     /// Whether this sink of it is scanned again when changes alone would leave it stale.
     pub fn rescans(&self, sink: &Sink) -> bool {
         sink.keeps_documents() && self.matcher.has_op(opgate_event::Op::Read)
+    }
+
+    /// False only if no collection can belong to both.
+    pub fn may_overlap(&self, other: &Self) -> bool {
+        let theirs = other.matcher.bounds();
+        self.matcher.bounds().iter().any(|own| theirs.iter().any(|pattern| own.may_overlap(pattern)))
     }
 
     /// Whether any of its sinks mirrors it.

@@ -27,6 +27,13 @@ impl NamespacePattern {
         fits(&self.db, db) && (collection.is_empty() || fits(&self.collection, collection))
     }
 
+    /// False only if no collection can match both.
+    pub fn may_overlap(&self, other: &Self) -> bool {
+        let meet =
+            |one: &str, other: &str| fits(one, other) || fits(other, one) || (one.contains('*') && other.contains('*'));
+        meet(&self.db, &other.db) && meet(&self.collection, &other.collection)
+    }
+
     /// The database, unless that part has a wildcard.
     pub fn db(&self) -> Option<&str> {
         Some(self.db.as_str()).filter(|db| !db.contains('*'))

@@ -7,7 +7,7 @@ use super::{OnDrop, Route, Sink, SinkKind};
 impl Route {
     /// Places in `sinks`.
     pub fn recipients<'a>(&'a self, event: &'a Event) -> impl Iterator<Item = usize> + 'a {
-        let gets = |sink: &Sink| sink.gets(event.op, event.excluded) && event.is_for(&self.name, &sink.name);
+        let gets = |sink: &Sink| sink.gets(event.op, event.excluded) && event.is_for(&self.id, &sink.id);
         self.sinks.iter().enumerate().filter(move |(_, sink)| gets(sink)).map(|(place, _)| place)
     }
 }

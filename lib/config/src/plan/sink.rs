@@ -10,6 +10,8 @@ use crate::{TemplateText, Text, Tls};
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sink {
     pub name: String,
+    /// What it is stored under. See [`Plan::assign_ids`](super::Plan::assign_ids).
+    pub id: String,
     pub kind: SinkKind,
 }
 
@@ -35,6 +37,31 @@ impl Sink {
             SinkKind::Stats(stats) => stats.count == Count::Documents,
             SinkKind::Rest(_) | SinkKind::Log(_) => false,
         }
+    }
+
+    /// Whether both write to one place outside Opgate.
+    pub fn has_same_destination(&self, other: &Self) -> bool {
+        match (&self.kind, &other.kind) {
+            (SinkKind::Rest(one), SinkKind::Rest(other)) => one.destination == other.destination,
+            (SinkKind::Elastic(one), SinkKind::Elastic(other)) => one.urls == other.urls && one.index == other.index,
+            _ => false,
+        }
+    }
+
+    /// Whether both also write an event there in the same form. They may differ in credentials and in speed.
+    pub fn has_same_output(&self, other: &Self) -> bool {
+        let same_form = match (&self.kind, &other.kind) {
+            (SinkKind::Rest(one), SinkKind::Rest(other)) => {
+                one.method == other.method && one.format == other.format && one.batch.is_some() == other.batch.is_some()
+            }
+            (SinkKind::Elastic(one), SinkKind::Elastic(other)) => {
+                (&one.id, &one.routing, &one.join) == (&other.id, &other.routing, &other.join)
+                    && (&one.pipeline, &one.patches) == (&other.pipeline, &other.patches)
+            }
+            (SinkKind::Log(_), SinkKind::Log(_)) => return true,
+            (one, other) => return one == other,
+        };
+        same_form && self.has_same_destination(other)
     }
 }
 

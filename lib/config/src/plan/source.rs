@@ -8,6 +8,8 @@ use crate::Text;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Source {
     pub name: String,
+    /// What it is stored under. See [`Plan::assign_ids`](super::Plan::assign_ids).
+    pub id: String,
     pub uri: Text,
     pub read: Read,
     pub documents: Documents,

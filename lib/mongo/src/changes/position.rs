@@ -100,7 +100,7 @@ impl Position {
     }
 
     /// Whether reading up to here is known to have included everything up to `other`.
-    pub(crate) fn includes(&self, other: &Self) -> bool {
+    pub fn includes(&self, other: &Self) -> bool {
         // A new stream reports its own start, a cluster time that may not have come yet and cannot be read as of.
         if other.read == Read::Nothing {
             return self.start() >= other.time;

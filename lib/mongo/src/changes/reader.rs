@@ -70,7 +70,7 @@ impl Reader {
             // One entry may hold hundreds of inserts.
             Read::Oplog => BatchSize::new(8, 1000),
         };
-        let (seed, names, changes) = (xxh3_64(watch.source.as_bytes()), HashMap::new(), Vec::new());
+        let (seed, names, changes) = (xxh3_64(watch.source_id.as_bytes()), HashMap::new(), Vec::new());
         Self {
             invalidated_at: None,
             complete: 0,

@@ -12,6 +12,8 @@ pub(super) const DOCUMENT_OPS: [Op; 4] = [Op::Insert, Op::Update, Op::Replace, O
 pub struct Watch {
     /// The `source` of its events.
     pub source: String,
+    /// Part of each event's id, which a rename of the source must not change.
+    pub source_id: String,
     /// At least one.
     pub namespaces: Vec<NamespacePattern>,
     pub ops: Vec<Op>,
@@ -40,6 +42,7 @@ impl Watch {
     pub fn new(source: &str, namespaces: Vec<NamespacePattern>) -> Self {
         Self {
             source: source.to_owned(),
+            source_id: source.to_owned(),
             namespaces,
             ops: Op::public().collect(),
             state_database: String::new(),
@@ -75,6 +78,7 @@ impl Watch {
         namespaces.dedup();
         let mirrored = plan.routes_of(&source.name).any(hears_of_removals);
         let mut watch = Self {
+            source_id: source.id.clone(),
             state_database: plan.state.database.clone(),
             read: source.read,
             documents: source.documents,

@@ -29,12 +29,12 @@ pub struct Store {
 }
 
 impl Store {
-    pub async fn open(plan: &Plan, route: &Route, sink: &str, options: &Stats) -> Result<Self> {
+    pub async fn open(plan: &Plan, route: &Route, sink_id: &str, options: &Stats) -> Result<Self> {
         let unusable = |cause| Error::new(ErrorKind::Unsupported, cause, "this service needs the state database's URI");
         let source = plan.source(&route.source).ok_or_else(|| unusable("the route has no source".to_owned()))?;
         let uri = plan.state_uri(source).resolve().map_err(|error| unusable(error.to_string()))?;
         // Counts of events and of documents must not add up when `count` is changed.
-        let prefix = format!("stats.{}.{sink}.{}", route.name, unit(options.count));
+        let prefix = format!("stats.{}.{sink_id}.{}", route.id, unit(options.count));
         Ok(Self { mongo: connect(&uri).await?, database: plan.state.database.clone(), prefix })
     }
 

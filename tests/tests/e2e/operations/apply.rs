@@ -1,16 +1,11 @@
 //! `opgate apply`, and the `-c` of a start.
 
 use opgate_tests::{
-    Opgate, Output,
+    Opgate,
     ledger::{Ledger, Writer},
 };
 
-use super::{IDENTITY, Shop, shows, status};
-
-async fn apply(opgate: &Opgate, config: &str, flags: &[&str]) -> Output {
-    opgate.write("next.yaml", config);
-    opgate.cli(&[&["apply", "-c", "next.yaml"], flags].concat()).await
-}
+use super::{IDENTITY, Shop, apply, shows, status};
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn routes_and_steps_come_and_go_under_load_with_no_loss_or_reordering() {

@@ -7,10 +7,11 @@ mod formats;
 mod hosting;
 mod sharing;
 mod traces;
+mod transitions;
 
 use bson::{Document, doc};
 use mongodb::Database;
-use opgate_tests::{Mongo, Opgate, Webhook};
+use opgate_tests::{Mongo, Opgate, Output, Webhook};
 use serde_json::Value;
 
 /// A database with `orders`, and a webhook at which each route has its own path.
@@ -57,6 +58,11 @@ impl Shop {
 }
 
 const IDENTITY: &str = "{transform: {script: 'e => e'}}";
+
+async fn apply(opgate: &Opgate, config: &str, flags: &[&str]) -> Output {
+    opgate.write("next.yaml", config);
+    opgate.cli(&[&["apply", "-c", "next.yaml"], flags].concat()).await
+}
 
 async fn status(opgate: &Opgate) -> Value {
     opgate.cli(&["status", "--json"]).await.success().json()

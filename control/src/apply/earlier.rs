@@ -1,0 +1,131 @@
+//! Looks after the earlier revisions: forgets those that no queue needs, and lets a new config help a failing queue.
+
+use std::time::Duration;
+
+use opgate_bus::{Deployed, Fault, Health, Inbox, Name, Queue, Revision, now_ms};
+use opgate_proto::bus::{Deployment, Dropped, Moved};
+use tonic::Status;
+
+use crate::{Control, unavailable};
+
+/// A failure that has lasted this long is taken to be the fault of the queue's settings.
+const LASTING: Duration = Duration::from_secs(3);
+
+/// What has happened since the record was last tidied.
+#[derive(Default)]
+struct Findings {
+    /// The revision that was in force when they were made.
+    revision: u64,
+    finished: Vec<u64>,
+    failing: Vec<Queue>,
+    handed_over: Vec<Moved>,
+    /// Gaps whose source has stopped reading for the dropped sink.
+    ended: Vec<Dropped>,
+}
+
+impl Findings {
+    fn enter(&self, record: &mut Deployment) {
+        supersede(record, &self.failing, self.revision);
+        record.earlier.retain(|earlier| !self.finished.contains(&earlier.revision));
+        record.moved.retain(|moved| !self.handed_over.contains(moved));
+        for gap in record.gaps.iter_mut().filter(|gap| self.ended.contains(gap)) {
+            (gap.to, gap.open_revision) = (now_ms(), 0);
+        }
+    }
+}
+
+impl Control {
+    /// True if no earlier revision is left.
+    pub(crate) async fn tidy_earlier(&self) -> Result<bool, Status> {
+        let deployed = self.deployed().await?;
+        let findings = self.survey_earlier(&deployed).await.map_err(unavailable)?;
+        let mut record = deployed.record.clone();
+        findings.enter(&mut record);
+        if record != deployed.record {
+            let _turn = self.turn.lock().await;
+            self.bus.exclusively("apply", self.store_findings(&findings)).await.map_err(unavailable)??;
+        }
+        Ok(record.earlier.is_empty())
+    }
+
+    async fn store_findings(&self, findings: &Findings) -> Result<(), Status> {
+        let amended = self.bus.amend(|_, record| {
+            findings.enter(record);
+            Ok(())
+        });
+        amended.await.map_err(unavailable)?;
+        // Routes that left a source together share its record.
+        let waiting = self.deployed().await?.record.moved.clone();
+        let is_needed = |done: &Moved| waiting.iter().any(|it| it.from == done.from && it.left_at == done.left_at);
+        for moved in findings.handed_over.iter().filter(|done| !is_needed(done)) {
+            self.bus.forget_handover(moved).await.map_err(unavailable)?;
+        }
+        self.delete_unused().await
+    }
+
+    async fn survey_earlier(&self, deployed: &Deployed) -> Result<Findings, Fault> {
+        let mut findings = Findings { revision: deployed.revision(), ..Findings::default() };
+        for revision in deployed.earlier() {
+            if !self.is_finished(deployed, revision).await? {
+                findings.failing = self.failing_queues(deployed).await?;
+                break;
+            }
+            findings.finished.push(revision.number);
+        }
+        for moved in &deployed.record.moved {
+            if deployed.plan.route_by_id(&moved.route).is_none() || self.bus.is_handed_over(moved).await? {
+                findings.handed_over.push(moved.clone());
+            }
+        }
+        for gap in deployed.record.gaps.iter().filter(|gap| gap.open_revision > 0) {
+            if self.bus.has_read_past(&Name::stored(&gap.source), gap.open_revision).await? {
+                findings.ended.push(gap.clone());
+            }
+        }
+        Ok(findings)
+    }
+
+    async fn is_finished(&self, deployed: &Deployed, revision: &Revision) -> Result<bool, Fault> {
+        for queue in deployed.queues() {
+            if !self.bus.has_finished(deployed, &Inbox::Queue(queue.clone()), revision).await? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// The queues whose reader keeps failing. Their backlog must not wait for settings that may never work again, such
+    /// as a wrong URL.
+    pub(super) async fn failing_queues(&self, deployed: &Deployed) -> Result<Vec<Queue>, Fault> {
+        let mut failing = Vec::new();
+        for queue in deployed.queues() {
+            let report = self.bus.report(&Inbox::Queue(queue.clone())).await?.unwrap_or_default();
+            let has_lasted = report.problem.is_some_and(|problem| now_ms() - problem.time > LASTING.as_millis() as i64);
+            let mut fails = report.state == Health::Failing.name() && has_lasted;
+            if report.state == Health::Stalled.name() {
+                fails = !self.waits_for_room(deployed, queue).await?;
+            }
+            failing.extend(fails.then(|| queue.clone()));
+        }
+        Ok(failing)
+    }
+
+    async fn waits_for_room(&self, deployed: &Deployed, queue: &Queue) -> Result<bool, Fault> {
+        let writer = Some(Inbox::Queue(queue.clone()));
+        let is_output = |output: &&Queue| deployed.revisions().iter().any(|revision| revision.writer(output) == writer);
+        for output in deployed.queues().filter(is_output) {
+            if self.bus.depth(output).await?.bytes > deployed.plan.bus.max_queue_size / 2 {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+}
+
+/// Has these queues handle the batches of the revisions before `revision` with its settings.
+pub(super) fn supersede(record: &mut Deployment, queues: &[Queue], revision: u64) {
+    for earlier in record.earlier.iter_mut().filter(|earlier| earlier.revision < revision) {
+        let new: Vec<_> = queues.iter().map(Queue::id).filter(|id| !earlier.superseded.contains(id)).collect();
+        earlier.superseded.extend(new);
+    }
+}

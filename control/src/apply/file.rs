@@ -1,0 +1,131 @@
+//! The file of `-c`. A start applies it, unless that would undo an `opgate apply` or another replica's newer file.
+
+use std::time::Duration;
+
+use opgate_bus::{Deployed, Fault, LEASE};
+use opgate_config::Bundle;
+use opgate_proto::v1::Problem;
+use tokio::time::{Instant, sleep};
+use tonic::{Code, Status};
+
+use super::Options;
+use crate::{Control, unavailable};
+
+const POLL: Duration = Duration::from_millis(250);
+/// A live replica has claimed its file again within this time of NATS coming back.
+const RECONNECTION: Duration = Duration::from_secs(4);
+/// How long the replicas with the newer file must have been gone, so that their restart is not taken for a rollback.
+const ABSENCE: Duration = Duration::from_secs(10);
+
+pub(crate) struct ConfigFile {
+    bundle: Bundle,
+    pub hash: u64,
+    force: bool,
+    /// No other process can be using this NATS.
+    pub is_alone: bool,
+}
+
+impl ConfigFile {
+    pub fn new(bundle: Bundle, force: bool) -> Self {
+        let contents = serde_json::json!([bundle.text, bundle.files]).to_string();
+        Self { hash: xxhash_rust::xxh3::xxh3_64(contents.as_bytes()), bundle, force, is_alone: false }
+    }
+}
+
+impl Control {
+    /// Waits for NATS for as long as it takes, but not for the stages, which may not have started. False if the file
+    /// is held back, because a live replica has one that replaced it.
+    pub(crate) async fn apply_at_start(&self, file: &ConfigFile) -> anyhow::Result<bool> {
+        let (name, mut said) = (&file.bundle.name, String::new());
+        loop {
+            let attempt = async {
+                self.wait_for_claims(file).await?;
+                self.apply_file(file).await
+            };
+            let Err(status) = attempt.await else { return Ok(true) };
+            match status.code() {
+                Code::Aborted => {
+                    tracing::warn!("{}", status.message());
+                    return Ok(false);
+                }
+                Code::Unavailable if said == status.message() => {}
+                Code::Unavailable => {
+                    said = status.message().to_owned();
+                    tracing::warn!("cannot apply {name} yet: {said}");
+                }
+                _ => anyhow::bail!("cannot apply {name}: {}", status.message()),
+            }
+            sleep(POLL).await;
+        }
+    }
+
+    /// For a file that was replaced: returns once it is sure whether a replica with a newer one lives. One look cannot
+    /// tell. A claim may be this replica's own from before it was killed, and after an outage of NATS all are missing.
+    async fn wait_for_claims(&self, file: &ConfigFile) -> Result<(), Status> {
+        let (mut seen, mut since) = (None, Instant::now());
+        while !file.is_alone
+            && let Some(deployed) = self.bus.load().await.map_err(unavailable)?
+            && deployed.record.replaced_files.contains(&file.hash)
+        {
+            let is_claimed =
+                !self.replicas_with_newer_file(&deployed, file.hash).await.map_err(unavailable)?.is_empty();
+            if seen.replace(is_claimed) != Some(is_claimed) {
+                since = Instant::now();
+            }
+            if since.elapsed() > if is_claimed { LEASE + POLL * 6 } else { RECONNECTION } {
+                break;
+            }
+            sleep(POLL).await;
+        }
+        Ok(())
+    }
+
+    /// Applies a file that was held back once no replica has a newer one. Gives up if the config is changed first.
+    pub(crate) async fn apply_when_agreed(&self, file: &ConfigFile) {
+        let bundle = || self.bus.deployed().ok().map(|deployed| deployed.record.bundle.clone());
+        let (in_force, mut last_seen, mut said) = (bundle(), Instant::now(), String::new());
+        while let Some(deployed) = self.bus.deployed().ok().filter(|_| bundle() == in_force) {
+            if !self.replicas_with_newer_file(&deployed, file.hash).await.is_ok_and(|newer| newer.is_empty()) {
+                last_seen = Instant::now();
+            } else if last_seen.elapsed() > ABSENCE {
+                let Err(status) = self.apply_file(file).await else { return };
+                if std::mem::replace(&mut said, status.message().to_owned()) != said {
+                    tracing::warn!("cannot apply {} yet: {said}", file.bundle.name);
+                }
+            }
+            sleep(POLL * 4).await;
+        }
+    }
+
+    async fn apply_file(&self, file: &ConfigFile) -> Result<(), Status> {
+        let options = Options { force: file.force, file_hash: Some(file.hash), dry_run: false };
+        self.store(&file.bundle, options).await.map(drop)
+    }
+
+    /// The live replicas whose file was applied after this one. Empty for a file that was never applied.
+    pub(super) async fn replicas_with_newer_file(&self, deployed: &Deployed, hash: u64) -> Result<Vec<String>, Fault> {
+        let applied = deployed.record.replaced_files.iter().chain([&deployed.record.file_hash]);
+        let newer: Vec<_> = applied.skip_while(|applied| **applied != hash).skip(1).collect();
+        let claims = self.bus.file_claims().await?.into_iter();
+        Ok(claims.filter(|claim| newer.contains(&&claim.file_hash)).map(|claim| claim.replica).collect())
+    }
+
+    /// For status: the replicas that were not started with the file that was applied last.
+    pub(crate) async fn file_disagreement(&self, deployed: &Deployed) -> Result<Option<Problem>, Fault> {
+        let claims = self.bus.file_claims().await?;
+        let having = |last: bool| {
+            let chosen = claims.iter().filter(|claim| (claim.file_hash == deployed.record.file_hash) == last);
+            chosen.map(|claim| claim.replica.as_str()).collect::<Vec<_>>().join(", ")
+        };
+        let (agree, differ) = (having(true), having(false));
+        let holders = if agree.is_empty() { "no live replica" } else { &agree };
+        Ok((!differ.is_empty()).then(|| Problem {
+            cause: format!(
+                "the replicas disagree about the config file: the one that was applied last is on {holders}, \
+                 and a different one on {differ}"
+            ),
+            fix: "restart every replica with the file that you want".to_owned(),
+            time: 0,
+        }))
+    }
+}

@@ -1,0 +1,167 @@
+//! The config in force, with the earlier revisions that queued events are still handled under. No I/O.
+
+use std::{collections::HashSet, sync::Arc};
+
+use opgate_config::{Plan, Route};
+use opgate_event::date_text;
+use opgate_proto::bus::{Deployment, Dropped, Gap};
+
+use super::Revision;
+use crate::{Fault, Inbox, Queue, Role, now_ms};
+
+const GAPS_SHOWN_FOR_MILLIS: i64 = 7 * 24 * 3600 * 1000;
+
+#[derive(Debug)]
+pub struct Deployed {
+    pub record: Deployment,
+    /// Of the newest revision.
+    pub plan: Arc<Plan>,
+    revisions: Vec<Revision>,
+    units: Vec<(Inbox, Role)>,
+    /// Of the key, which a pause also changes.
+    pub(super) stored_at: u64,
+}
+
+impl Deployed {
+    pub(super) fn new(record: Deployment, mut revisions: Vec<Revision>, newest: Revision) -> Self {
+        let plan = newest.plan.clone();
+        revisions.push(newest);
+        let tailers = plan.sources.iter().map(|source| (Inbox::Source(source.into()), Role::Tailer));
+        let routers = plan.sources.iter().map(|source| (Queue::Changes(source.into()), Role::Router));
+        // Newest first, so that each is shown under its latest name.
+        let queues = routers.chain(revisions.iter().rev().flat_map(Revision::queues));
+        let mut seen = HashSet::new();
+        let queues = queues.filter(|(queue, _)| seen.insert(queue.clone())).map(|(queue, role)| (queue.into(), role));
+        Self { units: tailers.chain(queues).collect(), record, plan, revisions, stored_at: 0 }
+    }
+
+    pub fn revision(&self) -> u64 {
+        self.record.revision
+    }
+
+    /// Oldest first.
+    pub fn revisions(&self) -> &[Revision] {
+        &self.revisions
+    }
+
+    /// All but the newest.
+    pub fn earlier(&self) -> &[Revision] {
+        &self.revisions[..self.revisions.len() - 1]
+    }
+
+    pub fn is_paused(&self, route: &Route) -> bool {
+        self.record.paused.contains(&route.id)
+    }
+
+    /// A pause holds only sinks, so that the steps before them can always drain.
+    pub(crate) fn pauses(&self, unit: &Inbox) -> bool {
+        matches!(unit, Inbox::Queue(Queue::Sink(route, _)) if self.record.paused.contains(&route.id))
+    }
+
+    /// Every source and queue, with the stage that owns it. Removed queues that still drain are among them.
+    pub fn units(&self) -> &[(Inbox, Role)] {
+        &self.units
+    }
+
+    pub(crate) fn units_of(&self, role: Role) -> Vec<Inbox> {
+        self.units.iter().filter(|(_, owner)| *owner == role).map(|(unit, _)| unit.clone()).collect()
+    }
+
+    pub fn queues(&self) -> impl Iterator<Item = &Queue> {
+        self.units.iter().filter_map(|(unit, _)| if let Inbox::Queue(queue) = unit { Some(queue) } else { None })
+    }
+
+    /// The queue with this [`Queue::id`], under its current name.
+    pub fn queue(&self, id: &str) -> Option<&Queue> {
+        let wanted = Queue::parse(id)?;
+        self.queues().find(|queue| **queue == wanted)
+    }
+
+    /// Whether only an earlier revision has the queue.
+    pub fn is_removed(&self, queue: &Queue) -> bool {
+        !self.revisions[self.revisions.len() - 1].has(queue)
+    }
+
+    /// The revision under which a queue's reader handles a batch that was written under `written`.
+    ///
+    /// A sink goes by a later one where that sends the same to the same place, so that a new `concurrency` or
+    /// password applies to its backlog too.
+    pub(crate) fn revision_for(&self, queue: &Queue, written: u64) -> &Revision {
+        let mut having = self.revisions.iter().filter(|revision| revision.has(queue));
+        let mut chosen = having.next().unwrap_or(&self.revisions[self.revisions.len() - 1]);
+        for later in having {
+            let sinks = queue.sink_in(&chosen.plan).zip(queue.sink_in(&later.plan));
+            let gives_way =
+                sinks.is_some_and(|((_, old), (_, new))| chosen.is_superseded(queue) || old.has_same_output(new));
+            if chosen.number >= written && !gives_way {
+                break;
+            }
+            chosen = later;
+        }
+        chosen
+    }
+
+    /// The plan for a queue's reader under that revision. It reaches MongoDB as the newest revision says, so that a
+    /// corrected `uri` helps at once.
+    pub(crate) fn plan_for(&self, queue: &Queue, revision: &Revision) -> Arc<Plan> {
+        if revision.number == self.revision() {
+            return self.plan.clone();
+        }
+        let mut plan = Plan { state: self.plan.state.clone(), ..Plan::clone(&revision.plan) };
+        for source in &mut plan.sources {
+            if let Some(newest) = self.plan.source_by_id(&source.id) {
+                source.uri = newest.uri.clone();
+            }
+        }
+        if revision.is_superseded(queue) {
+            self.take_working_settings(&mut plan, queue, revision);
+        }
+        Arc::new(plan)
+    }
+
+    /// Replaces whatever can make a router or a processor fail with what a later revision has in its place.
+    fn take_working_settings(&self, plan: &mut Plan, queue: &Queue, revision: &Revision) {
+        let later = self.revisions.iter().find(|later| later.number > revision.number && !later.is_superseded(queue));
+        let later = later.map_or(&self.plan, |later| &later.plan);
+        for route in &mut plan.routes {
+            let same = later.route_by_id(&route.id);
+            match (queue, same) {
+                (Queue::Steps(_), Some(same)) => route.steps.clone_from(&same.steps),
+                (Queue::Changes(_), Some(same)) => {
+                    route.matcher.follow &= same.matcher.follow;
+                    route.matcher.script = route.matcher.script.take().and(same.matcher.script.clone());
+                }
+                _ => {}
+            }
+            // A removed source is reached as the source that its routes have gone to.
+            let heir = same.or_else(|| later.routes.iter().find(|other| other.may_overlap(route)));
+            let removed = plan.sources.iter_mut().find(|source| source.id == route.source_id);
+            if let Some(removed) = removed.filter(|source| self.plan.source_by_id(&source.id).is_none())
+                && let Some(source) = heir.and_then(|heir| self.plan.source_by_id(&heir.source_id))
+            {
+                removed.uri = source.uri.clone();
+            }
+        }
+    }
+
+    /// What `--force` has dropped of a source's changes. Those of a source that is gone show on every other.
+    pub(crate) fn gaps_of(&self, unit: &Inbox) -> Vec<Gap> {
+        let Inbox::Source(source) = unit else { return Vec::new() };
+        let concerns = |id: &str| id == source.id || self.plan.source_by_id(id).is_none();
+        let recent = self.record.gaps.iter().filter(|dropped| now_ms() - dropped.to < GAPS_SHOWN_FOR_MILLIS);
+        let describe = |Dropped { sink, from, to, .. }: &Dropped| Gap {
+            cause: format!(
+                "changes from {} to {} may be missing for {sink}: `--force` dropped them",
+                date_text(*from),
+                date_text(*to)
+            ),
+            fix: "if another sink takes its place, `opgate backfill ROUTE` sends the current documents".to_owned(),
+            time: *to,
+        };
+        recent.filter(|dropped| concerns(&dropped.source)).map(describe).collect()
+    }
+
+    pub(crate) fn missing() -> Fault {
+        Fault::new("no config is stored yet").fix("start control with `-c FILE`, or run `opgate apply`")
+    }
+}

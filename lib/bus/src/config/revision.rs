@@ -1,0 +1,91 @@
+//! One revision of the config, and the queues that it needs. No I/O.
+
+use std::sync::Arc;
+
+use opgate_config::{Bundle, Plan, Route};
+use opgate_proto::bus::{Deployment, Earlier};
+
+use crate::{Fault, Inbox, Name, Queue, Role};
+
+#[derive(Clone, Debug)]
+pub struct Revision {
+    pub number: u64,
+    /// Without the sinks that `--force` has dropped since.
+    pub plan: Arc<Plan>,
+    /// Routes that have no steps, but still have a steps queue. See `Deployment.draining`.
+    draining: Vec<String>,
+    /// See `Earlier.superseded`.
+    superseded: Vec<String>,
+}
+
+impl Revision {
+    /// Checks the config of a record.
+    pub(super) fn check(record: &Deployment) -> Result<Self, Fault> {
+        let bundle: Bundle = serde_json::from_slice(&record.bundle)
+            .map_err(|error| Fault::damaged("the stored config", format!("{:?}", error.classify())))?;
+        let unusable = |_| {
+            Fault::new("this build cannot use the stored config")
+                .fix("run the same release of every service, and check the config with `opgate validate`")
+        };
+        let mut plan = Plan::check(&bundle).map_err(unusable)?;
+        plan.assign_ids(&record.ids);
+        for watched in &record.watched {
+            plan.watch(&watched.route, &watched.namespace).map_err(Fault::new)?;
+        }
+        let (number, draining) = (record.revision, record.draining.clone());
+        Ok(Self { number, plan: Arc::new(plan), draining, superseded: Vec::new() })
+    }
+
+    /// This revision with what has happened to it since it was replaced.
+    pub(super) fn as_earlier(&self, earlier: &Earlier) -> Self {
+        let mut plan = Plan::clone(&self.plan);
+        for route in &mut plan.routes {
+            let is_kept = |sink: &&_| !earlier.dropped.contains(&Queue::sink(route, sink).id());
+            route.sinks = route.sinks.iter().filter(is_kept).cloned().collect();
+            // The route itself stays, because its `stop` still decides what later routes get.
+            if route.sinks.is_empty() {
+                route.steps.clear();
+                route.matcher.follow &= route.stop;
+                route.matcher.script.take_if(|_| !route.stop);
+            }
+        }
+        Self { plan: Arc::new(plan), superseded: earlier.superseded.clone(), ..self.clone() }
+    }
+
+    /// Every queue that has a sink behind it, each before those that it feeds, with the stage that reads it.
+    pub(super) fn queues(&self) -> Vec<(Queue, Role)> {
+        let routes = || self.plan.routes.iter().filter(|route| !route.sinks.is_empty());
+        let sources = self.plan.sources.iter().filter(|source| routes().any(|route| route.source_id == source.id));
+        let changes = sources.map(|source| (Queue::Changes(source.into()), Role::Router));
+        let steps = routes().filter(|route| self.has_steps(route));
+        let sinks = routes().flat_map(|route| {
+            route.sinks.iter().map(move |sink| (Queue::sink(route, sink), Role::of_sink(&sink.kind)))
+        });
+        changes.chain(steps.map(|route| (Queue::Steps(route.into()), Role::Processor))).chain(sinks).collect()
+    }
+
+    /// Who writes the queue. None if this revision does not have it.
+    pub fn writer(&self, queue: &Queue) -> Option<Inbox> {
+        let router = |route| Queue::Changes(Name::source_of(route)).into();
+        match queue {
+            Queue::Changes(_) => queue.source_in(&self.plan).map(|source| Inbox::Source(source.into())),
+            Queue::Steps(_) => queue.route_in(&self.plan).filter(|route| self.has_steps(route)).map(router),
+            Queue::Sink(..) => {
+                let (route, _) = queue.sink_in(&self.plan)?;
+                Some(if self.has_steps(route) { Queue::Steps(route.into()).into() } else { router(route) })
+            }
+        }
+    }
+
+    pub(super) fn has(&self, queue: &Queue) -> bool {
+        self.writer(queue).is_some()
+    }
+
+    pub(super) fn is_superseded(&self, queue: &Queue) -> bool {
+        self.superseded.contains(&queue.id())
+    }
+
+    fn has_steps(&self, route: &Route) -> bool {
+        !route.steps.is_empty() || self.draining.contains(&route.id)
+    }
+}

@@ -1,0 +1,144 @@
+//! Reads and writes the stored config, which every process follows.
+
+use std::{sync::Arc, time::Duration};
+
+use opgate_proto::bus::{Deployment, Earlier};
+use prost::Message;
+
+use super::{Deployed, Revision};
+use crate::{Bus, Fault, nats::Expect, store::Put};
+
+const KEY: &str = "config";
+const POLL: Duration = Duration::from_millis(500);
+/// It must fit in one NATS message.
+const MAX_BYTES: usize = 1000 << 10;
+
+impl Bus {
+    /// The config that this process last saw. Does no I/O.
+    pub fn deployed(&self) -> Result<Arc<Deployed>, Fault> {
+        self.deployed.borrow().clone()
+    }
+
+    /// The config as it is stored now.
+    pub async fn load(&self) -> Result<Option<Arc<Deployed>>, Fault> {
+        loop {
+            let Some(entry) = self.state().get::<Deployment>(KEY).await? else { return Ok(None) };
+            let known = self.deployed().ok();
+            if known.as_ref().is_some_and(|known| known.stored_at == entry.revision) {
+                return Ok(known);
+            }
+            if !entry.value.draining.is_empty() {
+                self.migrate_draining(entry.value, entry.revision).await?;
+                continue;
+            }
+            let mut deployed = match self.check(entry.value, known.as_deref()).await {
+                Ok(deployed) => deployed,
+                // An earlier revision may have been deleted since the record was read.
+                Err(_)
+                    if self.state().get::<Deployment>(KEY).await?.is_some_and(|now| now.revision != entry.revision) =>
+                {
+                    continue;
+                }
+                Err(fault) => return Err(fault),
+            };
+            deployed.stored_at = entry.revision;
+            let deployed = Arc::new(deployed);
+            self.deployed.send_if_modified(|known| {
+                let newer = !known.as_ref().is_ok_and(|known| known.stored_at >= deployed.stored_at);
+                if newer {
+                    *known = Ok(deployed.clone());
+                }
+                newer
+            });
+            return Ok(Some(deployed));
+        }
+    }
+
+    /// Checks a record that may not be stored yet. Earlier revisions that `known` has are not read again.
+    pub async fn check(&self, record: Deployment, known: Option<&Deployed>) -> Result<Deployed, Fault> {
+        if record.encoded_len() > MAX_BYTES {
+            return Err(Fault::new("the config and its scripts are over 1000 KiB").fix("shorten the scripts"));
+        }
+        let mut revisions = Vec::new();
+        for earlier in &record.earlier {
+            let mut known = known.iter().flat_map(|known| known.revisions());
+            revisions.push(match known.find(|revision| revision.number == earlier.revision) {
+                Some(revision) => revision.as_earlier(earlier),
+                None => self.read_earlier(earlier.revision).await?.as_earlier(earlier),
+            });
+        }
+        let newest = Revision::check(&record)?;
+        Ok(Deployed::new(record, revisions, newest))
+    }
+
+    /// Stores the record unless the config has changed since `previous` was loaded.
+    pub async fn store(&self, record: &Deployment, previous: Option<&Deployed>) -> Result<bool, Fault> {
+        let is_kept = |record: &Deployment, number| record.earlier.iter().any(|earlier| earlier.revision == number);
+        if let Some(previous) = previous.filter(|previous| is_kept(record, previous.revision())) {
+            self.write_earlier(&previous.record).await?;
+        }
+        let expect = Expect::Subject(previous.map_or(0, |previous| previous.stored_at));
+        let stored = matches!(self.state().put(KEY, record, expect).await?, Put::At(_));
+        self.nudge().await;
+        for earlier in previous.iter().flat_map(|previous| &previous.record.earlier) {
+            if stored && !is_kept(record, earlier.revision) {
+                self.state().purge(&earlier_key(earlier.revision)).await?;
+            }
+        }
+        Ok(stored)
+    }
+
+    /// Changes the stored record, trying again if someone else does meanwhile. Gives the result's revision.
+    pub async fn amend(&self, change: impl Fn(&Deployed, &mut Deployment) -> Result<(), Fault>) -> Result<u64, Fault> {
+        loop {
+            let current = self.load().await?.ok_or_else(Deployed::missing)?;
+            let mut record = current.record.clone();
+            change(&current, &mut record)?;
+            if record == current.record {
+                return Ok(record.revision);
+            }
+            let checked = self.check(record, Some(&current)).await?;
+            if self.store(&checked.record, Some(&current)).await? {
+                return Ok(checked.revision());
+            }
+        }
+    }
+
+    pub(crate) async fn follow_deployment(self) {
+        let (mut ticker, mut said) = (self.ticker(POLL), None);
+        loop {
+            let fault = self.load().await.err();
+            if let Some(new) = fault.as_ref().filter(|_| fault != said && !self.shutdown().is_cancelled()) {
+                tracing::warn!("cannot read the config: {new}");
+            }
+            said = fault;
+            ticker.tick().await;
+        }
+    }
+
+    async fn read_earlier(&self, number: u64) -> Result<Revision, Fault> {
+        let entry = self.state().get::<Deployment>(&earlier_key(number)).await?;
+        let missing = || Fault::damaged("the stored config", format!("its revision {number} is missing"));
+        Revision::check(&entry.ok_or_else(missing)?.value)
+    }
+
+    async fn write_earlier(&self, record: &Deployment) -> Result<(), Fault> {
+        match self.state().put(&earlier_key(record.revision), record, Expect::Anything).await? {
+            Put::At(_) => Ok(()),
+            Put::Conflict | Put::Full => Err(Fault::new("NATS has no room for the config").fix("give it more space")),
+        }
+    }
+
+    /// The first release listed the routes whose removed steps queue still held events. Those queues become the
+    /// queues of a revision 0, which no batch carries.
+    async fn migrate_draining(&self, mut record: Deployment, stored_at: u64) -> Result<(), Fault> {
+        self.write_earlier(&Deployment { revision: 0, ..record.clone() }).await?;
+        record.draining.clear();
+        record.earlier = vec![Earlier::default()];
+        self.state().put(KEY, &record, Expect::Subject(stored_at)).await.map(drop)
+    }
+}
+
+fn earlier_key(number: u64) -> String {
+    format!("earlier-config.{number}")
+}

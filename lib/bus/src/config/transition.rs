@@ -1,0 +1,118 @@
+//! How far each queue has come from one revision to the next, and who must wait for whom meanwhile.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use super::{Deployed, Revision};
+use crate::{Bus, Fault, Inbox, Name, Queue, owner::Session};
+
+const POLL: Duration = Duration::from_millis(50);
+/// A wait is shown and logged only once it has lasted this long, since every change of the config causes short ones.
+const QUIET_WAIT: Duration = Duration::from_secs(2);
+
+impl Bus {
+    /// Whether a source or a queue will never again handle anything under an earlier revision.
+    pub async fn has_finished(&self, deployed: &Deployed, unit: &Inbox, revision: &Revision) -> Result<bool, Fault> {
+        let queue = match unit {
+            Inbox::Source(source) => return self.has_read_past(source, revision.number).await,
+            Inbox::Queue(queue) => queue,
+        };
+        if !revision.has(queue) {
+            return Ok(true);
+        }
+        let reached = self.position(unit).await?.unwrap_or_default().revision;
+        if reached > revision.number || deployed.revision_for(queue, revision.number).number > revision.number {
+            return Ok(true);
+        }
+        // Its writers first, or one could add a batch after the queue was seen empty.
+        let mut asked = Vec::new();
+        for earlier in deployed.earlier().iter().rev().filter(|earlier| earlier.number <= revision.number) {
+            let Some(writer) = earlier.writer(queue).filter(|writer| !asked.contains(writer)) else { continue };
+            if !Box::pin(self.has_finished(deployed, &writer, earlier)).await? {
+                return Ok(false);
+            }
+            asked.push(writer);
+        }
+        Ok(self.depth(queue).await?.batches() == 0)
+    }
+
+    /// Whether a source will never again read under this earlier revision. A tailer that starts later will not,
+    /// because it loads the stored config first.
+    pub async fn has_read_past(&self, source: &Name, revision: u64) -> Result<bool, Fault> {
+        Ok(self.report(&Inbox::Source(source.clone())).await?.is_none_or(|report| report.revision > revision))
+    }
+
+    /// The oldest revision that a queue's reader still has work under.
+    pub(crate) async fn next_revision<'d>(&self, deployed: &'d Deployed, queue: &Queue) -> Result<&'d Revision, Fault> {
+        let unit = Inbox::Queue(queue.clone());
+        // No batch carries revision 0.
+        let mut revision = deployed.revision_for(queue, 1);
+        loop {
+            let later = deployed.revision_for(queue, revision.number + 1);
+            if later.number == revision.number || !self.has_finished(deployed, &unit, revision).await? {
+                return Ok(revision);
+            }
+            revision = later;
+        }
+    }
+}
+
+impl Session {
+    /// Returns when a session under an earlier revision should start again: its queue has no more batches of that
+    /// revision, or control has changed what holds for it.
+    pub(crate) async fn revision_ends(&self, queue: &Queue) {
+        if self.revision == self.deployed.revision() {
+            return std::future::pending().await;
+        }
+        let mut ticker = self.bus.ticker(POLL * 4);
+        loop {
+            ticker.tick().await;
+            let next = self.bus.next_revision(&self.deployed, queue).await;
+            if next.is_ok_and(|next| next.number > self.revision)
+                || self.bus.deployed().is_ok_and(|now| now.record.earlier != self.deployed.record.earlier)
+            {
+                return;
+            }
+        }
+    }
+
+    /// Keeps a document's changes in order across a change of the config. It waits for whoever wrote `outputs` under
+    /// an earlier revision, and for the removed sinks that `queue` may have replaced.
+    pub(crate) async fn wait_for_predecessors(&self, queue: &Queue, outputs: &[Queue]) -> Result<(), Fault> {
+        let (began, mut waiting) = (Instant::now(), None);
+        for revision in self.deployed.earlier().iter().filter(|revision| revision.number < self.revision) {
+            let writers = outputs.iter().filter_map(|output| revision.writer(output));
+            let replaced = self.deployed.replaced_by(queue, revision).into_iter().map(Inbox::Queue);
+            for unit in writers.chain(replaced).filter(|unit| *unit != self.unit).collect::<Vec<_>>() {
+                while !self.bus.has_finished(&self.deployed, &unit, revision).await? {
+                    if began.elapsed() > QUIET_WAIT && waiting.is_none() {
+                        let reason = Fault::new(format!("{unit} must first finish the events of the earlier config"))
+                            .fix("see its state; `opgate apply --force` drops what removed sinks still hold");
+                        waiting = Some(self.reporter.wait(&reason));
+                    }
+                    sleep(if waiting.is_some() { POLL * 5 } else { POLL }).await;
+                }
+                waiting = None;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Deployed {
+    /// The sinks of `revision` that may lead to the same endpoint as a sink that was added later: they were gone by
+    /// then, are of its kind, and share a collection with it.
+    fn replaced_by(&self, queue: &Queue, revision: &Revision) -> Vec<Queue> {
+        let first = self.revisions().iter().find_map(|first| Some((first, queue.sink_in(&first.plan)?)));
+        let Some((first, (route, sink))) = first.filter(|(first, _)| first.number > revision.number) else {
+            return Vec::new();
+        };
+        let alike = revision.plan.routes.iter().filter(|old| old.may_overlap(route));
+        let sinks = alike.flat_map(|old_route| {
+            let same_kind = old_route.sinks.iter().filter(|old| old.kind.name() == sink.kind.name());
+            same_kind.map(move |old| Queue::sink(old_route, old))
+        });
+        sinks.filter(|old| !first.has(old)).collect()
+    }
+}

@@ -1,0 +1,148 @@
+//! Routes that have moved here from another source on the same deployment. Each goes on from exactly where that source
+//! stopped reading for it, whether this source is ahead of that place or behind it.
+
+use std::{collections::HashMap, sync::Arc};
+
+use opgate_bus::Handover;
+use opgate_config::Route;
+use opgate_event::{Audience, Event, EventId, Purpose};
+use opgate_mongo::{Change, Changes, ErrorKind, Position, Result, Watch};
+use opgate_proto::bus::{Missed, RouteStart};
+
+use crate::{
+    checkpoint::Checkpoint,
+    context::{Context, sinks},
+    mirrors,
+};
+
+/// By route id: the position up to which the route has already had the changes that the source is still to read.
+#[derive(Default)]
+pub(crate) struct Starts(Vec<(String, Position)>);
+
+/// The sinks that some events are limited to.
+pub(crate) struct Limits(HashMap<EventId, Vec<String>>);
+
+/// `is_new` if the source had no checkpoint. Its own `start` then counts, if that is earlier.
+pub(crate) async fn take_over(
+    context: &Context,
+    watch: &Watch,
+    checkpoint: &mut Checkpoint,
+    handovers: &[Handover],
+    is_new: bool,
+) -> Result<()> {
+    let mut arrivals: Vec<(&Route, Position)> = Vec::new();
+    for handover in handovers {
+        let Some(route) = context.routes().find(|route| route.id == handover.route_id) else { continue };
+        let Ok(former) = Checkpoint::decode(handover.checkpoint.clone()) else {
+            record_gap(context, checkpoint, route, 0, "the checkpoint of its former source cannot be read");
+            continue;
+        };
+        if !former.deployment.is_same(&checkpoint.deployment) {
+            continue;
+        }
+        resume_jobs(route, &former, checkpoint);
+        match Changes::resume(&context.mongo, watch.clone(), former.position.clone(), former.history.clone()).await {
+            Err(error) if error.kind == ErrorKind::HistoryLost => {
+                let cause = "MongoDB's history no longer holds the place where its former source stopped";
+                record_gap(context, checkpoint, route, former.position.millis(), cause);
+            }
+            Err(error) => return Err(error),
+            Ok(_) => arrivals.push((route, former.starts.of(route).unwrap_or(&former.position).clone())),
+        }
+    }
+    if arrivals.is_empty() {
+        return Ok(());
+    }
+    let own = checkpoint.position.clone();
+    let start_of = |route: &Route| {
+        let arrived = arrivals.iter().filter(|(moved, _)| moved.id == route.id).map(|(_, from)| from.clone());
+        match arrived.reduce(earlier) {
+            Some(from) if is_new => earlier(own.clone(), from),
+            Some(from) => from,
+            None => checkpoint.starts.of(route).unwrap_or(&own).clone(),
+        }
+    };
+    checkpoint.starts = Starts(context.routes().map(|route| (route.id.clone(), start_of(route))).collect());
+    checkpoint.position = arrivals.into_iter().map(|(_, from)| from).fold(own, earlier);
+    checkpoint.starts.forget_reached(&checkpoint.position);
+    Ok(())
+}
+
+/// A position from which everything after either of the two is read.
+fn earlier(one: Position, other: Position) -> Position {
+    match (one.includes(&other), other.includes(&one)) {
+        (true, _) => other,
+        (false, true) => one,
+        // The two readers count the events of one cluster time in different ways.
+        (false, false) => Position::before(one.time().min(other.time())),
+    }
+}
+
+/// What the former source was still reading for the route is read here from the beginning.
+fn resume_jobs(route: &Route, former: &Checkpoint, checkpoint: &mut Checkpoint) {
+    for (job, audience, _) in former.jobs.scans().filter(|(_, audience, _)| audience.purpose() == Purpose::Deliver) {
+        let scanned = sinks(route, |sink| audience.sinks.contains(&route.address(sink)));
+        checkpoint.jobs.add_rescan(format!("{job}-moved"), scanned);
+    }
+    if former.jobs.stored().len() > former.jobs.scans().count() {
+        mirrors::rescan(route, checkpoint);
+    }
+}
+
+fn record_gap(context: &Context, checkpoint: &mut Checkpoint, route: &Route, from: i64, cause: &str) {
+    let missed = Missed {
+        from,
+        to: checkpoint.position.millis() + 1000,
+        routes: vec![route.name.clone()],
+        cause: format!("the route moved to this source, and {cause}"),
+        fix: "`opgate backfill ROUTE` sends the current documents".to_owned(),
+        ..Missed::default()
+    };
+    checkpoint.gaps.record(&context.source.name, missed);
+    mirrors::rescan(route, checkpoint);
+}
+
+impl Starts {
+    /// None if one is damaged.
+    pub(crate) fn restore(stored: Vec<RouteStart>) -> Option<Self> {
+        let start = |RouteStart { route, position }| Some((route, position.parse().ok()?));
+        stored.into_iter().map(start).collect::<Option<_>>().map(Self)
+    }
+
+    pub(crate) fn stored(&self) -> Vec<RouteStart> {
+        self.0.iter().map(|(route, from)| RouteStart { route: route.clone(), position: from.to_string() }).collect()
+    }
+
+    pub(crate) fn of(&self, route: &Route) -> Option<&Position> {
+        self.0.iter().find(|(id, _)| *id == route.id).map(|(_, start)| start)
+    }
+
+    pub(crate) fn forget_reached(&mut self, position: &Position) {
+        self.0.retain(|(_, start)| !position.includes(start));
+    }
+
+    /// For each change that some route has had: the sinks of the other routes.
+    pub(crate) fn limits(&self, context: &Context, changes: &[Change]) -> Limits {
+        let repeats = changes.iter().filter(|change| self.0.iter().any(|(_, start)| start.includes(&change.position)));
+        let limit = |change: &Change| {
+            let is_due = |route: &&Route| self.of(route).is_none_or(|start| !start.includes(&change.position));
+            (change.event.id, context.routes().filter(is_due).flat_map(|route| sinks(route, |_| true)).collect())
+        };
+        Limits(repeats.map(limit).collect())
+    }
+}
+
+impl Limits {
+    pub(crate) fn apply(mut self, events: &mut Vec<Event>) {
+        if self.0.is_empty() {
+            return;
+        }
+        events.retain_mut(|event| {
+            let Some(mut sinks) = self.0.remove(&event.id) else { return true };
+            sinks.retain(|sink| event.audience.as_ref().is_none_or(|audience| audience.sinks.contains(sink)));
+            let is_wanted = !sinks.is_empty();
+            event.audience = Some(Arc::new(Audience { sinks, ..Audience::default() }));
+            is_wanted
+        });
+    }
+}
