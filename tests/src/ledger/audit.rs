@@ -20,6 +20,8 @@ pub(super) struct Audit {
     pub broken: Vec<String>,
     /// Kept only while a takeover is timed.
     pub pauses: Option<Pauses>,
+    /// The documents and numbers of the changes that a later one arrived before. None if that breaks a promise.
+    pub overtaken: Option<Vec<(usize, usize)>>,
 }
 
 /// The times between first arrivals.
@@ -64,8 +66,16 @@ impl Audit {
         let event_id = BuildHasherDefault::<DefaultHasher>::new().hash_one(event_id);
         self.documents.resize(written.len(), Seen::default());
         let seen = &mut self.documents[document];
+        if let Some(overtaken) = &mut self.overtaken {
+            let holes = seen.event_ids.len()..change;
+            self.first_arrivals += holes.len() as u64;
+            seen.event_ids.extend(holes.clone().map(|_| 0));
+            overtaken.extend(holes.map(|hole| (document, hole)));
+        }
         match seen.event_ids.get(change) {
-            Some(&first) if first != event_id => return Err("a repeat with another id".into()),
+            Some(&first) if first != event_id && self.overtaken.is_none() => {
+                return Err("a repeat with another id".into());
+            }
             Some(_) => self.repeats += 1,
             None if change > seen.event_ids.len() => {
                 return Err(format!("change {change} arrived before change {}", seen.event_ids.len()));
@@ -82,6 +92,19 @@ impl Audit {
         Ok(())
     }
 
+    /// The changes that were overtaken, or that come after the one that their document ends on.
+    pub fn missed(&self, written: &[Vec<Op>]) -> Vec<(usize, usize)> {
+        let unseen = written.iter().enumerate().flat_map(|(id, ops)| {
+            let seen = self.documents.get(id).filter(|seen| !seen.event_ids.is_empty());
+            (seen.map_or(0, |seen| seen.last + 1)..ops.len()).map(move |change| (id, change))
+        });
+        self.overtaken.iter().flatten().copied().chain(unseen).collect()
+    }
+
+    pub fn has(&self, document: usize) -> bool {
+        self.documents.get(document).is_some_and(|seen| !seen.event_ids.is_empty())
+    }
+
     /// Describes a document that lacks a change or does not end on its newest.
     pub fn unfinished(&self, written: &[Vec<Op>]) -> Option<String> {
         written.iter().enumerate().find_map(|(id, ops)| {
@@ -93,7 +116,7 @@ impl Audit {
 }
 
 /// The document and the number of the change that an event reports, if that was written.
-fn identify(written: &[Vec<Op>], event: &Value) -> Option<(usize, usize)> {
+pub(super) fn identify(written: &[Vec<Op>], event: &Value) -> Option<(usize, usize)> {
     let document = event["key"]["_id"].as_u64()? as usize;
     let ops = written.get(document)?;
     let (op, change) = match event["op"].as_str()? {

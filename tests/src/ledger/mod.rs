@@ -47,6 +47,24 @@ impl Ledger {
         self.books().sinks.insert(sink.to_owned(), Audit::default());
     }
 
+    /// The same for a sink that an operator may make skip changes, or read them through another source, which gives
+    /// them other ids. The caller judges what it has [`Self::missed`].
+    pub fn open_with_gaps(&self, sink: &str) {
+        self.open(sink);
+        self.books().sinks.entry(sink.to_owned()).or_default().overtaken = Some(Vec::new());
+    }
+
+    /// The document and the number of each change that has not reached the sink, or came after a later one.
+    pub fn missed(&self, sink: &str) -> Vec<(usize, usize)> {
+        let books = self.books();
+        books.sinks[sink].missed(&books.written)
+    }
+
+    /// The document and the number of the change that an event reports.
+    pub fn identify(&self, event: &Value) -> Option<(usize, usize)> {
+        audit::identify(&self.books().written, event)
+    }
+
     /// Judges whatever this webhook accepts. The path of a request, without its slash, names the sink.
     pub fn watch(&self, webhook: &Webhook) {
         let ledger = self.clone();
@@ -131,6 +149,18 @@ impl Ledger {
     pub async fn settled(&self) {
         let all_there = |books: &Books| books.sinks.values().all(|audit| audit.unfinished(&books.written).is_none());
         self.wait("every sink to end on the newest changes", |ledger| all_there(&ledger.books())).await;
+    }
+
+    /// Inserts a document, and waits until every sink has had it.
+    pub async fn write_one(&self, database: &mongodb::Database) {
+        let id = {
+            let mut books = self.books();
+            books.written.push(vec![Op::Insert]);
+            books.changes += 1;
+            books.written.len() - 1
+        };
+        database.collection("orders").insert_one(bson::doc! {"_id": id as i64, "n": 0}).await.expect("a write");
+        self.wait("one write", |ledger| ledger.books().sinks.values().all(|audit| audit.has(id))).await;
     }
 
     /// Fails at the first broken promise, and otherwise only when deliveries have stopped.

@@ -1,10 +1,12 @@
-//! `cargo xtask chaos`: seeded rounds of faults in a replicated deployment under writes, judged by the ledger.
+//! `cargo xtask chaos`: seeded rounds of faults in a replicated deployment under writes, and then the operator
+//! test. The ledger judges both.
 
 mod config;
 mod deck;
 mod deployment;
 mod faults;
 mod jobs;
+mod operator;
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -12,19 +14,22 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use futures::future::join_all;
 use opgate_tests::ledger::Writer;
-use opgate_tests::programs;
+use opgate_tests::{Search, programs};
 
 use deck::Fault;
 use deployment::Deployment;
 
 const RESUME_TARGET: Duration = Duration::from_secs(10);
 
-/// Inject faults into a replicated deployment under load, and check that nothing is lost
+/// Inject faults and operators' actions under load, and check that nothing is lost
 #[derive(clap::Args)]
 pub struct Options {
     /// Each kind of fault once, at a low rate, with no limit on times
     #[arg(long)]
     short: bool,
+    /// Run one of the two parts
+    #[arg(long, value_enum)]
+    only: Option<Part>,
     /// Repeats the writes and the order of faults of an earlier run [default: random]
     #[arg(long)]
     seed: Option<u64>,
@@ -38,12 +43,32 @@ pub struct Options {
     #[arg(long, default_value_t = 10_000, default_value_if("short", "true", "100"))]
     #[arg(value_parser = clap::value_parser!(u32).range(20..=100_000))]
     rate: u32,
+    /// How often the operator test plays each action on each kind of MongoDB. With 0 it plays each once in all
+    #[arg(long, default_value_t = 3, default_value_if("short", "true", "0"))]
+    decks: usize,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Part {
+    Faults,
+    Operator,
 }
 
 pub async fn run(options: Options) -> Result<()> {
     programs::debian("nats-server", "nats-server");
     let seed = options.seed.unwrap_or_else(|| fastrand::u64(..1_000_000));
-    eprintln!("Seed {seed}. Starting three MongoDB members, three NATS nodes, OpenSearch, and two of each stage");
+    eprintln!("Seed {seed}");
+    if options.only != Some(Part::Operator) {
+        inject_faults(&options, seed).await?;
+    }
+    if options.only != Some(Part::Faults) {
+        operator::run(seed, options.decks, &Search::private().await).await?;
+    }
+    Ok(())
+}
+
+async fn inject_faults(options: &Options, seed: u64) -> Result<()> {
+    eprintln!("Starting three MongoDB members, three NATS nodes, OpenSearch, and two of each stage");
     let (deployment, mut random) = (Deployment::start().await, fastrand::Rng::with_seed(seed));
     let ledger = &deployment.ledger;
     let writer = Writer::start(ledger, deployment.shop(), seed, options.rate);
