@@ -32,7 +32,7 @@ pub static SOURCE: Section = Section {
         choice(
             "documents",
             &["lookup", "exact", "none"],
-            "An update's document: the one now stored with the update laid over it, MongoDB's post-image, or null.",
+            "An update's document: a post-image if there is one and else a look-up, always a post-image, or null.",
         ),
         preset("before", Flag, "false", "Include pre-images. The collection must have them turned on."),
         preset("start", Text, "now", "Where the first run begins: `now`, `earliest` or an RFC 3339 time."),
