@@ -47,6 +47,8 @@ impl Control {
         try_join_all(measured).await?;
         let ready = readiness(deployed, &reports).is_ok();
         let healthy = reports.iter().all(|(_, activity)| Health::is_good(&activity.state));
+        let undecided: HashMap<_, _> =
+            reports.iter().flat_map(|(_, activity)| activity.undecided_updates.clone()).collect();
         let mut reports: HashMap<_, _> = reports.into_iter().collect();
         let removed = deployed.queues().filter(|queue| deployed.is_removed(queue));
         let removed = removed
@@ -55,6 +57,7 @@ impl Control {
         let routes = deployed.plan.routes.iter().map(|route| RouteStatus {
             name: route.name.clone(),
             source: route.source.clone(),
+            undecided_updates: undecided.get(&route.name).copied().unwrap_or_default(),
             paused: deployed.is_paused(route),
             steps: reports.remove(&Inbox::Queue(Queue::Steps(route.into()))),
             sinks: Vec::from_iter(route.sinks.iter().map(|sink| SinkStatus {

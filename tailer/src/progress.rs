@@ -1,5 +1,5 @@
-//! What `status` shows of a checkpoint: its scans, gaps and failing jobs. A scan also gets a bar on a terminal, and log
-//! lines elsewhere.
+//! What `status` shows of a checkpoint: its scans, gaps, undecided updates and failing jobs. A scan also gets a bar on a
+//! terminal, and log lines elsewhere.
 
 use std::{
     collections::HashMap,
@@ -43,6 +43,7 @@ impl Progress {
         });
         feed.report(|report| {
             (report.scans, report.gaps) = (scans, gaps);
+            report.undecided_updates = checkpoint.undecided.by_route();
             report.last_error = failure.or(report.last_error.take());
         });
     }

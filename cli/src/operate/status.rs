@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use opgate_proto::v1::{Activity, Problem, StatusRequest, StatusResponse};
+use opgate_proto::v1::{Activity, Problem, RouteStatus, StatusRequest, StatusResponse};
 
 use super::{
     client::{ClientFlags, refused},
@@ -23,6 +23,7 @@ fn describe(status: &StatusResponse) -> String {
     let rows = parts.iter().map(|(name, activity)| row(name, activity)).collect();
     let notes = parts.iter().flat_map(|(name, activity)| notes(activity).map(move |note| format!("{name}: {note}\n")));
     let warnings = status.warnings.iter().map(|warning| format!("{}\n", explain("warning: ", warning)));
+    let notes = notes.chain(status.routes.iter().filter(|route| route.undecided_updates > 0).map(undecided));
     format!(
         "revision {}, {}, {}\n\n{}\n{}",
         status.revision,
@@ -74,6 +75,15 @@ fn notes(activity: &Activity) -> impl Iterator<Item = String> {
     let past = activity.last_error.iter().filter(|_| activity.problem.is_none());
     let gaps = activity.gaps.iter().map(|gap| explain("gap ", gap));
     now.chain(oplog).chain(gaps).chain(past.map(|problem| explain("last error ", problem))).chain(scans)
+}
+
+fn undecided(route: &RouteStatus) -> String {
+    let (name, count) = (&route.name, route.undecided_updates);
+    format!(
+        "route {name}: {count} update{} undecided, and may have been missed: a queried field was gone or had changed \
+         again\n  fix: keep post-images; `opgate validate --connect` prints the command\n",
+        if count == 1 { " was" } else { "s were" }
+    )
 }
 
 fn explain(kind: &str, problem: &Problem) -> String {

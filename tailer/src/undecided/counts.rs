@@ -1,5 +1,7 @@
 //! How many updates each route could not decide. It is part of the checkpoint, and `status` shows it.
 
+use std::collections::HashMap;
+
 use opgate_bus::now_ms;
 use opgate_proto::bus::UndecidedUpdates;
 
@@ -16,6 +18,10 @@ impl Counts {
 
     pub(crate) fn stored(&self) -> Vec<UndecidedUpdates> {
         self.0.iter().filter(|entry| is_recent(entry)).cloned().collect()
+    }
+
+    pub(crate) fn by_route(&self) -> HashMap<String, u64> {
+        self.stored().into_iter().map(|entry| (entry.route, entry.count)).collect()
     }
 
     pub(super) fn add(&mut self, route: &str) {

@@ -2,7 +2,7 @@
 
 use bson::{Document, doc};
 use futures::future::join_all;
-use opgate_tests::{Mongo, opgate, output};
+use opgate_tests::{Mongo, eventually_eq, opgate, output};
 use serde_json::json;
 
 use super::backlog::{Backlog, READERS, ids};
@@ -54,7 +54,12 @@ async fn post_images_are_used_from_the_moment_that_they_are_turned_on() {
     let events = shop.events_until("paid-in-eu", 1).await;
     let documents: Vec<_> = events.iter().map(|event| event["document"].clone()).collect();
     assert_eq!(documents, [0, 1].map(|id| json!({"_id": id, "status": "paid", "region": "eu"})));
-    assert_eq!(shop.opgate.metric("opgate_undecided_updates_total", &[]).await, 0.0);
+    assert_eq!(undecided(&shop).await, [0]);
+}
+
+async fn undecided(shop: &Backlog) -> Vec<u64> {
+    let status = shop.opgate.cli(&["status", "--json"]).await.json();
+    status["routes"].as_array().unwrap().iter().map(|route| route["undecided_updates"].as_u64().unwrap()).collect()
 }
 
 #[tokio::test]
@@ -79,10 +84,20 @@ async fn an_update_that_nothing_decides_is_counted() {
         .await;
         assert_eq!(ids(&shop.events_until("paid", 6).await), [0, 1, 2, 3, 4, 6]);
         assert_eq!(ids(&shop.events_until("paid-in-eu", 6).await), [3, 4, 6]);
+        eventually_eq("the counts", vec![0, 3], async || undecided(&shop).await).await;
         assert_eq!(shop.opgate.metric("opgate_undecided_updates_total", &["paid-in-eu"]).await, 3.0);
         assert_eq!(shop.opgate.logs().matches("an update may have been missed").count(), 1);
 
-        assert_eq!(shop.opgate.metric("opgate_undecided_updates_total", &[]).await, 3.0);
+        // The count outlives a restart, and a change that comes after the look-up adds nothing to it.
+        shop.behind(async |_| {}).await;
+        for id in [7, 8] {
+            shop.orders.update_one(doc! {"_id": id}, set(doc! {"status": "paid"})).await.unwrap();
+            shop.events_until("paid-in-eu", id).await;
+            shop.orders.update_one(doc! {"_id": id}, set(doc! {"region": "us"})).await.unwrap();
+        }
+        shop.behind(async |_| {}).await;
+        let text = shop.opgate.cli(&["status"]).await.stdout;
+        assert!(text.contains("route paid-in-eu: 3 updates") && !text.contains("route paid:"), "{text}");
     };
     join_all(READERS.map(check)).await;
 }
