@@ -57,7 +57,7 @@ impl Control {
         let routes = deployed.plan.routes.iter().map(|route| RouteStatus {
             name: route.name.clone(),
             source: route.source.clone(),
-            undecided_updates: undecided.get(&route.name).copied().unwrap_or_default(),
+            undecided_updates: undecided.get(&route.id).copied().unwrap_or_default(),
             paused: deployed.is_paused(route),
             steps: reports.remove(&Inbox::Queue(Queue::Steps(route.into()))),
             sinks: Vec::from_iter(route.sinks.iter().map(|sink| SinkStatus {

@@ -9,6 +9,7 @@ use std::{
 
 use indicatif::{ProgressBar, ProgressStyle};
 use opgate_bus::Feed;
+use opgate_config::Plan;
 use opgate_proto::v1::{Problem, ScanProgress};
 use opgate_service::BARS;
 
@@ -35,7 +36,7 @@ impl Progress {
 
     /// Does no I/O. Call it before any wait that can be long, or status is out of date for as long.
     pub(crate) fn report(&mut self, feed: &Feed, checkpoint: &Checkpoint) {
-        let (scans, gaps) = (self.update(&checkpoint.jobs), checkpoint.gaps.problems());
+        let (scans, gaps) = (self.update(feed.plan(), &checkpoint.jobs), checkpoint.gaps.problems());
         let failure = checkpoint.jobs.failure().map(|error| Problem {
             cause: format!("documents cannot be read again: {}", error.cause),
             fix: error.fix.clone(),
@@ -49,12 +50,13 @@ impl Progress {
     }
 
     /// Shows the scans that run, and describes those that wait too.
-    fn update(&mut self, jobs: &Jobs) -> Vec<ScanProgress> {
+    fn update(&mut self, plan: &Plan, jobs: &Jobs) -> Vec<ScanProgress> {
         self.meters.retain(|id, _| jobs.scans().any(|(job, _, scan)| job == id && scan.started));
         let mut scans = Vec::new();
         for (job, audience, scan) in jobs.scans() {
             let namespace = [&*scan.db, &*scan.collection].join(".").trim_start_matches('.').to_owned();
-            let (job, sinks, done, total) = (job.to_owned(), audience.sinks.clone(), scan.done, scan.total);
+            let sinks = audience.sinks.iter().map(|address| plan.name_of(address)).collect();
+            let (job, done, total) = (job.to_owned(), scan.done, scan.total);
             let mut progress =
                 ScanProgress { job, sinks, namespace, done, total: total.max(done), ..Default::default() };
             if scan.started {
