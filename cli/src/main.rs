@@ -5,7 +5,7 @@ mod extract;
 mod operate;
 mod repair;
 mod run;
-mod trial;
+mod test;
 
 use std::{io::Write, process::ExitCode};
 
@@ -20,7 +20,7 @@ enum Command {
     #[command(flatten)]
     Configure(configure::Command),
     #[command(flatten)]
-    Trial(trial::Command),
+    Trial(test::Command),
     #[command(flatten)]
     Operate(operate::Command),
     #[command(flatten)]

@@ -1,9 +1,9 @@
 //! Listing, showing, replaying and discarding dead letters.
 
 use futures::{Stream, StreamExt, TryStreamExt};
-use opgate_bus::{Bus, Deployed, Inbox, Name, Queue, Request};
+use opgate_bus::{Bus, Deployed, Name, Queue, Request, UnitId};
 use opgate_event::{
-    Audience, Doc, Event, Op, Purpose,
+    Doc, Event, Op, Purpose, Recipients,
     json::{self, Format},
 };
 use opgate_proto::{
@@ -57,7 +57,7 @@ impl Control {
                 self.bus.request(inbox, request.clone()).await.map_err(unavailable)?;
             }
             // A queue's owner discards a letter that it has replayed. One that is only re-read is done with here.
-            if requests.iter().all(|(inbox, _)| matches!(inbox, Inbox::Source(_))) {
+            if requests.iter().all(|(inbox, _)| matches!(inbox, UnitId::Source(_))) {
                 store.discard(&letter).await.map_err(unavailable)?;
             }
             (count, last) = (count + 1, requests.into_iter().next_back());
@@ -114,7 +114,7 @@ fn letters(bus: Bus, route: Option<String>) -> impl Stream<Item = Result<Letter,
 
 /// A sink that mirrors its route gets the document as it is now, so that a replay cannot overwrite a newer state.
 /// Any other gets the event again.
-fn replays(deployed: &Deployed, letter: &Letter, event: &Event) -> Vec<(Inbox, Request)> {
+fn replays(deployed: &Deployed, letter: &Letter, event: &Event) -> Vec<(UnitId, Request)> {
     let Some((queue, route)) = Queue::parse(&letter.queue).zip(deployed.plan.route_by_id(&letter.route)) else {
         return Vec::new();
     };
@@ -124,25 +124,25 @@ fn replays(deployed: &Deployed, letter: &Letter, event: &Event) -> Vec<(Inbox, R
         Queue::Sink(_, name) => name.id == sink.id,
         Queue::Changes(_) | Queue::Steps(_) => event.is_for(&route.id, &sink.id),
     });
-    let audience = |mirrors: bool| {
+    let recipients = |mirrors: bool| {
         let sinks = missed.clone().filter(|sink| sink.mirrors() == mirrors);
         let sinks: Vec<_> = sinks.map(|sink| route.address(sink)).collect();
-        (!sinks.is_empty()).then(|| Audience { sinks, ..Audience::default() })
+        (!sinks.is_empty()).then(|| Recipients { sinks, ..Recipients::default() })
     };
-    let reread = audience(true).map(|audience| {
-        let (audience, namespace) = (Some(audience), &event.namespace);
+    let reread = recipients(true).map(|recipients| {
+        let (recipients, namespace) = (Some(recipients), &event.namespace);
         let action = match event.key.clone() {
-            None => Action::Scan(Scan { audience }),
+            None => Action::Scan(Scan { recipients }),
             Some(key) => {
                 let (db, collection) = (namespace.db.clone(), namespace.collection.clone());
-                Action::Reread(Reread { audience, db, collection, keys: vec![key.into_bytes()] })
+                Action::Reread(Reread { recipients, db, collection, keys: vec![key.into_bytes()] })
             }
         };
-        (Inbox::Source(Name::source_of(route)), Request { id: request_id("replay"), action: Some(action) })
+        (UnitId::Source(Name::source_of(route)), Request { id: request_id("replay"), action: Some(action) })
     });
-    let again = audience(false).filter(|_| event.purpose() == Purpose::Deliver).map(|audience| {
-        let action = Some(Action::Replay(Replay { letter: letter.id.clone(), audience: Some(audience) }));
-        (Inbox::Queue(queue.clone()), Request { id: format!("replay-{}", letter.id), action })
+    let again = recipients(false).filter(|_| event.purpose() == Purpose::Deliver).map(|recipients| {
+        let action = Some(Action::Replay(Replay { letter: letter.id.clone(), recipients: Some(recipients) }));
+        (UnitId::Queue(queue.clone()), Request { id: format!("replay-{}", letter.id), action })
     });
     if again.is_some() && deployed.is_removed(&queue) {
         return Vec::new();

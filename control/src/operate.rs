@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use opgate_bus::{Bus, Health, Inbox, Name, Queue, Request};
-use opgate_event::{Audience, Op};
+use opgate_bus::{Bus, Health, Name, Queue, Request, UnitId};
+use opgate_event::{Op, Recipients};
 use opgate_proto::{
     bus::{Refusals, Scan, Seek, request::Action},
     v1::{BackfillResponse, Empty, SeekRequest},
@@ -32,7 +32,7 @@ impl Control {
         amended.await.map_err(unavailable)?;
         let deadline = Instant::now() + PATIENCE;
         for sink in &route.sinks {
-            let unit = Inbox::Queue(Queue::sink(route, sink));
+            let unit = UnitId::Queue(Queue::sink(route, sink));
             while let Some(report) = self.bus.report(&unit).await.map_err(unavailable)?
                 && (report.state == Health::Paused.name()) != paused
                 && Instant::now() < deadline
@@ -53,8 +53,8 @@ impl Control {
         }
         let job = request_id("backfill");
         let sinks = route.sinks.iter().map(|sink| route.address(sink)).collect();
-        let audience = Some(Audience { sinks, job: job.clone(), ..Audience::default() });
-        self.ask_source(Name::source_of(route), &job, Action::Scan(Scan { audience })).await?;
+        let recipients = Some(Recipients { sinks, job: job.clone(), ..Recipients::default() });
+        self.ask_source(Name::source_of(route), &job, Action::Scan(Scan { recipients })).await?;
         Ok(BackfillResponse { job })
     }
 
@@ -82,7 +82,7 @@ impl Control {
     }
 
     async fn ask_source(&self, source: Name, id: &str, action: Action) -> Result<(), Status> {
-        let (inbox, source) = (Inbox::Source(source.clone()), source.shown);
+        let (inbox, source) = (UnitId::Source(source.clone()), source.shown);
         self.bus.request(&inbox, Request { id: id.to_owned(), action: Some(action) }).await.map_err(unavailable)?;
         if is_taken(&self.bus, &inbox, id).await? {
             return Ok(());
@@ -94,7 +94,7 @@ impl Control {
 }
 
 /// Waits for the owner to finish a request.
-pub(crate) async fn is_taken(bus: &Bus, inbox: &Inbox, id: &str) -> Result<bool, Status> {
+pub(crate) async fn is_taken(bus: &Bus, inbox: &UnitId, id: &str) -> Result<bool, Status> {
     let deadline = Instant::now() + PATIENCE;
     while bus.is_requested(inbox, id).await.map_err(unavailable)? {
         if Instant::now() > deadline {

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use futures::future::try_join_all;
-use opgate_bus::{Deployed, Fault, Health, Inbox, Queue, Role};
+use opgate_bus::{Deployed, Fault, Health, Queue, Role, UnitId};
 use opgate_proto::v1::{
     Activity, Problem, RemovedQueue, Replica, RouteStatus, SinkStatus, SourceStatus, StatusResponse,
 };
@@ -26,7 +26,7 @@ impl Control {
         }
     }
 
-    pub(crate) async fn reports(&self, deployed: &Deployed) -> Result<Vec<(Inbox, Activity)>, Fault> {
+    pub(crate) async fn reports(&self, deployed: &Deployed) -> Result<Vec<(UnitId, Activity)>, Fault> {
         let report = async |(unit, role)| {
             let report = self.bus.report(&unit).await?;
             Ok((unit, report.unwrap_or_else(|| unowned(role))))
@@ -37,7 +37,7 @@ impl Control {
     async fn survey(&self, deployed: &Deployed) -> Result<StatusResponse, Fault> {
         let (mut reports, dead) = (self.reports(deployed).await?, self.bus.dead_letters().counts().await?);
         let measured = reports.iter_mut().map(async |(unit, activity)| {
-            let Inbox::Queue(queue) = unit else { return Ok::<_, Fault>(()) };
+            let UnitId::Queue(queue) = unit else { return Ok::<_, Fault>(()) };
             let depth = self.bus.depth(queue).await?;
             (activity.queue_bytes, activity.queue_batches) = (depth.bytes, depth.batches());
             activity.queue_limit_bytes = deployed.plan.bus.max_queue_size;
@@ -59,7 +59,7 @@ impl Control {
             source: route.source.clone(),
             undecided_updates: undecided.get(&route.id).copied().unwrap_or_default(),
             paused: deployed.is_paused(route),
-            steps: reports.remove(&Inbox::Queue(Queue::Steps(route.into()))),
+            steps: reports.remove(&UnitId::Queue(Queue::Steps(route.into()))),
             sinks: Vec::from_iter(route.sinks.iter().map(|sink| SinkStatus {
                 name: sink.name.clone(),
                 kind: sink.kind.name().to_owned(),
@@ -70,8 +70,8 @@ impl Control {
         let routes: Vec<_> = routes.collect();
         let sources = deployed.plan.sources.iter().map(|source| {
             let mut part = |unit| reports.remove(&unit).map(|activity| blame_sink(activity, &source.name, &routes));
-            let tailer = part(Inbox::Source(source.into()));
-            let router = part(Inbox::Queue(Queue::Changes(source.into())));
+            let tailer = part(UnitId::Source(source.into()));
+            let router = part(UnitId::Queue(Queue::Changes(source.into())));
             SourceStatus { name: source.name.clone(), tailer, router }
         });
         let sources = sources.collect();
@@ -100,11 +100,11 @@ fn unowned(role: Role) -> Activity {
 }
 
 /// Every source reads under the current config, and no queue is stalled.
-fn readiness(deployed: &Deployed, reports: &[(Inbox, Activity)]) -> Result<(), String> {
+fn readiness(deployed: &Deployed, reports: &[(UnitId, Activity)]) -> Result<(), String> {
     reports.iter().try_for_each(|(unit, activity)| {
         if !Health::is_ready(unit, &activity.state) {
             Err(format!("{unit}: {}", activity.state))
-        } else if matches!(unit, Inbox::Source(_)) && activity.revision < deployed.revision() {
+        } else if matches!(unit, UnitId::Source(_)) && activity.revision < deployed.revision() {
             Err(format!("{unit}: {}", Health::Starting.name()))
         } else {
             Ok(())

@@ -55,8 +55,8 @@ impl RouteWorker {
             Some(Failure { blame, fault }) => match blame {
                 Blame::Outage => return Outcome::Outage(fault),
                 Blame::Unknown => return Outcome::Retry(fault),
-                Blame::Batch => return Outcome::Refused(fault),
-                Blame::Event if sinks.is_empty() => return Outcome::Rejected(fault),
+                Blame::Batch => return Outcome::SplitBatch(fault),
+                Blame::Event if sinks.is_empty() => return Outcome::DeadLetter(fault),
                 Blame::Event => vec![(self.chain.route().id.clone(), fault)],
             },
         };

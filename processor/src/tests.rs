@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use bson::{RawDocumentBuf, rawdoc};
-use opgate_config::{Bundle, Plan};
+use opgate_config::{ConfigSource, Plan};
 use opgate_event::{
-    Audience, Event, EventId, Location, Namespace, Op, Purpose,
+    Event, EventId, Location, Namespace, Op, Purpose, Recipients,
     json::{self, Format},
 };
 
@@ -22,8 +22,8 @@ fn event(op: Op, document: RawDocumentBuf) -> Event {
 }
 
 fn addressed(event: Event, purpose: Purpose) -> Event {
-    let audience = Audience { sinks: vec!["r/elastic".into()], purpose: purpose.into(), ..Audience::default() };
-    Event { audience: Some(Arc::new(audience)), ..event }
+    let recipients = Recipients { sinks: vec!["r/elastic".into()], purpose: purpose.into(), ..Recipients::default() };
+    Event { recipients: Some(Arc::new(recipients)), ..event }
 }
 
 async fn run(steps: &str, event: Event) -> Processed {
@@ -31,7 +31,7 @@ async fn run(steps: &str, event: Event) -> Processed {
         "sources: {{s: {{uri: 'mongodb://localhost'}}}}\nroutes: [{{name: r, match: {{namespace: 'shop.*', ops: all}}, \
          steps: [{steps}], sinks: [{{rest: {{url: 'http://localhost'}}}}, {{elastic: {{url: 'http://localhost'}}}}]}}]"
     );
-    let plan = Plan::check(&Bundle::from_text("opgate.yaml", config)).unwrap();
+    let plan = Plan::check(&ConfigSource::from_text("opgate.yaml", config)).unwrap();
     Chain::offline(&plan.routes[0]).run(vec![event]).await.remove(0)
 }
 

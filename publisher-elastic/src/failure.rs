@@ -12,9 +12,9 @@ pub enum Failure {
     /// It may be the document's fault.
     Retry(Fault),
     /// Some document in the request is at fault.
-    Refused(Fault),
+    SplitBatch(Fault),
     /// This document is at fault.
-    Rejected(Fault),
+    DeadLetter(Fault),
 }
 
 impl Failure {
@@ -23,8 +23,8 @@ impl Failure {
             Self::Outage(fault)
             | Self::Denied(fault)
             | Self::Retry(fault)
-            | Self::Refused(fault)
-            | Self::Rejected(fault) => fault,
+            | Self::SplitBatch(fault)
+            | Self::DeadLetter(fault) => fault,
         }
     }
 
@@ -43,8 +43,8 @@ impl From<Failure> for Outcome {
         match failure {
             Failure::Outage(fault) | Failure::Denied(fault) => Self::Outage(fault),
             Failure::Retry(fault) => Self::Retry(fault),
-            Failure::Refused(fault) => Self::Refused(fault),
-            Failure::Rejected(fault) => Self::Rejected(fault),
+            Failure::SplitBatch(fault) => Self::SplitBatch(fault),
+            Failure::DeadLetter(fault) => Self::DeadLetter(fault),
         }
     }
 }

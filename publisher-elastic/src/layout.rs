@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use opgate_bus::Fault;
-use opgate_config::{Deletes, Elastic, Route, Step, TemplateText};
+use opgate_config::{Deletes, Elastic, EnvTemplate, Route, Step};
 use opgate_event::{
     Event, EventId, Namespace, Op, Part, Template, bounded_id, id_text,
     json::{self, Format},
@@ -14,7 +14,7 @@ use crate::names::index_name;
 
 /// Enough to find one copy of a document.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Place {
+pub struct Address {
     pub index: String,
     pub id: String,
     pub routing: Option<String>,
@@ -33,7 +33,7 @@ pub enum Intent {
 
 #[derive(Debug)]
 pub struct Put {
-    pub place: Place,
+    pub place: Address,
     /// A JSON object.
     pub body: Vec<u8>,
     pub pipeline: Option<String>,
@@ -54,8 +54,8 @@ pub struct Layout {
 
 impl Layout {
     pub fn new(route: &Route, options: &Elastic) -> Result<Self, Fault> {
-        let resolve = |text: &TemplateText| text.resolve().map_err(|error| Fault::new(error.to_string()));
-        let optional = |text: Option<&TemplateText>| text.map(resolve).transpose();
+        let resolve = |text: &EnvTemplate| text.resolve().map_err(|error| Fault::new(error.to_string()));
+        let optional = |text: Option<&EnvTemplate>| text.map(resolve).transpose();
         let own = [options.join.as_ref().map(|join| &join.field), options.patches.as_ref().map(|p| &p.attribute)];
         Ok(Self {
             index: resolve(&options.index)?,
@@ -100,14 +100,14 @@ impl Layout {
         Ok(Intent::Put(Put { place, body, pipeline: pipeline.cloned() }))
     }
 
-    pub fn place(&self, event: &Event) -> Result<Place, Fault> {
+    pub fn place(&self, event: &Event) -> Result<Address, Fault> {
         let routing = match (event.location.as_ref().and_then(|location| location.routing.clone()), &self.routing) {
             (Some(routing), _) => Some(routing),
             (None, Some(template)) => Some(render("routing", template, event)?),
             (None, None) => self.parent(event)?,
         };
         let index = index_name(&self.wanted_index(event)?, self.index.prefix().starts_with('.'));
-        Ok(Place { index, id: self.id(event)?, routing: routing.filter(|routing| !routing.is_empty()) })
+        Ok(Address { index, id: self.id(event)?, routing: routing.filter(|routing| !routing.is_empty()) })
     }
 
     /// The index's name before it is made valid.

@@ -3,11 +3,11 @@
 //! [`layout`] decides what an event means, [`write`] carries that out, and [`repair`] holds the jobs that judge an
 //! index as a whole. Those touch only what [`scope`] shows to be this sink's own.
 
-mod claims;
 mod cluster;
 mod failure;
 mod layout;
 mod names;
+mod ownership;
 mod preview;
 mod records;
 mod repair;

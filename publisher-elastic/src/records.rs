@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use futures::{Stream, stream};
-use opgate_bus::{Inbox, Name, Request};
-use opgate_event::{Audience, Event};
+use opgate_bus::{Name, Request, UnitId};
+use opgate_event::{Event, Recipients};
 use opgate_mongo::state::Key;
 use opgate_proto::bus::{Cancel, IndexClaim, IndexClaims, IndexJobs, RebuildPhase, Reread, request::Action};
 
@@ -61,7 +61,7 @@ impl Sink {
     /// Asks the tailer to send this sink the documents as they are now. The events come back with `note`.
     pub async fn reread(&self, keys: &[Key], note: &str) -> Result<(), Failure> {
         let sinks = vec![format!("{}/{}", self.route.id, self.id)];
-        let audience = Audience { sinks, note: note.to_owned(), ..Audience::default() };
+        let recipients = Recipients { sinks, note: note.to_owned(), ..Recipients::default() };
         let mut collections = BTreeMap::<_, Vec<_>>::new();
         for (db, collection, id) in keys.iter().filter_map(Key::parts) {
             collections.entry((db, collection)).or_default().push(id.as_bytes());
@@ -70,17 +70,20 @@ impl Sink {
             let longest = ids.iter().map(|id| id.len()).max().unwrap_or(1);
             for ids in ids.chunks((REQUEST_BYTES / longest).max(1)) {
                 let job = format!("reread-{:016x}", fastrand::u64(..));
-                let audience = Some(Audience { job: job.clone(), ..audience.clone() });
+                let recipients = Some(Recipients { job: job.clone(), ..recipients.clone() });
                 let keys = ids.iter().map(|id| id.to_vec().into()).collect();
-                self.ask(job, Action::Reread(Reread { audience, db: db.into(), collection: collection.into(), keys }))
-                    .await?;
+                self.ask(
+                    job,
+                    Action::Reread(Reread { recipients, db: db.into(), collection: collection.into(), keys }),
+                )
+                .await?;
             }
         }
         Ok(())
     }
 
     async fn ask(&self, id: String, action: Action) -> Result<(), Failure> {
-        let source = Inbox::Source(Name::source_of(&self.route));
+        let source = UnitId::Source(Name::source_of(&self.route));
         Ok(self.bus.request(&source, Request { id, action: Some(action) }).await?)
     }
 

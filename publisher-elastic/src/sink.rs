@@ -8,7 +8,7 @@ use opgate_event::{Event, Namespace};
 use opgate_mongo::state::Table;
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::{claims::Prepared, cluster::Cluster, layout::Layout};
+use crate::{cluster::Cluster, layout::Layout, ownership::Prepared};
 
 pub struct Sink {
     pub bus: Bus,
@@ -77,5 +77,5 @@ impl Sink {
 
 /// The scan or re-read that an event belongs to; empty for a change.
 pub fn job_of(event: &Event) -> &str {
-    event.audience.as_ref().map_or("", |audience| &audience.job)
+    event.recipients.as_ref().map_or("", |recipients| &recipients.job)
 }

@@ -3,7 +3,7 @@
 use std::{borrow::Cow, sync::Arc};
 
 use opgate_bus::{Fault, Outcome};
-use opgate_config::{AllowedHost, Rest, TemplateText, Text, check_url};
+use opgate_config::{AllowedHost, EnvString, EnvTemplate, Rest, check_url};
 use opgate_event::{Event, Template, Value};
 use opgate_script::{Call, Finder, Script};
 use reqwest::{Method, Url};
@@ -48,7 +48,7 @@ impl Destination {
         }
     }
 
-    fn of_url(method: Method, written: &TemplateText) -> Result<Self, Fault> {
+    fn of_url(method: Method, written: &EnvTemplate) -> Result<Self, Fault> {
         let invalid = |cause: &dyn std::fmt::Display| {
             Fault::new(format!("`url` is not a valid URL once its variables are resolved: {cause}"))
                 .fix("give it a value such as http://localhost:9000/orders")
@@ -72,7 +72,7 @@ impl Destination {
             _ if !crate::is_delivered(event) => Err(Outcome::Skipped),
             Self::Fixed(address) => Ok(Cow::Borrowed(std::slice::from_ref(address))),
             Self::Templated(method, template) => {
-                let url = render(template, event).and_then(|url| parse(&url)).map_err(Outcome::Rejected)?;
+                let url = render(template, event).and_then(|url| parse(&url)).map_err(Outcome::DeadLetter)?;
                 Ok(vec![Address { method: method.clone(), url }].into())
             }
             Self::Scripted(_) => chosen.next().expect("a script answers every call"),
@@ -87,13 +87,13 @@ impl Target {
         let calls = events.iter().filter(|event| crate::is_delivered(event)).map(Call::event).collect();
         let answers = self.script.evaluate(calls, self.finder.as_ref()).await.into_iter();
         let read = answers.map(|answer| match answer {
-            Ok(value) => match self.read(value.get()).map_err(Outcome::Rejected)? {
+            Ok(value) => match self.read(value.get()).map_err(Outcome::DeadLetter)? {
                 none if none.is_empty() => Err(Outcome::Skipped),
                 addresses => Ok(addresses.into()),
             },
             Err(error) => {
                 let fault = Fault::new(format!("`target`: {error}")).fix(error.fix());
-                Err(if error.is_outage() { Outcome::Outage(fault) } else { Outcome::Rejected(fault) })
+                Err(if error.is_outage() { Outcome::Outage(fault) } else { Outcome::DeadLetter(fault) })
             }
         });
         read.collect()
@@ -152,8 +152,8 @@ fn known_method(name: &str) -> Option<Method> {
     opgate_config::METHODS.contains(&name).then(|| name.parse().ok()).flatten()
 }
 
-pub fn allowed(entries: &[Text]) -> Result<Vec<AllowedHost>, Fault> {
-    let host = |entry: &Text| {
+pub fn allowed(entries: &[EnvString]) -> Result<Vec<AllowedHost>, Fault> {
+    let host = |entry: &EnvString| {
         entry.resolve().map_err(Fault::new)?.parse().map_err(|_| {
             Fault::new(format!("`{entry}` in `allow_hosts` is not a host"))
                 .fix("give it `host`, `host:port` or `*.domain`")

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use opgate_bus::{Fault, Outcome};
-use opgate_config::{Rest, Text};
+use opgate_config::{EnvString, Rest};
 use reqwest::{
     Client, Response,
     header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue, RETRY_AFTER},
@@ -26,7 +26,7 @@ pub struct Endpoint {
     signer: Option<Signer>,
     pace: Option<Pace>,
     /// None when a script chooses the URLs.
-    url: Option<Text>,
+    url: Option<EnvString>,
 }
 
 pub struct Message {
@@ -104,7 +104,7 @@ async fn drain(mut answer: Response) {
     }
 }
 
-fn headers(configured: &[(String, Text)]) -> Result<HeaderMap, Fault> {
+fn headers(configured: &[(String, EnvString)]) -> Result<HeaderMap, Fault> {
     let mut headers = HeaderMap::new();
     for (name, value) in configured {
         let invalid =

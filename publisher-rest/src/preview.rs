@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use opgate_bus::{Fault, Outcome};
-use opgate_config::{Rest, TemplateText, Text};
+use opgate_config::{EnvString, EnvTemplate, Rest};
 use opgate_event::{Event, Template};
 use opgate_script::Finder;
 use reqwest::{Method, Url};
@@ -30,7 +30,7 @@ pub struct Preview {
 impl Preview {
     /// Whether a test's `url` means this request's, with variables or with their values.
     pub fn has_url(&self, expected: &str) -> bool {
-        let expected = Text::new(expected);
+        let expected = EnvString::new(expected);
         let resolved = expected.resolve().ok().and_then(|url| url.parse::<Url>().ok());
         shown(&expected) == self.url || (resolved.is_some() && resolved == self.resolved)
     }
@@ -60,20 +60,20 @@ pub async fn preview(options: &Rest, event: &Event, finder: Arc<dyn Finder>) -> 
             let of = |Address { method, url }: &Address| preview(url.to_string(), method, Some(url.clone()));
             match target.addresses(std::slice::from_ref(event)).await.remove(0) {
                 Ok(addresses) => Ok(addresses.iter().map(of).collect()),
-                Err(Outcome::Rejected(fault) | Outcome::Outage(fault)) => Err(fault),
+                Err(Outcome::DeadLetter(fault) | Outcome::Outage(fault)) => Err(fault),
                 Err(_) => Ok(Vec::new()),
             }
         }
     }
 }
 
-fn render_shown(url: &TemplateText, event: &Event) -> Result<String, Fault> {
+fn render_shown(url: &EnvTemplate, event: &Event) -> Result<String, Fault> {
     let template = Template::parse(&format!("{ANY_HOST}{}", shown(url.text())));
     let rendered = destination::render(&template.map_err(Fault::new)?, event)?;
     Ok(rendered[ANY_HOST.len()..].to_owned())
 }
 
-fn shown(text: &Text) -> String {
+fn shown(text: &EnvString) -> String {
     let expanded = text.expand(|(name, default)| Ok(default.map_or_else(|| format!("${{{name}}}"), str::to_owned)));
     expanded.unwrap_or_else(|_| text.written().to_owned())
 }

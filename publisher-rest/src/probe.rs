@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use opgate_bus::Fault;
-use opgate_config::{Rest, Text, Tls, check_url};
+use opgate_config::{EnvString, Rest, Tls, check_url};
 
 use crate::{
     reply::{self, Label},
@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// Sends `HEAD /` with no credentials, which sets no webhook off. Any answer shows that the host and its TLS work.
-pub async fn probe(written: &Text, tls: &Tls) -> Result<(), Fault> {
+pub async fn probe(written: &EnvString, tls: &Tls) -> Result<(), Fault> {
     let resolved = written.resolve().map_err(Fault::new)?;
     let url = check_url(&resolved).map_err(|error| {
         Fault::new(format!("{} is not a valid URL: {error}", written.origin())).fix("check its variables")

@@ -3,14 +3,14 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 use hmac::{Hmac, KeyInit, Mac};
 use opgate_bus::Fault;
-use opgate_config::{Text, signing_keys};
+use opgate_config::{EnvString, signing_keys};
 use sha2::Sha256;
 
 pub struct Signer(Vec<Hmac<Sha256>>);
 
 impl Signer {
     /// One of two secrets may be empty, so that `${OLD_SECRET:-}` can stay in a config between rotations.
-    pub fn open(secrets: &[Text]) -> Result<Option<Self>, Fault> {
+    pub fn open(secrets: &[EnvString]) -> Result<Option<Self>, Fault> {
         let invalid = || {
             Fault::new("`secret` is not `whsec_` and base64 once its variables are resolved")
                 .fix("make one with `echo whsec_$(openssl rand -base64 32)`")

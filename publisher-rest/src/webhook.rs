@@ -47,16 +47,16 @@ impl Webhook {
     /// One request at a time, so that `concurrency` calls make that many requests.
     pub async fn deliver(&self, events: &[Event]) -> Vec<Outcome> {
         let addresses = self.destination.addresses(events).await;
-        let mut tally = Tally { events, outcomes: Vec::with_capacity(events.len()), waiting: HashMap::new() };
+        let mut results = Outcomes { events, outcomes: Vec::with_capacity(events.len()), waiting: HashMap::new() };
         for (at, addresses) in addresses.iter().enumerate() {
-            tally.outcomes.push(Outcome::Done);
+            results.outcomes.push(Outcome::Done);
             if let Err(outcome) = addresses {
-                tally.record(at, outcome);
+                results.record(at, outcome);
             }
         }
         let mut outage = None;
         for mut request in request::group(events, &addresses, self.batched) {
-            request.parts.retain(|part| tally.may_send(part.event));
+            request.parts.retain(|part| results.may_send(part.event));
             if request.parts.is_empty() {
                 continue;
             }
@@ -64,10 +64,10 @@ impl Webhook {
                 Some(known) => known,
                 None => self.endpoint.send(request.address, self.message(&request, events)).await,
             };
-            request.parts.iter().for_each(|part| tally.record(part.event, &outcome));
+            request.parts.iter().for_each(|part| results.record(part.event, &outcome));
             outage = matches!(outcome, Outcome::Outage(_)).then_some(outcome);
         }
-        tally.outcomes
+        results.outcomes
     }
 
     fn message(&self, request: &Request, events: &[Event]) -> Message {
@@ -83,19 +83,19 @@ impl Webhook {
 }
 
 /// The outcomes of a call so far.
-struct Tally<'e> {
+struct Outcomes<'e> {
     events: &'e [Event],
     outcomes: Vec<Outcome>,
     /// By document, its first event that will be tried again. Its later ones must wait for that.
     waiting: HashMap<u64, usize>,
 }
 
-impl Tally<'_> {
+impl Outcomes<'_> {
     fn record(&mut self, at: usize, outcome: &Outcome) {
         let repeats = match outcome {
             Outcome::Done => return,
-            Outcome::Outage(_) | Outcome::Retry(_) | Outcome::Refused(_) => true,
-            Outcome::Skipped | Outcome::Rejected(_) | Outcome::Forward(_) => false,
+            Outcome::Outage(_) | Outcome::Retry(_) | Outcome::SplitBatch(_) => true,
+            Outcome::Skipped | Outcome::DeadLetter(_) | Outcome::Forward(_) => false,
         };
         if repeats {
             let first = self.waiting.entry(self.events[at].document_hash()).or_insert(at);

@@ -10,11 +10,11 @@ use opgate_event::{Event, Op, Purpose};
 use opgate_mongo::{state, statistics::Store};
 
 use crate::{
+    batch_counts::BatchCounts,
     head::{Head, SourceName},
     ledger::{self, Entry},
     measure::{self, Effect},
     member::{self, Counted, Key, Member, Members, Order},
-    tally::Tally,
     transaction::{Attempt, Failure, MEMBERS, Session},
 };
 
@@ -65,7 +65,7 @@ impl Counter {
         let outcome = |effect| match effect {
             Effect::None => Outcome::Skipped,
             Effect::Place(_) | Effect::Move(_) | Effect::Remove => Outcome::Done,
-            Effect::Reject(fault) => Outcome::Rejected(fault),
+            Effect::Reject(fault) => Outcome::DeadLetter(fault),
         };
         Ok(effects.into_iter().map(outcome).collect())
     }
@@ -90,21 +90,21 @@ impl Counter {
         let key = |event: &Event| has_members.then(|| state::Key::of(event).map(state::Key::into_bytes))?;
         let keys: Vec<_> = work.iter().map(|(event, _)| key(event)).collect();
         let mut members = Members::load(&mut self.session, keys.iter().flatten(), self.by_changes && mirrors).await?;
-        let mut tally = Tally::default();
+        let mut batch_counts = BatchCounts::default();
         for ((event, effect), key) in work.into_iter().zip(&keys) {
             if let Effect::Place(placement) = effect
                 && adds(event)
             {
-                tally.add(placement.time, &placement.group, &self.sizes, 1);
+                batch_counts.add(placement.time, &placement.group, &self.sizes, 1);
             }
             if let Some(key) = key
                 && let Some(member) = self.successor(members.get(key), event, effect, &head)
             {
-                members.set(key, member, &mut tally);
+                members.set(key, member, &mut batch_counts);
             }
         }
         members.save(&mut self.session).await?;
-        tally.save(&mut self.session).await?;
+        batch_counts.save(&mut self.session).await?;
         let floor = head.coverage.raise_floor(DateTime::now().timestamp_millis());
         head.commit(&mut self.session).await?;
         if floor.is_some() {
@@ -190,16 +190,16 @@ impl Counter {
             let Some(found) = cursor.next_batch().await?.filter(|found| !found.is_empty()) else { return Ok(()) };
             let keys = found.iter().map(|record| member::key(record.value())).collect::<Result<Vec<Key>, _>>()?;
             let head = Head::take(&mut self.session, &self.source).await?;
-            let (mut members, mut tally) =
-                (Members::load(&mut self.session, keys.iter(), false).await?, Tally::default());
+            let (mut members, mut batch_counts) =
+                (Members::load(&mut self.session, keys.iter(), false).await?, BatchCounts::default());
             for key in &keys {
                 // Checked again inside the transaction, in case this is a former owner that has just woken.
                 if let Some(old) = members.get(key).filter(|old| old.stamp < before) {
-                    members.set(key, Member::gone(old.order.max(order), head.sequence), &mut tally);
+                    members.set(key, Member::gone(old.order.max(order), head.sequence), &mut batch_counts);
                 }
             }
             members.save(&mut self.session).await?;
-            tally.save(&mut self.session).await?;
+            batch_counts.save(&mut self.session).await?;
             head.commit(&mut self.session).await?;
         }
     }
@@ -211,7 +211,7 @@ impl Counter {
 
 /// The scan that the event belongs to, or nothing.
 fn job(event: &Event) -> &str {
-    event.audience.as_ref().map_or("", |audience| &audience.job)
+    event.recipients.as_ref().map_or("", |recipients| &recipients.job)
 }
 
 /// A filter for the records that a collection event concerns, if it concerns any.

@@ -6,13 +6,13 @@
 //!
 //! Counting documents needs no ids. Each document has a record of the newest change applied, and older ones are ignored.
 
+mod batch_counts;
 mod counter;
 mod edit;
 mod head;
 mod ledger;
 mod measure;
 mod member;
-mod tally;
 mod transaction;
 
 use std::{sync::Arc, time::Duration};

@@ -7,8 +7,8 @@ use opgate_event::{DocBuilder, Event, Value};
 use opgate_mongo::statistics::{FORMAT, check_format, damaged};
 
 use crate::{
+    batch_counts::BatchCounts,
     ledger,
-    tally::Tally,
     transaction::{Attempt, MEMBERS, Session},
 };
 
@@ -89,10 +89,10 @@ impl Members {
     }
 
     /// Moves the document's count too.
-    pub fn set(&mut self, key: &Key, member: Member, tally: &mut Tally) {
+    pub fn set(&mut self, key: &Key, member: Member, batch_counts: &mut BatchCounts) {
         for (member, count) in [(self.get(key), -1), (Some(&member), 1)] {
             if let Some(Member { time, counted: Some(counted), .. }) = member {
-                tally.add(*time, &counted.group, &counted.sizes, count);
+                batch_counts.add(*time, &counted.group, &counted.sizes, count);
             }
         }
         self.changed.insert(key.clone(), member);

@@ -4,9 +4,9 @@
 //! must know of followed documents is read before it runs, and written before any of its events go on.
 
 mod follow;
+mod route_index;
 mod routes;
 mod rule;
-mod shortlist;
 #[cfg(test)]
 mod tests;
 

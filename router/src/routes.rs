@@ -9,13 +9,13 @@ use opgate_script::{Call, Finder};
 
 use crate::{
     Followed,
+    route_index::RouteIndexCache,
     rule::{Decision, Rule},
-    shortlist::Shortlists,
 };
 
 pub struct Routes {
     pub(crate) rules: Vec<Rule>,
-    shortlists: Shortlists,
+    route_indexes: RouteIndexCache,
     finder: Arc<dyn Finder>,
 }
 
@@ -29,23 +29,23 @@ impl Routes {
     /// `finder` answers the helpers of match scripts.
     pub fn new(plan: &Plan, source: &str, finder: Arc<dyn Finder>) -> Self {
         let own = plan.routes.iter().enumerate().filter(|(_, route)| route.source == source);
-        let rules = own.map(|(place, route)| Rule::new(place, route)).collect();
-        Self { rules, shortlists: Shortlists::default(), finder }
+        let rules = own.map(|(index, route)| Rule::new(index, route)).collect();
+        Self { rules, route_indexes: RouteIndexCache::default(), finder }
     }
 
     /// Where each event goes. It fails only if a script could not read MongoDB, and then `followed` must not be kept.
     pub async fn decide(&self, events: &[Event], followed: &mut Followed) -> Result<Vec<Forward>, Fault> {
         let (mut routed, mut stopped) = (vec![Forward::default(); events.len()], vec![false; events.len()]);
         // Route by route, so that a script gets all its events in one call.
-        for pairs in self.shortlists.pairs(&self.rules, events).chunk_by(|a, b| a.0 == b.0) {
+        for pairs in self.route_indexes.pairs(&self.rules, events).chunk_by(|a, b| a.0 == b.0) {
             let rule = &self.rules[pairs[0].0];
-            // A route outside an event's audience can still stop it.
+            // A route outside an event's recipients can still stop it.
             let heard = pairs.iter().map(|&(_, at)| at).filter(|&at| rule.route.stop || rule.is_addressed(&events[at]));
-            let screen = |at: usize| match stopped[at] {
-                true => Ok(Decision::TurnedAway),
-                false => rule.screen(&events[at]).map_err(|reason| fault(rule, &reason, reason.fix())),
+            let prefilter = |at: usize| match stopped[at] {
+                true => Ok(Decision::Excluded),
+                false => rule.prefilter(&events[at]).map_err(|reason| fault(rule, &reason, reason.fix())),
             };
-            let mut cases: Vec<_> = heard.map(|at| Case { at, decision: screen(at) }).collect();
+            let mut cases: Vec<_> = heard.map(|at| Case { at, decision: prefilter(at) }).collect();
             self.run_script(rule, events, &mut cases).await?;
             for Case { at, mut decision } in cases {
                 let event = &events[at];
@@ -72,7 +72,7 @@ impl Routes {
         for (case, answer) in open.into_iter().zip(script.test(calls, Some(&self.finder)).await) {
             match answer {
                 Ok(true) => {}
-                Ok(false) => case.decision = Ok(Decision::TurnedAway),
+                Ok(false) => case.decision = Ok(Decision::Excluded),
                 Err(error) if error.is_outage() => return Err(fault(rule, &error, error.fix())),
                 Err(error) => case.decision = Err(fault(rule, &error, error.fix())),
             }
@@ -85,12 +85,12 @@ fn reject(rule: &Rule, event: &Event, fault: Fault, routed: &mut Forward) {
     if event.purpose() == Purpose::Verify {
         // The index must learn that the document cannot be judged, or it would call its copy an extra.
         let location = Some(Box::new(Location { skip: true, ..Location::default() }));
-        return rule.send(&Event { location, ..event.clone() }, Decision::Unjudged, &mut routed.to);
+        return rule.send(&Event { location, ..event.clone() }, Decision::NoDocument, &mut routed.to);
     }
     routed.rejected.push((rule.route.id.clone(), fault));
     // Mirrors get a removal whatever the match says, and had this one when it first failed.
     if event.op.is_removal() && !event.replayed {
-        rule.send(event, Decision::TurnedAway, &mut routed.to);
+        rule.send(event, Decision::Excluded, &mut routed.to);
     }
 }
 

@@ -5,8 +5,8 @@ use opgate_config::{Route, Sink};
 use opgate_event::{Event, Namespace, Op, Query, Selection, Undecided, Verdict};
 
 pub(crate) struct Rule {
-    /// The route's place in the plan.
-    pub place: usize,
+    /// The route's index in the plan.
+    pub index: usize,
     pub route: Route,
     selection: Selection,
     /// Whether it has `follow`, and a condition that a document could stop meeting.
@@ -18,18 +18,18 @@ pub(crate) struct Rule {
 pub(crate) enum Decision {
     Matched,
     /// It passes for want of a document, so it does not count for `stop` and begins no following.
-    Unjudged,
+    NoDocument,
     /// The document does not belong to the route, so mirrors remove it.
-    TurnedAway,
+    Excluded,
     /// The document may belong to the route, but this kind of change is not wanted.
     Ignored,
 }
 
 impl Rule {
-    pub fn new(place: usize, route: &Route) -> Self {
+    pub fn new(index: usize, route: &Route) -> Self {
         let matcher = &route.matcher;
         Self {
-            place,
+            index,
             selection: Selection::new(matcher.query.clone(), &matcher.ids, matcher.follow),
             follows: matcher.follow && (matcher.query.is_some() || matcher.script.is_some()),
             mirrored: route.is_mirrored(),
@@ -41,7 +41,7 @@ impl Rule {
         self.route.matcher.covers(&namespace.db, &namespace.collection)
     }
 
-    /// For an event about no document. A marker has no namespace, only an audience.
+    /// For an event about no document. A marker has no namespace, only recipients.
     pub fn concerns(&self, event: &Event) -> bool {
         event.op.is_marker() || self.covers(&event.namespace) || event.renamed_to().is_some_and(|to| self.covers(&to))
     }
@@ -53,13 +53,13 @@ impl Rule {
     }
 
     pub fn is_addressed(&self, event: &Event) -> bool {
-        event.audience.is_none() || self.route.sinks.iter().any(|sink| event.is_for(&self.route.id, &sink.id))
+        event.recipients.is_none() || self.route.sinks.iter().any(|sink| event.is_for(&self.route.id, &sink.id))
     }
 
     /// The decision by all but `script` and `follow`.
-    pub fn screen(&self, event: &Event) -> Result<Decision, Undecided> {
+    pub fn prefilter(&self, event: &Event) -> Result<Decision, Undecided> {
         if event.op.is_marker() {
-            return Ok(Decision::Unjudged);
+            return Ok(Decision::NoDocument);
         }
         let wanted = self.route.matcher.wants(event);
         if !wanted && !self.mirrored {
@@ -67,13 +67,13 @@ impl Rule {
         }
         Ok(match self.selection.judge(event) {
             // The tailer has counted it. A mirror loses nothing, since the document is gone.
-            Verdict::Undecided(Undecided::UnknownField) => Decision::TurnedAway,
+            Verdict::Undecided(Undecided::UnknownField) => Decision::Excluded,
             Verdict::Undecided(reason) => return Err(reason),
-            Verdict::Selected if self.has_no_use_for(event) => Decision::TurnedAway,
-            Verdict::TurnedAway => Decision::TurnedAway,
+            Verdict::Selected if self.has_no_use_for(event) => Decision::Excluded,
+            Verdict::Excluded => Decision::Excluded,
             _ if !wanted => Decision::Ignored,
             Verdict::Selected => Decision::Matched,
-            Verdict::Unjudged => Decision::Unjudged,
+            Verdict::NoDocument => Decision::NoDocument,
         })
     }
 
@@ -85,24 +85,24 @@ impl Rule {
     }
 
     /// Whether the script can still change the decision. Even an unwanted update may take a document out of a mirror.
-    pub fn needs_script(&self, event: &Event, screened: Decision) -> bool {
-        match screened {
-            Decision::Matched | Decision::Unjudged => !event.op.is_marker(),
+    pub fn needs_script(&self, event: &Event, prefiltered: Decision) -> bool {
+        match prefiltered {
+            Decision::Matched | Decision::NoDocument => !event.op.is_marker(),
             Decision::Ignored => self.mirrored && event.op.is_document(),
-            Decision::TurnedAway => false,
+            Decision::Excluded => false,
         }
     }
 
     /// Adds the event for each queue that it goes to.
     pub fn send(&self, event: &Event, decision: Decision, to: &mut Vec<(Target, Event)>) {
         let excluded = match decision {
-            Decision::Matched | Decision::Unjudged => false,
+            Decision::Matched | Decision::NoDocument => false,
             Decision::Ignored if !event.op.is_removal() => return,
-            Decision::Ignored | Decision::TurnedAway => true,
+            Decision::Ignored | Decision::Excluded => true,
         };
         let Route { id, sinks, steps, .. } = &self.route;
         let gets = |&at: &usize| sinks[at].gets(event.op, excluded) && event.is_for(id, &sinks[at].id);
-        let (mut recipients, route) = ((0..sinks.len()).filter(gets), self.place);
+        let (mut recipients, route) = ((0..sinks.len()).filter(gets), self.index);
         let copy = || Event { excluded, ..event.clone() };
         if steps.is_empty() {
             to.extend(recipients.map(|sink| (Target::Sink { route, sink }, copy())));

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use opgate_bus::{Forward, Target};
-use opgate_config::{Bundle, Plan};
-use opgate_event::{Audience, Event, Op, Purpose};
+use opgate_config::{ConfigSource, Plan};
+use opgate_event::{Event, Op, Purpose, Recipients};
 
 use crate::{Followed, Routes};
 
@@ -24,7 +24,7 @@ fn plan(routes: &[String], events: &[&str]) -> Plan {
     let tests: Vec<_> = events.iter().enumerate().map(test).collect();
     let (routes, tests) = (routes.join(", "), tests.join(", "));
     let text = format!("sources: {{shop: {{uri: 'mongodb://db'}}}}\nroutes: [{routes}]\ntests: [{tests}]");
-    Plan::check(&Bundle::from_text("test", text)).unwrap_or_else(|problems| panic!("{problems}"))
+    Plan::check(&ConfigSource::from_text("test", text)).unwrap_or_else(|problems| panic!("{problems}"))
 }
 
 /// Where each event goes: `route/sink`, or `route` for its steps; after `-` if excluded, or `!` if a dead letter.
@@ -170,8 +170,8 @@ async fn an_audience_limits_who_hears_but_not_who_stops() {
     let marker = Event::new(read.id, Op::ScanStarted, Arc::default());
     let to = |sinks: &str, purpose: Purpose, event: &Event| {
         let sinks = sinks.split(' ').map(String::from).collect();
-        let audience = Audience { sinks, purpose: purpose.into(), ..Audience::default() };
-        Event { audience: Some(audience.into()), ..event.clone() }
+        let recipients = Recipients { sinks, purpose: purpose.into(), ..Recipients::default() };
+        Event { recipients: Some(recipients.into()), ..event.clone() }
     };
     let events = [
         to("r/log stepped/log", Purpose::Deliver, &read),
@@ -192,5 +192,5 @@ fn of_a_hundred_routes_only_the_one_that_matches_is_tried() {
     let plan = plan(&by_query.chain(by_name).collect::<Vec<_>>(), &events);
     let routes = Routes::new(&plan, "shop", opgate_mongo::finder("mongodb://db"));
     let events: Vec<_> = plan.tests.iter().map(|test| test.event.clone()).collect();
-    assert_eq!(crate::shortlist::Shortlists::default().pairs(&routes.rules, &events), [(7, 0), (57, 1)]);
+    assert_eq!(crate::route_index::RouteIndexCache::default().pairs(&routes.rules, &events), [(7, 0), (57, 1)]);
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use opgate_config::{Lookup, Matcher, Plan, Route, Sink, SinkKind, Source, Step};
-use opgate_event::{Audience, Namespace};
+use opgate_event::{Namespace, Recipients};
 use opgate_mongo::{Deployment, Mongo, is_internal};
 use xxhash_rust::xxh3::Xxh3;
 
@@ -29,8 +29,8 @@ impl Context {
         db != self.plan.state.database && !is_internal(db, collection) && route.matcher.covers(db, collection)
     }
 
-    pub(crate) fn routes_of<'c>(&'c self, audience: &'c Audience) -> impl Iterator<Item = &'c Route> {
-        let includes = |route: &Route| audience.sinks.iter().any(|sink| route_of(sink) == route.id);
+    pub(crate) fn routes_of<'c>(&'c self, recipients: &'c Recipients) -> impl Iterator<Item = &'c Route> {
+        let includes = |route: &Route| recipients.sinks.iter().any(|sink| route_of(sink) == route.id);
         self.routes().filter(move |route| includes(route))
     }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures::FutureExt;
-use opgate_bus::{Fault, Feed};
+use opgate_bus::{Fault, SourceWriter};
 use opgate_config::Documents;
 use opgate_event::{Event, Op};
 use opgate_mongo::{Batch, Changes, ErrorKind, Position, Watch};
@@ -14,10 +14,10 @@ use crate::{
     checkpoint::Checkpoint,
     context::Context,
     fault,
-    headroom::Headroom,
-    jobs::{Moment, Turn},
+    jobs::{Chunk, StreamState},
     mirrors,
     opening::{Opened, open_stream},
+    oplog_window::OplogWindow,
     progress::Progress,
     relate, requests,
     undecided::Auditor,
@@ -29,34 +29,34 @@ const JOB_RETRY: Duration = Duration::from_secs(3);
 const IDLE: Duration = Duration::from_secs(1);
 
 pub(crate) struct Follower<'f> {
-    feed: &'f mut Feed,
+    writer: &'f mut SourceWriter,
     context: Context,
     watch: Watch,
     changes: Option<Changes>,
     checkpoint: Checkpoint,
     /// The last checkpoint that was small enough to save, and whether it is the current one.
     saved: (Bytes, bool),
-    /// Every change up to this cluster time is shipped.
+    /// Every change up to this cluster time is sent.
     complete: u64,
     /// Until then the stream goes before jobs: it is owed as much time as the last chunk took.
     stream_first_until: Instant,
     progress: Progress,
     auditor: Auditor,
-    headroom: Option<Headroom>,
+    oplog_window: Option<OplogWindow>,
 }
 
 impl<'f> Follower<'f> {
-    pub(crate) fn new(feed: &'f mut Feed, Opened { context, checkpoint, watch, changes }: Opened) -> Self {
-        let report = feed.headroom_gauge();
-        let watch_oplog = || Headroom::watch(context.mongo.clone(), checkpoint.position.time(), report);
+    pub(crate) fn new(writer: &'f mut SourceWriter, Opened { context, checkpoint, watch, changes }: Opened) -> Self {
+        let report = writer.oplog_window_gauge();
+        let watch_oplog = || OplogWindow::watch(context.mongo.clone(), checkpoint.position.time(), report);
         Self {
-            saved: (feed.checkpoint().unwrap_or_default(), false),
+            saved: (writer.checkpoint().unwrap_or_default(), false),
             complete: 0,
             stream_first_until: Instant::now(),
             progress: Progress::new(&context.source.name),
             auditor: Auditor::new(&context),
-            headroom: (!context.deployment.sharded).then(watch_oplog),
-            feed,
+            oplog_window: (!context.deployment.sharded).then(watch_oplog),
+            writer,
             context,
             watch,
             changes,
@@ -65,9 +65,9 @@ impl<'f> Follower<'f> {
     }
 
     pub(crate) async fn run(mut self) -> Result<(), Fault> {
-        self.ship(Vec::new()).await?;
-        self.feed.settle().await?;
-        let mut stopping = std::pin::pin!(self.feed.stopping());
+        self.send(Vec::new()).await?;
+        self.writer.flush().await?;
+        let mut stopping = std::pin::pin!(self.writer.stopping());
         let mut stream_is_owed = true;
         while (&mut stopping).now_or_never().is_none() {
             self.report();
@@ -79,7 +79,7 @@ impl<'f> Follower<'f> {
                 continue;
             }
             let now = Instant::now();
-            let due = self.checkpoint.jobs.next().map(|place| self.checkpoint.jobs.at(place).due);
+            let due = self.checkpoint.jobs.next().map(|index| self.checkpoint.jobs.at(index).due);
             let stream_is_ready = self.changes.as_ref().is_some_and(Changes::is_ready);
             let stream_goes_first = stream_is_ready && (stream_is_owed || now < self.stream_first_until);
             if due.is_some_and(|due| due <= now) && !stream_goes_first {
@@ -93,13 +93,13 @@ impl<'f> Follower<'f> {
                     biased;
                     () = changes.ready() => stream_is_owed = true,
                     () = &mut stopping => break,
-                    () = self.feed.requested() => {}
+                    () = self.writer.requested() => {}
                     () = sleep_until(due.unwrap_or(now)), if due.is_some() => {}
                 }
             } else {
                 // No route reads the source. One that is added later begins from about then.
                 self.checkpoint.position = Position::after(self.context.mongo.deployment().await.map_err(fault)?.time);
-                self.ship(Vec::new()).await?;
+                self.send(Vec::new()).await?;
                 tokio::select! { () = &mut stopping => break, () = sleep_until(now + IDLE) => {} }
             }
         }
@@ -117,7 +117,7 @@ impl<'f> Follower<'f> {
         self.checkpoint.starts.forget_reached(&position);
         let mut events: Vec<Event> = changes.into_iter().map(|change| change.event).collect();
         let lag = events.last().map_or(0, |last| (opgate_bus::now_ms() - last.time).max(0) as u64);
-        self.feed.report(|report| report.lag_ms = lag);
+        self.writer.report(|report| report.lag_ms = lag);
         (self.checkpoint.position, self.checkpoint.history, self.complete) = (position, history, complete);
         let (context, checkpoint) = (&self.context, &mut self.checkpoint);
         relate::queue(context, checkpoint, &events, None);
@@ -132,37 +132,37 @@ impl<'f> Follower<'f> {
             events.iter_mut().filter(|event| event.op == Op::Update).for_each(|event| event.document = None);
         }
         limits.apply(&mut events);
-        self.ship(events).await
+        self.send(events).await
     }
 
     async fn run_job(&mut self) -> Result<(), Fault> {
         let (jobs, began) = (&mut self.checkpoint.jobs, Instant::now());
-        let (is_full, Some(place)) = (jobs.is_full(), jobs.next()) else { return Ok(()) };
-        let job = jobs.at(place);
+        let (is_full, Some(index)) = (jobs.is_full(), jobs.next()) else { return Ok(()) };
+        let job = jobs.at(index);
         if let Some(pace) = job.pace(&self.context).filter(|_| !is_full)
-            && let Some(pause) = pace.hold(self.feed.bus()).await?
+            && let Some(pause) = pace.hold(self.writer.bus()).await?
         {
             job.due = Instant::now() + pause;
             return Ok(());
         }
-        let related_since = job.audience.is_none().then_some(job.caused_at);
-        let now = Moment { position: &self.checkpoint.position, complete: self.complete };
-        let turn = jobs.run(place, &self.context, now).await;
+        let related_since = job.recipients.is_none().then_some(job.caused_at);
+        let now = StreamState { position: &self.checkpoint.position, complete: self.complete };
+        let next_chunk = jobs.run(index, &self.context, now).await;
         self.stream_first_until = Instant::now() + began.elapsed();
-        match turn {
-            Ok(Turn::Read(events) | Turn::Last(events)) => {
+        match next_chunk {
+            Ok(Chunk::Read(events) | Chunk::Last(events)) => {
                 if related_since.is_some() {
                     relate::queue(&self.context, &mut self.checkpoint, &events, related_since);
                 }
                 self.announce(&events);
-                return self.ship(events).await;
+                return self.send(events).await;
             }
-            Ok(Turn::Wait(pause)) if is_full => tokio::time::sleep(pause).await,
-            Ok(Turn::Wait(_)) => {}
+            Ok(Chunk::Wait(pause)) if is_full => tokio::time::sleep(pause).await,
+            Ok(Chunk::Wait(_)) => {}
             Err(error) if is_full => return Err(fault(error)),
             // One collection that cannot be read must not stop the changes of the others.
             Err(error) => {
-                let job = jobs.at(place);
+                let job = jobs.at(index);
                 if job.failure.as_ref() != Some(&error) {
                     tracing::warn!(source = self.context.source.name, job = job.id, fix = error.fix, "{}", error.cause);
                 }
@@ -175,7 +175,7 @@ impl<'f> Follower<'f> {
     /// A request leaves the inbox only once a saved checkpoint holds its effect. True if there was one to act on.
     async fn take_requests(&mut self) -> Result<bool, Fault> {
         let (mut taken, mut moved) = (Vec::new(), false);
-        for request in requests::pending(self.feed, &self.context, &self.watch, &self.checkpoint.requests).await? {
+        for request in requests::pending(self.writer, &self.context, &self.watch, &self.checkpoint.requests).await? {
             if self.checkpoint.jobs.is_full() {
                 break;
             }
@@ -189,13 +189,13 @@ impl<'f> Follower<'f> {
         if moved {
             self.reopen().await?;
         }
-        self.ship(Vec::new()).await?;
+        self.send(Vec::new()).await?;
         while !self.saved.1 && self.checkpoint.jobs.is_full() {
             self.run_job().await?;
         }
-        self.feed.settle().await?;
+        self.writer.flush().await?;
         for id in &taken {
-            self.feed.finish(id).await?;
+            self.writer.finish(id).await?;
         }
         self.checkpoint.requests.retain(|id| !taken.contains(id));
         Ok(true)
@@ -207,28 +207,30 @@ impl<'f> Follower<'f> {
         Ok(())
     }
 
-    async fn ship(&mut self, events: Vec<Event>) -> Result<(), Fault> {
+    async fn send(&mut self, events: Vec<Event>) -> Result<(), Fault> {
         let encoded = self.checkpoint.encode();
         self.saved.1 = encoded.len() <= MAX_CHECKPOINT_BYTES;
         if self.saved.1 {
             self.saved.0 = encoded;
         }
-        self.headroom.iter().for_each(|headroom| headroom.moved_to(self.checkpoint.position.time()));
+        self.oplog_window.iter().for_each(|oplog_window| oplog_window.moved_to(self.checkpoint.position.time()));
         // A full queue can block this for hours, so status is updated first. But a scan stays in it until its end is stored.
         if events.last().is_none_or(|last| last.op != Op::ScanFinished) {
             self.report();
         }
-        self.feed.ship(events, self.saved.0.clone()).await
+        self.writer.send(events, self.saved.0.clone()).await
     }
 
     fn announce(&self, events: &[Event]) {
-        let [Event { op: op @ (Op::ScanStarted | Op::ScanFinished), audience: Some(to), .. }] = events else { return };
+        let [Event { op: op @ (Op::ScanStarted | Op::ScanFinished), recipients: Some(to), .. }] = events else {
+            return;
+        };
         let what = if *op == Op::ScanStarted { "scan started" } else { "scan finished" };
         let sinks: Vec<_> = to.sinks.iter().map(|address| self.context.plan.name_of(address)).collect();
         tracing::info!(source = self.context.source.name, job = to.job, sinks = sinks.join(", "), "{what}");
     }
 
     fn report(&mut self) {
-        self.progress.report(self.feed, &self.checkpoint);
+        self.progress.report(self.writer, &self.checkpoint);
     }
 }

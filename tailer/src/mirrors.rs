@@ -6,7 +6,7 @@ use std::{collections::HashMap, sync::Arc};
 use bson::rawdoc;
 use bytes::Bytes;
 use opgate_config::Route;
-use opgate_event::{Audience, Doc, Event, Namespace, Op};
+use opgate_event::{Doc, Event, Namespace, Op, Recipients};
 use opgate_mongo::Result;
 use opgate_proto::bus::{Backfilled, MatchJob};
 use xxhash_rust::xxh3::xxh3_64;
@@ -73,41 +73,41 @@ pub(crate) fn after_collection_event(context: &Context, checkpoint: &mut Checkpo
 /// delete whose `_id` still exists goes only to the other sinks, and the mirrors are sent the stored document.
 pub(crate) async fn spare_moved(context: &Context, checkpoint: &mut Checkpoint, events: &mut Vec<Event>) -> Result<()> {
     let mut deletes = HashMap::<Arc<Namespace>, Vec<(usize, Doc)>>::new();
-    for (place, event) in events.iter().enumerate().filter(|(_, event)| event.op == Op::Delete) {
+    for (index, event) in events.iter().enumerate().filter(|(_, event)| event.op == Op::Delete) {
         // With `_id` alone as its shard key, a document cannot move.
         if let Some(id) = event.id_key().filter(|id| Some(id) != event.key.as_ref()) {
-            deletes.entry(event.namespace.clone()).or_default().push((place, id));
+            deletes.entry(event.namespace.clone()).or_default().push((index, id));
         }
     }
     for (namespace, deletes) in deletes {
         let Namespace { db, collection, .. } = &*namespace;
-        let audience = |mirrors: bool| {
+        let recipients = |mirrors: bool| {
             let chosen = context
                 .routes_covering(db, collection)
                 .flat_map(|route| sinks(route, |sink| sink.mirrors() == mirrors));
-            Audience { sinks: chosen.collect(), ..Audience::default() }
+            Recipients { sinks: chosen.collect(), ..Recipients::default() }
         };
-        let (mirrors, others) = (audience(true), Arc::new(audience(false)));
+        let (mirrors, others) = (recipients(true), Arc::new(recipients(false)));
         if mirrors.sinks.is_empty() {
             continue;
         }
         let stored = context.mongo.collection(db, collection).after(checkpoint.position.time());
         let stored = stored.through(vec![rawdoc! {"$project": {"_id": 1}}]);
-        let (places, keys): (Vec<usize>, Vec<Doc>) = deletes.into_iter().unzip();
+        let (indexes, keys): (Vec<usize>, Vec<Doc>) = deletes.into_iter().unzip();
         let mut found = Vec::new();
         while found.len() < keys.len() {
             found.extend(stored.by_ids(&keys[found.len()..]).await?);
         }
         let mut values = Vec::new();
-        for (&place, key) in places.iter().zip(found).filter_map(|(place, key)| Some((place, key.into_iter().next()?)))
+        for (&index, key) in indexes.iter().zip(found).filter_map(|(index, key)| Some((index, key.into_iter().next()?)))
         {
-            events[place].audience = Some(others.clone());
+            events[index].recipients = Some(others.clone());
             values.push(Bytes::copy_from_slice(key.as_bytes()));
         }
-        let (field, first) = ("_id".to_owned(), &events[places[0]]);
+        let (field, first) = ("_id".to_owned(), &events[indexes[0]]);
         let job = MatchJob { db: db.clone(), collection: collection.clone(), field, values, after: Bytes::new() };
         checkpoint.jobs.add_matching(format!("moved-{}", first.id), Some(mirrors), first.version, job);
     }
-    events.retain(|event| event.audience.as_ref().is_none_or(|audience| !audience.sinks.is_empty()));
+    events.retain(|event| event.recipients.as_ref().is_none_or(|recipients| !recipients.sinks.is_empty()));
     Ok(())
 }

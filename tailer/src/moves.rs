@@ -5,7 +5,7 @@ use std::{collections::HashMap, sync::Arc};
 
 use opgate_bus::Handover;
 use opgate_config::Route;
-use opgate_event::{Audience, Event, EventId, Purpose};
+use opgate_event::{Event, EventId, Purpose, Recipients};
 use opgate_mongo::{Change, Changes, ErrorKind, Position, Result, Watch};
 use opgate_proto::bus::{Missed, RouteStart};
 
@@ -80,8 +80,10 @@ fn earlier(one: Position, other: Position) -> Position {
 
 /// What the former source was still reading for the route is read here from the beginning.
 fn resume_jobs(route: &Route, former: &Checkpoint, checkpoint: &mut Checkpoint) {
-    for (job, audience, _) in former.jobs.scans().filter(|(_, audience, _)| audience.purpose() == Purpose::Deliver) {
-        let scanned = sinks(route, |sink| audience.sinks.contains(&route.address(sink)));
+    for (job, recipients, _) in
+        former.jobs.scans().filter(|(_, recipients, _)| recipients.purpose() == Purpose::Deliver)
+    {
+        let scanned = sinks(route, |sink| recipients.sinks.contains(&route.address(sink)));
         checkpoint.jobs.add_rescan(format!("{job}-moved"), scanned);
     }
     if former.jobs.stored().len() > former.jobs.scans().count() {
@@ -139,9 +141,9 @@ impl Limits {
         }
         events.retain_mut(|event| {
             let Some(mut sinks) = self.0.remove(&event.id) else { return true };
-            sinks.retain(|sink| event.audience.as_ref().is_none_or(|audience| audience.sinks.contains(sink)));
+            sinks.retain(|sink| event.recipients.as_ref().is_none_or(|recipients| recipients.sinks.contains(sink)));
             let is_wanted = !sinks.is_empty();
-            event.audience = Some(Arc::new(Audience { sinks, ..Audience::default() }));
+            event.recipients = Some(Arc::new(Recipients { sinks, ..Recipients::default() }));
             is_wanted
         });
     }

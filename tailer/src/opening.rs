@@ -1,6 +1,6 @@
 //! From a stored checkpoint, or none, to an open stream. Nothing here skips a change without recording it.
 
-use opgate_bus::{Fault, Feed};
+use opgate_bus::{Fault, SourceWriter};
 use opgate_config::{Documents, OnHistoryLost, Sink};
 use opgate_event::date_text;
 use opgate_mongo::{Changes, Error, ErrorKind, Position, Watch, connect_source, first_position, survey};
@@ -20,8 +20,8 @@ pub(crate) struct Opened {
     pub(crate) changes: Option<Changes>,
 }
 
-pub(crate) async fn open(feed: &mut Feed) -> Result<Opened, Fault> {
-    let (plan, source) = (feed.plan().clone(), feed.source().clone());
+pub(crate) async fn open(writer: &mut SourceWriter) -> Result<Opened, Fault> {
+    let (plan, source) = (writer.plan().clone(), writer.source().clone());
     let mongo = connect_source(&source).await.map_err(fault)?;
     let deployment = mongo.deployment().await.map_err(fault)?;
     let survey = survey(&mongo, &plan, &source).await.map_err(fault)?;
@@ -34,9 +34,9 @@ pub(crate) async fn open(feed: &mut Feed) -> Result<Opened, Fault> {
         watch.documents = Documents::Lookup;
     }
     let context = Context { plan, source, mongo, deployment, views: survey.views };
-    let mut checkpoint = restore(feed, &context, &watch).await?;
-    let is_new = feed.checkpoint().is_none();
-    moves::take_over(&context, &watch, &mut checkpoint, feed.handovers(), is_new).await.map_err(fault)?;
+    let mut checkpoint = restore(writer, &context, &watch).await?;
+    let is_new = writer.checkpoint().is_none();
+    moves::take_over(&context, &watch, &mut checkpoint, writer.handovers(), is_new).await.map_err(fault)?;
     let changes = open_stream(&context, &watch, &mut checkpoint).await?;
     for warning in survey.findings {
         tracing::warn!(source = context.source.name, fix = warning.fix, "{}", warning.cause);
@@ -46,11 +46,11 @@ pub(crate) async fn open(feed: &mut Feed) -> Result<Opened, Fault> {
 }
 
 /// A waiting seek is the operator's answer to a checkpoint that cannot be used, so it is applied first.
-async fn restore(feed: &mut Feed, context: &Context, watch: &Watch) -> Result<Checkpoint, Fault> {
+async fn restore(writer: &mut SourceWriter, context: &Context, watch: &Watch) -> Result<Checkpoint, Fault> {
     let (name, identity) = (&context.source.name, &context.deployment.identity);
-    let stored = feed.checkpoint().map(Checkpoint::decode);
+    let stored = writer.checkpoint().map(Checkpoint::decode);
     let admitted = stored.iter().flatten().next().map_or(&[][..], |checkpoint| &checkpoint.requests);
-    let mut seeks = requests::pending(feed, context, watch, admitted).await?;
+    let mut seeks = requests::pending(writer, context, watch, admitted).await?;
     seeks.retain(|request| matches!(request.action, Some(Action::Seek(_))));
     let mut checkpoint = match stored {
         Some(Ok(checkpoint)) => checkpoint,

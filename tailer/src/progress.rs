@@ -8,7 +8,7 @@ use std::{
 };
 
 use indicatif::{ProgressBar, ProgressStyle};
-use opgate_bus::Feed;
+use opgate_bus::SourceWriter;
 use opgate_config::Plan;
 use opgate_proto::v1::{Problem, ScanProgress};
 use opgate_service::BARS;
@@ -35,14 +35,14 @@ impl Progress {
     }
 
     /// Does no I/O. Call it before any wait that can be long, or status is out of date for as long.
-    pub(crate) fn report(&mut self, feed: &Feed, checkpoint: &Checkpoint) {
-        let (scans, gaps) = (self.update(feed.plan(), &checkpoint.jobs), checkpoint.gaps.problems());
+    pub(crate) fn report(&mut self, writer: &SourceWriter, checkpoint: &Checkpoint) {
+        let (scans, gaps) = (self.update(writer.plan(), &checkpoint.jobs), checkpoint.gaps.problems());
         let failure = checkpoint.jobs.failure().map(|error| Problem {
             cause: format!("documents cannot be read again: {}", error.cause),
             fix: error.fix.clone(),
             time: opgate_bus::now_ms(),
         });
-        feed.report(|report| {
+        writer.report(|report| {
             (report.scans, report.gaps) = (scans, gaps);
             report.undecided_updates = checkpoint.undecided.by_route();
             report.last_error = failure.or(report.last_error.take());
@@ -53,9 +53,9 @@ impl Progress {
     fn update(&mut self, plan: &Plan, jobs: &Jobs) -> Vec<ScanProgress> {
         self.meters.retain(|id, _| jobs.scans().any(|(job, _, scan)| job == id && scan.started));
         let mut scans = Vec::new();
-        for (job, audience, scan) in jobs.scans() {
+        for (job, recipients, scan) in jobs.scans() {
             let namespace = [&*scan.db, &*scan.collection].join(".").trim_start_matches('.').to_owned();
-            let sinks = audience.sinks.iter().map(|address| plan.name_of(address)).collect();
+            let sinks = recipients.sinks.iter().map(|address| plan.name_of(address)).collect();
             let (job, done, total) = (job.to_owned(), scan.done, scan.total);
             let mut progress =
                 ScanProgress { job, sinks, namespace, done, total: total.max(done), ..Default::default() };

@@ -10,7 +10,7 @@ use crate::{checkpoint::Checkpoint, context::Context};
 
 /// Queues a job for each relation that these events concern. They are changes, or the reads of an earlier relation.
 pub(crate) fn queue(context: &Context, checkpoint: &mut Checkpoint, events: &[Event], caused_at: Option<u64>) {
-    for (place, relation) in context.source.relate.iter().enumerate() {
+    for (index, relation) in context.source.relate.iter().enumerate() {
         let concerns = |event: &&Event| relation.from.is(&event.namespace.db, &event.namespace.collection);
         let mut concerned = events.iter().filter(|event| event.op.is_document()).filter(concerns).peekable();
         let Some(&first) = concerned.peek() else { continue };
@@ -22,7 +22,7 @@ pub(crate) fn queue(context: &Context, checkpoint: &mut Checkpoint, events: &[Ev
         }
         let (db, collection) = (relation.to.db.clone(), relation.to.collection.clone());
         let job = MatchJob { db, collection, field: relation.to_field.clone(), values, after: Bytes::new() };
-        let id = format!("relate-{place}-{}", first.id);
+        let id = format!("relate-{index}-{}", first.id);
         checkpoint.jobs.add_matching(id, None, caused_at.unwrap_or(first.version), job);
     }
 }

@@ -1,8 +1,8 @@
 //! What the source's inbox asks for, as changes to the checkpoint.
 
 use bytes::Bytes;
-use opgate_bus::{Fault, Feed};
-use opgate_event::{Audience, date_text};
+use opgate_bus::{Fault, SourceWriter};
+use opgate_event::{Recipients, date_text};
 use opgate_mongo::{Position, Result, Watch, oldest_if_lost};
 use opgate_proto::bus::{MatchJob, Missed, Refusal, Refusals, Request, Reread, Scan, Seek, request::Action};
 
@@ -13,13 +13,13 @@ const KEPT_REFUSALS: usize = 16;
 /// The requests to act on. A seek to before the oplog's start is refused and taken out of the inbox here, so it changes
 /// nothing. `admitted` are the requests that the checkpoint already holds.
 pub(crate) async fn pending(
-    feed: &mut Feed,
+    writer: &mut SourceWriter,
     context: &Context,
     watch: &Watch,
     admitted: &[String],
 ) -> Result<Vec<Request>, Fault> {
     let mut accepted = Vec::new();
-    for request in feed.requests() {
+    for request in writer.requests() {
         if let Some(Action::Seek(Seek { time })) = request.action
             && !admitted.contains(&request.id)
             && !watch.namespaces.is_empty()
@@ -30,7 +30,7 @@ pub(crate) async fn pending(
             let reason = format!(
                 "MongoDB's oplog does not reach back to {time}, so nothing was changed; the oldest time to seek to is {oldest}"
             );
-            refuse(feed, &context.source.name, Refusal { request: request.id, reason }).await?;
+            refuse(writer, &context.source.name, Refusal { request: request.id, reason }).await?;
         } else {
             accepted.push(request);
         }
@@ -38,41 +38,41 @@ pub(crate) async fn pending(
     Ok(accepted)
 }
 
-async fn refuse(feed: &mut Feed, source: &str, refusal: Refusal) -> Result<(), Fault> {
+async fn refuse(writer: &mut SourceWriter, source: &str, refusal: Refusal) -> Result<(), Fault> {
     tracing::warn!(source, "refused a request: {}", refusal.reason);
     let add = |Refusals { refusals }: &mut Refusals| {
         refusals.insert(0, refusal.clone());
         refusals.truncate(KEPT_REFUSALS);
     };
-    feed.bus().records().update(&Refusals::name(source), add).await?;
-    feed.finish(&refusal.request).await
+    writer.bus().records().update(&Refusals::name(source), add).await?;
+    writer.finish(&refusal.request).await
 }
 
 /// Acts on a request, unless the checkpoint shows that this was done before a crash. True if the position moved.
 pub(crate) async fn admit(context: &Context, checkpoint: &mut Checkpoint, request: Request) -> Result<bool> {
     let Request { id, action } = request;
     let is_repeat = checkpoint.requests.contains(&id);
-    let known = |audience: Option<Audience>| {
-        let mut audience = audience?;
-        audience.sinks.retain(|sink| context.has_sink(sink));
-        Some(audience).filter(|audience| !audience.sinks.is_empty())
+    let known = |recipients: Option<Recipients>| {
+        let mut recipients = recipients?;
+        recipients.sinks.retain(|sink| context.has_sink(sink));
+        Some(recipients).filter(|recipients| !recipients.sinks.is_empty())
     };
     let mut moved = false;
     match action {
         // Reading again is harmless, and a later request may reuse the id for other keys.
-        Some(Action::Reread(Reread { audience, db, collection, keys })) => {
-            if let Some(audience) = known(audience) {
+        Some(Action::Reread(Reread { recipients, db, collection, keys })) => {
+            if let Some(recipients) = known(recipients) {
                 let job = MatchJob { db, collection, field: "_id".to_owned(), values: keys, after: Bytes::new() };
-                checkpoint.jobs.add_matching(id.clone(), Some(audience), checkpoint.position.time(), job);
+                checkpoint.jobs.add_matching(id.clone(), Some(recipients), checkpoint.position.time(), job);
             }
         }
         _ if is_repeat => {}
-        Some(Action::Scan(Scan { audience })) => {
-            if let Some(mut audience) = known(audience) {
-                if audience.job.is_empty() {
-                    audience.job.clone_from(&id);
+        Some(Action::Scan(Scan { recipients })) => {
+            if let Some(mut recipients) = known(recipients) {
+                if recipients.job.is_empty() {
+                    recipients.job.clone_from(&id);
                 }
-                checkpoint.jobs.add_scan(audience);
+                checkpoint.jobs.add_scan(recipients);
             }
         }
         Some(Action::Cancel(cancel)) => checkpoint.jobs.cancel(&cancel.job),

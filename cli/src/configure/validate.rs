@@ -4,7 +4,7 @@ use std::{path::Path, process::ExitCode};
 
 use futures::{FutureExt, future::LocalBoxFuture, future::join_all};
 use opgate_bus::Fault;
-use opgate_config::{Bundle, Destination, Plan, Route, SinkKind, Step, Text};
+use opgate_config::{ConfigSource, Destination, EnvString, Plan, Route, SinkKind, Step};
 use opgate_mongo::Finding;
 use opgate_publisher_rest::{check_options, probe};
 use opgate_service::Usage;
@@ -15,7 +15,7 @@ use super::sample::sample_source;
 type Check<'p> = (String, LocalBoxFuture<'p, Vec<Finding>>);
 
 pub async fn run(path: &Path, connect: bool, strict: bool) -> anyhow::Result<ExitCode> {
-    let plan = Bundle::read(path).and_then(|bundle| Plan::check(&bundle)).map_err(Usage::new)?;
+    let plan = ConfigSource::read(path).and_then(|bundle| Plan::check(&bundle)).map_err(Usage::new)?;
     let (subjects, checks): (Vec<_>, Vec<_>) = if connect { checks(&plan) } else { Vec::new() }.into_iter().unzip();
     let mut results = join_all(checks).await;
     let mut of_config = plan.warnings.clone();
@@ -97,14 +97,14 @@ fn check<'p>(subject: String, attempt: impl Future<Output = Result<(), Fault>> +
     (subject, attempt.map(move |result| result.err().map(finding).into_iter().collect()).boxed_local())
 }
 
-async fn reach_state(uri: &Text) -> Result<(), Fault> {
+async fn reach_state(uri: &EnvString) -> Result<(), Fault> {
     let uri = uri.resolve().map_err(Fault::new)?;
     let reached = async { opgate_mongo::connect(&uri).await?.deployment().await.map(drop) };
     reached.await.map_err(|error| Fault::new(error.cause).fix(error.fix))
 }
 
 /// A gRPC server does not speak HTTP/1, so this shows only that the port is open.
-async fn reach_plugin(written: &Text) -> Result<(), Fault> {
+async fn reach_plugin(written: &EnvString) -> Result<(), Fault> {
     let unreachable = |cause: &dyn std::fmt::Display| {
         Fault::new(format!("cannot connect to {}: {cause}", written.origin()))
             .fix("start the plugin, or correct its `url`")

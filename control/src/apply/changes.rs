@@ -92,7 +92,7 @@ fn change(action: &str, kind: &str, name: &str) -> Change {
 
 #[cfg(test)]
 mod tests {
-    use opgate_config::Bundle;
+    use opgate_config::ConfigSource;
 
     use super::*;
 
@@ -102,7 +102,7 @@ mod tests {
                 |(name, sinks): &(&str, &str)| format!("{{name: {name}, match: {{namespace: a.b}}, sinks: [{sinks}]}}");
             let routes: Vec<_> = routes.iter().map(route).collect();
             let text = format!("sources: {{s: {{uri: 'mongodb://h'}}}}\nroutes: [{}]", routes.join(","));
-            Plan::check(&Bundle::from_text("test", text)).unwrap()
+            Plan::check(&ConfigSource::from_text("test", text)).unwrap()
         };
         let changes = between(Some(&plan(old)), &plan(new));
         let lines: Vec<_> = changes.iter().map(|c| format!("{} {} {}", c.action, c.kind, c.name)).collect();

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use opgate_bus::{Deployed, Fault, Health, Inbox, Name, Queue, Revision, now_ms};
+use opgate_bus::{Deployed, Fault, Health, Name, Queue, Revision, UnitId, now_ms};
 use opgate_proto::bus::{Deployment, Dropped, Moved};
 use tonic::Status;
 
@@ -87,7 +87,7 @@ impl Control {
 
     async fn is_finished(&self, deployed: &Deployed, revision: &Revision) -> Result<bool, Fault> {
         for queue in deployed.queues() {
-            if !self.bus.has_finished(deployed, &Inbox::Queue(queue.clone()), revision).await? {
+            if !self.bus.has_finished(deployed, &UnitId::Queue(queue.clone()), revision).await? {
                 return Ok(false);
             }
         }
@@ -99,7 +99,7 @@ impl Control {
     pub(super) async fn failing_queues(&self, deployed: &Deployed) -> Result<Vec<Queue>, Fault> {
         let mut failing = Vec::new();
         for queue in deployed.queues() {
-            let report = self.bus.report(&Inbox::Queue(queue.clone())).await?.unwrap_or_default();
+            let report = self.bus.report(&UnitId::Queue(queue.clone())).await?.unwrap_or_default();
             let has_lasted = report.problem.is_some_and(|problem| now_ms() - problem.time > LASTING.as_millis() as i64);
             let mut fails = report.state == Health::Failing.name() && has_lasted;
             if report.state == Health::Stalled.name() {
@@ -111,7 +111,7 @@ impl Control {
     }
 
     async fn waits_for_room(&self, deployed: &Deployed, queue: &Queue) -> Result<bool, Fault> {
-        let writer = Some(Inbox::Queue(queue.clone()));
+        let writer = Some(UnitId::Queue(queue.clone()));
         let is_output = |output: &&Queue| deployed.revisions().iter().any(|revision| revision.writer(output) == writer);
         for output in deployed.queues().filter(is_output) {
             if self.bus.depth(output).await?.bytes > deployed.plan.bus.max_queue_size / 2 {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use opgate_bus::{Deployed, Fault, LEASE};
-use opgate_config::Bundle;
+use opgate_config::ConfigSource;
 use opgate_proto::v1::Problem;
 use tokio::time::{Instant, sleep};
 use tonic::{Code, Status};
@@ -18,7 +18,7 @@ const RECONNECTION: Duration = Duration::from_secs(4);
 const ABSENCE: Duration = Duration::from_secs(10);
 
 pub(crate) struct ConfigFile {
-    bundle: Bundle,
+    bundle: ConfigSource,
     pub hash: u64,
     force: bool,
     /// No other process can be using this NATS.
@@ -26,7 +26,7 @@ pub(crate) struct ConfigFile {
 }
 
 impl ConfigFile {
-    pub fn new(bundle: Bundle, force: bool) -> Self {
+    pub fn new(bundle: ConfigSource, force: bool) -> Self {
         let contents = serde_json::json!([bundle.text, bundle.files]).to_string();
         Self { hash: xxhash_rust::xxh3::xxh3_64(contents.as_bytes()), bundle, force, is_alone: false }
     }

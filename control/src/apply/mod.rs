@@ -9,8 +9,8 @@ mod successor;
 
 use std::time::Duration;
 
-use opgate_bus::{Deployed, Health, Inbox, Queue};
-use opgate_config::{Bundle, Plan};
+use opgate_bus::{Deployed, Health, Queue, UnitId};
+use opgate_config::{ConfigSource, Plan};
 use opgate_proto::v1::{ApplyRequest, ApplyResponse};
 use tokio::time::{Instant, sleep};
 use tonic::Status;
@@ -38,7 +38,7 @@ impl Control {
         let ApplyRequest { config, files, name, dry_run, force } = request;
         let name = if name.is_empty() { "config".to_owned() } else { name };
         let text = opgate_config::decode_text(config.into_bytes())?;
-        let bundle = Bundle { name, text, files: files.into_iter().collect() };
+        let bundle = ConfigSource { name, text, files: files.into_iter().collect() };
         let mut response = self.store(&bundle, Options { dry_run, force, file_hash: None }).await?;
         if !dry_run {
             response.pending = self.wait_in_force(response.revision).await?;
@@ -53,7 +53,7 @@ impl Control {
         Ok(response)
     }
 
-    async fn store(&self, bundle: &Bundle, options: Options) -> Result<ApplyResponse, Status> {
+    async fn store(&self, bundle: &ConfigSource, options: Options) -> Result<ApplyResponse, Status> {
         let plan = Plan::check(bundle).map_err(|problems| Status::invalid_argument(problems.to_string()))?;
         if options.dry_run {
             return self.replace(bundle, &plan, options).await;
@@ -66,7 +66,7 @@ impl Control {
         self.bus.exclusively("apply", self.replace(bundle, &plan, options)).await.map_err(unavailable)?
     }
 
-    async fn replace(&self, bundle: &Bundle, plan: &Plan, options: Options) -> Result<ApplyResponse, Status> {
+    async fn replace(&self, bundle: &ConfigSource, plan: &Plan, options: Options) -> Result<ApplyResponse, Status> {
         loop {
             let old = self.bus.load().await.map_err(unavailable)?;
             let old = old.as_deref();
@@ -144,8 +144,8 @@ impl Control {
             for (unit, report) in self.reports(&*self.deployed().await?).await.map_err(unavailable)? {
                 let current = report.revision >= revision;
                 let in_force = match unit {
-                    Inbox::Source(_) => current && Health::is_ready(&unit, &report.state),
-                    Inbox::Queue(_) => current || report.state == Health::Unowned.name(),
+                    UnitId::Source(_) => current && Health::is_ready(&unit, &report.state),
+                    UnitId::Queue(_) => current || report.state == Health::Unowned.name(),
                 };
                 if !in_force {
                     hopeless &= report.problem.is_some() && (current || report.owner.is_empty());

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use opgate_bus::{Deployed, Fault, Health, Inbox, Queue, now_ms};
+use opgate_bus::{Deployed, Fault, Health, Queue, UnitId, now_ms};
 use opgate_proto::bus::{Deployment, Dropped};
 use tokio::time::{Instant, sleep};
 use tonic::Status;
@@ -36,7 +36,7 @@ impl Control {
 
     async fn stuck_on_path(&self, new: &Deployed, sink: &Queue, is_paused: bool) -> Result<Option<Queue>, Fault> {
         for queue in path(new, sink).into_iter().filter(|queue| new.is_removed(queue)) {
-            let report = self.bus.report(&Inbox::Queue(queue.clone())).await?.unwrap_or_default();
+            let report = self.bus.report(&UnitId::Queue(queue.clone())).await?.unwrap_or_default();
             let fails = [Health::Failing, Health::Stalled].map(Health::name).contains(&report.state.as_str());
             let is_held = is_paused && !matches!(queue, Queue::Changes(_));
             if (fails || is_held) && self.bus.depth(&queue).await?.batches() > 0 {
@@ -97,7 +97,7 @@ fn path(deployed: &Deployed, sink: &Queue) -> Vec<Queue> {
     let mut queues = vec![sink.clone()];
     for revision in deployed.earlier() {
         let mut queue = sink.clone();
-        while let Some(Inbox::Queue(writer)) = revision.writer(&queue) {
+        while let Some(UnitId::Queue(writer)) = revision.writer(&queue) {
             queues.extend((!queues.contains(&writer)).then(|| writer.clone()));
             queue = writer;
         }

@@ -125,7 +125,7 @@ fn record<T>(ids: &mut Ids, scope: NameScope, old: &[T], pairs: &[(Option<&T>, &
 
 #[cfg(test)]
 mod tests {
-    use opgate_config::Bundle;
+    use opgate_config::ConfigSource;
 
     use super::*;
 
@@ -139,7 +139,7 @@ mod tests {
         };
         let routes: Vec<_> = routes.iter().map(route).collect();
         let text = format!("sources: {{{source}}}\nroutes: [{}]", routes.join(","));
-        Plan::check(&Bundle::from_text("test", text)).unwrap()
+        Plan::check(&ConfigSource::from_text("test", text)).unwrap()
     }
 
     fn last_of(plans: impl IntoIterator<Item = Plan>) -> Plan {

@@ -1,20 +1,25 @@
 //! The stored record that follows another when a config is applied. No I/O.
 
 use opgate_bus::Deployed;
-use opgate_config::{Bundle, Plan, Route};
+use opgate_config::{ConfigSource, Plan, Route};
 use opgate_proto::bus::{Deployment, Earlier, Moved};
 
 use super::renames;
 
 const REMEMBERED_FILES: usize = 100;
 
-pub(super) fn holds(deployed: &Deployed, bundle: &Bundle) -> bool {
-    let stored = serde_json::from_slice::<Bundle>(&deployed.record.bundle);
+pub(super) fn holds(deployed: &Deployed, bundle: &ConfigSource) -> bool {
+    let stored = serde_json::from_slice::<ConfigSource>(&deployed.record.bundle);
     stored.is_ok_and(|stored| stored.text == bundle.text && stored.files == bundle.files)
 }
 
 /// It keeps what operators did to the routes that stay. `file_hash` is set for the file of `-c`.
-pub(super) fn successor(old: Option<&Deployed>, bundle: &Bundle, plan: &Plan, file_hash: Option<u64>) -> Deployment {
+pub(super) fn successor(
+    old: Option<&Deployed>,
+    bundle: &ConfigSource,
+    plan: &Plan,
+    file_hash: Option<u64>,
+) -> Deployment {
     let mut record = old.map(|old| old.record.clone()).unwrap_or_default();
     if let Some(hash) = file_hash {
         let replaced = std::mem::replace(&mut record.file_hash, hash);

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use opgate_bus::{Bus, Fault, Health, Inbox, Name, Queue, Request};
+use opgate_bus::{Bus, Fault, Health, Name, Queue, Request, UnitId};
 use opgate_config::SinkKind;
-use opgate_event::{Audience, Op, Purpose};
+use opgate_event::{Op, Purpose, Recipients};
 use opgate_proto::{
     bus::{Cancel, IndexJobs, Scan, request::Action},
     v1::JobProgress,
@@ -58,8 +58,8 @@ impl Indexes {
     /// Does nothing if the tailer is already scanning for this job.
     pub async fn scan(&self, job: &str, purpose: Purpose) -> Result<(), Status> {
         let sinks = self.sinks.iter().map(|sink| format!("{}/{}", self.route.id, sink.id)).collect();
-        let audience = Audience { sinks, purpose: purpose.into(), job: job.to_owned(), note: String::new() };
-        self.ask(Action::Scan(Scan { audience: Some(audience) })).await
+        let recipients = Recipients { sinks, purpose: purpose.into(), job: job.to_owned(), note: String::new() };
+        self.ask(Action::Scan(Scan { recipients: Some(recipients) })).await
     }
 
     pub async fn stop_scan(&self, job: &str) -> Result<(), Status> {
@@ -68,7 +68,7 @@ impl Indexes {
 
     async fn ask(&self, action: Action) -> Result<(), Status> {
         let request = Request { id: request_id("job"), action: Some(action) };
-        self.bus.request(&Inbox::Source(self.source.clone()), request).await.map_err(unavailable)
+        self.bus.request(&UnitId::Source(self.source.clone()), request).await.map_err(unavailable)
     }
 
     /// Reports progress until `ended` finds the job's result in the records, or the caller hangs up.
@@ -118,7 +118,7 @@ impl Indexes {
                 waiting = format!("nothing runs `{unit}`; start `{}`", role.service());
                 continue;
             };
-            if let Inbox::Source(_) = unit {
+            if let UnitId::Source(_) = unit {
                 // Once the scan is over, the sinks are still working through it.
                 let scan = report.scans.iter().find(|scan| scan.job == job);
                 (progress.done, progress.total) = scan.map_or((progress.total, progress.total), |s| (s.done, s.total));
@@ -131,11 +131,11 @@ impl Indexes {
         Ok(waiting)
     }
 
-    fn passes(&self, unit: &Inbox) -> bool {
+    fn passes(&self, unit: &UnitId) -> bool {
         match unit {
-            Inbox::Source(source) | Inbox::Queue(Queue::Changes(source)) => *source == self.source,
-            Inbox::Queue(Queue::Steps(route)) => *route == self.route,
-            Inbox::Queue(Queue::Sink(route, sink)) => *route == self.route && self.sinks.contains(sink),
+            UnitId::Source(source) | UnitId::Queue(Queue::Changes(source)) => *source == self.source,
+            UnitId::Queue(Queue::Steps(route)) => *route == self.route,
+            UnitId::Queue(Queue::Sink(route, sink)) => *route == self.route && self.sinks.contains(sink),
         }
     }
 }

@@ -45,8 +45,8 @@ impl Filter {
         Ok(match verdict {
             _ if !self.ops.contains(&event.op) => Ok(false),
             _ if followed => Ok(true),
-            Verdict::Selected | Verdict::Unjudged => Ok(true),
-            Verdict::TurnedAway => Ok(false),
+            Verdict::Selected | Verdict::NoDocument => Ok(true),
+            Verdict::Excluded => Ok(false),
             Verdict::Undecided(reason) => Err(reason),
         })
     }

@@ -15,7 +15,7 @@ use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use crate::{Deployed, Fault, backoff, nats::Nats, owner::Reporter};
 
-const NUDGE: &str = "opgate.nudge";
+const NOTIFY: &str = "opgate.nudge";
 
 #[derive(clap::Args, Clone)]
 pub struct NatsFlags {
@@ -38,7 +38,7 @@ pub struct Bus {
     pub(crate) deployed: watch::Sender<Result<Arc<Deployed>, Fault>>,
     pub(crate) reporters: Arc<Mutex<Vec<Reporter>>>,
     shutdown: CancellationToken,
-    nudges: watch::Sender<()>,
+    notifications: watch::Sender<()>,
     _tasks: Arc<Vec<AbortOnDropHandle<()>>>,
 }
 
@@ -66,20 +66,20 @@ impl Bus {
                 return Err(Fault::new(format!("NATS: {error}")).fix("check --nats, --nats-creds and --nats-ca"));
             }
         };
-        let mut heard = client.subscribe(NUDGE).await.map_err(crate::nats::failed)?;
+        let mut heard = client.subscribe(NOTIFY).await.map_err(crate::nats::failed)?;
         let bus = Self {
             nats: Nats { client, connection: connection.subscribe() },
             name,
             deployed: watch::Sender::new(Err(Deployed::missing())),
             reporters: Arc::default(),
             shutdown,
-            nudges: watch::Sender::new(()),
+            notifications: watch::Sender::new(()),
             _tasks: Arc::default(),
         };
-        let (nudges, mut connection) = (bus.nudges.clone(), connection.subscribe());
+        let (notifications, mut connection) = (bus.notifications.clone(), connection.subscribe());
         let listen = async move {
-            while tokio::select! { nudge = heard.next() => nudge.is_some(), Ok(()) = connection.changed() => true } {
-                nudges.send_replace(());
+            while tokio::select! { notify = heard.next() => notify.is_some(), Ok(()) = connection.changed() => true } {
+                notifications.send_replace(());
             }
         };
         let tasks = [tokio::spawn(listen), tokio::spawn(bus.clone().follow_deployment())];
@@ -103,12 +103,12 @@ impl Bus {
 
     /// Tells every process to look again now. Only a shortcut: all that is shared is polled as well, because a KV
     /// watch misses expiries and can die silently with its server.
-    pub(crate) async fn nudge(&self) {
-        drop(self.nats.client.publish(NUDGE, Bytes::new()).await);
+    pub(crate) async fn notify(&self) {
+        drop(self.nats.client.publish(NOTIFY, Bytes::new()).await);
     }
 
     pub(crate) fn ticker(&self, period: Duration) -> Ticker {
-        Ticker { nudges: self.nudges.subscribe(), period }
+        Ticker { notifications: self.notifications.subscribe(), period }
     }
 
     /// Sends what is still buffered, such as the last acks.
@@ -119,16 +119,16 @@ impl Bus {
 
 /// Paces a poll.
 pub(crate) struct Ticker {
-    nudges: watch::Receiver<()>,
+    notifications: watch::Receiver<()>,
     period: Duration,
 }
 
 impl Ticker {
     pub async fn tick(&mut self) {
-        // A burst of nudges makes one poll.
-        if tokio::time::timeout(self.period, self.nudges.changed()).await.is_ok() {
+        // A burst of notifications makes one poll.
+        if tokio::time::timeout(self.period, self.notifications.changed()).await.is_ok() {
             tokio::time::sleep(Duration::from_millis(10)).await;
-            self.nudges.mark_unchanged();
+            self.notifications.mark_unchanged();
         }
     }
 }

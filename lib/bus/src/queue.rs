@@ -26,7 +26,7 @@ pub enum Queue {
 
 /// Whatever has one owner, and with it a lease, a saved position and an inbox of requests.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Inbox {
+pub enum UnitId {
     Source(Name),
     Queue(Queue),
 }
@@ -147,7 +147,7 @@ impl fmt::Display for Queue {
     }
 }
 
-impl Inbox {
+impl UnitId {
     pub(crate) fn token(&self) -> String {
         match self {
             Self::Source(source) => format!("source~{}", source.id),
@@ -156,13 +156,13 @@ impl Inbox {
     }
 }
 
-impl From<Queue> for Inbox {
+impl From<Queue> for UnitId {
     fn from(queue: Queue) -> Self {
         Self::Queue(queue)
     }
 }
 
-impl fmt::Display for Inbox {
+impl fmt::Display for UnitId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Source(source) => write!(f, "source.{}", source.shown),

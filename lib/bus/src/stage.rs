@@ -65,9 +65,9 @@ pub enum Outcome {
     /// Perhaps the event's fault. It becomes a dead letter only if it keeps failing while others are accepted.
     Retry(Fault),
     /// The request that held the event was refused whole. It is split until the culprit is alone.
-    Refused(Fault),
+    SplitBatch(Fault),
     /// A dead letter now.
-    Rejected(Fault),
+    DeadLetter(Fault),
 }
 
 /// What the router or the processor makes of one event.

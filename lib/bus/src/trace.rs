@@ -5,7 +5,7 @@ use std::time::{Instant, SystemTime};
 use opgate_event::Event;
 use opgate_service::spans::{Exporter, Sampler, Span};
 
-use crate::{Inbox, Outcome, Role};
+use crate::{Outcome, Role, UnitId};
 
 #[derive(Clone)]
 pub(crate) struct Tracer {
@@ -14,14 +14,14 @@ pub(crate) struct Tracer {
     unit: String,
 }
 
-/// The spans of a piece's sampled events: each one's place, and its parent.
+/// The spans of a batch's sampled events: each one's place, and its parent.
 pub(crate) struct Open {
     start: SystemTime,
     parents: Vec<(usize, u64)>,
 }
 
 impl Tracer {
-    pub fn new(role: Role, unit: &Inbox) -> Option<Self> {
+    pub fn new(role: Role, unit: &UnitId) -> Option<Self> {
         Some(Self { exporter: Exporter::of(role.service())?, role, unit: unit.to_string() })
     }
 
@@ -76,8 +76,8 @@ impl Outcome {
             Self::Skipped | Self::Forward(_) => "skipped",
             Self::Outage(_) => "outage",
             Self::Retry(_) => "retry",
-            Self::Refused(_) => "refused",
-            Self::Rejected(_) => "rejected",
+            Self::SplitBatch(_) => "refused",
+            Self::DeadLetter(_) => "rejected",
         }
     }
 
@@ -85,7 +85,7 @@ impl Outcome {
         match self {
             Self::Done | Self::Skipped => None,
             Self::Forward(forward) => forward.rejected.first().map(|(_, fault)| fault),
-            Self::Outage(fault) | Self::Retry(fault) | Self::Refused(fault) | Self::Rejected(fault) => Some(fault),
+            Self::Outage(fault) | Self::Retry(fault) | Self::SplitBatch(fault) | Self::DeadLetter(fault) => Some(fault),
         }
     }
 }

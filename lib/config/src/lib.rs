@@ -1,13 +1,14 @@
 //! Parses a config and checks it into a [`Plan`]. No I/O but reading files and the environment.
 //!
-//! A [`Bundle`] is the text as the user wrote it, and is what gets stored. Checking compiles every pattern, template,
-//! query and script, and reports all problems at once. Values that may be secret stay [`Text`] until a service
+//! A [`ConfigSource`] is the text as the user wrote it, and is what gets stored. Checking compiles every pattern, template,
+//! query and script, and reports all problems at once. Values that may be secret stay [`EnvString`] until a service
 //! resolves them.
 
-mod bundle;
 mod characters;
 mod check;
+mod config_source;
 mod endpoint;
+mod env_string;
 mod grammar;
 mod plan;
 mod problem;
@@ -15,18 +16,17 @@ mod sample;
 mod shell;
 #[cfg(test)]
 mod tests;
-mod text;
 mod tls;
 mod warning;
 mod yaml;
 
-pub use bundle::{Bundle, decode_text, read_text};
 pub use check::{read_id, read_query};
+pub use config_source::{ConfigSource, decode_text, read_text};
 pub use endpoint::{AllowedHost, METHODS, UrlError, check_url, signing_keys};
+pub use env_string::{EnvString, EnvTemplate, ResolveError};
 pub use grammar::{reference, schema};
 pub use plan::*;
 pub use problem::{Problem, Problems, closest};
 pub use sample::Sample;
-pub use text::{ResolveError, TemplateText, Text};
 pub use tls::{Pem, Tls, TlsError};
 pub use warning::{Warning, Warnings};

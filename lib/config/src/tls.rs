@@ -1,13 +1,13 @@
 //! The `tls` options that every HTTP client shares.
 
-use crate::{ResolveError, Text};
+use crate::{EnvString, ResolveError};
 
 /// Paths on the machine of the service that connects. `cert_file` and `key_file` come together or not at all.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Tls {
-    pub ca_file: Option<Text>,
-    pub cert_file: Option<Text>,
-    pub key_file: Option<Text>,
+    pub ca_file: Option<EnvString>,
+    pub cert_file: Option<EnvString>,
+    pub key_file: Option<EnvString>,
 }
 
 /// The files' contents.
@@ -24,9 +24,9 @@ pub enum TlsError {
     #[error(transparent)]
     Resolve(#[from] ResolveError),
     #[error("cannot read `tls.{key}` {path}: {cause}; the file must be on the machine of the service that connects")]
-    Read { key: &'static str, path: Text, cause: std::io::Error },
+    Read { key: &'static str, path: EnvString, cause: std::io::Error },
     #[error("`tls.{key}` {path} is not a PEM file; convert it with `openssl`")]
-    NotPem { key: &'static str, path: Text },
+    NotPem { key: &'static str, path: EnvString },
 }
 
 impl Tls {
@@ -36,7 +36,7 @@ impl Tls {
     }
 }
 
-fn read(key: &'static str, path: &Option<Text>) -> Result<Option<Vec<u8>>, TlsError> {
+fn read(key: &'static str, path: &Option<EnvString>) -> Result<Option<Vec<u8>>, TlsError> {
     let Some(path) = path.clone() else { return Ok(None) };
     match std::fs::read(path.resolve()?) {
         Ok(pem) if String::from_utf8_lossy(&pem).contains("-----BEGIN ") => Ok(Some(pem)),

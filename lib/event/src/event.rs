@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc};
 
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed, xxh3_128_with_seed};
 
-use crate::{Audience, Doc, DocBuilder, Location, Op, Payload, Purpose, Value};
+use crate::{Doc, DocBuilder, Location, Op, Payload, Purpose, Recipients, Value};
 
 /// Cloning an event copies no document.
 #[derive(Clone, Debug, PartialEq)]
@@ -30,7 +30,7 @@ pub struct Event {
     pub payload: Option<Payload>,
     pub location: Option<Box<Location>>,
     /// None means every sink whose route matches.
-    pub audience: Option<Arc<Audience>>,
+    pub recipients: Option<Arc<Recipients>>,
     /// The route turned the event away. It skips the remaining steps and reaches only the sinks that mirror the
     /// route, which remove the document, or act on the collection event.
     pub excluded: bool,
@@ -69,7 +69,7 @@ impl Event {
             details: None,
             payload: None,
             location: None,
-            audience: None,
+            recipients: None,
             excluded: false,
             replayed: false,
             span: 0,
@@ -125,13 +125,15 @@ impl Event {
         size_of::<Self>() + own.into_iter().chain([payload]).flatten().map(|doc| doc.as_bytes().len()).sum::<usize>()
     }
 
-    /// Whether its audience, if it has one, includes the sink with these ids.
+    /// Whether its recipients, if it has one, includes the sink with these ids.
     pub fn is_for(&self, route: &str, sink: &str) -> bool {
-        self.audience.as_ref().is_none_or(|to| to.sinks.iter().any(|name| name.split_once('/') == Some((route, sink))))
+        self.recipients
+            .as_ref()
+            .is_none_or(|to| to.sinks.iter().any(|name| name.split_once('/') == Some((route, sink))))
     }
 
     pub fn purpose(&self) -> Purpose {
-        self.audience.as_ref().map_or(Purpose::Deliver, |audience| audience.purpose())
+        self.recipients.as_ref().map_or(Purpose::Deliver, |recipients| recipients.purpose())
     }
 
     /// The W3C header for a request that this event causes.

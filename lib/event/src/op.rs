@@ -63,7 +63,7 @@ impl Op {
         matches!(self, Op::Delete | Op::Drop | Op::DropDatabase | Op::Rename)
     }
 
-    /// Whether it is Opgate's own message to a scan's audience, which no user sees.
+    /// Whether it is Opgate's own message to a scan's recipients, which no user sees.
     pub fn is_marker(self) -> bool {
         self >= Op::ScanStarted
     }

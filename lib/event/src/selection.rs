@@ -18,8 +18,8 @@ pub struct Selection {
 pub enum Verdict {
     Selected,
     /// A delete or a collection event with no document to judge. It passes.
-    Unjudged,
-    TurnedAway,
+    NoDocument,
+    Excluded,
     /// The query has no answer for this event.
     Undecided(Undecided),
 }
@@ -42,23 +42,23 @@ impl Selection {
             return Verdict::Selected;
         }
         if !event.op.is_document() {
-            return Verdict::Unjudged;
+            return Verdict::NoDocument;
         }
         let is_listed = |id| self.ids.binary_search_by(|listed| compare(listed.value(), id)).is_ok();
         if !self.ids.is_empty() && event.document_id().is_some_and(is_listed) {
             return Verdict::Selected;
         }
-        let Some(query) = &self.query else { return Verdict::TurnedAway };
+        let Some(query) = &self.query else { return Verdict::Excluded };
         let answer = match (event.op, &event.document, &event.before) {
             (Op::Delete, _, Some(before)) => query.matches(before),
-            (Op::Delete, _, None) if !self.follow => return Verdict::Unjudged,
+            (Op::Delete, _, None) if !self.follow => return Verdict::NoDocument,
             (Op::Update, ..) => judge_update(query, event),
             (Op::Delete, ..) | (_, None, _) => Ok(false),
             (_, Some(document), _) => query.matches(document),
         };
         match answer {
             Ok(true) => Verdict::Selected,
-            Ok(false) => Verdict::TurnedAway,
+            Ok(false) => Verdict::Excluded,
             Err(reason) => Verdict::Undecided(reason),
         }
     }
@@ -125,19 +125,16 @@ mod tests {
             (doc! {"tags": "gift", "lines.qty": {"$gt": 4}, "steps": {"$size": 2}}, Verdict::Selected),
             (doc! {"_id": 7, "shop.region": "eu"}, Verdict::Selected),
             (doc! {"$or": [{"total": 1}, {"status": "paid"}]}, Verdict::Selected),
-            (doc! {"total": 1, "status": "new"}, Verdict::TurnedAway),
-            (doc! {"tags": {"$ne": "gift"}}, Verdict::TurnedAway),
-            (doc! {"lines.1.qty": 6}, Verdict::TurnedAway),
+            (doc! {"total": 1, "status": "new"}, Verdict::Excluded),
+            (doc! {"tags": {"$ne": "gift"}}, Verdict::Excluded),
+            (doc! {"lines.1.qty": 6}, Verdict::Excluded),
             (doc! {"total": 1, "status": "paid"}, UNKNOWN),
             (doc! {"total": {"$exists": false}}, UNKNOWN),
             (doc! {"tags": "urgent"}, UNKNOWN),
             (doc! {"lines.qty": 6}, UNKNOWN),
         ];
         check(&update(changes), &cases);
-        check(
-            &update(rawdoc! {"updated": {"shop.region": "us"}}),
-            &[(doc! {"shop.region": "eu"}, Verdict::TurnedAway)],
-        );
+        check(&update(rawdoc! {"updated": {"shop.region": "us"}}), &[(doc! {"shop.region": "eu"}, Verdict::Excluded)]);
     }
 
     #[test]
@@ -146,7 +143,7 @@ mod tests {
         let event = Event { before, ..update(rawdoc! {"updated": {"status": "paid"}}) };
         check(
             &event,
-            &[(doc! {"total": 1, "status": "paid"}, Verdict::Selected), (doc! {"total": 2}, Verdict::TurnedAway)],
+            &[(doc! {"total": 1, "status": "paid"}, Verdict::Selected), (doc! {"total": 2}, Verdict::Excluded)],
         );
     }
 
@@ -156,8 +153,8 @@ mod tests {
         let event = Event { document, ..update(rawdoc! {"updated": {"tags.3": "gift"}}) };
         let cases = [
             (doc! {"tags": "gift", "total": 1}, Verdict::Selected),
-            (doc! {"tags": "gift", "total": 2}, Verdict::TurnedAway),
-            (doc! {"tags": {"$ne": "gift"}}, Verdict::TurnedAway),
+            (doc! {"tags": "gift", "total": 2}, Verdict::Excluded),
+            (doc! {"tags": {"$ne": "gift"}}, Verdict::Excluded),
         ];
         check(&event, &cases);
     }

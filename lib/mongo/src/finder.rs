@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use opgate_config::Text;
+use opgate_config::EnvString;
 use opgate_event::Doc;
 use opgate_script::{FindError, Finder, Found, Search};
 
@@ -18,7 +18,7 @@ pub fn finder(uri: impl Into<String>) -> Arc<dyn Finder> {
 }
 
 /// The same for a URI from the config. Its variables need to be set only if something is read.
-pub fn source_finder(uri: &Text) -> Arc<dyn Finder> {
+pub fn source_finder(uri: &EnvString) -> Arc<dyn Finder> {
     uri.resolve().map_or_else(|error| Arc::new(Unresolved(error.to_string())) as _, finder)
 }
 

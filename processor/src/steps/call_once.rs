@@ -122,7 +122,7 @@ impl CallOnce {
 
     async fn call(&self) -> Result<(), Fault> {
         let opgate_config::CallOnce { url, method, content_type, body, headers, .. } = &self.options;
-        let resolve = |text: &opgate_config::Text| text.resolve().map_err(Fault::new);
+        let resolve = |text: &opgate_config::EnvString| text.resolve().map_err(Fault::new);
         let mut request = self.client.request(method.parse::<Method>().map_err(Fault::new)?, resolve(url)?);
         for (name, value) in headers {
             request = request.header(name, resolve(value)?);

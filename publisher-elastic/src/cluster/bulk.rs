@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     failure::Failure,
-    layout::{Place, Put},
+    layout::{Address, Put},
 };
 
 /// A request is closed once it holds this much, which is under the 10 MB of the smallest hosted clusters.
@@ -76,12 +76,12 @@ impl Bulk {
         lines.push(b'\n');
     }
 
-    pub fn delete(&mut self, place: &Place, suffix: &str, version: u64) {
+    pub fn delete(&mut self, place: &Address, suffix: &str, version: u64) {
         self.action("delete", place, suffix, Version::AtLeast(version), 0).extend_from_slice(b"}}\n");
     }
 
     /// Writes an action line up to its closing braces.
-    fn action(&mut self, name: &str, place: &Place, suffix: &str, version: Version<'_>, more: usize) -> &mut Vec<u8> {
+    fn action(&mut self, name: &str, place: &Address, suffix: &str, version: Version<'_>, more: usize) -> &mut Vec<u8> {
         if self.requests.last().is_none_or(|last| last.lines.len() + more > REQUEST_BYTES) {
             self.requests.push(Request::default());
         }

@@ -9,7 +9,7 @@ use super::{
     Cluster, not_a_cluster,
     refusal::{self, ServerError},
 };
-use crate::{failure::Failure, layout::Place, names::served_name};
+use crate::{failure::Failure, layout::Address, names::served_name};
 
 const LENIENT: &str = "ignore_unavailable=true&allow_no_indices=true";
 const KEEP_ALIVE: &str = "5m";
@@ -34,8 +34,8 @@ pub struct Hit {
 }
 
 impl Hit {
-    pub fn place(&self) -> Place {
-        Place { index: served_name(&self.index).to_owned(), id: self.id.clone(), routing: self.routing.clone() }
+    pub fn place(&self) -> Address {
+        Address { index: served_name(&self.index).to_owned(), id: self.id.clone(), routing: self.routing.clone() }
     }
 }
 
@@ -70,14 +70,14 @@ struct Hits {
 
 impl Cluster {
     /// What is at each place now, in the index whose name ends in `suffix`.
-    pub async fn get(&self, places: &[&Place], suffix: &str, source: bool) -> Result<Vec<Option<Hit>>, Failure> {
+    pub async fn get(&self, places: &[&Address], suffix: &str, source: bool) -> Result<Vec<Option<Hit>>, Failure> {
         #[derive(Deserialize)]
         struct Answer {
             docs: Vec<Hit>,
         }
         let mut found = Vec::with_capacity(places.len());
         for places in places.chunks(500) {
-            let wanted = places.iter().map(|Place { index, id, routing }| match routing {
+            let wanted = places.iter().map(|Address { index, id, routing }| match routing {
                 Some(routing) => json!({"_index": format!("{index}{suffix}"), "_id": id, "routing": routing}),
                 None => json!({"_index": format!("{index}{suffix}"), "_id": id}),
             });

@@ -15,7 +15,7 @@ use bytes::Bytes;
 pub use documents::Hit;
 pub use indexes::Aliases;
 use opgate_bus::{Fault, http::root_cause};
-use opgate_config::{Elastic, Text};
+use opgate_config::{Elastic, EnvString};
 use reqwest::{Method, RequestBuilder, Url, header};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -46,14 +46,15 @@ struct Reply {
 impl Cluster {
     /// Does not connect.
     pub fn new(options: &Elastic) -> Result<Self, Fault> {
-        let resolve = |text: &Text| text.resolve().map_err(|error| Fault::new(error.to_string()));
-        let node = |text: &Text| {
+        let resolve = |text: &EnvString| text.resolve().map_err(|error| Fault::new(error.to_string()));
+        let node = |text: &EnvString| {
             let url = Url::parse(&resolve(text)?).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
             let invalid = || Fault::new(format!("{text} is not an HTTP URL")).fix("write it as http://host:9200");
             Ok((url.ok_or_else(invalid)?, text.to_string()))
         };
         // `${ES_USER:-}` is how a config says "only where it is set".
-        let given = |text: &Option<Text>| Ok(text.as_ref().map(resolve).transpose()?.filter(|value| !value.is_empty()));
+        let given =
+            |text: &Option<EnvString>| Ok(text.as_ref().map(resolve).transpose()?.filter(|value| !value.is_empty()));
         let credentials = match (given(&options.api_key)?, given(&options.user)?) {
             (Some(key), _) => {
                 let invalid = |_| Fault::new("`api_key` cannot be sent in a header").fix("give its `encoded` form");

@@ -66,7 +66,7 @@ pub fn of_item(status: u16, error: &ServerError) -> Failure {
         _ if says("pipeline with id [") => Failure::Denied(fault.fix("create the ingest pipeline")),
         _ if says("no write index") => Failure::Denied(fault.fix("give the alias a write index")),
         (500.., _) => Failure::Retry(fault.fix("see the cluster's log")),
-        _ => Failure::Rejected(fault.fix("change the document, a step or the mapping, then replay the dead letter")),
+        _ => Failure::DeadLetter(fault.fix("change the document, a step or the mapping, then replay the dead letter")),
     }
 }
 
@@ -76,9 +76,9 @@ pub(super) fn of_bulk(reply: &Reply) -> Failure {
     let fault =
         || Fault::new(format!("the cluster answered {} {}", reply.status, error.summary()).trim_end().to_owned());
     match reply.status {
-        413 => Failure::Refused(fault().fix("make the document smaller, or raise `http.max_content_length`")),
+        413 => Failure::SplitBatch(fault().fix("make the document smaller, or raise `http.max_content_length`")),
         // A 400 with no error in it comes from something else, such as a TLS port spoken to in plain HTTP.
-        400 if !error.kind.is_empty() => Failure::Refused(fault().fix("check the id and version that a step set")),
+        400 if !error.kind.is_empty() => Failure::SplitBatch(fault().fix("check the id and version that a step set")),
         500 => Failure::Retry(fault().fix("see the cluster's log")),
         _ => of_request(reply),
     }
@@ -129,7 +129,7 @@ mod tests {
     fn a_rejection_names_the_field_and_not_its_value() {
         let reason = "[1:6] failed to parse field [v] of type [long] in document with id 'secret'. Preview: 'secret'";
         let failure = item(400, "document_parsing_exception", reason);
-        assert!(matches!(failure, Failure::Rejected(_)));
+        assert!(matches!(failure, Failure::DeadLetter(_)));
         assert!(failure.explain().contains("field [v] of type [long]") && !failure.explain().contains("secret"));
         assert!(!item(400, "illegal_argument_exception", "For input string: secret").explain().contains("secret"));
     }

@@ -14,12 +14,12 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     extras::Extras,
-    sieve::{Mark, Sieve},
+    set_diff::{DiskSetDiff, Fingerprint},
 };
 use crate::{
     cluster::Hit,
     failure::Failure,
-    layout::{Intent, Place, Put},
+    layout::{Address, Intent, Put},
     sink::Sink,
     tree::Tree,
     write::{rewrite, stored_places},
@@ -34,7 +34,7 @@ pub struct Comparison {
     unchecked: u64,
     /// Some copies could be checked only for being there.
     shallow: bool,
-    suspects: Sieve<Suspect>,
+    suspects: DiskSetDiff<Suspect>,
     extras: Extras,
     /// A write could not be noted, so the result would be wrong.
     broken: Option<io::Error>,
@@ -44,7 +44,7 @@ pub struct Comparison {
 struct Suspect {
     /// The version of its copy. None if it is missing.
     found: Option<u64>,
-    place: Place,
+    place: Address,
     db: String,
     collection: String,
     id: Vec<u8>,
@@ -59,7 +59,7 @@ pub struct Sample<'e> {
 
 struct Compared<'e> {
     event: &'e Event,
-    place: Place,
+    place: Address,
     found: Option<u64>,
     agrees: Option<bool>,
 }
@@ -91,13 +91,13 @@ impl<'e> Sample<'e> {
 
 impl Comparison {
     pub fn new(job: &str) -> io::Result<Self> {
-        let (suspects, extras) = (Sieve::new()?, Extras::new()?);
+        let (suspects, extras) = (DiskSetDiff::new()?, Extras::new()?);
         Ok(Self { job: job.to_owned(), checked: 0, unchecked: 0, shallow: false, suspects, extras, broken: None })
     }
 
     pub fn saw_write(&mut self, sink: &Sink, event: &Event) {
         let place = sink.layout.place(event).ok().filter(|_| !event.excluded);
-        let noted = (self.suspects.clear(Mark(event.document_hash(), 0)))
+        let noted = (self.suspects.clear(Fingerprint(event.document_hash(), 0)))
             .and_then(|()| place.map_or(Ok(()), |place| self.extras.expect(&place)));
         self.broken = self.broken.take().or(noted.err());
     }
@@ -111,7 +111,7 @@ impl Comparison {
             if let (Some(false), Some(id)) = (agrees, event.id_key()) {
                 let (db, collection) = (event.namespace.db.clone(), event.namespace.collection.clone());
                 let suspect = Suspect { found, place, db, collection, id: id.as_bytes().into() };
-                self.suspects.add(Mark(event.document_hash(), 0), &suspect)?;
+                self.suspects.add(Fingerprint(event.document_hash(), 0), &suspect)?;
             }
         }
         unchecked.iter().try_for_each(|ids| self.extras.spare(ids))
@@ -153,7 +153,7 @@ impl Comparison {
     }
 }
 
-pub(super) fn list(report: &mut VerifyReport, kind: &str, Place { index, id, routing }: Place) {
+pub(super) fn list(report: &mut VerifyReport, kind: &str, Address { index, id, routing }: Address) {
     // Each kind gets its share, so that many of one do not hide the others.
     if report.drift.len() < 3 * LISTED && report.drift.iter().filter(|drift| drift.kind == kind).count() < LISTED {
         report.drift.push(Drift { kind: kind.to_owned(), index, id, routing: routing.unwrap_or_default() });

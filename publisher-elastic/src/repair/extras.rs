@@ -11,29 +11,29 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 use super::{
     comparison::list,
     remove,
-    sieve::{Mark, Sieve},
+    set_diff::{DiskSetDiff, Fingerprint},
 };
-use crate::{failure::Failure, layout::Place, scope::Scope, sink::Sink, write::places_in};
+use crate::{failure::Failure, layout::Address, scope::Scope, sink::Sink, write::places_in};
 
 pub struct Extras {
-    copies: Sieve<Place>,
+    copies: DiskSetDiff<Address>,
     /// A document that could not be compared has a copy that cannot be named.
     blind: bool,
 }
 
 impl Extras {
     pub fn new() -> io::Result<Self> {
-        Ok(Self { copies: Sieve::new()?, blind: false })
+        Ok(Self { copies: DiskSetDiff::new()?, blind: false })
     }
 
-    pub fn expect(&mut self, place: &Place) -> io::Result<()> {
+    pub fn expect(&mut self, place: &Address) -> io::Result<()> {
         self.copies.clear(mark(place))
     }
 
     /// Whatever has one of a document's ids may be its copy.
     pub fn spare(&mut self, ids: &[String]) -> io::Result<()> {
         self.blind |= ids.is_empty();
-        ids.iter().try_for_each(|id| self.copies.clear(Mark(xxh3_64(id.as_bytes()), 0)))
+        ids.iter().try_for_each(|id| self.copies.clear(Fingerprint(xxh3_64(id.as_bytes()), 0)))
     }
 
     /// With no write in flight. A repair deletes them here, which is in order with the changes before and after.
@@ -78,7 +78,7 @@ impl Extras {
             let blind = self.blind.then(|| "the id of a document that was not compared is unknown".to_owned());
             let Some(reason) = scope.obstacle(sink, index).await?.or(blind) else {
                 while let Some(hits) = scroll.next().await? {
-                    let mut places = hits.into_iter().map(|hit| Place { index: index.clone(), ..hit.place() });
+                    let mut places = hits.into_iter().map(|hit| Address { index: index.clone(), ..hit.place() });
                     places.try_for_each(|place| self.copies.add(mark(&place), &place))?;
                 }
                 continue;
@@ -102,7 +102,7 @@ impl Extras {
     }
 }
 
-fn mark(Place { index, id, routing }: &Place) -> Mark {
+fn mark(Address { index, id, routing }: &Address) -> Fingerprint {
     let routing = routing.as_deref().unwrap_or_default();
-    Mark(xxh3_64(id.as_bytes()), xxh3_64_with_seed(routing.as_bytes(), xxh3_64(index.as_bytes())) | 1)
+    Fingerprint(xxh3_64(id.as_bytes()), xxh3_64_with_seed(routing.as_bytes(), xxh3_64(index.as_bytes())) | 1)
 }

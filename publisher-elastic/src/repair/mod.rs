@@ -4,7 +4,7 @@ mod comparison;
 mod drop;
 mod extras;
 pub mod rebuild;
-mod sieve;
+mod set_diff;
 pub mod sweep;
 mod switch;
 mod verify;
@@ -15,12 +15,12 @@ pub use verify::Verifier;
 use crate::{
     cluster::{Bulk, Item},
     failure::Failure,
-    layout::Place,
+    layout::Address,
     sink::Sink,
 };
 
 /// Deletes each copy unless its version is above the one given. `suffixes` name the indexes to do it in.
-async fn remove(sink: &Sink, copies: &[(Place, u64)], suffixes: &[&str]) -> Result<(), Failure> {
+async fn remove(sink: &Sink, copies: &[(Address, u64)], suffixes: &[&str]) -> Result<(), Failure> {
     let mut bulk = Bulk::default();
     for suffix in suffixes {
         copies.iter().for_each(|(place, version)| bulk.delete(place, suffix, *version));

@@ -16,7 +16,7 @@ use serde_json::json;
 use super::switch::{Switched, switch};
 use crate::{
     failure::Failure,
-    layout::{Place, as_it_was},
+    layout::{Address, as_it_was},
     names::served_name,
     scope::{Scope, named_by},
     sink::{Sink, job_of},
@@ -73,7 +73,7 @@ pub async fn create(sink: &Sink, rebuild: &Rebuild, index: &str) -> Result<(), F
 }
 
 /// The new index rejected these documents. If the old one has any of them, a switch would lose it, so the rebuild ends.
-pub async fn survives(sink: &Sink, rebuild: &Rebuild, places: &[&Place], fault: &Fault) -> Result<bool, Failure> {
+pub async fn survives(sink: &Sink, rebuild: &Rebuild, places: &[&Address], fault: &Fault) -> Result<bool, Failure> {
     if sink.cluster.get(places, "", false).await?.iter().all(Option::is_none) {
         return Ok(true);
     }

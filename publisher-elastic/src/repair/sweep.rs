@@ -69,7 +69,7 @@ pub async fn finish(sink: &Sink, marker: &Event) -> Result<Outcome, Failure> {
             Err(failure) => {
                 let cause = format!("cannot sweep after a backfill, so stale copies may remain: {}", failure.explain());
                 outcome =
-                    Outcome::Rejected(Fault::new(cause).fix("then replay this dead letter, which backfills again"));
+                    Outcome::DeadLetter(Fault::new(cause).fix("then replay this dead letter, which backfills again"));
             }
         }
     } else {

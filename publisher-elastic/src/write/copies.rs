@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use super::{Change, Progress};
 use crate::{
     failure::Failure,
-    layout::{Intent, Place, as_it_was},
+    layout::{Address, Intent, as_it_was},
     sink::Sink,
 };
 
@@ -27,9 +27,9 @@ pub struct Copies(HashMap<Key, Document>);
 #[derive(Default)]
 struct Document {
     /// Where it is, once the changes so far have been applied.
-    current: Vec<Place>,
+    current: Vec<Address>,
     /// Wherever it was or will be.
-    all: Vec<Place>,
+    all: Vec<Address>,
     /// Its record must be written: it has a new place, or a scan has vouched for it.
     unsaved: bool,
     version: u64,
@@ -39,15 +39,15 @@ struct Document {
 
 #[derive(Default, Serialize, Deserialize)]
 struct Stored {
-    places: Vec<Place>,
+    places: Vec<Address>,
 }
 
-pub fn places_in(record: &RawDocument) -> Vec<Place> {
+pub fn places_in(record: &RawDocument) -> Vec<Address> {
     bson::deserialize_from_slice::<Stored>(record.as_bytes()).unwrap_or_default().places
 }
 
 /// The recorded places of the events' documents; none unless the sink is `stateful`.
-pub async fn stored_places(sink: &Sink, events: &[&Event]) -> Result<HashMap<Key, Vec<Place>>, Failure> {
+pub async fn stored_places(sink: &Sink, events: &[&Event]) -> Result<HashMap<Key, Vec<Address>>, Failure> {
     let Some(table) = &sink.locations else { return Ok(HashMap::new()) };
     let keys: Vec<_> = events.iter().filter_map(|event| Key::of(event)).collect();
     Ok(table.get(&keys).await?.into_iter().map(|(key, record)| (key, places_in(&record.value))).collect())
@@ -97,7 +97,7 @@ impl Copies {
         }
         for ((pattern, claimed_only), sought) in searches {
             let ids: Vec<_> = sought.iter().map(|(id, _)| id.as_str()).collect();
-            let mut found = HashMap::<String, HashSet<Place>>::new();
+            let mut found = HashMap::<String, HashSet<Address>>::new();
             let mut scroll = sink.cluster.scroll(&pattern, Some(&ids)).await?;
             while let Some(hits) = scroll.next().await? {
                 hits.iter().for_each(|hit| _ = found.entry(hit.id.clone()).or_default().insert(hit.place()));
@@ -110,7 +110,7 @@ impl Copies {
             }
             for (id, key) in sought {
                 let Some((db, collection, _)) = key.parts() else { continue };
-                let is_ours = |place: &&Place| {
+                let is_ours = |place: &&Address| {
                     let ours =
                         |claim: &IndexClaim| sink.made(claim) && claim.db == db && claim.collection == collection;
                     claims.get(&place.index).is_none_or(|claims| claims.iter().any(ours))
@@ -125,12 +125,12 @@ impl Copies {
     }
 
     /// Where a document was known to be before the batch.
-    pub fn known(&self, event: &Event) -> &[Place] {
+    pub fn known(&self, event: &Event) -> &[Address] {
         Key::of(event).and_then(|key| self.0.get(&key)).map_or(&[], |document| &document.current)
     }
 
     /// The copies to delete for a change. Call it for each in order.
-    pub fn supersede(&mut self, sink: &Sink, change: &mut Change<'_>) -> Vec<Place> {
+    pub fn supersede(&mut self, sink: &Sink, change: &mut Change<'_>) -> Vec<Address> {
         let event = change.event;
         let by_key = || sink.layout.place(&as_it_was(event)).ok().filter(|_| !must_search(sink));
         let Some(key) = tracks(sink).then(|| Key::of(event)).flatten() else {
@@ -152,15 +152,17 @@ impl Copies {
             }
             Intent::Remove if document.ambiguous => {
                 let fault = Fault::new("the document's id is in several places, so `delete_protection` deleted none");
-                change.fail(Failure::Rejected(fault.fix("narrow `delete_index_pattern`, or use `deletes: stateful`")));
+                change
+                    .fail(Failure::DeadLetter(fault.fix("narrow `delete_index_pattern`, or use `deletes: stateful`")));
                 Vec::new()
             }
             Intent::Remove => {
                 let mut old = std::mem::take(&mut document.current);
                 old.extend(by_key().filter(|place| !old.contains(place)));
                 if let (false, Op::Delete, Err(fault)) = (stateful, event.op, sink.layout.id(&as_it_was(event))) {
-                    change
-                        .fail(Failure::Rejected(fault.fix("use `deletes: stateful`, or the source's `before: true`")));
+                    change.fail(Failure::DeadLetter(
+                        fault.fix("use `deletes: stateful`, or the source's `before: true`"),
+                    ));
                 }
                 old
             }
@@ -185,7 +187,7 @@ impl Copies {
     }
 }
 
-fn record(key: &Key, version: u64, places: &[Place]) -> Write {
+fn record(key: &Key, version: u64, places: &[Address]) -> Write {
     if places.is_empty() {
         return Write::Remove { key: key.clone(), version };
     }

@@ -1,17 +1,17 @@
 //! Turns a batch of events into one bulk of versioned writes, and the answer into an outcome for each.
 
+mod conflict;
 mod copies;
 mod history;
 mod patches;
-mod takeover;
 
 use std::{collections::HashMap, sync::atomic::Ordering::Relaxed};
 
+pub use conflict::rewrite;
 pub use copies::{places_in, stored_places};
 use opgate_bus::Outcome;
 use opgate_event::{Event, Purpose};
 use opgate_proto::bus::IndexJobs;
-pub use takeover::rewrite;
 
 use self::{copies::Copies, patches::Histories};
 use crate::{
@@ -44,7 +44,7 @@ pub async fn write(sink: &Sink, jobs: &IndexJobs, events: &[Event]) -> Result<Ve
     sink.newest.fetch_max(events.iter().map(|event| event.version).max().unwrap_or(0), Relaxed);
     let mut changes: Vec<_> = events.iter().map(|event| Change::new(sink, jobs, event)).collect();
     apply(sink, jobs, &mut changes).await?;
-    takeover::settle(sink, jobs, &mut changes).await?;
+    conflict::settle(sink, jobs, &mut changes).await?;
     rebuild::after_writing(sink, jobs).await?;
     let outcome = |change: Change<'_>| match change.progress {
         Progress::Untouched => Outcome::Skipped,
@@ -60,7 +60,7 @@ impl<'e> Change<'e> {
             event.purpose() != Purpose::Reindex || rebuild::filling(jobs).is_some_and(|r| r.job == job_of(event));
         let (intent, progress) = match if wanted { sink.layout.intent(event) } else { Ok(Intent::Keep) } {
             Ok(intent) => (intent, Progress::Untouched),
-            Err(fault) => (Intent::Keep, Progress::Failed(Failure::Rejected(fault))),
+            Err(fault) => (Intent::Keep, Progress::Failed(Failure::DeadLetter(fault))),
         };
         // The sweep spares only what is at or above its backfill's start, also if a `seek` has gone back since.
         let floor = jobs.backfills.iter().find(|backfill| backfill.job == job_of(event)).map_or(0, |b| b.started);
@@ -74,7 +74,7 @@ impl<'e> Change<'e> {
     /// An event can cause several actions, and the worst of their results counts.
     fn note(&mut self, item: Item) {
         self.progress = match (&self.progress, item) {
-            (Progress::Failed(Failure::Rejected(_)), Item::Failed(failure)) => Progress::Failed(failure),
+            (Progress::Failed(Failure::DeadLetter(_)), Item::Failed(failure)) => Progress::Failed(failure),
             (Progress::Failed(_), _) | (Progress::Outdated(_), Item::Applied) => return,
             (_, Item::Failed(failure)) => Progress::Failed(failure),
             (Progress::Outdated(first), Item::Outdated(second)) => Progress::Outdated(second.max(*first)),
@@ -117,14 +117,14 @@ async fn apply(sink: &Sink, jobs: &IndexJobs, changes: &mut [Change<'_>]) -> Res
     let mut unfit = Vec::new();
     for ((position, rebuilt), item) in actions.into_iter().zip(bulk.send(&sink.cluster).await) {
         match item {
-            Item::Failed(Failure::Rejected(fault)) if rebuilt => unfit.push((position, fault)),
+            Item::Failed(Failure::DeadLetter(fault)) if rebuilt => unfit.push((position, fault)),
             item => changes[position].note(item),
         }
     }
     if let Some((rebuild, (_, fault))) = rebuilding.zip(unfit.first()) {
         let places: Vec<_> = unfit.iter().filter_map(|(at, _)| Some(&changes[*at].put()?.place)).collect();
         if rebuild::survives(sink, rebuild, &places, fault).await? {
-            unfit.into_iter().for_each(|(at, fault)| changes[at].note(Item::Failed(Failure::Rejected(fault))));
+            unfit.into_iter().for_each(|(at, fault)| changes[at].note(Item::Failed(Failure::DeadLetter(fault))));
         }
     }
     copies.forget(sink, changes).await
@@ -145,13 +145,13 @@ async fn prepare_indexes(sink: &Sink, jobs: &IndexJobs, changes: &mut [Change<'_
             Some(known) => known,
             None => match sink.prepare(jobs, &key.0, &as_it_was(event)).await {
                 Ok(()) => &*results.entry(key).or_insert(None),
-                Err(Failure::Rejected(fault)) => &*results.entry(key).or_insert(Some(fault)),
+                Err(Failure::DeadLetter(fault)) => &*results.entry(key).or_insert(Some(fault)),
                 Err(failure) => return Err(failure),
             },
         };
         match (collision, &change.intent) {
             (None, _) => {}
-            (Some(fault), Intent::Put(_)) => change.fail(Failure::Rejected(fault.clone())),
+            (Some(fault), Intent::Put(_)) => change.fail(Failure::DeadLetter(fault.clone())),
             // What the index has under that id belongs to the other collection.
             (Some(_), _) => change.intent = Intent::Keep,
         }

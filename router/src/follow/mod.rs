@@ -12,7 +12,7 @@ pub(crate) use store::Store;
 
 use crate::rule::Rule;
 
-/// What is known of the documents in a batch, by the route's place in the plan. By default, that none is followed.
+/// What is known of the documents in a batch, by the route's index in the plan. By default, that none is followed.
 #[derive(Default)]
 pub struct Followed(HashMap<usize, HashMap<Key, Entry>>);
 
@@ -28,7 +28,7 @@ impl Followed {
     /// Takes in an event, which `matched` on its own merits or not. True if its document was already being followed.
     pub(crate) fn observe(&mut self, rule: &Rule, event: &Event, matched: bool) -> bool {
         let Some(key) = Key::of(event) else { return false };
-        let documents = self.0.entry(rule.place).or_default();
+        let documents = self.0.entry(rule.index).or_default();
         let entry = if matched { Some(documents.entry(key).or_default()) } else { documents.get_mut(&key) };
         let Some(entry) = entry else { return false };
         let followed = event.op != Op::Insert && entry.spans.cover(event.version);

@@ -17,8 +17,8 @@ const FORGOTTEN_AT_ONCE: usize = 1000;
 pub(crate) struct Store(Vec<Follower>);
 
 struct Follower {
-    /// The route's place in the plan.
-    place: usize,
+    /// The route's index in the plan.
+    index: usize,
     matcher: Matcher,
     name: String,
     table: Table,
@@ -32,18 +32,18 @@ impl Store {
             let mongo = opgate_mongo::connect(&uri).await.map_err(|error| Fault::new(error.cause).fix(error.fix))?;
             let name = format!("follow.{}", rule.route.id);
             let table = Table::new(&mongo, &plan.state.database, &name);
-            followers.push(Follower { place: rule.place, matcher: rule.route.matcher.clone(), name, table });
+            followers.push(Follower { index: rule.index, matcher: rule.route.matcher.clone(), name, table });
         }
         Ok(Self(followers))
     }
 
     pub async fn load(&self, events: &[Event]) -> Result<Followed, Fault> {
         let loaded = try_join_all(self.0.iter().map(|follower| follower.load(events))).await.map_err(fault)?;
-        Ok(Followed(self.0.iter().map(|follower| follower.place).zip(loaded).collect()))
+        Ok(Followed(self.0.iter().map(|follower| follower.index).zip(loaded).collect()))
     }
 
     pub async fn save(&self, mut followed: Followed, events: &[Event]) -> Result<(), Fault> {
-        let saves = self.0.iter().map(|follower| follower.save(followed.0.remove(&follower.place), events));
+        let saves = self.0.iter().map(|follower| follower.save(followed.0.remove(&follower.index), events));
         try_join_all(saves).await.map(drop).map_err(fault)
     }
 }

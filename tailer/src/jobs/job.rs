@@ -1,7 +1,7 @@
 //! One job: what it reads, for whom, and when it may run.
 
 use opgate_config::{Route, Sink};
-use opgate_event::Audience;
+use opgate_event::Recipients;
 use opgate_mongo::Error;
 use opgate_proto::bus::{self as stored, MatchJob, job::Work as StoredWork};
 use tokio::time::Instant;
@@ -16,7 +16,7 @@ const FAN_OUT_AHEAD: usize = 3;
 pub(crate) struct Job {
     pub(crate) id: String,
     /// None for related documents, which go to every route that matches.
-    pub(crate) audience: Option<Audience>,
+    pub(crate) recipients: Option<Recipients>,
     /// The cluster time of the change that caused it.
     pub(crate) caused_at: u64,
     pub(super) work: Work,
@@ -37,11 +37,11 @@ impl Job {
     /// None if it is damaged.
     pub(super) fn restore(job: stored::Job) -> Option<Self> {
         let work = match job.work? {
-            StoredWork::Scan(scan) if job.audience.is_some() => Work::Scan(Scan::new(scan)?),
+            StoredWork::Scan(scan) if job.recipients.is_some() => Work::Scan(Scan::new(scan)?),
             StoredWork::Scan(_) => return None,
             StoredWork::Matching(matching) => Work::Matching(Matching::new(matching)?),
         };
-        Some(Self::new(job.id, job.audience, job.caused_at, work))
+        Some(Self::new(job.id, job.recipients, job.caused_at, work))
     }
 
     pub(super) fn stored(&self) -> stored::Job {
@@ -51,14 +51,14 @@ impl Job {
         };
         stored::Job {
             id: self.id.clone(),
-            audience: self.audience.clone(),
+            recipients: self.recipients.clone(),
             caused_at: self.caused_at,
             work: Some(work),
         }
     }
 
-    pub(super) fn new(id: String, audience: Option<Audience>, caused_at: u64, work: Work) -> Self {
-        Self { id, audience, caused_at, work, behind: None, due: Instant::now(), pace: None, failure: None }
+    pub(super) fn new(id: String, recipients: Option<Recipients>, caused_at: u64, work: Work) -> Self {
+        Self { id, recipients, caused_at, work, behind: None, due: Instant::now(), pace: None, failure: None }
     }
 
     pub(super) fn matching(&self) -> Option<&MatchJob> {
@@ -80,7 +80,7 @@ impl Job {
     /// A route is scanned by one job at a time, so that a sink sees one pair of markers at a time.
     pub(super) fn waits_for(&self, other: &Self) -> bool {
         let (Work::Scan(_), Work::Scan(_), Some(mine), Some(theirs)) =
-            (&self.work, &other.work, &self.audience, &other.audience)
+            (&self.work, &other.work, &self.recipients, &other.recipients)
         else {
             return self.behind.as_ref() == Some(&other.id);
         };
@@ -99,7 +99,7 @@ impl Job {
             };
             let sinks = routes.into_iter().flat_map(|route| route.sinks.iter().map(move |sink| (route, sink)));
             let is_fed = |(route, sink): &(&Route, &Sink)| {
-                self.audience.as_ref().is_none_or(|to| to.sinks.contains(&route.address(sink)))
+                self.recipients.as_ref().is_none_or(|to| to.sinks.contains(&route.address(sink)))
             };
             self.pace = Some(Pace::new(sinks.filter(is_fed), chunks));
         }

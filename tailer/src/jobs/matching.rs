@@ -8,7 +8,7 @@ use opgate_mongo::{BatchSize, Result, document_key};
 use opgate_proto::bus::MatchJob;
 
 use super::{
-    Turn,
+    Chunk,
     reads::{Reads, Target},
     search::Search,
 };
@@ -76,7 +76,7 @@ impl Matching {
         (!values.is_empty()).then(|| MatchJob { values, ..other.clone() })
     }
 
-    pub(super) async fn turn(&mut self, reads: &Reads<'_>) -> Result<Turn> {
+    pub(super) async fn next_chunk(&mut self, reads: &Reads<'_>) -> Result<Chunk> {
         let cursor = &mut self.cursor;
         let target = match &self.target {
             Some(target) => target,
@@ -90,7 +90,7 @@ impl Matching {
             let search = self.search.get_or_insert_with(|| Search::start(reads.stored(target), cursor));
             match search.fill(patience).await {
                 Ok(()) if search.found.is_empty() && !search.is_over => {
-                    return Ok(Turn::Wait(Duration::from_millis(5)));
+                    return Ok(Chunk::Wait(Duration::from_millis(5)));
                 }
                 Ok(()) => search.found.iter().take(self.size.get()).cloned().collect(),
                 Err(error) => {
@@ -105,11 +105,11 @@ impl Matching {
         self.size.observe(count, documents.iter().flatten().map(|document| document.as_bytes().len()).sum());
         // A related collection reports its own deletes. A view cannot.
         let is_view = reads.context.views.iter().any(|(db, name)| *db == cursor.db && *name == cursor.collection);
-        let tells_of_deletes = reads.audience.is_some() || is_view;
+        let tells_of_deletes = reads.recipients.is_some() || is_view;
         let mut events = Vec::with_capacity(count);
-        for (place, (key, found)) in keys.iter().zip(documents).enumerate() {
+        for (index, (key, found)) in keys.iter().zip(documents).enumerate() {
             // A search finds an `_id` once for each shard that has it.
-            if place > 0 && keys[place - 1] == *key {
+            if index > 0 && keys[index - 1] == *key {
                 continue;
             }
             if found.is_empty() && tells_of_deletes {
@@ -130,7 +130,7 @@ impl Matching {
                 cursor.values.is_empty()
             }
         };
-        Ok(if is_over { Turn::Last(events) } else { Turn::Read(events) })
+        Ok(if is_over { Chunk::Last(events) } else { Chunk::Read(events) })
     }
 }
 

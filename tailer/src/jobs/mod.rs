@@ -1,6 +1,6 @@
 //! Re-reading: jobs that read documents in chunks, between batches of the stream.
 //!
-//! A chunk is read no older than the stream's position and shipped before any later change, with that position as
+//! A chunk is read no older than the stream's position and sent before any later change, with that position as
 //! its version. So a sink that applies everything in order ends on the newest state. A job's cursor moves only with
 //! the events that it returns, and both are saved together.
 
@@ -15,7 +15,7 @@ mod tests;
 
 use std::time::Duration;
 
-use opgate_event::{Audience, Event, Purpose};
+use opgate_event::{Event, Purpose, Recipients};
 use opgate_mongo::{Error, Position};
 use opgate_proto::bus::{self as stored, MatchJob, ScanJob};
 use prost::Message;
@@ -37,7 +37,7 @@ const MAX_BYTES: usize = 128 << 10;
 pub(crate) struct Jobs(Vec<Job>);
 
 /// What one turn of a job came to.
-pub(crate) enum Turn {
+pub(crate) enum Chunk {
     Read(Vec<Event>),
     /// The job is over with these events.
     Last(Vec<Event>),
@@ -47,9 +47,9 @@ pub(crate) enum Turn {
 
 /// Where the stream stands while a job runs.
 #[derive(Clone, Copy)]
-pub(crate) struct Moment<'p> {
+pub(crate) struct StreamState<'p> {
     pub(crate) position: &'p Position,
-    /// Every change up to this cluster time is shipped.
+    /// Every change up to this cluster time is sent.
     pub(crate) complete: u64,
 }
 
@@ -62,38 +62,44 @@ impl Jobs {
         self.0.iter().map(Job::stored).collect()
     }
 
-    /// Scans the collections of the audience's route. The audience names the job.
-    pub(crate) fn add_scan(&mut self, audience: Audience) {
-        if !audience.sinks.is_empty() && self.0.iter().all(|job| job.id != audience.job) {
-            self.0.push(Job::new(audience.job.clone(), Some(audience), 0, Work::Scan(Scan::default())));
+    /// Scans the collections of the recipients' route. The recipients names the job.
+    pub(crate) fn add_scan(&mut self, recipients: Recipients) {
+        if !recipients.sinks.is_empty() && self.0.iter().all(|job| job.id != recipients.job) {
+            self.0.push(Job::new(recipients.job.clone(), Some(recipients), 0, Work::Scan(Scan::default())));
         }
     }
 
     /// Scans for these sinks, unless a scan that has not begun will serve them all.
     pub(crate) fn add_rescan(&mut self, job: String, sinks: Vec<String>) {
-        let serves = |audience: &Audience| {
-            audience.purpose() == Purpose::Deliver && sinks.iter().all(|sink| audience.sinks.contains(sink))
+        let serves = |recipients: &Recipients| {
+            recipients.purpose() == Purpose::Deliver && sinks.iter().all(|sink| recipients.sinks.contains(sink))
         };
-        if !self.scans().any(|(_, audience, scan)| !scan.started && serves(audience)) {
-            self.add_scan(Audience { sinks, job, ..Audience::default() });
+        if !self.scans().any(|(_, recipients, scan)| !scan.started && serves(recipients)) {
+            self.add_scan(Recipients { sinks, job, ..Recipients::default() });
         }
     }
 
     /// Values that a long job is still reading wait for it, together. However often one customer changes, its orders
     /// then take two jobs.
-    pub(crate) fn add_matching(&mut self, id: String, audience: Option<Audience>, caused_at: u64, mut new: MatchJob) {
+    pub(crate) fn add_matching(
+        &mut self,
+        id: String,
+        recipients: Option<Recipients>,
+        caused_at: u64,
+        mut new: MatchJob,
+    ) {
         let mut shares = Vec::new();
-        for job in self.0.iter().filter(|job| job.audience == audience) {
+        for job in self.0.iter().filter(|job| job.recipients == recipients) {
             if let Work::Matching(matching) = &job.work {
                 shares.extend(matching.take_repeats(&mut new).map(|repeats| (Some(job.id.clone()), repeats)));
             }
         }
         shares.extend((!new.values.is_empty()).then_some((None, new)));
         for (behind, mut share) in shares {
-            let mut alike = self.0.iter_mut().filter(|job| job.audience == audience && job.behind == behind);
+            let mut alike = self.0.iter_mut().filter(|job| job.recipients == recipients && job.behind == behind);
             if !alike.any(|job| job.absorb(&mut share, caused_at)) {
                 for part in Matching::parts(share) {
-                    let mut job = Job::new(id.clone(), audience.clone(), caused_at, Work::Matching(part));
+                    let mut job = Job::new(id.clone(), recipients.clone(), caused_at, Work::Matching(part));
                     job.behind.clone_from(&behind);
                     self.0.push(job);
                 }
@@ -102,14 +108,14 @@ impl Jobs {
     }
 
     pub(crate) fn cancel(&mut self, id: &str) {
-        self.0.retain(|job| job.id != id && job.audience.as_ref().is_none_or(|audience| audience.job != id));
+        self.0.retain(|job| job.id != id && job.recipients.as_ref().is_none_or(|recipients| recipients.job != id));
     }
 
     /// What a verify or a reindex has read is worthless once changes are missing.
     pub(crate) fn restart_checks(&mut self) {
         for job in &mut self.0 {
-            if let (Work::Scan(scan), Some(audience)) = (&mut job.work, &job.audience)
-                && audience.purpose() != Purpose::Deliver
+            if let (Work::Scan(scan), Some(recipients)) = (&mut job.work, &job.recipients)
+                && recipients.purpose() != Purpose::Deliver
             {
                 *scan = Scan::default();
             }
@@ -119,9 +125,9 @@ impl Jobs {
     /// Forgets the sinks that the config no longer has, and the jobs that were only for them.
     pub(crate) fn prune(&mut self, context: &Context) {
         self.0.retain_mut(|job| {
-            let Some(audience) = &mut job.audience else { return true };
-            audience.sinks.retain(|sink| context.has_sink(sink));
-            !audience.sinks.is_empty()
+            let Some(recipients) = &mut job.recipients else { return true };
+            recipients.sinks.retain(|sink| context.has_sink(sink));
+            !recipients.sinks.is_empty()
         });
     }
 
@@ -137,38 +143,43 @@ impl Jobs {
             // The newest, since a job's reads may cause more jobs, and those must not pile up.
             return self.0.iter().rposition(|job| job.matching().is_some());
         }
-        let is_queued = |place: usize, job: &Job| self.0[..place].iter().any(|earlier| job.waits_for(earlier));
-        let runnable = self.0.iter().enumerate().filter(|(place, job)| !is_queued(*place, job));
-        runnable.min_by_key(|(_, job)| job.due).map(|(place, _)| place)
+        let is_queued = |index: usize, job: &Job| self.0[..index].iter().any(|earlier| job.waits_for(earlier));
+        let runnable = self.0.iter().enumerate().filter(|(index, job)| !is_queued(*index, job));
+        runnable.min_by_key(|(_, job)| job.due).map(|(index, _)| index)
     }
 
-    pub(crate) fn at(&mut self, place: usize) -> &mut Job {
-        &mut self.0[place]
+    pub(crate) fn at(&mut self, index: usize) -> &mut Job {
+        &mut self.0[index]
     }
 
     /// Gives a job its turn, and forgets it after its last.
-    pub(crate) async fn run(&mut self, place: usize, context: &Context, mut now: Moment<'_>) -> Result<Turn, Error> {
+    pub(crate) async fn run(
+        &mut self,
+        index: usize,
+        context: &Context,
+        mut now: StreamState<'_>,
+    ) -> Result<Chunk, Error> {
         // A change is not complete while documents are still to be read because of it.
         let causes = self.0.iter().filter(|job| job.matching().is_some()).map(|job| job.caused_at.saturating_sub(1));
         now.complete = causes.fold(now.complete, u64::min);
-        let job = &mut self.0[place];
-        let reads = Reads::new(context, &job.id, job.audience.as_ref(), now.position);
-        let turn = match &mut job.work {
-            Work::Scan(scan) => scan.turn(&reads, now.complete).await?,
-            Work::Matching(matching) => matching.turn(&reads).await?,
+        let job = &mut self.0[index];
+        let reads = Reads::new(context, &job.id, job.recipients.as_ref(), now.position);
+        let next_chunk = match &mut job.work {
+            Work::Scan(scan) => scan.next_chunk(&reads, now.complete).await?,
+            Work::Matching(matching) => matching.next_chunk(&reads).await?,
         };
         (job.failure, job.due) = (None, Instant::now());
-        match turn {
-            Turn::Read(_) => {}
-            Turn::Last(_) => drop(self.0.remove(place)),
-            Turn::Wait(pause) => job.due += pause,
+        match next_chunk {
+            Chunk::Read(_) => {}
+            Chunk::Last(_) => drop(self.0.remove(index)),
+            Chunk::Wait(pause) => job.due += pause,
         }
-        Ok(turn)
+        Ok(next_chunk)
     }
 
-    pub(crate) fn scans(&self) -> impl Iterator<Item = (&str, &Audience, &ScanJob)> {
-        self.0.iter().filter_map(|job| match (&job.work, &job.audience) {
-            (Work::Scan(scan), Some(audience)) => Some((job.id.as_str(), audience, &scan.cursor)),
+    pub(crate) fn scans(&self) -> impl Iterator<Item = (&str, &Recipients, &ScanJob)> {
+        self.0.iter().filter_map(|job| match (&job.work, &job.recipients) {
+            (Work::Scan(scan), Some(recipients)) => Some((job.id.as_str(), recipients, &scan.cursor)),
             _ => None,
         })
     }

@@ -27,7 +27,7 @@ pub(crate) struct Pace {
 impl Pace {
     pub(super) fn new<'p>(sinks: impl Iterator<Item = (&'p Route, &'p Sink)>, chunks: usize) -> Self {
         let mut queues = Vec::new();
-        let mut place_of = |queue| {
+        let mut index_of = |queue| {
             queues.iter().position(|known| *known == queue).unwrap_or_else(|| {
                 queues.push(queue);
                 queues.len() - 1
@@ -36,7 +36,7 @@ impl Pace {
         let path = |(route, sink): (&Route, &Sink)| {
             let steps = (!route.steps.is_empty()).then(|| Queue::Steps(route.into()));
             let ends = [Queue::Changes(Name::source_of(route)), Queue::sink(route, sink)];
-            ends.into_iter().chain(steps).map(&mut place_of).collect()
+            ends.into_iter().chain(steps).map(&mut index_of).collect()
         };
         let paths = sinks.map(path).collect();
         Self { queues, paths, chunks, marks: VecDeque::new(), last_chunk: Instant::now() }

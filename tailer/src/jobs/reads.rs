@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bson::RawDocumentBuf;
-use opgate_event::{Audience, Doc, Event, EventId, Namespace, Op};
+use opgate_event::{Doc, Event, EventId, Namespace, Op, Recipients};
 use opgate_mongo::{Collection, Position, Result, read_stages};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed, xxh3_128_with_seed};
 
@@ -11,7 +11,7 @@ use crate::context::Context;
 
 pub(super) struct Reads<'c> {
     pub(super) context: &'c Context,
-    pub(super) audience: Option<Arc<Audience>>,
+    pub(super) recipients: Option<Arc<Recipients>>,
     version: u64,
     time: i64,
     seed: u64,
@@ -33,14 +33,14 @@ impl Target {
 }
 
 impl<'c> Reads<'c> {
-    pub(super) fn new(context: &'c Context, job: &str, audience: Option<&Audience>, position: &Position) -> Self {
+    pub(super) fn new(context: &'c Context, job: &str, recipients: Option<&Recipients>, position: &Position) -> Self {
         // After a crash a related document may be read for more changes than it was before. Keeping its id would let
         // a receiver take the newer state for a repeat.
-        let round = if audience.is_none() { position.time() } else { 0 };
+        let round = if recipients.is_none() { position.time() } else { 0 };
         let seed = xxh3_64_with_seed(job.as_bytes(), round);
         Self {
             context,
-            audience: audience.cloned().map(Arc::new),
+            recipients: recipients.cloned().map(Arc::new),
             version: position.time(),
             time: opgate_bus::now_ms(),
             seed,
@@ -89,7 +89,7 @@ impl<'c> Reads<'c> {
     }
 
     fn event(&self, id: u128, op: Op, namespace: Arc<Namespace>) -> Event {
-        let (time, version, audience) = (self.time, self.version, self.audience.clone());
-        Event { time, version, audience, ..Event::new(EventId(id), op, namespace) }
+        let (time, version, recipients) = (self.time, self.version, self.recipients.clone());
+        Event { time, version, recipients, ..Event::new(EventId(id), op, namespace) }
     }
 }

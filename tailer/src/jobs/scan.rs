@@ -10,7 +10,7 @@ use opgate_mongo::{BatchSize, CollectionKind, Result};
 use opgate_proto::bus::ScanJob;
 
 use super::{
-    Turn,
+    Chunk,
     reads::{Reads, Target},
 };
 
@@ -46,8 +46,8 @@ impl Scan {
         (cursor.after.is_empty() || Doc::new(cursor.after.clone()).is_ok()).then(|| Self { cursor, ..Self::default() })
     }
 
-    /// `complete` is the cluster time up to which every change is shipped.
-    pub(super) async fn turn(&mut self, reads: &Reads<'_>, complete: u64) -> Result<Turn> {
+    /// `complete` is the cluster time up to which every change is sent.
+    pub(super) async fn next_chunk(&mut self, reads: &Reads<'_>, complete: u64) -> Result<Chunk> {
         let collections = match &self.collections {
             Some(collections) => collections,
             None => self.collections.insert(list(reads).await?),
@@ -59,21 +59,21 @@ impl Scan {
                 total += reads.context.mongo.collection(&found.db, &found.collection).count().await?;
             }
             (cursor.started, cursor.total) = (true, total);
-            return Ok(Turn::Read(vec![reads.marker(Op::ScanStarted, details(collections))]));
+            return Ok(Chunk::Read(vec![reads.marker(Op::ScanStarted, details(collections))]));
         }
         if cursor.read_at > 0 {
             // A verify may judge only once its sinks have seen every change that its reads already showed.
-            let is_verify = reads.audience.as_ref().is_some_and(|audience| audience.purpose() == Purpose::Verify);
+            let is_verify = reads.recipients.as_ref().is_some_and(|recipients| recipients.purpose() == Purpose::Verify);
             if is_verify && complete < cursor.read_at {
-                return Ok(Turn::Wait(Duration::from_millis(50)));
+                return Ok(Chunk::Wait(Duration::from_millis(50)));
             }
-            return Ok(Turn::Last(vec![reads.marker(Op::ScanFinished, details(collections))]));
+            return Ok(Chunk::Last(vec![reads.marker(Op::ScanFinished, details(collections))]));
         }
         if !cursor.collection.is_empty() && self.page_is_left() {
             return self.page(reads).await;
         }
         self.next_collection(reads).await?;
-        Ok(Turn::Read(Vec::new()))
+        Ok(Chunk::Read(Vec::new()))
     }
 
     /// False if the collection was dropped, or left the route, while the source was stopped.
@@ -82,7 +82,7 @@ impl Scan {
         listed.any(|found| found.db == self.cursor.db && found.collection == self.cursor.collection)
     }
 
-    async fn page(&mut self, reads: &Reads<'_>) -> Result<Turn> {
+    async fn page(&mut self, reads: &Reads<'_>) -> Result<Chunk> {
         let target = match &self.target {
             Some(target) => target,
             None => self.target.insert(Target::new(reads.context, &self.cursor.db, &self.cursor.collection).await?),
@@ -92,13 +92,13 @@ impl Scan {
         let page = collection.page(after.as_deref(), self.size.get()).await?;
         let Some(last) = page.last else {
             self.next_collection(reads).await?;
-            return Ok(Turn::Read(Vec::new()));
+            return Ok(Chunk::Read(Vec::new()));
         };
         self.size.observe(page.read, page.documents.iter().map(|document| document.as_bytes().len()).sum());
         let events = reads.documents(target, &collection, page.documents)?;
         self.cursor.after = last.into_bytes();
         self.cursor.done += page.read as u64;
-        Ok(Turn::Read(events))
+        Ok(Chunk::Read(events))
     }
 
     async fn next_collection(&mut self, reads: &Reads<'_>) -> Result<()> {
@@ -113,11 +113,11 @@ impl Scan {
     }
 }
 
-/// The collections of the audience's routes. A view counts only where it is named: a wildcard would also take the
+/// The collections of the recipients' routes. A view counts only where it is named: a wildcard would also take the
 /// collection behind it, and no change to the view is ever reported.
 async fn list(reads: &Reads<'_>) -> Result<BTreeSet<Found>> {
     let context = reads.context;
-    let routes: Vec<&Route> = reads.audience.iter().flat_map(|audience| context.routes_of(audience)).collect();
+    let routes: Vec<&Route> = reads.recipients.iter().flat_map(|recipients| context.routes_of(recipients)).collect();
     let bounds: Vec<NamespacePattern> = routes.iter().flat_map(|route| route.matcher.bounds()).collect();
     let mut databases: BTreeSet<String> = bounds.iter().filter_map(|pattern| pattern.db().map(str::to_owned)).collect();
     if bounds.iter().any(|pattern| pattern.db().is_none()) {

@@ -9,7 +9,7 @@ mod sources;
 
 use std::{path::Path, process::ExitCode};
 
-use opgate_config::{Bundle, Plan};
+use opgate_config::{ConfigSource, Plan};
 use serde_json::json;
 
 use self::{notes::Notes, selection::Selection, settings::Settings};
@@ -32,7 +32,7 @@ pub fn run(path: &Path) -> anyhow::Result<ExitCode> {
     crate::print(&config)?;
     eprint!("{notes}");
     // What is wrong in the TOML, such as a script's syntax, is easiest to mend in the YAML, so that is printed first.
-    Ok(match Plan::check(&Bundle::from_text("<output>", config)) {
+    Ok(match Plan::check(&ConfigSource::from_text("<output>", config)) {
         Ok(_) => ExitCode::SUCCESS,
         Err(problems) => super::bad_config(&problems),
     })

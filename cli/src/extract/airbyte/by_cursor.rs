@@ -22,7 +22,7 @@ const MAX_TIES: usize = 1000;
 ///
 /// A later write may have the last cursor value and a *lower* `_id`, so the ids read at that value are listed. Only
 /// when there are too many does a `floor` stand for all those up to it.
-struct Mark {
+struct ReadPosition {
     cursor: Doc,
     floor: Option<Doc>,
     /// Sorted.
@@ -31,7 +31,7 @@ struct Mark {
 
 pub async fn read(stream: &mut Stream<'_>, field: &str, state: &Json) -> Result<(), Failure> {
     log("INFO", &format!("`{}` is read by its field `{field}`, which cannot show deletes", stream.name()))?;
-    let mut mark = Mark::load(stream, field, state).await?;
+    let mut mark = ReadPosition::load(stream, field, state).await?;
     report_unusable(stream, field).await?;
     let mut stages = vec![rawdoc! {"$match": on(field, rawdoc! {"$not": {"$type": "array"}})}];
     // Null sorts first, and a missing field with it, so rows without a cursor are read while there is no later mark.
@@ -45,7 +45,8 @@ pub async fn read(stream: &mut Stream<'_>, field: &str, state: &Json) -> Result<
     }
     stages.push(rawdoc! {"$sort": order.finish()});
 
-    let state = |mark: &Option<Mark>| mark.as_ref().map_or(json!({"cursor_field": field}), |mark| mark.state(field));
+    let state =
+        |mark: &Option<ReadPosition>| mark.as_ref().map_or(json!({"cursor_field": field}), |mark| mark.state(field));
     let mut cursor = stream.aggregate_bytewise(&stages).await?;
     let mut has_warned = false;
     while let Some(documents) = cursor.next_batch().await? {
@@ -60,7 +61,7 @@ pub async fn read(stream: &mut Stream<'_>, field: &str, state: &Json) -> Result<
                      will miss new rows with a {lower}; give it one type"
                 ))?;
             }
-            if mark.get_or_insert_with(|| Mark::at(hold(value))).advance(value, id) {
+            if mark.get_or_insert_with(|| ReadPosition::at(hold(value))).advance(value, id) {
                 stream.record(document.value(), None)?;
             }
             if stream.is_state_due() {
@@ -83,7 +84,7 @@ async fn report_unusable(stream: &Stream<'_>, field: &str) -> Result<(), Failure
     ))
 }
 
-impl Mark {
+impl ReadPosition {
     fn at(cursor: Doc) -> Self {
         Self { cursor, floor: None, ties: Vec::new() }
     }

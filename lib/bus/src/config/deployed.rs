@@ -7,7 +7,7 @@ use opgate_event::date_text;
 use opgate_proto::bus::{Deployment, Dropped, Gap};
 
 use super::Revision;
-use crate::{Fault, Inbox, Queue, Role, now_ms};
+use crate::{Fault, Queue, Role, UnitId, now_ms};
 
 const GAPS_SHOWN_FOR_MILLIS: i64 = 7 * 24 * 3600 * 1000;
 
@@ -17,7 +17,7 @@ pub struct Deployed {
     /// Of the newest revision.
     pub plan: Arc<Plan>,
     revisions: Vec<Revision>,
-    units: Vec<(Inbox, Role)>,
+    units: Vec<(UnitId, Role)>,
     /// Of the key, which a pause also changes.
     pub(super) stored_at: u64,
 }
@@ -26,7 +26,7 @@ impl Deployed {
     pub(super) fn new(record: Deployment, mut revisions: Vec<Revision>, newest: Revision) -> Self {
         let plan = newest.plan.clone();
         revisions.push(newest);
-        let tailers = plan.sources.iter().map(|source| (Inbox::Source(source.into()), Role::Tailer));
+        let tailers = plan.sources.iter().map(|source| (UnitId::Source(source.into()), Role::Tailer));
         let routers = plan.sources.iter().map(|source| (Queue::Changes(source.into()), Role::Router));
         // Newest first, so that each is shown under its latest name.
         let queues = routers.chain(revisions.iter().rev().flat_map(Revision::queues));
@@ -54,21 +54,21 @@ impl Deployed {
     }
 
     /// A pause holds only sinks, so that the steps before them can always drain.
-    pub(crate) fn pauses(&self, unit: &Inbox) -> bool {
-        matches!(unit, Inbox::Queue(Queue::Sink(route, _)) if self.record.paused.contains(&route.id))
+    pub(crate) fn pauses(&self, unit: &UnitId) -> bool {
+        matches!(unit, UnitId::Queue(Queue::Sink(route, _)) if self.record.paused.contains(&route.id))
     }
 
     /// Every source and queue, with the stage that owns it. Removed queues that still drain are among them.
-    pub fn units(&self) -> &[(Inbox, Role)] {
+    pub fn units(&self) -> &[(UnitId, Role)] {
         &self.units
     }
 
-    pub(crate) fn units_of(&self, role: Role) -> Vec<Inbox> {
+    pub(crate) fn units_of(&self, role: Role) -> Vec<UnitId> {
         self.units.iter().filter(|(_, owner)| *owner == role).map(|(unit, _)| unit.clone()).collect()
     }
 
     pub fn queues(&self) -> impl Iterator<Item = &Queue> {
-        self.units.iter().filter_map(|(unit, _)| if let Inbox::Queue(queue) = unit { Some(queue) } else { None })
+        self.units.iter().filter_map(|(unit, _)| if let UnitId::Queue(queue) = unit { Some(queue) } else { None })
     }
 
     /// The queue with this [`Queue::id`], under its current name.
@@ -145,8 +145,8 @@ impl Deployed {
     }
 
     /// What `--force` has dropped of a source's changes. Those of a source that is gone show on every other.
-    pub(crate) fn gaps_of(&self, unit: &Inbox) -> Vec<Gap> {
-        let Inbox::Source(source) = unit else { return Vec::new() };
+    pub(crate) fn gaps_of(&self, unit: &UnitId) -> Vec<Gap> {
+        let UnitId::Source(source) = unit else { return Vec::new() };
         let concerns = |id: &str| id == source.id || self.plan.source_by_id(id).is_none();
         let recent = self.record.gaps.iter().filter(|dropped| now_ms() - dropped.to < GAPS_SHOWN_FOR_MILLIS);
         let describe = |Dropped { sink, from, to, .. }: &Dropped| Gap {

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use opgate_proto::bus::Moved;
 use tokio::time::{Instant, sleep};
 
-use crate::{Bus, Fault, Inbox, Name, owner::Session};
+use crate::{Bus, Fault, Name, UnitId, owner::Session};
 
 /// How long to wait for the former source to take up the config. An older checkpoint only repeats some changes.
 const PATIENCE: Duration = Duration::from_secs(6);
@@ -25,14 +25,14 @@ pub struct Handover {
 impl Bus {
     /// The former source's checkpoint at the move. Empty if it had none.
     pub async fn keep_handover(&self, moved: &Moved) -> Result<Bytes, Fault> {
-        let position = self.position(&Inbox::Source(Name::stored(&moved.from))).await?.unwrap_or_default();
+        let position = self.position(&UnitId::Source(Name::stored(&moved.from))).await?.unwrap_or_default();
         self.records().swap(&record_name(moved), 0, position.checkpoint).await?;
         Ok(self.records().get(&record_name(moved)).await?.map(|record| record.value).unwrap_or_default())
     }
 
     /// Whether the new source has saved a checkpoint that allows for the move.
     pub async fn is_handed_over(&self, moved: &Moved) -> Result<bool, Fault> {
-        let position = self.position(&Inbox::Source(Name::stored(&moved.to))).await?;
+        let position = self.position(&UnitId::Source(Name::stored(&moved.to))).await?;
         Ok(position.is_some_and(|position| position.revision >= moved.arrived_at))
     }
 

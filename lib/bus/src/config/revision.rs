@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use opgate_config::{Bundle, Plan, Route};
+use opgate_config::{ConfigSource, Plan, Route};
 use opgate_proto::bus::{Deployment, Earlier};
 
-use crate::{Fault, Inbox, Name, Queue, Role};
+use crate::{Fault, Name, Queue, Role, UnitId};
 
 #[derive(Clone, Debug)]
 pub struct Revision {
@@ -21,7 +21,7 @@ pub struct Revision {
 impl Revision {
     /// Checks the config of a record.
     pub(super) fn check(record: &Deployment) -> Result<Self, Fault> {
-        let bundle: Bundle = serde_json::from_slice(&record.bundle)
+        let bundle: ConfigSource = serde_json::from_slice(&record.bundle)
             .map_err(|error| Fault::damaged("the stored config", format!("{:?}", error.classify())))?;
         let unusable = |_| {
             Fault::new("this build cannot use the stored config")
@@ -65,10 +65,10 @@ impl Revision {
     }
 
     /// Who writes the queue. None if this revision does not have it.
-    pub fn writer(&self, queue: &Queue) -> Option<Inbox> {
+    pub fn writer(&self, queue: &Queue) -> Option<UnitId> {
         let router = |route| Queue::Changes(Name::source_of(route)).into();
         match queue {
-            Queue::Changes(_) => queue.source_in(&self.plan).map(|source| Inbox::Source(source.into())),
+            Queue::Changes(_) => queue.source_in(&self.plan).map(|source| UnitId::Source(source.into())),
             Queue::Steps(_) => queue.route_in(&self.plan).filter(|route| self.has_steps(route)).map(router),
             Queue::Sink(..) => {
                 let (route, _) = queue.sink_in(&self.plan)?;

@@ -79,7 +79,7 @@ impl Bus {
         }
         let expect = Expect::Subject(previous.map_or(0, |previous| previous.stored_at));
         let stored = matches!(self.state().put(KEY, record, expect).await?, Put::At(_));
-        self.nudge().await;
+        self.notify().await;
         for earlier in previous.iter().flat_map(|previous| &previous.record.earlier) {
             if stored && !is_kept(record, earlier.revision) {
                 self.state().purge(&earlier_key(earlier.revision)).await?;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 use super::{Deployed, Revision};
-use crate::{Bus, Fault, Inbox, Name, Queue, owner::Session};
+use crate::{Bus, Fault, Name, Queue, UnitId, owner::Session};
 
 const POLL: Duration = Duration::from_millis(50);
 /// A wait is shown and logged only once it has lasted this long, since every change of the config causes short ones.
@@ -13,10 +13,10 @@ const QUIET_WAIT: Duration = Duration::from_secs(2);
 
 impl Bus {
     /// Whether a source or a queue will never again handle anything under an earlier revision.
-    pub async fn has_finished(&self, deployed: &Deployed, unit: &Inbox, revision: &Revision) -> Result<bool, Fault> {
+    pub async fn has_finished(&self, deployed: &Deployed, unit: &UnitId, revision: &Revision) -> Result<bool, Fault> {
         let queue = match unit {
-            Inbox::Source(source) => return self.has_read_past(source, revision.number).await,
-            Inbox::Queue(queue) => queue,
+            UnitId::Source(source) => return self.has_read_past(source, revision.number).await,
+            UnitId::Queue(queue) => queue,
         };
         if !revision.has(queue) {
             return Ok(true);
@@ -40,12 +40,12 @@ impl Bus {
     /// Whether a source will never again read under this earlier revision. A tailer that starts later will not,
     /// because it loads the stored config first.
     pub async fn has_read_past(&self, source: &Name, revision: u64) -> Result<bool, Fault> {
-        Ok(self.report(&Inbox::Source(source.clone())).await?.is_none_or(|report| report.revision > revision))
+        Ok(self.report(&UnitId::Source(source.clone())).await?.is_none_or(|report| report.revision > revision))
     }
 
     /// The oldest revision that a queue's reader still has work under.
     pub(crate) async fn next_revision<'d>(&self, deployed: &'d Deployed, queue: &Queue) -> Result<&'d Revision, Fault> {
-        let unit = Inbox::Queue(queue.clone());
+        let unit = UnitId::Queue(queue.clone());
         // No batch carries revision 0.
         let mut revision = deployed.revision_for(queue, 1);
         loop {
@@ -83,7 +83,7 @@ impl Session {
         let (began, mut waiting) = (Instant::now(), None);
         for revision in self.deployed.earlier().iter().filter(|revision| revision.number < self.revision) {
             let writers = outputs.iter().filter_map(|output| revision.writer(output));
-            let replaced = self.deployed.replaced_by(queue, revision).into_iter().map(Inbox::Queue);
+            let replaced = self.deployed.replaced_by(queue, revision).into_iter().map(UnitId::Queue);
             for unit in writers.chain(replaced).filter(|unit| *unit != self.unit).collect::<Vec<_>>() {
                 while !self.bus.has_finished(&self.deployed, &unit, revision).await? {
                     if began.elapsed() > QUIET_WAIT && waiting.is_none() {

@@ -9,7 +9,7 @@ use opgate_proto::bus as wire;
 use crate::Fault;
 
 pub(crate) fn pack(revision: u64, events: impl IntoIterator<Item = Event>) -> wire::Batch {
-    let (mut namespaces, mut audiences) = (Vec::new(), Vec::new());
+    let (mut namespaces, mut recipient_lists) = (Vec::new(), Vec::new());
     let bytes = |doc: Option<Doc>| doc.map(Doc::into_bytes).unwrap_or_default();
     let events = events.into_iter().map(|event| wire::Event {
         id_high: (event.id.0 >> 64) as u64,
@@ -26,7 +26,7 @@ pub(crate) fn pack(revision: u64, events: impl IntoIterator<Item = Event>) -> wi
         details: bytes(event.details),
         payload: bytes(event.payload.map(|payload| payload.0)),
         location: event.location.map(|location| *location),
-        audience: event.audience.map(|audience| index_in(&mut audiences, audience)),
+        recipients: event.recipients.map(|recipients| index_in(&mut recipient_lists, recipients)),
         excluded: event.excluded,
         replayed: event.replayed,
         span: event.span,
@@ -36,7 +36,7 @@ pub(crate) fn pack(revision: u64, events: impl IntoIterator<Item = Event>) -> wi
         revision,
         events,
         namespaces: namespaces.iter().map(|namespace| pack_namespace(namespace)).collect(),
-        audiences: audiences.into_iter().map(Arc::unwrap_or_clone).collect(),
+        recipient_lists: recipient_lists.into_iter().map(Arc::unwrap_or_clone).collect(),
     }
 }
 
@@ -56,7 +56,7 @@ fn index_in<T: PartialEq>(table: &mut Vec<Arc<T>>, value: Arc<T>) -> u32 {
 pub(crate) fn unpack(batch: wire::Batch) -> Result<Vec<Event>, Fault> {
     let namespace = |wire::Namespace { source, db, collection }| Arc::new(Namespace { source, db, collection });
     let namespaces: Vec<_> = batch.namespaces.into_iter().map(namespace).collect();
-    let audiences: Vec<_> = batch.audiences.into_iter().map(Arc::new).collect();
+    let recipient_lists: Vec<_> = batch.recipient_lists.into_iter().map(Arc::new).collect();
     let mut events = Vec::with_capacity(batch.events.len());
     for event in batch.events {
         events.push(Event {
@@ -73,7 +73,7 @@ pub(crate) fn unpack(batch: wire::Batch) -> Result<Vec<Event>, Fault> {
             details: doc(event.details)?,
             payload: doc(event.payload)?.map(Payload),
             location: event.location.map(Box::new),
-            audience: event.audience.map(|at| entry(&audiences, at)).transpose()?,
+            recipients: event.recipients.map(|at| entry(&recipient_lists, at)).transpose()?,
             excluded: event.excluded,
             replayed: event.replayed,
             span: event.span,

@@ -1,6 +1,6 @@
 //! The JetStream consumer behind a reader. A queue has one at a time.
 //!
-//! A NATS 2.9 node that was down while a consumer was deleted brings it back as a ghost. The cluster neither lists it nor
+//! A NATS 2.9 node that was down while a consumer was deleted brings it back as a stale consumer. The cluster neither lists it nor
 //! deletes it, and refuses the queue any other consumer. Only creating one of the same name makes it real again, so
 //! names come from a short list. They do vary, so that a former owner's last pull takes nothing from its successor.
 
@@ -19,14 +19,14 @@ const NAMES: [&str; 4] = ["reader-a", "reader-b", "reader-c", "reader-d"];
 const ACK_WAIT: Duration = Duration::from_secs(30 * 24 * 3600);
 
 /// A queue whose consumers were deleted.
-pub(super) struct Vacancy<'n> {
+pub(super) struct ConsumerSlot<'n> {
     nats: &'n Nats,
     stream: &'n str,
     former: Vec<String>,
 }
 
-impl<'n> Vacancy<'n> {
-    pub async fn make(nats: &'n Nats, stream: &'n str) -> Result<Self, Fault> {
+impl<'n> ConsumerSlot<'n> {
+    pub async fn delete_consumers(nats: &'n Nats, stream: &'n str) -> Result<Self, Fault> {
         let listed = nats.call(format!("CONSUMER.NAMES.{stream}"), Value::Null).await?.unwrap_or_default();
         let former = listed["consumers"].as_array().into_iter().flatten().filter_map(Value::as_str);
         let former: Vec<_> = former.map(str::to_owned).collect();
@@ -37,14 +37,14 @@ impl<'n> Vacancy<'n> {
     }
 
     /// Gives the name of a consumer that has delivered nothing.
-    pub async fn fill(self) -> Result<&'static str, Fault> {
+    pub async fn create_consumer(self) -> Result<&'static str, Fault> {
         let mut names = NAMES;
         fastrand::shuffle(&mut names);
         names.sort_by_key(|name| self.former.iter().any(|former| former == name));
         for (refusals, name) in names.into_iter().enumerate() {
             match self.create(name).await? {
                 Ok(info) if refusals == 0 && info["delivered"]["consumer_seq"] == 0 => return Ok(name),
-                // A ghost has a past. Now that it is listed, the next reader deletes it.
+                // A stale consumer has a past. Now that it is listed, the next reader deletes it.
                 Ok(_) => break,
                 Err(error) if error.error_code() == ErrorCode::CONSUMER_WQ_MULTIPLE_UNFILTERED => {}
                 Err(error) => return Err(refused(error)),

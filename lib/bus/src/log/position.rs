@@ -2,7 +2,7 @@
 
 use opgate_proto::bus::{Gap, Position};
 
-use crate::{Bus, Fault, Inbox, Queue, nats::Expect, owner::Session, store::Put};
+use crate::{Bus, Fault, Queue, UnitId, nats::Expect, owner::Session, store::Put};
 
 const MAX_GAPS: usize = 10;
 
@@ -55,7 +55,7 @@ impl Saved {
 }
 
 impl Bus {
-    pub(crate) async fn position(&self, unit: &Inbox) -> Result<Option<Position>, Fault> {
+    pub(crate) async fn position(&self, unit: &UnitId) -> Result<Option<Position>, Fault> {
         Ok(self.positions().get(&unit.token()).await?.map(|entry| entry.value))
     }
 }

@@ -14,9 +14,9 @@ use tokio::time::{Instant, timeout_at};
 
 use super::{
     Saved, batch,
-    consumer::Vacancy,
+    consumer::ConsumerSlot,
     frame::{self, Joiner},
-    writer::Parcel,
+    writer::PendingBatch,
 };
 use crate::{Bus, Fault, Queue, nats::failed, owner::Session};
 
@@ -72,13 +72,13 @@ impl Reader {
     pub async fn open(session: &Session, queue: &Queue) -> Result<(Self, Saved), Fault> {
         let (nats, stream) = (&session.bus.nats, queue.stream());
         // First, so that a former owner can ack nothing beyond the cursor that is then loaded.
-        let vacancy = Vacancy::make(nats, &stream).await?;
+        let slot = ConsumerSlot::delete_consumers(nats, &stream).await?;
         let mut saved = Saved::load(session).await?;
         if let Some(cursor) = beyond_loss(&session.bus, queue, saved.position.sequence).await? {
             saved.position.sequence = cursor;
             saved.record_gap(session, queue);
         }
-        let name = vacancy.fill().await?;
+        let name = slot.create_consumer().await?;
         let inbox = Subject::from(nats.client.new_inbox());
         let reader = Self {
             context: jetstream::new(nats.client.clone()),
@@ -160,7 +160,7 @@ impl Reader {
         let Some(whole) = self.joiner.push::<Batch>(frame)? else { return Ok(orphans) };
         let receipt = Receipt { sequence, acks: std::mem::take(&mut self.unfinished) };
         let (revision, events) = (whole.revision, batch::unpack(whole)?);
-        Ok(Some(Delivery { stored: stored.filter(|_| Parcel::is_full(&events)), revision, events, receipt }))
+        Ok(Some(Delivery { stored: stored.filter(|_| PendingBatch::is_full(&events)), revision, events, receipt }))
     }
 }
 

@@ -8,7 +8,7 @@ use opgate_proto::bus::Batch;
 use serde_json::{Value, json};
 
 use super::frame::{self, Joiner};
-use crate::{Bus, Fault, Inbox, Queue};
+use crate::{Bus, Fault, Queue, UnitId};
 
 /// How much a queue holds, and how far its reader has come.
 #[derive(Clone, Copy, Debug, Default)]
@@ -50,8 +50,8 @@ impl Bus {
     /// Deletes the queue with its cursor and inbox, and for a source's queue, that source's too.
     pub async fn delete_queue(&self, queue: &Queue) -> Result<(), Fault> {
         // The stream goes last, so that a crash in between leaves something to find.
-        let source = if let Queue::Changes(source) = queue { Some(Inbox::Source(source.clone())) } else { None };
-        for unit in source.into_iter().chain([Inbox::Queue(queue.clone())]) {
+        let source = if let Queue::Changes(source) = queue { Some(UnitId::Source(source.clone())) } else { None };
+        for unit in source.into_iter().chain([UnitId::Queue(queue.clone())]) {
             self.positions().purge(&unit.token()).await?;
             self.clear_inbox(&unit).await?;
         }
@@ -74,7 +74,7 @@ impl Bus {
 
     pub async fn depth(&self, queue: &Queue) -> Result<Depth, Fault> {
         let Some(state) = self.nats.state(&queue.stream()).await? else { return Ok(Depth::default()) };
-        let settled = self.position(&Inbox::Queue(queue.clone())).await?.unwrap_or_default().sequence;
+        let settled = self.position(&UnitId::Queue(queue.clone())).await?.unwrap_or_default().sequence;
         let bytes = if settled < state.last_sequence { state.bytes } else { 0 };
         Ok(Depth { bytes, written: state.last_sequence, settled })
     }

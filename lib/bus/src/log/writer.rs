@@ -15,39 +15,39 @@ use crate::{
 };
 
 const BATCH_BYTES: usize = 256 << 10;
-const WAITING_PARCELS: usize = 6;
+const WAITING_BATCHES: usize = 6;
 
 /// Events for one message. One that concerns no document is alone, so that a cursor can stand on either side of it.
-pub(super) struct Parcel {
+pub(super) struct PendingBatch {
     events: Vec<Event>,
     bytes: usize,
 }
 
-pub(super) enum Load {
-    Events(Parcel),
+pub(super) enum Outgoing {
+    Events(PendingBatch),
     /// A message of another queue, which goes on as it is.
     Stored(Bytes),
 }
 
-impl Parcel {
+impl PendingBatch {
     /// Whether these are too many to be worth joining with others.
     pub fn is_full(events: &[Event]) -> bool {
         events.iter().map(Event::size).sum::<usize>() > BATCH_BYTES / 2
     }
 
     pub fn cut(events: Vec<Event>) -> Vec<Self> {
-        let mut parcels: Vec<Self> = Vec::new();
+        let mut batches: Vec<Self> = Vec::new();
         for event in events {
             let bytes = event.size();
-            match parcels.last_mut() {
+            match batches.last_mut() {
                 Some(last) if last.takes(&event, bytes) => {
                     last.bytes += bytes;
                     last.events.push(event);
                 }
-                _ => parcels.push(Self { events: vec![event], bytes }),
+                _ => batches.push(Self { events: vec![event], bytes }),
             }
         }
-        parcels
+        batches
     }
 
     fn takes(&self, first: &Event, bytes: usize) -> bool {
@@ -58,14 +58,14 @@ impl Parcel {
 /// Proof of storage, which only the writer can make.
 #[derive(Clone, Copy)]
 pub(super) struct Confirmed {
-    pub parcels: u64,
+    pub batches: u64,
     pub sequence: u64,
 }
 
 pub(super) struct Writer {
     session: Session,
     queue: Queue,
-    parcels: mpsc::Receiver<Load>,
+    batches: mpsc::Receiver<Outgoing>,
     confirmed: watch::Sender<Confirmed>,
     sequence: u64,
 }
@@ -74,37 +74,37 @@ impl Writer {
     pub async fn open(
         session: &Session,
         queue: &Queue,
-    ) -> Result<(Self, mpsc::Sender<Load>, watch::Receiver<Confirmed>), Fault> {
+    ) -> Result<(Self, mpsc::Sender<Outgoing>, watch::Receiver<Confirmed>), Fault> {
         let sequence = session.bus.last_sequence(queue, 0).await?.state.last_sequence;
-        let (sender, parcels) = mpsc::channel(WAITING_PARCELS);
-        let (confirmed, watcher) = watch::channel(Confirmed { parcels: 0, sequence });
-        Ok((Self { session: session.clone(), queue: queue.clone(), parcels, confirmed, sequence }, sender, watcher))
+        let (sender, batches) = mpsc::channel(WAITING_BATCHES);
+        let (confirmed, watcher) = watch::channel(Confirmed { batches: 0, sequence });
+        Ok((Self { session: session.clone(), queue: queue.clone(), batches, confirmed, sequence }, sender, watcher))
     }
 
     pub async fn run(mut self) -> Result<(), Fault> {
-        let (mut left_over, mut parcels) = (None, 0);
+        let (mut left_over, mut batches) = (None, 0);
         loop {
-            let first = if left_over.is_some() { left_over.take() } else { self.parcels.recv().await };
-            parcels += 1;
+            let first = if left_over.is_some() { left_over.take() } else { self.batches.recv().await };
+            batches += 1;
             match first {
                 None => return Ok(()),
-                Some(Load::Stored(message)) => self.publish(message).await?,
-                Some(Load::Events(mut parcel)) => {
+                Some(Outgoing::Stored(message)) => self.publish(message).await?,
+                Some(Outgoing::Events(mut pending)) => {
                     while left_over.is_none() {
-                        match self.parcels.try_recv() {
-                            Ok(Load::Events(mut next)) if parcel.takes(&next.events[0], next.bytes) => {
-                                parcel.bytes += next.bytes;
-                                parcel.events.append(&mut next.events);
-                                parcels += 1;
+                        match self.batches.try_recv() {
+                            Ok(Outgoing::Events(mut next)) if pending.takes(&next.events[0], next.bytes) => {
+                                pending.bytes += next.bytes;
+                                pending.events.append(&mut next.events);
+                                batches += 1;
                             }
                             Ok(other) => left_over = Some(other),
                             Err(_) => break,
                         }
                     }
-                    self.write(parcel.events).await?;
+                    self.write(pending.events).await?;
                 }
             }
-            self.confirmed.send_replace(Confirmed { parcels, sequence: self.sequence });
+            self.confirmed.send_replace(Confirmed { batches, sequence: self.sequence });
         }
     }
 

@@ -7,19 +7,19 @@ use tokio::{
     time::{Instant, sleep, sleep_until, timeout},
 };
 
-use super::Tenure;
-use crate::{Bus, Fault, Inbox, Report, nats::Expect, store::Put};
+use super::LeaseDeadline;
+use crate::{Bus, Fault, Report, UnitId, nats::Expect, store::Put};
 
 pub const LEASE: Duration = Duration::from_secs(5);
 /// Counted from when a renewal is sent, and shorter than the lease, so the holder stops before anyone else can start.
-const TENURE: Duration = Duration::from_secs(4);
+const SAFE_FOR: Duration = Duration::from_secs(4);
 const RENEWAL: Duration = Duration::from_secs(1);
 
 pub(crate) struct Lease {
     bus: Bus,
     key: String,
     revision: u64,
-    pub tenure: Tenure,
+    pub lease_deadline: LeaseDeadline,
 }
 
 impl Lease {
@@ -27,7 +27,7 @@ impl Lease {
     pub async fn acquire(bus: &Bus, key: String, report: Report) -> Result<Option<Self>, Fault> {
         let asked = Instant::now();
         let Some(revision) = claim(bus, &key, report, 0).await? else { return Ok(None) };
-        Ok(Some(Self { bus: bus.clone(), key, revision, tenure: Tenure::until(asked + TENURE) }))
+        Ok(Some(Self { bus: bus.clone(), key, revision, lease_deadline: LeaseDeadline::until(asked + SAFE_FOR) }))
     }
 
     /// Runs `work` while renewing, and releases the lease after it. None if the lease was lost and the work dropped.
@@ -38,14 +38,14 @@ impl Lease {
         news: Arc<Notify>,
         work: impl Future<Output = T>,
     ) -> Option<T> {
-        let tenure = self.tenure.clone();
+        let lease_deadline = self.lease_deadline.clone();
         let lapse = async {
-            while Instant::now() < tenure.end() {
-                sleep_until(tenure.end()).await;
+            while Instant::now() < lease_deadline.end() {
+                sleep_until(lease_deadline.end()).await;
             }
         };
         let output = tokio::select! {
-            output = tenure.guard(work) => output,
+            output = lease_deadline.guard(work) => output,
             () = self.renew(report, &news) => return None,
             () = lapse => return None,
         };
@@ -63,7 +63,7 @@ impl Lease {
             pause = match timeout(RENEWAL * 3 / 2, claim(&self.bus, &self.key, report(), self.revision)).await {
                 Ok(Ok(Some(revision))) => {
                     self.revision = revision;
-                    self.tenure.extend(asked + TENURE);
+                    self.lease_deadline.extend(asked + SAFE_FOR);
                     RENEWAL
                 }
                 Ok(Ok(None)) => return,
@@ -76,7 +76,7 @@ impl Lease {
         if let Some(revision) = own_revision(&self.bus, &self.key).await? {
             self.bus.leases().remove(revision).await?;
         }
-        self.bus.nudge().await;
+        self.bus.notify().await;
         Ok(())
     }
 }
@@ -99,13 +99,13 @@ async fn own_revision(bus: &Bus, key: &str) -> Result<Option<u64>, Fault> {
     Ok(entry.filter(|entry| *entry.value.owner == *bus.name).map(|entry| entry.revision))
 }
 
-pub(super) fn key(unit: &Inbox) -> String {
+pub(super) fn key(unit: &UnitId) -> String {
     format!("owner.{}", unit.token())
 }
 
 impl Bus {
     /// What the owner last said, at most a lease ago. None if there is no owner.
-    pub async fn report(&self, unit: &Inbox) -> Result<Option<Report>, Fault> {
+    pub async fn report(&self, unit: &UnitId) -> Result<Option<Report>, Fault> {
         Ok(self.leases().get(&key(unit)).await?.map(|entry| entry.value))
     }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Role, Tenure, lease::Lease};
+use super::{LeaseDeadline, Role, lease::Lease};
 use crate::{Bus, Fault, Report, fault::now_ms};
 
 /// One stretch of unbroken membership. A replica that loses touch joins again under a new id, so work that was sent
@@ -11,7 +11,7 @@ use crate::{Bus, Fault, Report, fault::now_ms};
 pub(crate) struct Member {
     /// Sorts by the time of joining.
     pub id: String,
-    pub tenure: Tenure,
+    pub lease_deadline: LeaseDeadline,
 }
 
 impl Member {
@@ -19,8 +19,8 @@ impl Member {
         let id = format!("{:012x}_{}", now_ms(), bus.name);
         let lease = Lease::acquire(bus, format!("member.{}.{id}", role.name()), Report::default()).await?;
         let lease = lease.ok_or_else(|| Fault::new("another replica has this one's name"))?;
-        bus.nudge().await;
-        Ok((Self { id, tenure: lease.tenure.clone() }, lease))
+        bus.notify().await;
+        Ok((Self { id, lease_deadline: lease.lease_deadline.clone() }, lease))
     }
 }
 

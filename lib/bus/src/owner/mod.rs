@@ -1,19 +1,19 @@
 //! Which replica owns each queue and source, and what an owner tells the others.
 
 mod lease;
+mod lease_deadline;
 mod membership;
 mod report;
 mod role;
 mod session;
 mod supervisor;
-mod tenure;
 
 pub use lease::LEASE;
 pub(crate) use lease::Lease;
+pub(crate) use lease_deadline::LeaseDeadline;
 pub(crate) use membership::Member;
 pub use report::Health;
-pub(crate) use report::{Reporter, Tally};
+pub(crate) use report::{EventCounts, Reporter};
 pub use role::Role;
-pub(crate) use session::{Duty, Session};
+pub(crate) use session::{Session, UnitTask};
 pub(crate) use supervisor::{Peers, supervise};
-pub(crate) use tenure::Tenure;

@@ -11,9 +11,9 @@ use opgate_service::metrics::{self, Counter, Labels};
 use tokio::sync::Notify;
 
 use super::Role;
-use crate::{Fault, Inbox, Report, fault::now_ms};
+use crate::{Fault, Report, UnitId, fault::now_ms};
 
-/// With work in hand and none of it settled for this long, an owner is stalled.
+/// With work in memory and none of it settled for this long, an owner is stalled.
 const STALL: Duration = Duration::from_secs(60);
 const RATE_SPAN: Duration = Duration::from_secs(3);
 const LOG_PAUSE: Duration = Duration::from_secs(10);
@@ -50,17 +50,17 @@ impl Health {
     }
 
     /// A source must be reading. A queue may be in trouble for a while, since its events are safe.
-    pub fn is_ready(unit: &Inbox, state: &str) -> bool {
+    pub fn is_ready(unit: &UnitId, state: &str) -> bool {
         match unit {
-            Inbox::Source(_) => state == Self::Running.name() || state == Self::Waiting.name(),
-            Inbox::Queue(_) => state != Self::Stalled.name(),
+            UnitId::Source(_) => state == Self::Running.name() || state == Self::Waiting.name(),
+            UnitId::Queue(_) => state != Self::Stalled.name(),
         }
     }
 }
 
 /// Events by what became of them.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) struct Tally {
+pub(crate) struct EventCounts {
     pub done: u64,
     pub skipped: u64,
     pub dead: u64,
@@ -71,9 +71,9 @@ pub(crate) struct Tally {
 pub(crate) struct Reporter(Arc<Shared>);
 
 struct Shared {
-    unit: Inbox,
+    unit: UnitId,
     labels: Labels,
-    /// In the order of [`Tally`]'s fields.
+    /// In the order of [`EventCounts`]'s fields.
     events: [Counter; 4],
     news: Arc<Notify>,
     state: Mutex<State>,
@@ -85,16 +85,16 @@ struct State {
     failing: Option<(Health, Problem)>,
     waiting: Vec<Problem>,
     gaps: Vec<Problem>,
-    /// When something last settled, if there is work in hand.
+    /// When something last settled, if there is work in memory.
     busy_since: Option<Instant>,
-    /// The time of the oldest change in hand.
+    /// The time of the oldest change in memory.
     oldest: Option<i64>,
     samples: VecDeque<(Instant, u64)>,
     logged: Option<Instant>,
 }
 
 impl Reporter {
-    pub fn new(role: Role, unit: &Inbox) -> Self {
+    pub fn new(role: Role, unit: &UnitId) -> Self {
         let labels = vec![("stage", role.name().to_owned()), ("unit", unit.to_string())];
         let events = ["done", "skipped", "dead_letter", "retried"].map(|outcome| {
             let labels = [&labels[..], &[("outcome", outcome.to_owned())]].concat();
@@ -167,19 +167,19 @@ impl Reporter {
     }
 
     /// A source always has more to read, so any word from it is progress.
-    pub fn progress(&self, tally: Tally) {
-        for (counter, count) in self.0.events.iter().zip([tally.done, tally.skipped, tally.dead, tally.retried]) {
+    pub fn progress(&self, counts: EventCounts) {
+        for (counter, count) in self.0.events.iter().zip([counts.done, counts.skipped, counts.dead, counts.retried]) {
             counter.inc_by(count);
         }
-        let (mut state, settled) = (self.state(), tally.done + tally.skipped + tally.dead);
+        let (mut state, settled) = (self.state(), counts.done + counts.skipped + counts.dead);
         state.report.events += settled;
-        if settled > 0 || matches!(self.0.unit, Inbox::Source(_)) {
+        if settled > 0 || matches!(self.0.unit, UnitId::Source(_)) {
             state.busy_since = Some(Instant::now());
         }
     }
 
-    /// Takes the time of the oldest change in hand, if there is any.
-    pub fn in_hand(&self, oldest: Option<i64>) {
+    /// Takes the time of the oldest change in memory, if there is any.
+    pub fn set_oldest(&self, oldest: Option<i64>) {
         let mut state = self.state();
         state.oldest = oldest;
         state.busy_since = oldest.map(|_| state.busy_since.unwrap_or_else(Instant::now));

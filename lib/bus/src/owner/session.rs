@@ -9,11 +9,11 @@ use std::{
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
-use super::{Health, Member, Peers, Reporter, Role, Tenure, lease::Lease};
-use crate::{Bus, Deployed, Fault, Inbox, backoff};
+use super::{Health, LeaseDeadline, Member, Peers, Reporter, Role, lease::Lease};
+use crate::{Bus, Deployed, Fault, UnitId, backoff};
 
 /// What a stage does with each thing that it owns.
-pub(crate) trait Duty: Send + Sync + 'static {
+pub(crate) trait UnitTask: Send + Sync + 'static {
     /// Runs until `session.stop`, then finishes what is in flight and saves its position.
     fn run(&self, session: Session) -> impl Future<Output = Result<(), Fault>> + Send;
 
@@ -26,11 +26,11 @@ pub(crate) trait Duty: Send + Sync + 'static {
 #[derive(Clone)]
 pub(crate) struct Session {
     pub bus: Bus,
-    pub unit: Inbox,
+    pub unit: UnitId,
     pub deployed: Arc<Deployed>,
     /// The revision that it works under. A queue's reader may be on an earlier one than `deployed`'s newest.
     pub revision: u64,
-    pub tenure: Tenure,
+    pub lease_deadline: LeaseDeadline,
     pub reporter: Reporter,
     pub peers: Peers,
     pub stop: CancellationToken,
@@ -38,7 +38,11 @@ pub(crate) struct Session {
 
 impl Session {
     /// Runs `work`, but for no longer than `grace` once the session is to stop.
-    pub async fn briefly<T>(&self, grace: Duration, work: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
+    pub async fn with_shutdown_timeout<T>(
+        &self,
+        grace: Duration,
+        work: impl Future<Output = Result<T, Fault>>,
+    ) -> Result<T, Fault> {
         let overdue = async {
             self.stop.cancelled().await;
             sleep(grace).await;
@@ -54,25 +58,25 @@ impl Session {
 pub(super) struct Owner {
     pub bus: Bus,
     pub role: Role,
-    pub unit: Inbox,
+    pub unit: UnitId,
     pub peers: Peers,
     pub release: CancellationToken,
 }
 
 impl Owner {
-    pub async fn run(self, duty: Arc<impl Duty>, lease: Lease) {
+    pub async fn run(self, unit_task: Arc<impl UnitTask>, lease: Lease) {
         let reporter = Reporter::new(self.role, &self.unit);
         let listed = Listed::new(&self.bus, &reporter);
         tracing::debug!(unit = %self.unit, "took over");
-        let tenure = lease.tenure.clone();
-        let sessions = self.sessions(&*duty, &tenure, &reporter);
+        let lease_deadline = lease.lease_deadline.clone();
+        let sessions = self.sessions(&*unit_task, &lease_deadline, &reporter);
         if lease.hold(|| reporter.snapshot(), reporter.news(), sessions).await.is_none() {
             tracing::warn!(unit = %self.unit, "lost the lease; its next owner goes on from the saved position");
         }
         drop(listed);
     }
 
-    async fn sessions(&self, duty: &impl Duty, tenure: &Tenure, reporter: &Reporter) {
+    async fn sessions(&self, unit_task: &impl UnitTask, lease_deadline: &LeaseDeadline, reporter: &Reporter) {
         let mut failures = 0;
         while !self.release.is_cancelled() {
             let Ok(deployed) = self.bus.deployed() else { return };
@@ -85,7 +89,7 @@ impl Owner {
                 unit: self.unit.clone(),
                 deployed: deployed.clone(),
                 revision: deployed.revision(),
-                tenure: tenure.clone(),
+                lease_deadline: lease_deadline.clone(),
                 reporter: reporter.clone(),
                 peers: self.peers.clone(),
                 stop: self.release.child_token(),
@@ -96,7 +100,7 @@ impl Owner {
                     reporter.working(Health::Paused);
                     return stop.cancelled().await;
                 }
-                if let Err(fault) = duty.run(session).await
+                if let Err(fault) = unit_task.run(session).await
                     && !stop.is_cancelled()
                     && self.bus.deployed().is_ok_and(|now| self.is_in(&now))
                 {
@@ -116,7 +120,7 @@ impl Owner {
 
     /// False for a renamed unit too. It is taken again, so that its metrics and its log carry the new name.
     fn is_in(&self, deployed: &Deployed) -> bool {
-        let is_same = |unit: &Inbox| *unit == self.unit && unit.to_string() == self.unit.to_string();
+        let is_same = |unit: &UnitId| *unit == self.unit && unit.to_string() == self.unit.to_string();
         deployed.units().iter().any(|(unit, role)| *role == self.role && is_same(unit))
     }
 

@@ -6,12 +6,12 @@ use tokio::{sync::watch, task::JoinSet};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Duty, Member, Role,
+    Member, Role, UnitTask,
     lease::{self, Lease},
     membership::{members, quota},
     session::Owner,
 };
-use crate::{Bus, Fault, Health, Inbox, Report};
+use crate::{Bus, Fault, Health, Report, UnitId};
 
 const POLL: Duration = Duration::from_millis(500);
 
@@ -19,11 +19,11 @@ const POLL: Duration = Duration::from_millis(500);
 pub(crate) type Peers = watch::Receiver<Vec<Arc<str>>>;
 
 /// Returns after shutdown, once everything is handed over.
-pub(crate) async fn supervise<D: Duty>(bus: &Bus, role: Role, duty: Arc<D>) {
+pub(crate) async fn supervise<D: UnitTask>(bus: &Bus, role: Role, unit_task: Arc<D>) {
     let mut supervisor = Supervisor {
         bus: bus.clone(),
         role,
-        duty,
+        unit_task,
         peers: watch::Sender::default(),
         owned: HashMap::new(),
         owners: JoinSet::new(),
@@ -36,7 +36,7 @@ pub(crate) async fn supervise<D: Duty>(bus: &Bus, role: Role, duty: Arc<D>) {
             bus.shutdown().run_until_cancelled(ticker.tick()).await;
             continue;
         };
-        let duty = supervisor.duty.clone();
+        let unit_task = supervisor.unit_task.clone();
         let balance = async {
             loop {
                 if let Err(fault) = supervisor.balance(&member).await {
@@ -46,7 +46,7 @@ pub(crate) async fn supervise<D: Duty>(bus: &Bus, role: Role, duty: Arc<D>) {
             }
         };
         let take_part = async {
-            tokio::select! { () = balance => {}, () = duty.help(bus, &member) => {} }
+            tokio::select! { () = balance => {}, () = unit_task.help(bus, &member) => {} }
         };
         lease.hold(Report::default, Arc::default(), take_part).await;
     }
@@ -56,14 +56,14 @@ pub(crate) async fn supervise<D: Duty>(bus: &Bus, role: Role, duty: Arc<D>) {
 struct Supervisor<D> {
     bus: Bus,
     role: Role,
-    duty: Arc<D>,
+    unit_task: Arc<D>,
     peers: watch::Sender<Vec<Arc<str>>>,
     /// Cancelling a token hands its unit over.
-    owned: HashMap<Inbox, (CancellationToken, tokio::task::Id)>,
+    owned: HashMap<UnitId, (CancellationToken, tokio::task::Id)>,
     owners: JoinSet<()>,
 }
 
-impl<D: Duty> Supervisor<D> {
+impl<D: UnitTask> Supervisor<D> {
     async fn balance(&mut self, me: &Member) -> Result<(), Fault> {
         while let Some(ended) = self.owners.try_join_next_with_id() {
             let task = ended.map_or_else(|panic| panic.id(), |(task, ())| task);
@@ -91,7 +91,7 @@ impl<D: Duty> Supervisor<D> {
         Ok(())
     }
 
-    async fn take(&mut self, unit: Inbox, keys: &[String]) -> Result<bool, Fault> {
+    async fn take(&mut self, unit: UnitId, keys: &[String]) -> Result<bool, Fault> {
         let key = lease::key(&unit);
         // A lease that lapsed here while NATS was away may still be this process's own.
         if keys.contains(&key) && self.bus.report(&unit).await?.is_some_and(|held| *held.owner != *self.bus.name) {
@@ -107,7 +107,7 @@ impl<D: Duty> Supervisor<D> {
             peers: self.peers.subscribe(),
             release: release.clone(),
         };
-        let task = self.owners.spawn(owner.run(self.duty.clone(), lease));
+        let task = self.owners.spawn(owner.run(self.unit_task.clone(), lease));
         self.owned.insert(unit, (release, task.id()));
         Ok(true)
     }

@@ -16,8 +16,8 @@ pub(super) fn pack(outcomes: Vec<Outcome>) -> Answer {
             Outcome::Forward(forward) => (Kind::Forward, forward.rejected, forward.to),
             Outcome::Outage(fault) => failed(Kind::Outage, fault),
             Outcome::Retry(fault) => failed(Kind::Retry, fault),
-            Outcome::Refused(fault) => failed(Kind::Refused, fault),
-            Outcome::Rejected(fault) => failed(Kind::Rejected, fault),
+            Outcome::SplitBatch(fault) => failed(Kind::SplitBatch, fault),
+            Outcome::DeadLetter(fault) => failed(Kind::DeadLetter, fault),
         };
         let destinations = to.into_iter().map(|(target, event)| {
             outputs.push(event);
@@ -58,8 +58,8 @@ pub(super) fn unpack(answer: Answer) -> Option<Vec<Outcome>> {
             Kind::Forward => Outcome::Forward(Forward { to: to.collect::<Option<_>>()?, rejected: failures.collect() }),
             Kind::Outage => Outcome::Outage(failures.next()?.1),
             Kind::Retry => Outcome::Retry(failures.next()?.1),
-            Kind::Refused => Outcome::Refused(failures.next()?.1),
-            Kind::Rejected => Outcome::Rejected(failures.next()?.1),
+            Kind::SplitBatch => Outcome::SplitBatch(failures.next()?.1),
+            Kind::DeadLetter => Outcome::DeadLetter(failures.next()?.1),
         })
     };
     answer.verdicts.into_iter().map(outcome).collect()

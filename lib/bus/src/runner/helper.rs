@@ -1,4 +1,4 @@
-//! Does pieces of work for the owners among a stage's other replicas. It keeps no position and decides no order.
+//! Does batches of work for the owners among a stage's other replicas. It keeps no position and decides no order.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -17,17 +17,17 @@ use tokio::{
     time::{Instant, sleep_until, timeout},
 };
 
-use super::{answer, crew::Traced};
+use super::{answer, dispatcher::Traced};
 use crate::{
-    Bus, Inbox, Stage,
+    Bus, Stage, UnitId,
     log::{batch, frame},
-    owner::{Member, Tenure},
+    owner::{LeaseDeadline, Member},
     trace::Tracer,
 };
 
 /// This often a helper tells the owner that it is still at work, and learns that the owner still has its lease.
 const HEARTBEAT: Duration = Duration::from_secs(1);
-/// Pieces whose owner died between their frames are forgotten beyond this many.
+/// Batches whose owner died between their frames are forgotten beyond this many.
 const MAX_UNFINISHED: usize = 64;
 
 pub(super) fn subject(member: &str) -> String {
@@ -36,7 +36,7 @@ pub(super) fn subject(member: &str) -> String {
 
 type Opened<W> = (Arc<Traced<W>>, Counter);
 
-/// Returns on shutdown, once the pieces in hand are answered.
+/// Returns on shutdown, once the batches in memory are answered.
 pub(super) async fn run<S: Stage>(stage: &S, bus: &Bus, member: &Member) {
     let Ok(mut offers) = bus.nats.client.subscribe(subject(&member.id)).await else { return };
     let (mut unfinished, mut running) = (BTreeMap::<Subject, frame::Joiner>::new(), JoinSet::new());
@@ -56,10 +56,16 @@ pub(super) async fn run<S: Stage>(stage: &S, bus: &Bus, member: &Member) {
             }
             Err(_) => Work::default(),
         };
-        let (batch, owner) = (work.batch.unwrap_or_default(), Instant::now() + Duration::from_millis(work.tenure_ms));
+        let (batch, owner) = (work.batch.unwrap_or_default(), Instant::now() + Duration::from_millis(work.lease_ms));
         // The owner waits only so long for a sign of life.
         let opened = timeout(HEARTBEAT / 2, workers.open(&work.queue, batch.revision)).await.ok().flatten();
-        running.spawn(member.tenure.guard(reply_to(bus.clone(), reply, opened, batch, Tenure::until(owner))));
+        running.spawn(member.lease_deadline.guard(reply_to(
+            bus.clone(),
+            reply,
+            opened,
+            batch,
+            LeaseDeadline::until(owner),
+        )));
     }
     drop(offers);
     running.join_all().await;
@@ -82,7 +88,7 @@ impl<S: Stage> Workers<'_, S> {
         if !self.opened.contains_key(name) {
             let queue = deployed.queue(name)?;
             let worker = self.stage.open(self.bus, &deployed.plan, queue).await.ok()?;
-            let traced = Arc::new(Traced { worker, tracer: Tracer::new(S::ROLE, &Inbox::Queue(queue.clone())) });
+            let traced = Arc::new(Traced { worker, tracer: Tracer::new(S::ROLE, &UnitId::Queue(queue.clone())) });
             let labels = vec![("stage", S::ROLE.name().to_owned()), ("unit", queue.to_string())];
             let helped = metrics::counter("helped_events", "Events handled for another replica", &labels);
             self.opened.insert(name.to_owned(), (traced, helped));
@@ -91,8 +97,14 @@ impl<S: Stage> Workers<'_, S> {
     }
 }
 
-/// Works only within the owner's tenure, or the piece could reach a sink after what the next owner sends.
-async fn reply_to<W: crate::Worker>(bus: Bus, reply: Subject, opened: Option<Opened<W>>, batch: Batch, owner: Tenure) {
+/// Works only within the owner's lease, or the batch could reach a sink after what the next owner sends.
+async fn reply_to<W: crate::Worker>(
+    bus: Bus,
+    reply: Subject,
+    opened: Option<Opened<W>>,
+    batch: Batch,
+    owner: LeaseDeadline,
+) {
     let client = &bus.nats.client;
     let work = async {
         let ((worker, helped), mut events) = opened.zip(batch::unpack(batch).ok())?;

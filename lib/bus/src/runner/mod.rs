@@ -1,15 +1,15 @@
 //! Runs a stage over the queues that its replica owns.
 //!
 //! - `window` decides what may run and what is settled, and `retry` what a failure means. Neither does I/O.
-//! - `crew` runs pieces, here or on another replica, where `helper` takes them.
+//! - `dispatcher` runs batches, here or on another replica, where `helper` takes them.
 //! - `outputs` writes what was settled: forwarded events, dead letters and the cursor.
-//! - `pump` is the loop around them.
+//! - `queue_runner` is the loop around them.
 
 mod answer;
-mod crew;
+mod dispatcher;
 mod helper;
 mod outputs;
-mod pump;
+mod queue_runner;
 mod retry;
 mod window;
 #[cfg(test)]
@@ -19,7 +19,7 @@ use std::sync::Arc;
 
 use crate::{
     Bus, Fault, Stage,
-    owner::{Duty, Member, Session, supervise},
+    owner::{Member, Session, UnitTask, supervise},
 };
 
 impl Bus {
@@ -31,9 +31,9 @@ impl Bus {
 
 struct Running<S>(S);
 
-impl<S: Stage> Duty for Running<S> {
+impl<S: Stage> UnitTask for Running<S> {
     async fn run(&self, session: Session) -> Result<(), Fault> {
-        pump::run(&self.0, session).await
+        queue_runner::run(&self.0, session).await
     }
 
     async fn help(&self, bus: &Bus, member: &Member) {

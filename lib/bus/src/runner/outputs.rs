@@ -10,12 +10,12 @@ use opgate_proto::bus::Letter;
 use super::window::{Retired, Window};
 use crate::{
     DeadLetters, Fault, Outcome, Queue, Target,
-    log::{Advance, Outlet, Receipt, Saved},
+    log::{Advance, CommitWriter, Receipt, Saved},
     owner::Session,
 };
 
 /// What follows a stretch of events in the window.
-pub(super) enum Mark {
+pub(super) enum Boundary {
     Message(Receipt, Option<Original>),
     Replay { request: String, letter: Box<Letter> },
 }
@@ -30,8 +30,8 @@ pub(super) struct Outputs {
     session: Session,
     plan: Arc<Plan>,
     queue: Queue,
-    pub outlet: Outlet,
-    places: HashMap<Target, usize>,
+    pub commit_writer: CommitWriter,
+    output_of: HashMap<Target, usize>,
     /// Events for each of the outlet's queues, and which of them have any.
     gathered: Vec<Vec<Event>>,
     touched: Vec<usize>,
@@ -66,8 +66,8 @@ impl Outputs {
             session: session.clone(),
             plan: plan.clone(),
             queue: queue.clone(),
-            outlet: Outlet::open(session, saved, &queues).await?,
-            places: targets.into_iter().zip(0..).collect(),
+            commit_writer: CommitWriter::open(session, saved, &queues).await?,
+            output_of: targets.into_iter().zip(0..).collect(),
             gathered: vec![Vec::new(); queues.len()],
             touched: Vec::new(),
             replaying: HashMap::new(),
@@ -75,39 +75,39 @@ impl Outputs {
     }
 
     /// Gives the replay requests that are now finished. If it is cancelled, the session must end.
-    pub async fn retire(&mut self, window: &mut Window<Mark>) -> Result<Vec<String>, Fault> {
+    pub async fn retire(&mut self, window: &mut Window<Boundary>) -> Result<Vec<String>, Fault> {
         let (mut receipts, mut replays) = (Vec::new(), Vec::new());
         // A message that may be passed on leaves whole, so that it can be compared with what it gave.
-        let may_leave = |window: &Window<Mark>| !matches!(window.unfinished(), Some(Mark::Message(_, Some(_))));
+        let may_leave = |window: &Window<Boundary>| !matches!(window.unfinished(), Some(Boundary::Message(_, Some(_))));
         let mut open = may_leave(window);
         while open && let Some(retired) = window.retire() {
-            if matches!(retired, Retired::Mark(_)) {
+            if matches!(retired, Retired::Boundary(_)) {
                 open = may_leave(window);
             }
             match retired {
                 Retired::Event(outcome, event) => {
                     let rejected = self.gather(outcome);
                     for ((route, fault), event) in rejected.iter().zip(event.iter().cycle()) {
-                        self.bury(route, event, fault).await?;
+                        self.dead_letter(route, event, fault).await?;
                     }
                 }
-                Retired::Mark(Mark::Message(receipt, original)) => {
+                Retired::Boundary(Boundary::Message(receipt, original)) => {
                     if let Some(original) = original {
-                        self.pass_on(original).await?;
+                        self.forward_stored(original).await?;
                     }
                     receipts.push(receipt);
                 }
-                Retired::Mark(Mark::Replay { request, letter }) => replays.push((request, letter)),
+                Retired::Boundary(Boundary::Replay { request, letter }) => replays.push((request, letter)),
             }
         }
-        for place in std::mem::take(&mut self.touched) {
-            self.outlet.send(place, std::mem::take(&mut self.gathered[place])).await?;
+        for output in std::mem::take(&mut self.touched) {
+            self.commit_writer.send(output, std::mem::take(&mut self.gathered[output])).await?;
         }
         for receipt in receipts {
-            self.outlet.advance(Advance::Cursor(receipt)).await?;
+            self.commit_writer.advance(Advance::Cursor(receipt)).await?;
         }
         if !replays.is_empty() {
-            self.outlet.settle().await?;
+            self.commit_writer.flush().await?;
         }
         for (_, letter) in &replays {
             if self.replaying.remove(&letter.id) == Some(false) {
@@ -118,12 +118,14 @@ impl Outputs {
     }
 
     /// Sends the message to each queue whose gathered events end with its own, behind those before them.
-    async fn pass_on(&mut self, Original { events, stored }: Original) -> Result<(), Fault> {
-        for place in self.touched.extract_if(.., |place| self.gathered[*place].ends_with(&events)).collect::<Vec<_>>() {
-            let mut earlier = std::mem::take(&mut self.gathered[place]);
+    async fn forward_stored(&mut self, Original { events, stored }: Original) -> Result<(), Fault> {
+        for output in
+            self.touched.extract_if(.., |output| self.gathered[*output].ends_with(&events)).collect::<Vec<_>>()
+        {
+            let mut earlier = std::mem::take(&mut self.gathered[output]);
             earlier.truncate(earlier.len() - events.len());
-            self.outlet.send(place, earlier).await?;
-            self.outlet.pass_on(place, stored.clone()).await?;
+            self.commit_writer.send(output, earlier).await?;
+            self.commit_writer.forward_stored(output, stored.clone()).await?;
         }
         Ok(())
     }
@@ -133,15 +135,15 @@ impl Outputs {
         match outcome {
             Outcome::Forward(forward) => {
                 for (target, event) in forward.to {
-                    let place = self.places[&target];
-                    if self.gathered[place].is_empty() {
-                        self.touched.push(place);
+                    let output = self.output_of[&target];
+                    if self.gathered[output].is_empty() {
+                        self.touched.push(output);
                     }
-                    self.gathered[place].push(event);
+                    self.gathered[output].push(event);
                 }
                 forward.rejected
             }
-            Outcome::Rejected(fault) => match &self.queue {
+            Outcome::DeadLetter(fault) => match &self.queue {
                 Queue::Steps(route) | Queue::Sink(route, _) => vec![(route.id.clone(), fault)],
                 Queue::Changes(source) => {
                     let routes = self.plan.routes.iter().filter(|route| route.source_id == source.id);
@@ -152,7 +154,7 @@ impl Outputs {
         }
     }
 
-    async fn bury(&mut self, route: &str, event: &Event, fault: &Fault) -> Result<(), Fault> {
+    async fn dead_letter(&mut self, route: &str, event: &Event, fault: &Fault) -> Result<(), Fault> {
         let Session { bus, reporter, unit, .. } = &self.session;
         let id = DeadLetters::id_of(&self.queue, route, event);
         let mut waiting = None;

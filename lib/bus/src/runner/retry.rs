@@ -7,17 +7,17 @@ use tokio::time::Instant;
 use crate::backoff;
 
 /// An event that fails alone this many times, while the sink accepts others, is a dead letter. That takes about 15 s.
-pub(super) const STRIKES: u32 = 12;
+pub(super) const MAX_SOLO_FAILURES: u32 = 12;
 /// Failures in a row that are taken for an outage, though each might be its event's fault.
 const STREAK: u32 = 3;
-const SUSPECT_PAUSE: Duration = Duration::from_secs(2);
+const RETRY_PAUSE: Duration = Duration::from_secs(2);
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(3600);
 
 /// How often a group of events has failed.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Attempts {
     pub failures: u32,
-    strikes: u32,
+    solo_failures: u32,
 }
 
 /// What to do with a group of events that failed, perhaps through its own fault.
@@ -31,28 +31,28 @@ pub(super) enum Verdict {
     GiveUp,
 }
 
-/// What is known of the sink. Pieces are numbered as they are sent.
+/// What is known of the sink. Batches are numbered as they are sent.
 #[derive(Default)]
-pub(super) struct Gate {
+pub(super) struct CircuitBreaker {
     sent: u64,
-    /// The latest piece of which anything was accepted.
+    /// The latest batch of which anything was accepted.
     accepted: u64,
-    /// The latest piece in which an event failed for the first time, or that was sent before an outage showed.
+    /// The latest batch in which an event failed for the first time, or that was sent before an outage showed.
     fresh_failure: u64,
-    /// Failures in a row, where all the pieces in flight together count as one.
+    /// Failures in a row, where all the batches in flight together count as one.
     streak: u32,
     streak_at: u64,
-    /// While closed, one piece goes at a time, no earlier than this.
+    /// While closed, one batch goes at a time, no earlier than this.
     closed: Option<Instant>,
     probe: Option<u64>,
 }
 
-impl Gate {
+impl CircuitBreaker {
     pub fn is_closed(&self) -> bool {
         self.closed.is_some()
     }
 
-    /// When the next piece may go. None until the probe in flight has ended.
+    /// When the next batch may go. None until the probe in flight has ended.
     pub fn opens(&self, now: Instant) -> Option<Instant> {
         self.closed.map_or(Some(now), |at| self.probe.is_none().then_some(at))
     }
@@ -70,47 +70,47 @@ impl Gate {
         self.accepted > self.fresh_failure
     }
 
-    /// Call this first for every piece that ends.
-    pub fn ended(&mut self, piece: u64, accepted: bool, outage: bool) {
-        self.probe.take_if(|probe| *probe == piece);
+    /// Call this first for every batch that ends.
+    pub fn ended(&mut self, work: u64, accepted: bool, outage: bool) {
+        self.probe.take_if(|probe| *probe == work);
         if accepted {
-            self.accepted = self.accepted.max(piece);
+            self.accepted = self.accepted.max(work);
         }
-        if accepted && !outage && piece > self.streak_at {
+        if accepted && !outage && work > self.streak_at {
             (self.streak, self.closed) = (0, None);
         }
     }
 
-    pub fn outage(&mut self, piece: u64, retry_after: Option<Duration>, now: Instant) {
-        self.lengthen_streak(piece);
+    pub fn outage(&mut self, work: u64, retry_after: Option<Duration>, now: Instant) {
+        self.lengthen_streak(work);
         self.fresh_failure = self.sent;
         self.close(retry_after, now);
     }
 
-    pub fn judge(&mut self, piece: u64, attempts: &mut Attempts, events: usize, now: Instant) -> Verdict {
+    pub fn judge(&mut self, work: u64, attempts: &mut Attempts, events: usize, now: Instant) -> Verdict {
         attempts.failures += 1;
         if attempts.failures == 1 {
-            self.fresh_failure = self.fresh_failure.max(piece);
+            self.fresh_failure = self.fresh_failure.max(work);
         }
         let works = self.sink_works();
         if !works && (attempts.failures == 1 || events > 1) {
-            self.lengthen_streak(piece);
+            self.lengthen_streak(work);
         }
         if !works && self.streak >= STREAK {
             self.close(None, now);
         }
-        attempts.strikes += u32::from(works && events == 1);
-        let pause = backoff::after(attempts.failures, if works { SUSPECT_PAUSE } else { backoff::LONGEST });
+        attempts.solo_failures += u32::from(works && events == 1);
+        let pause = backoff::after(attempts.failures, if works { RETRY_PAUSE } else { backoff::LONGEST });
         match events {
-            1 if attempts.strikes >= STRIKES => Verdict::GiveUp,
+            1 if attempts.solo_failures >= MAX_SOLO_FAILURES => Verdict::GiveUp,
             2.. if attempts.failures > 2 && works => Verdict::Halve,
             2.. if attempts.failures > 2 => Verdict::Probe(pause),
             _ => Verdict::Retry(pause),
         }
     }
 
-    fn lengthen_streak(&mut self, piece: u64) {
-        if piece > self.streak_at {
+    fn lengthen_streak(&mut self, work: u64) {
+        if work > self.streak_at {
             (self.streak, self.streak_at) = (self.streak + 1, self.sent);
         }
     }

@@ -1,7 +1,7 @@
-//! The events in hand: which may run now, and which are settled. Handed the time; no I/O.
+//! The events in memory: which may run now, and which are settled. Handed the time; no I/O.
 //!
 //! Events are numbered as they come. Each is linked to the next one of its document, and only a document's first
-//! unsettled event, its head, may start a piece. So at most one piece per document is in flight or waiting for a retry.
+//! unsettled event, its head, may start a batch. So at most one batch per document is in flight or waiting for a retry.
 //! Events leave in the order that they came, however they finish.
 
 use std::{
@@ -13,15 +13,15 @@ use std::{
 use opgate_event::Event;
 use tokio::time::Instant;
 
-use super::retry::{Attempts, Gate, Verdict};
-use crate::{Fault, Outcome, owner::Tally};
+use super::retry::{Attempts, CircuitBreaker, Verdict};
+use crate::{Fault, Outcome, owner::EventCounts};
 
 /// `M` marks the end of each message, and comes back when all before it has left.
 pub(super) struct Window<M> {
     slots: VecDeque<Slot>,
     /// The number of `slots[0]`.
     first: u64,
-    marks: VecDeque<(u64, M)>,
+    boundaries: VecDeque<(u64, M)>,
     /// The newest unsettled event of each document.
     newest: HashMap<u64, u64>,
     /// Heads that are free to go.
@@ -29,11 +29,11 @@ pub(super) struct Window<M> {
     /// Groups that met an outage, by their first event. They go before anything else.
     interrupted: BTreeMap<u64, Group>,
     /// Groups that may be at fault, by when they are due.
-    suspects: BTreeMap<(Instant, u64), Group>,
-    gate: Gate,
+    retry_queue: BTreeMap<(Instant, u64), Group>,
+    breaker: CircuitBreaker,
     bytes: usize,
     /// A suspect can be judged only beside other events, so one more message is wanted even if the window is full.
-    wants_witness: bool,
+    needs_other_events: bool,
     /// One past the highest event sent.
     started: u64,
     /// The end of the last message that has left whole.
@@ -65,7 +65,7 @@ struct Group {
     attempts: Attempts,
 }
 
-pub(super) struct Piece {
+pub(super) struct WorkBatch {
     pub events: Vec<Event>,
     group: Group,
     id: u64,
@@ -74,7 +74,7 @@ pub(super) struct Piece {
 pub(super) enum Retired<M> {
     /// Done, skipped, forwarded or rejected.
     Event(Outcome, Option<Box<Event>>),
-    Mark(M),
+    Boundary(M),
 }
 
 impl<M> Window<M> {
@@ -82,14 +82,14 @@ impl<M> Window<M> {
         Self {
             slots: VecDeque::new(),
             first: 0,
-            marks: VecDeque::new(),
+            boundaries: VecDeque::new(),
             newest: HashMap::new(),
             ready: BinaryHeap::new(),
             interrupted: BTreeMap::new(),
-            suspects: BTreeMap::new(),
-            gate: Gate::default(),
+            retry_queue: BTreeMap::new(),
+            breaker: CircuitBreaker::default(),
             bytes: 0,
-            wants_witness: false,
+            needs_other_events: false,
             started: 0,
             whole: 0,
             end: None,
@@ -97,27 +97,27 @@ impl<M> Window<M> {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.slots.is_empty() && self.marks.is_empty()
+        self.slots.is_empty() && self.boundaries.is_empty()
     }
 
     pub fn has_room(&self, capacity: usize) -> bool {
-        self.bytes < capacity || (self.wants_witness && self.bytes < 2 * capacity)
+        self.bytes < capacity || (self.needs_other_events && self.bytes < 2 * capacity)
     }
 
     pub fn is_retrying(&self) -> bool {
-        self.gate.is_closed() || !self.suspects.is_empty()
+        self.breaker.is_closed() || !self.retry_queue.is_empty()
     }
 
     pub fn ready(&self) -> usize {
         self.ready.len()
     }
 
-    /// The time of the oldest change in hand.
+    /// The time of the oldest change in memory.
     pub fn oldest(&self) -> Option<i64> {
         self.slots.front().map(|slot| slot.time)
     }
 
-    pub fn admit(&mut self, events: Vec<Event>, mark: M) {
+    pub fn admit(&mut self, events: Vec<Event>, boundary: M) {
         for event in events {
             let (number, document, bytes) = (self.first + self.slots.len() as u64, event.document_hash(), event.size());
             let previous = self.newest.insert(document, number);
@@ -129,43 +129,43 @@ impl<M> Window<M> {
             self.slots.push_back(Slot { state: State::Waiting(event), time, bytes, document, next: None, is_head });
             self.bytes += bytes;
         }
-        self.marks.push_back((self.first + self.slots.len() as u64, mark));
-        self.wants_witness = false;
+        self.boundaries.push_back((self.first + self.slots.len() as u64, boundary));
+        self.needs_other_events = false;
     }
 
     /// Sends only what completes the messages already begun, so that a clean stop repeats nothing.
     pub fn close(&mut self) {
-        let end = self.marks.iter().map(|(end, _)| *end).find(|end| *end >= self.started);
+        let end = self.boundaries.iter().map(|(end, _)| *end).find(|end| *end >= self.started);
         self.end = Some(end.filter(|_| self.started > self.whole).unwrap_or(self.first));
     }
 
     /// When `take` may next have something, if only time stands in the way.
     pub fn next_due(&self, now: Instant) -> Option<Instant> {
-        let opens = self.gate.opens(now).filter(|_| self.end.is_none())?;
+        let opens = self.breaker.opens(now).filter(|_| self.end.is_none())?;
         if self.ready.is_empty() && self.interrupted.is_empty() {
-            return self.suspects.first_key_value().map(|((due, _), _)| opens.max(*due));
+            return self.retry_queue.first_key_value().map(|((due, _), _)| opens.max(*due));
         }
         Some(opens)
     }
 
-    pub fn take(&mut self, max_events: usize, max_bytes: usize, now: Instant) -> Option<Piece> {
-        self.gate.opens(now).filter(|opens| *opens <= now)?;
+    pub fn take(&mut self, max_events: usize, max_bytes: usize, now: Instant) -> Option<WorkBatch> {
+        self.breaker.opens(now).filter(|opens| *opens <= now)?;
         let group = if self.end.is_some() {
-            (!self.gate.is_closed()).then(|| self.fresh(max_events, max_bytes))?
+            (!self.breaker.is_closed()).then(|| self.fresh(max_events, max_bytes))?
         } else if let Some((_, group)) = self.interrupted.pop_first() {
             Some(group)
-        } else if self.gate.is_closed() {
+        } else if self.breaker.is_closed() {
             // An event that has not failed yet says more about the sink.
             self.fresh(max_events, max_bytes).or_else(|| self.due(now))
         } else {
             self.due(now).or_else(|| self.fresh(max_events, max_bytes))
         }?;
         let events = group.numbers.iter().map(|&number| self.start(number)).collect();
-        Some(Piece { events, group, id: self.gate.send() })
+        Some(WorkBatch { events, group, id: self.breaker.send() })
     }
 
     fn due(&mut self, now: Instant) -> Option<Group> {
-        self.suspects.first_entry().filter(|entry| entry.key().0 <= now).map(|entry| entry.remove())
+        self.retry_queue.first_entry().filter(|entry| entry.key().0 <= now).map(|entry| entry.remove())
     }
 
     /// The oldest heads, and the events that follow them in their documents, in order.
@@ -195,52 +195,59 @@ impl<M> Window<M> {
     }
 
     /// Gives the counts, and the failure if any event is to be retried.
-    pub fn finish(&mut self, piece: Piece, outcomes: Vec<Outcome>, now: Instant) -> (Tally, Option<Fault>) {
-        let (mut tally, mut failed, alone) = (Tally::default(), Failed::default(), piece.events.len() == 1);
-        for ((&number, event), outcome) in piece.group.numbers.iter().zip(piece.events).zip(outcomes) {
+    pub fn finish(&mut self, work: WorkBatch, outcomes: Vec<Outcome>, now: Instant) -> (EventCounts, Option<Fault>) {
+        let (mut counts, mut failed, alone) = (EventCounts::default(), Failed::default(), work.events.len() == 1);
+        for ((&number, event), outcome) in work.group.numbers.iter().zip(work.events).zip(outcomes) {
             let slot = self.slot(number);
             let outcome = match outcome {
                 // An earlier event of its document failed, so it must be sent again after that one.
                 _ if !slot.is_head => Err(None),
                 Outcome::Outage(fault) => Err(Some((Kind::Outage, fault))),
-                Outcome::Retry(fault) => Err(Some((Kind::Suspect, fault))),
-                Outcome::Refused(fault) if !alone => Err(Some((Kind::Refused, fault))),
-                Outcome::Refused(fault) => Ok(Outcome::Rejected(fault)),
-                Outcome::Done | Outcome::Skipped | Outcome::Forward(_) | Outcome::Rejected(_) => Ok(outcome),
+                Outcome::Retry(fault) => Err(Some((Kind::Retry, fault))),
+                Outcome::SplitBatch(fault) if !alone => Err(Some((Kind::SplitBatch, fault))),
+                Outcome::SplitBatch(fault) => Ok(Outcome::DeadLetter(fault)),
+                Outcome::Done | Outcome::Skipped | Outcome::Forward(_) | Outcome::DeadLetter(_) => Ok(outcome),
             };
             match outcome {
-                Ok(outcome) => self.settle(number, event, outcome, &mut tally),
+                Ok(outcome) => self.settle(number, event, outcome, &mut counts),
                 Err(failure) => {
                     failed.add(number, slot.document, failure);
                     slot.state = State::Waiting(event);
-                    tally.retried += 1;
+                    counts.retried += 1;
                 }
             }
         }
-        let Failed { groups: [outage, suspect, refused], .. } = failed;
+        let Failed { groups: [outage, retry, refused], .. } = failed;
         // A skipped event never reached the sink, so it says nothing of it, unless there is nothing else to go by.
-        let answered = tally.done + tally.dead > 0 || refused.is_some();
-        let all_clear = tally.retried == 0 && self.interrupted.is_empty() && self.suspects.is_empty();
-        self.gate.ended(piece.id, answered || all_clear, outage.is_some());
-        let (attempts, mut failure) = (piece.group.attempts, None);
+        let answered = counts.done + counts.dead > 0 || refused.is_some();
+        let all_clear = counts.retried == 0 && self.interrupted.is_empty() && self.retry_queue.is_empty();
+        self.breaker.ended(work.id, answered || all_clear, outage.is_some());
+        let (attempts, mut failure) = (work.group.attempts, None);
         if let Some((numbers, _)) = refused {
             self.hold_apart(&numbers, numbers.len() / 2, attempts, now);
         }
-        if let Some((numbers, fault)) = suspect {
-            failure = self.judge(piece.id, Group { numbers, attempts }, fault, &mut tally, now);
+        if let Some((numbers, fault)) = retry {
+            failure = self.judge(work.id, Group { numbers, attempts }, fault, &mut counts, now);
         }
         if let Some((numbers, fault)) = outage {
-            self.gate.outage(piece.id, fault.wait(), now);
+            self.breaker.outage(work.id, fault.wait(), now);
             self.interrupted.insert(numbers[0], Group { numbers, attempts });
             failure = Some(fault);
         }
-        (tally, failure)
+        (counts, failure)
     }
 
-    fn judge(&mut self, piece: u64, mut group: Group, fault: Fault, tally: &mut Tally, now: Instant) -> Option<Fault> {
+    fn judge(
+        &mut self,
+        work: u64,
+        mut group: Group,
+        fault: Fault,
+        counts: &mut EventCounts,
+        now: Instant,
+    ) -> Option<Fault> {
         let Group { numbers, attempts } = &mut group;
-        let verdict = self.gate.judge(piece, attempts, numbers.len(), now);
-        self.wants_witness = !self.gate.sink_works() && self.ready.is_empty();
+        let verdict = self.breaker.judge(work, attempts, numbers.len(), now);
+        self.needs_other_events = !self.breaker.sink_works() && self.ready.is_empty();
         let asked = fault.wait().unwrap_or_default().min(Duration::from_secs(3600));
         match verdict {
             Verdict::Retry(pause) => self.hold_apart(numbers, 0, *attempts, now + pause.max(asked)),
@@ -248,8 +255,8 @@ impl<M> Window<M> {
             Verdict::Halve => self.hold_apart(numbers, numbers.len() / 2, *attempts, now + asked),
             Verdict::GiveUp => {
                 let event = self.start(numbers[0]);
-                tally.retried -= 1;
-                self.settle(numbers[0], event, Outcome::Rejected(fault), tally);
+                counts.retried -= 1;
+                self.settle(numbers[0], event, Outcome::DeadLetter(fault), counts);
                 return None;
             }
         }
@@ -269,18 +276,18 @@ impl<M> Window<M> {
             };
             let numbers: Vec<u64> = part.iter().copied().filter(&mut belongs).collect();
             if let Some(&first) = numbers.first() {
-                self.suspects.insert((due, first), Group { numbers, attempts });
+                self.retry_queue.insert((due, first), Group { numbers, attempts });
             }
         }
     }
 
-    fn settle(&mut self, number: u64, event: Event, outcome: Outcome, tally: &mut Tally) {
+    fn settle(&mut self, number: u64, event: Event, outcome: Outcome, counts: &mut EventCounts) {
         let (count, is_dead) = match &outcome {
-            Outcome::Forward(forward) if !forward.rejected.is_empty() => (&mut tally.dead, true),
-            Outcome::Forward(forward) if forward.to.is_empty() => (&mut tally.skipped, false),
-            Outcome::Rejected(_) => (&mut tally.dead, true),
-            Outcome::Skipped => (&mut tally.skipped, false),
-            _ => (&mut tally.done, false),
+            Outcome::Forward(forward) if !forward.rejected.is_empty() => (&mut counts.dead, true),
+            Outcome::Forward(forward) if forward.to.is_empty() => (&mut counts.skipped, false),
+            Outcome::DeadLetter(_) => (&mut counts.dead, true),
+            Outcome::Skipped => (&mut counts.skipped, false),
+            _ => (&mut counts.done, false),
         };
         *count += 1;
         let slot = self.slot(number);
@@ -297,18 +304,18 @@ impl<M> Window<M> {
         }
     }
 
-    /// The mark of the oldest message, unless all its events are settled.
+    /// The boundary of the oldest message, unless all its events are settled.
     pub fn unfinished(&self) -> Option<&M> {
-        let (end, mark) = self.marks.front()?;
+        let (end, boundary) = self.boundaries.front()?;
         let mut own = self.slots.range(..(end - self.first) as usize);
-        own.any(|slot| !matches!(slot.state, State::Settled(..))).then_some(mark)
+        own.any(|slot| !matches!(slot.state, State::Settled(..))).then_some(boundary)
     }
 
     /// The next thing to leave, if it is settled.
     pub fn retire(&mut self) -> Option<Retired<M>> {
-        if let Some((_, mark)) = self.marks.pop_front_if(|(end, _)| *end == self.first) {
+        if let Some((_, boundary)) = self.boundaries.pop_front_if(|(end, _)| *end == self.first) {
             self.whole = self.first;
-            return Some(Retired::Mark(mark));
+            return Some(Retired::Boundary(boundary));
         }
         let slot = self.slots.pop_front_if(|slot| matches!(slot.state, State::Settled(..)))?;
         let State::Settled(outcome, event) = slot.state else { return None };
@@ -325,11 +332,11 @@ impl<M> Window<M> {
 #[derive(Clone, Copy)]
 enum Kind {
     Outage,
-    Suspect,
-    Refused,
+    Retry,
+    SplitBatch,
 }
 
-/// A piece's failed events, grouped by the kind of failure of their document's head.
+/// A batch's failed events, grouped by the kind of failure of their document's head.
 #[derive(Default)]
 struct Failed {
     groups: [Option<(Vec<u64>, Fault)>; 3],

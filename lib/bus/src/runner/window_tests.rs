@@ -10,7 +10,7 @@ use std::{
 use opgate_event::{DocBuilder, Event, EventId, Namespace, Op};
 use tokio::time::Instant;
 
-use super::window::{Piece, Retired, Window};
+use super::window::{Retired, Window, WorkBatch};
 use crate::{Fault, Outcome};
 
 const STEP: Duration = Duration::from_millis(50);
@@ -34,7 +34,7 @@ fn run(seed: u64, count: usize, mut sink: impl FnMut(&[Event], Duration) -> Vec<
     let mut random = fastrand::Rng::with_seed(seed);
     let (documents, max_events, concurrency) = (random.usize(20..60), random.usize(1..20), random.usize(1..8));
     let (start, mut window, mut run) = (Instant::now(), Window::new(), Run::default());
-    let (mut now, mut admitted, mut left, mut flying) = (start, 0, 0, Vec::<Piece>::new());
+    let (mut now, mut admitted, mut left, mut flying) = (start, 0, 0, Vec::<WorkBatch>::new());
     while left < count || !window.is_empty() {
         now += STEP;
         assert!(now - start < Duration::from_secs(7200), "seed {seed}: stuck at event {left}");
@@ -44,24 +44,24 @@ fn run(seed: u64, count: usize, mut sink: impl FnMut(&[Event], Duration) -> Vec<
             admitted = end;
         }
         while flying.len() < concurrency
-            && let Some(piece) = window.take(max_events, usize::MAX, now)
+            && let Some(work) = window.take(max_events, usize::MAX, now)
         {
             let mut others = flying.iter().flat_map(|other| &other.events);
-            let shared = others.any(|other| piece.events.iter().any(|event| event.namespace == other.namespace));
+            let shared = others.any(|other| work.events.iter().any(|event| event.namespace == other.namespace));
             assert!(!shared, "seed {seed}: a document is in two pieces");
-            flying.push(piece);
+            flying.push(work);
         }
         if !flying.is_empty() {
-            let piece = flying.swap_remove(random.usize(..flying.len()));
-            let outcomes = sink(&piece.events, now - start);
-            let done = piece.events.iter().zip(&outcomes).filter(|(_, outcome)| **outcome == Outcome::Done);
+            let work = flying.swap_remove(random.usize(..flying.len()));
+            let outcomes = sink(&work.events, now - start);
+            let done = work.events.iter().zip(&outcomes).filter(|(_, outcome)| **outcome == Outcome::Done);
             run.accepted.extend(done.map(|(event, _)| event.clone()));
             run.requests += 1;
-            window.finish(piece, outcomes, now);
+            window.finish(work, outcomes, now);
         }
         while let Some(retired) = window.retire() {
             match retired {
-                Retired::Mark(end) => assert_eq!(end, left, "seed {seed}: the cursor passed an unsettled event"),
+                Retired::Boundary(end) => assert_eq!(end, left, "seed {seed}: the cursor passed an unsettled event"),
                 Retired::Event(_, dead) => {
                     run.dead.extend(dead.map(|event| event.id.0));
                     left += 1;
@@ -106,7 +106,7 @@ fn an_outage_of_any_kind_is_waited_out_with_few_requests_and_no_dead_letter() {
 
 #[test]
 fn only_the_culprit_of_a_failing_request_becomes_a_dead_letter() {
-    for (seed, failure) in SEEDS.zip([Outcome::Refused, Outcome::Retry].into_iter().cycle()) {
+    for (seed, failure) in SEEDS.zip([Outcome::SplitBatch, Outcome::Retry].into_iter().cycle()) {
         let culprit = u128::from(seed);
         let run = run(seed, 200, |events, _| match events.iter().any(|event| event.id.0 == culprit) {
             true => all(events, failure(Fault::new("bad"))),
@@ -122,7 +122,7 @@ fn outcomes_that_differ_within_a_piece_lose_nothing_and_end_on_the_newest() {
     for seed in SEEDS {
         let (mut random, fault) = (fastrand::Rng::with_seed(seed), Fault::new("flaky"));
         let mut outcome = |event: &Event| match random.u8(..20) {
-            _ if event.id.0 % 37 == 5 => Outcome::Rejected(fault.clone()),
+            _ if event.id.0 % 37 == 5 => Outcome::DeadLetter(fault.clone()),
             0 => Outcome::Outage(fault.clone()),
             1 => Outcome::Retry(fault.clone()),
             _ => Outcome::Done,
@@ -150,8 +150,8 @@ fn a_message_is_unfinished_until_its_last_event_settles() {
     window.admit(vec![event(2, 2)], "second");
     for _ in 0..2 {
         assert_eq!(window.unfinished(), Some(&"first"));
-        let piece = window.take(1, usize::MAX, now).unwrap();
-        window.finish(piece, vec![Outcome::Done], now);
+        let work = window.take(1, usize::MAX, now).unwrap();
+        window.finish(work, vec![Outcome::Done], now);
     }
     assert_eq!(window.unfinished(), None);
     while window.retire().is_some() {}

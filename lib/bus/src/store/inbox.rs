@@ -6,38 +6,38 @@ use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{Put, bucket::is_token};
-use crate::{Bus, Fault, Inbox, Request, nats::Expect};
+use crate::{Bus, Fault, Request, UnitId, nats::Expect};
 
-/// A nudge normally comes first.
+/// A notification normally comes first.
 const POLL: Duration = Duration::from_secs(5);
 /// How many requests an owner holds in memory.
-const IN_HAND: usize = 64;
+const MAX_HELD: usize = 64;
 
 impl Bus {
     /// Stores the request until its owner has finished it. One with the same id replaces it.
-    pub async fn request(&self, inbox: &Inbox, request: Request) -> Result<(), Fault> {
+    pub async fn request(&self, inbox: &UnitId, request: Request) -> Result<(), Fault> {
         if !is_token(&request.id) {
             return Err(Fault::new("a request's id may hold only letters, digits, `-` and `_`"));
         }
         let Put::At(_) = self.state().put(&key(inbox, &request.id), &request, Expect::Anything).await? else {
             return Err(Fault::new("NATS has no room for a request").fix("give its store more space"));
         };
-        self.nudge().await;
+        self.notify().await;
         Ok(())
     }
 
     /// Whether the owner has yet to finish this request.
-    pub async fn is_requested(&self, inbox: &Inbox, id: &str) -> Result<bool, Fault> {
+    pub async fn is_requested(&self, inbox: &UnitId, id: &str) -> Result<bool, Fault> {
         Ok(is_token(id) && self.state().get::<Request>(&key(inbox, id)).await?.is_some())
     }
 
-    pub(crate) async fn clear_inbox(&self, inbox: &Inbox) -> Result<(), Fault> {
+    pub(crate) async fn clear_inbox(&self, inbox: &UnitId) -> Result<(), Fault> {
         self.state().purge(&key(inbox, "*")).await
     }
 
-    async fn oldest_requests(&self, inbox: &Inbox) -> Result<Vec<(u64, Request)>, Fault> {
+    async fn oldest_requests(&self, inbox: &UnitId) -> Result<Vec<(u64, Request)>, Fault> {
         let (mut requests, mut after) = (Vec::new(), 0);
-        while requests.len() < IN_HAND {
+        while requests.len() < MAX_HELD {
             let Some(entry) = self.state().next(&key(inbox, "*"), after).await? else { break };
             after = entry.revision;
             requests.push((after, entry.value));
@@ -46,12 +46,12 @@ impl Bus {
     }
 }
 
-fn key(inbox: &Inbox, id: &str) -> String {
+fn key(inbox: &UnitId, id: &str) -> String {
     format!("inbox.{}.{id}", inbox.token())
 }
 
 /// An owner's view of its inbox.
-pub(crate) struct Mailbox {
+pub(crate) struct Inbox {
     bus: Bus,
     polled: watch::Receiver<Vec<(u64, Request)>>,
     /// What `pending` last gave, so that finishing a request leaves a later one of the same id.
@@ -62,8 +62,8 @@ pub(crate) struct Mailbox {
     _poller: AbortOnDropHandle<()>,
 }
 
-impl Mailbox {
-    pub async fn open(bus: &Bus, inbox: &Inbox) -> Result<Self, Fault> {
+impl Inbox {
+    pub async fn open(bus: &Bus, inbox: &UnitId) -> Result<Self, Fault> {
         let (sender, mut polled) = watch::channel(bus.oldest_requests(inbox).await?);
         polled.mark_changed();
         let (emptied, mut wants_more) = watch::channel(());

@@ -7,5 +7,5 @@ mod records;
 
 pub(crate) use bucket::Put;
 pub use dead::DeadLetters;
-pub(crate) use inbox::Mailbox;
+pub(crate) use inbox::Inbox;
 pub use records::{Record, Records};

@@ -1,7 +1,7 @@
 //! Reads the options of an `elastic` sink.
 
 use super::{Field, Fields, literal::Variables, request};
-use crate::{Deletes, Elastic, Join, OnDrop, Patches, TemplateText, grammar::sink as grammar};
+use crate::{Deletes, Elastic, EnvTemplate, Join, OnDrop, Patches, grammar::sink as grammar};
 
 pub fn elastic(fields: &Fields, steps_relocate: bool) -> Option<Elastic> {
     fields.exclusive("api_key", "user");
@@ -24,7 +24,7 @@ pub fn elastic(fields: &Fields, steps_relocate: bool) -> Option<Elastic> {
     let (index, id, routing, join) = (index?, id?, routing?, join?);
     let parent = join.as_ref().and_then(|join| join.parent.as_ref());
     let location = [Some(&index), id.as_ref(), routing.as_ref(), parent];
-    let moves = steps_relocate || location.into_iter().flatten().any(TemplateText::depends_on_document);
+    let moves = steps_relocate || location.into_iter().flatten().any(EnvTemplate::depends_on_document);
     Some(Elastic {
         urls: urls?,
         index,

@@ -28,8 +28,8 @@ use opgate_event::Query;
 pub use query::spelling_as;
 
 use crate::{
-    Bundle, BusOptions, Plan, Problem, Problems, State, Warning, Warnings,
-    bundle::MAX_BYTES,
+    BusOptions, ConfigSource, Plan, Problem, Problems, State, Warning, Warnings,
+    config_source::MAX_BYTES,
     grammar::root,
     sample::Assumption,
     shell,
@@ -41,7 +41,7 @@ use crate::{
 const MAX_PROBLEMS: usize = 200;
 
 struct Checker<'b> {
-    bundle: &'b Bundle,
+    bundle: &'b ConfigSource,
     /// Where to read script files that the bundle lacks.
     directory: Option<&'b Path>,
     /// This process runs every service, so the variables of connections must be set too.
@@ -53,13 +53,13 @@ struct Checker<'b> {
     assumptions: RefCell<Vec<Assumption>>,
 }
 
-pub fn plan(bundle: &Bundle, needs_variables: bool) -> Result<Plan, Problems> {
+pub fn plan(bundle: &ConfigSource, needs_variables: bool) -> Result<Plan, Problems> {
     Checker { needs_variables, ..Checker::new(bundle, None) }.check()
 }
 
 /// A tail's query, in Extended JSON or as in mongosh. `name` stands for the file in messages.
 pub fn read_query(name: &str, text: &str) -> Result<(Query, Warnings), Problems> {
-    let bundle = Bundle::from_text(name, text);
+    let bundle = ConfigSource::from_text(name, text);
     let checker = Checker::new(&bundle, None);
     let query = Field::root(&checker, Node::at(1, 1).quoted(text)).query(query::Scope::Tail);
     query.map(|query| (query, checker.take_warnings())).ok_or_else(|| Problems(checker.problems.take()))
@@ -68,13 +68,13 @@ pub fn read_query(name: &str, text: &str) -> Result<(Query, Warnings), Problems>
 /// An id that is written as in mongosh, such as `ObjectId("…")`. None for a bare word or number.
 pub fn read_id(text: &str) -> Option<Bson> {
     let (node, taken) = shell::leading_value(text.trim(), &Node::at(1, 1)).ok()?;
-    let bundle = Bundle::from_text("", text);
+    let bundle = ConfigSource::from_text("", text);
     let checker = Checker::new(&bundle, None);
     (taken == text.trim() && !node.is_plain()).then(|| Field::root(&checker, node).bson(literal::Variables::Kept))?
 }
 
 /// The text of every script file that the config names.
-pub fn script_files(bundle: &Bundle, directory: &Path) -> Result<BTreeMap<String, String>, Problems> {
+pub fn script_files(bundle: &ConfigSource, directory: &Path) -> Result<BTreeMap<String, String>, Problems> {
     let checker = Checker::new(bundle, Some(directory));
     match checker.check() {
         Err(problems) if checker.lacks_a_file.get() => Err(problems),
@@ -83,7 +83,7 @@ pub fn script_files(bundle: &Bundle, directory: &Path) -> Result<BTreeMap<String
 }
 
 impl<'b> Checker<'b> {
-    fn new(bundle: &'b Bundle, directory: Option<&'b Path>) -> Self {
+    fn new(bundle: &'b ConfigSource, directory: Option<&'b Path>) -> Self {
         let files = RefCell::new(bundle.files.clone());
         Self {
             bundle,
@@ -98,7 +98,7 @@ impl<'b> Checker<'b> {
     }
 
     fn check(&self) -> Result<Plan, Problems> {
-        let Bundle { name, text, .. } = self.bundle;
+        let ConfigSource { name, text, .. } = self.bundle;
         if self.bundle.size() > MAX_BYTES {
             let message = "the config and its scripts are larger than the limit of 512KiB";
             return Err(Problem::of_file(name, message, "move large tables out of scripts and into MongoDB").into());

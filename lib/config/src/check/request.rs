@@ -1,7 +1,7 @@
 //! Reads the options that everything which speaks HTTP has. No message shows a URL or a header's value.
 
 use super::{Field, Fields, field::all, scalar::UNKNOWN};
-use crate::{METHODS, Text, Tls, UrlError, check_url, grammar::sink::TLS_FILES};
+use crate::{EnvString, METHODS, Tls, UrlError, check_url, grammar::sink::TLS_FILES};
 
 /// They describe one request, so Opgate has to set them.
 const RESERVED_HEADERS: [&str; 7] = [
@@ -14,7 +14,7 @@ const RESERVED_HEADERS: [&str; 7] = [
     "opgate-replay",
 ];
 
-pub fn url(field: &Field) -> Option<Text> {
+pub fn url(field: &Field) -> Option<EnvString> {
     let (text, outline) = field.outline()?;
     // What follows a variable may still belong to the host, so only the scheme before one can be judged.
     let verdict = match outline.split_once(UNKNOWN) {
@@ -39,7 +39,7 @@ pub fn method(field: &Field) -> Option<String> {
     if METHODS.contains(&method.as_str()) { Some(method) } else { field.choice(METHODS).and(None) }
 }
 
-pub fn headers(fields: &Fields) -> Option<Vec<(String, Text)>> {
+pub fn headers(fields: &Fields) -> Option<Vec<(String, EnvString)>> {
     let entries = fields.optional("headers", Field::entries)?.unwrap_or_default();
     all(entries.iter().map(|(name, value)| header_name(name).zip(header_value(value))))
 }
@@ -56,7 +56,7 @@ fn header_name(field: &Field) -> Option<String> {
     Some(name.to_owned())
 }
 
-pub fn header_value(field: &Field) -> Option<Text> {
+pub fn header_value(field: &Field) -> Option<EnvString> {
     if field.verbatim()?.contains(|c: char| c.is_ascii_control() && c != '\t') {
         return field.fail(format!("`{}` has a line break or a control character", field.key), "write it on one line");
     }

@@ -1,6 +1,6 @@
 //! Reads single values.
 //!
-//! Connections and credentials become [`Text`], and are resolved later by the one service that uses them. Any other
+//! Connections and credentials become [`EnvString`], and are resolved later by the one service that uses them. Any other
 //! setting shapes the plan itself, so its variables are resolved here. No message shows a resolved value.
 
 use std::time::Duration;
@@ -9,7 +9,7 @@ use opgate_event::Template;
 
 use super::Field;
 use crate::{
-    NamespacePattern, ResolveError, TemplateText, Text,
+    EnvString, EnvTemplate, NamespacePattern, ResolveError,
     problem::{QUOTING, suggest},
 };
 
@@ -27,13 +27,13 @@ impl Field<'_> {
         }
     }
 
-    pub fn text(&self) -> Option<Text> {
+    pub fn text(&self) -> Option<EnvString> {
         Some(self.outline()?.0)
     }
 
     /// The text, and what it comes to with each variable's default, or else [`UNKNOWN`].
-    pub fn outline(&self) -> Option<(Text, String)> {
-        let text = self.usable(Text::new(self.verbatim()?))?;
+    pub fn outline(&self) -> Option<(EnvString, String)> {
+        let text = self.usable(EnvString::new(self.verbatim()?))?;
         match text.expand(|(_, default)| Ok(default.filter(|text| !text.is_empty()).unwrap_or(UNKNOWN).to_owned())) {
             Ok(outline) => Some((text, outline)),
             Err(_) => self.fail(
@@ -44,7 +44,7 @@ impl Field<'_> {
     }
 
     /// Reports each of its variables that is needed now and is not set.
-    pub fn usable(&self, text: Text) -> Option<Text> {
+    pub fn usable(&self, text: EnvString) -> Option<EnvString> {
         let unset = if self.checker.needs_variables { text.unset() } else { Vec::new() };
         for name in &unset {
             self.fail::<()>(
@@ -144,11 +144,11 @@ impl Field<'_> {
         parsed.map_or_else(|error| self.invalid("a valid namespace", help(error)), Some)
     }
 
-    pub fn template(&self) -> Option<TemplateText> {
+    pub fn template(&self) -> Option<EnvTemplate> {
         let (text, outline) = self.outline()?;
         match Template::parse(&outline) {
             Ok(_) if outline.is_empty() => self.fail(format!("`{}` is empty", self.key), "give it a value"),
-            Ok(template) => Some(TemplateText { text, depends_on_document: template.depends_on_document() }),
+            Ok(template) => Some(EnvTemplate { text, depends_on_document: template.depends_on_document() }),
             Err(error) => self.fail(
                 format!("`{}` is not a valid template: {error}", self.key),
                 "placeholders look like `{db}`, `{collection}`, `{op}`, `{key._id}` and `{document.a.b}`",

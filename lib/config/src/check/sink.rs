@@ -9,8 +9,8 @@ use super::{
     scalar::{self, UNKNOWN},
 };
 use crate::{
-    AllowedHost, Count, Destination, Format, Log, Rate, Rest, Sink, SinkKind, Stats, Text, grammar::sink as grammar,
-    signing_keys,
+    AllowedHost, Count, Destination, EnvString, Format, Log, Rate, Rest, Sink, SinkKind, Stats,
+    grammar::sink as grammar, signing_keys,
 };
 
 const MAX_DIMENSIONS: usize = 6;
@@ -91,7 +91,7 @@ fn rate(field: &Field) -> Option<Option<Rate>> {
     })
 }
 
-fn secrets(field: &Field) -> Option<Vec<Text>> {
+fn secrets(field: &Field) -> Option<Vec<EnvString>> {
     let secrets = field.one_or_more(|secret| match secret.outline()? {
         (text, outline) if outline.contains(UNKNOWN) || signing_keys(&outline).is_some_and(|keys| !keys.is_empty()) => {
             Some(text)

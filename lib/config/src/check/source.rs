@@ -4,7 +4,7 @@ use bson::Document;
 
 use super::{Field, Fields, Names, field::all, literal::Variables, scalar::UNKNOWN};
 use crate::{
-    Collection, Documents, OnHistoryLost, Pipeline, Read, Relation, Source, Start, Text, grammar::root,
+    Collection, Documents, EnvString, OnHistoryLost, Pipeline, Read, Relation, Source, Start, grammar::root,
     problem::suggest,
 };
 
@@ -79,7 +79,7 @@ fn source(name: Option<String>, fields: &Fields) -> Option<Source> {
     })
 }
 
-pub fn uri(field: &Field) -> Option<Text> {
+pub fn uri(field: &Field) -> Option<EnvString> {
     let (text, outline) = field.outline()?;
     let has_host = |scheme| outline.strip_prefix(scheme).is_some_and(|rest| !rest.is_empty());
     if outline.starts_with(UNKNOWN) || has_host("mongodb://") || has_host("mongodb+srv://") {

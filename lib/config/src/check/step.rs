@@ -1,7 +1,7 @@
 //! Reads a route's steps.
 
 use super::{Field, Fields, literal::Variables, request, source};
-use crate::{CallOnce, Lookup, Plugin, Step, Text, grammar::route as grammar};
+use crate::{CallOnce, EnvString, Lookup, Plugin, Step, grammar::route as grammar};
 
 pub fn step(item: &Field) -> Option<Step> {
     let (options, _) = item.kind(&grammar::STEP)?;
@@ -44,7 +44,7 @@ fn call_once(fields: &Fields) -> Option<CallOnce> {
     let method = fields.read("method", request::method);
     let is_json = fields.given("body").is_some_and(|body| body.node.text().is_none());
     let body = fields.optional("body", |body| match is_json {
-        true => body.usable(Text::new(body.json(Variables::Kept)?.to_string())),
+        true => body.usable(EnvString::new(body.json(Variables::Kept)?.to_string())),
         false => body.text(),
     });
     let content_type =

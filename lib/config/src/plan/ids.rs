@@ -68,7 +68,7 @@ impl Route {
         self.sinks.iter().find(|sink| sink.id == id)
     }
 
-    /// `route/sink` by ids, which is how an event's audience names a sink.
+    /// `route/sink` by ids, which is how an event's recipients names a sink.
     pub fn address(&self, sink: &Sink) -> String {
         format!("{}/{}", self.id, sink.id)
     }

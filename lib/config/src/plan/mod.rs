@@ -17,7 +17,7 @@ pub use source::*;
 pub use step::*;
 pub use test::*;
 
-use crate::{Bundle, Problems, Text, Warnings};
+use crate::{ConfigSource, EnvString, Problems, Warnings};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Plan {
@@ -49,7 +49,7 @@ pub struct Route {
 #[derive(Clone, Debug, PartialEq)]
 pub struct State {
     /// None means on each route's own source; see [`Plan::state_uri`].
-    pub uri: Option<Text>,
+    pub uri: Option<EnvString>,
     pub database: String,
 }
 
@@ -70,12 +70,12 @@ pub enum WatchError {
 
 impl Plan {
     /// Does no I/O, and needs none of the variables that connections and credentials refer to.
-    pub fn check(bundle: &Bundle) -> Result<Self, Problems> {
+    pub fn check(bundle: &ConfigSource) -> Result<Self, Problems> {
         crate::check::plan(bundle, false)
     }
 
     /// As [`Self::check`], for a process that runs every service: a variable that is not set is a problem too.
-    pub fn check_with_variables(bundle: &Bundle) -> Result<Self, Problems> {
+    pub fn check_with_variables(bundle: &ConfigSource) -> Result<Self, Problems> {
         crate::check::plan(bundle, true)
     }
 
@@ -93,7 +93,7 @@ impl Plan {
     }
 
     /// The deployment that holds the state of this source's routes.
-    pub fn state_uri<'p>(&'p self, source: &'p Source) -> &'p Text {
+    pub fn state_uri<'p>(&'p self, source: &'p Source) -> &'p EnvString {
         self.state.uri.as_ref().unwrap_or(&source.uri)
     }
 

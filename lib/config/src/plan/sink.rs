@@ -5,7 +5,7 @@ use std::{num::NonZeroU32, time::Duration};
 pub use opgate_event::json::Format;
 use opgate_script::Script;
 
-use crate::{TemplateText, Text, Tls};
+use crate::{EnvString, EnvTemplate, Tls};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sink {
@@ -82,7 +82,7 @@ pub struct Rest {
     pub destination: Destination,
     /// Upper case. With a target script, the method of requests that name no `verb`.
     pub method: String,
-    pub headers: Vec<(String, Text)>,
+    pub headers: Vec<(String, EnvString)>,
     pub format: Format,
     /// `batch.max_events`
     pub batch: Option<usize>,
@@ -90,14 +90,14 @@ pub struct Rest {
     pub timeout: Duration,
     pub rate_limit: Option<Rate>,
     /// Each signs every request; there are two during a rotation.
-    pub secrets: Vec<Text>,
+    pub secrets: Vec<EnvString>,
     pub tls: Tls,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Destination {
-    Url(TemplateText),
-    Target { script: Script, allow_hosts: Vec<Text> },
+    Url(EnvTemplate),
+    Target { script: Script, allow_hosts: Vec<EnvString> },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -109,13 +109,13 @@ pub struct Rate {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Elastic {
     /// At least one.
-    pub urls: Vec<Text>,
+    pub urls: Vec<EnvString>,
     /// `{db}.{collection}` unless given. The sink lower-cases what it renders.
-    pub index: TemplateText,
+    pub index: EnvTemplate,
     /// The body of the request that creates a missing index: a JSON object.
     pub create: Option<serde_json::Value>,
-    pub id: Option<TemplateText>,
-    pub routing: Option<TemplateText>,
+    pub id: Option<EnvTemplate>,
+    pub routing: Option<EnvTemplate>,
     pub join: Option<Join>,
     pub pipeline: Option<String>,
     /// With the default already worked out from the templates and the route's steps.
@@ -124,9 +124,9 @@ pub struct Elastic {
     pub delete_protection: bool,
     pub on_drop: OnDrop,
     pub patches: Option<Patches>,
-    pub user: Option<Text>,
-    pub password: Option<Text>,
-    pub api_key: Option<Text>,
+    pub user: Option<EnvString>,
+    pub password: Option<EnvString>,
+    pub api_key: Option<EnvString>,
     /// For one request.
     pub timeout: Duration,
     pub tls: Tls,
@@ -137,7 +137,7 @@ pub struct Join {
     pub field: String,
     pub name: String,
     /// None for the parents themselves.
-    pub parent: Option<TemplateText>,
+    pub parent: Option<EnvTemplate>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

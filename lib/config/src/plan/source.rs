@@ -3,14 +3,14 @@
 use bson::Document;
 use opgate_script::Script;
 
-use crate::Text;
+use crate::EnvString;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Source {
     pub name: String,
     /// What it is stored under. See [`Plan::assign_ids`](super::Plan::assign_ids).
     pub id: String,
-    pub uri: Text,
+    pub uri: EnvString,
     pub read: Read,
     pub documents: Documents,
     pub before: bool,

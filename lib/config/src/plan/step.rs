@@ -3,7 +3,7 @@
 use opgate_script::Script;
 
 use super::{Documents, NamespacePattern, Route, Source};
-use crate::{Text, Tls};
+use crate::{EnvString, Tls};
 
 /// A step's `namespaces` are empty when it applies to all.
 #[derive(Clone, Debug, PartialEq)]
@@ -31,19 +31,19 @@ pub struct Lookup {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct CallOnce {
-    pub url: Text,
+    pub url: EnvString,
     /// Upper case.
     pub method: String,
     pub content_type: Option<String>,
     /// A mapping or a list in the config has become JSON, and then `content_type` defaults to `application/json`.
-    pub body: Option<Text>,
-    pub headers: Vec<(String, Text)>,
+    pub body: Option<EnvString>,
+    pub headers: Vec<(String, EnvString)>,
     pub tls: Tls,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Plugin {
-    pub url: Text,
+    pub url: EnvString,
     /// For one batch.
     pub timeout: std::time::Duration,
     pub tls: Tls,

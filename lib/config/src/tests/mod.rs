@@ -3,12 +3,12 @@ mod problems;
 mod queries;
 mod stats;
 
-use crate::{Bundle, Plan, Problems, Route};
+use crate::{ConfigSource, Plan, Problems, Route};
 
 const SOURCE: &str = "sources: {shop: {uri: \"${UNSET_URI}\"}}\n";
 
 fn check(text: &str) -> Result<Plan, Problems> {
-    Plan::check(&Bundle::from_text("opgate.yaml", text))
+    Plan::check(&ConfigSource::from_text("opgate.yaml", text))
 }
 
 /// A config whose one route has these keys beside its name.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use bson::{Bson, oid::ObjectId, rawdoc};
 
 use super::*;
-use crate::{Deletes, Destination, ResolveError, SinkKind, Step, Text};
+use crate::{Deletes, Destination, EnvString, ResolveError, SinkKind, Step};
 
 pub const WHOLE: &str = include_str!("whole.yaml");
 
@@ -38,7 +38,7 @@ fn a_file_from_any_editor_gives_the_same_plan_and_carries_its_scripts() {
     let utf16 = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
     let bundles = [text.into_bytes(), windows.into_bytes(), utf16].map(|bytes| {
         std::fs::write(directory.path().join("opgate.yaml"), bytes).unwrap();
-        Bundle::read(directory.path().join("opgate.yaml")).unwrap()
+        ConfigSource::read(directory.path().join("opgate.yaml")).unwrap()
     });
     drop(directory);
     assert!(bundles.iter().all(|bundle| *bundle == bundles[0]));
@@ -52,9 +52,9 @@ fn variables_resolve_late_and_print_as_written() {
         ("${UNSET:-http://h/{db}}/x", "http://h/{db}/x"),
         ("$${CARGO_PKG_NAME} costs $5", "${CARGO_PKG_NAME} costs $5"),
     ] {
-        assert_eq!(Text::new(written).resolve().unwrap(), resolved);
+        assert_eq!(EnvString::new(written).resolve().unwrap(), resolved);
     }
-    assert_eq!(Text::new("https://user:hunter2@${HOST}:8443/secret?key=1").origin(), "https://${HOST}:8443");
+    assert_eq!(EnvString::new("https://user:hunter2@${HOST}:8443/secret?key=1").origin(), "https://${HOST}:8443");
     let SinkKind::Rest(rest) = route(&with_sink("rest: {url: 'http://h/${CARGO_PKG_NAME}/{op}'}")).sinks.remove(0).kind
     else {
         panic!()

@@ -6,7 +6,7 @@ mod matcher;
 mod old_syntax;
 mod parse;
 mod pattern;
-mod sieve;
+mod query_index;
 mod update;
 
 use std::{fmt, sync::Arc};
@@ -18,7 +18,7 @@ pub(crate) use self::matcher::Operand;
 pub use self::{
     answer::{Answer, Undecided},
     parse::type_name,
-    sieve::Sieve,
+    query_index::QueryIndex,
 };
 use crate::{Doc, Value};
 

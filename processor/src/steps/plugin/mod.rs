@@ -6,7 +6,7 @@ mod wire;
 use std::{error::Error, time::Duration};
 
 use opgate_bus::Fault;
-use opgate_config::Text;
+use opgate_config::EnvString;
 use opgate_event::Purpose;
 use opgate_proto::v1::{PluginResult, ProcessRequest, plugin_client::PluginClient};
 use tonic::{
@@ -25,7 +25,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 pub struct Plugin {
     client: PluginClient<Channel>,
     route: String,
-    url: Text,
+    url: EnvString,
     timeout: Duration,
 }
 

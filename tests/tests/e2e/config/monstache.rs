@@ -198,7 +198,7 @@ async fn an_index_that_monstache_filled_is_taken_over_in_place() {
 #[tokio::test]
 async fn every_key_is_carried_over_or_listed_with_its_reason() {
     let output = opgate_in(&fixture("monstache"), &["import", "monstache", "everything.toml"]).await.success();
-    let plan = opgate_config::Plan::check(&opgate_config::Bundle::from_text("out", &output.stdout)).unwrap();
+    let plan = opgate_config::Plan::check(&opgate_config::ConfigSource::from_text("out", &output.stdout)).unwrap();
 
     assert_eq!(plan.sources[0].start, opgate_config::Start::At("2024-01-02T03:04:05Z".parse().unwrap()));
     let opgate_config::SinkKind::Elastic(elastic) = &plan.routes[0].sinks[0].kind else { panic!() };

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use opgate_config::{Bundle, Plan};
+use opgate_config::{ConfigSource, Plan};
 use opgate_tests::repository;
 
 use super::opgate_in;
@@ -64,7 +64,7 @@ fn every_config_on_a_page_is_valid() {
     for page in pages {
         let text = std::fs::read_to_string(&page).unwrap();
         for config in text.split("```yaml\n").skip(1).filter_map(|rest| completed(rest.split("```").next()?)) {
-            let mut bundle = Bundle::from_text(page.display().to_string(), &config);
+            let mut bundle = ConfigSource::from_text(page.display().to_string(), &config);
             // A page may name a script file that it does not show.
             let scripts = config.split([' ', '"', '\'', '}', ',', '\n']).filter(|word| word.ends_with(".js"));
             bundle.files = scripts.map(|name| (name.to_owned(), "x => x".to_owned())).collect();

@@ -1,14 +1,14 @@
 //! What a source needs of its server, and what it says when that is missing.
 
 use bson::doc;
-use opgate_config::{Bundle, Plan};
+use opgate_config::{ConfigSource, Plan};
 use opgate_tests::{Authority, Mongo, Opgate};
 
 use super::{Shop, problem};
 
 /// What `validate --connect` finds, a line each.
 async fn findings(config: &str) -> String {
-    let plan = Plan::check(&Bundle::from_text("opgate.yaml", config)).unwrap();
+    let plan = Plan::check(&ConfigSource::from_text("opgate.yaml", config)).unwrap();
     let found = opgate_mongo::check_source(&plan, &plan.sources[0]).await;
     let kind = |is_error| if is_error { "error" } else { "warning" };
     found.iter().map(|found| format!("{}: {}; {}\n", kind(found.is_error), found.cause, found.fix)).collect()

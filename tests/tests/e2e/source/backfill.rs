@@ -138,6 +138,7 @@ async fn a_sharded_cluster_is_read_through_mongos() {
     tail.until("a change from each shard", async || tail.stdout().matches('\n').count() == 2).await;
     assert!(tail.stdout().lines().last().unwrap().contains(update["version"].as_str().unwrap()));
 
-    let plan = opgate_config::Plan::check(&opgate_config::Bundle::from_text("c", shop.orders("read: oplog"))).unwrap();
+    let plan =
+        opgate_config::Plan::check(&opgate_config::ConfigSource::from_text("c", shop.orders("read: oplog"))).unwrap();
     assert!(opgate_mongo::check_source(&plan, &plan.sources[0]).await[0].cause.contains("through mongos"));
 }

@@ -11,30 +11,30 @@ use opgate_event::Event;
 use opgate_service::spans::Sampler;
 
 use crate::{
-    Bus, Fault, Handover, Health, Inbox, Name, Queue, Report, Request, Role,
-    log::{Advance, Outlet, Saved},
-    owner::{Duty, Session, Tally, supervise},
-    store::Mailbox,
+    Bus, Fault, Handover, Health, Name, Queue, Report, Request, Role, UnitId,
+    log::{Advance, CommitWriter, Saved},
+    owner::{EventCounts, Session, UnitTask, supervise},
+    store::Inbox,
     trace::Tracer,
 };
 
-pub trait Producer: Send + Sync + 'static {
-    /// Reads the source until [`Feed::stopping`]. It is run again, from the saved checkpoint, after an error, a config
+pub trait SourceReader: Send + Sync + 'static {
+    /// Reads the source until [`SourceWriter::stopping`]. It is run again, from the saved checkpoint, after an error, a config
     /// change or a lost connection. It may be dropped at any await.
-    fn produce(&self, feed: &mut Feed) -> impl Future<Output = Result<(), Fault>> + Send;
+    fn read(&self, source_writer: &mut SourceWriter) -> impl Future<Output = Result<(), Fault>> + Send;
 }
 
-pub struct Feed {
+pub struct SourceWriter {
     session: Session,
     source: Name,
     handovers: Vec<Handover>,
     checkpoint: Option<Bytes>,
-    outlet: Outlet,
-    mailbox: Mailbox,
+    commit_writer: CommitWriter,
+    inbox: Inbox,
     tracing: Option<(Tracer, Sampler)>,
 }
 
-impl Feed {
+impl SourceWriter {
     pub fn bus(&self) -> &Bus {
         &self.session.bus
     }
@@ -63,42 +63,42 @@ impl Feed {
 
     /// Queues the events, waiting for room. The checkpoint is saved once NATS has confirmed them and all before them.
     /// Call it with no events too, at least every half minute, or the source counts as stalled.
-    pub async fn ship(&mut self, mut events: Vec<Event>, checkpoint: impl Into<Bytes>) -> Result<(), Fault> {
+    pub async fn send(&mut self, mut events: Vec<Event>, checkpoint: impl Into<Bytes>) -> Result<(), Fault> {
         if let Some((tracer, sampler)) = &mut self.tracing {
             tracer.begin(sampler, &mut events, SystemTime::now());
         }
         let alone = events.iter().any(|event| !event.op.is_document());
         if alone {
-            self.outlet.settle().await?;
+            self.commit_writer.flush().await?;
         }
-        let tally = Tally { done: events.len() as u64, ..Tally::default() };
-        self.outlet.send(0, events).await?;
-        self.outlet.advance(Advance::Checkpoint(checkpoint.into())).await?;
-        self.session.reporter.progress(tally);
-        if alone { self.outlet.settle().await } else { Ok(()) }
+        let counts = EventCounts { done: events.len() as u64, ..EventCounts::default() };
+        self.commit_writer.send(0, events).await?;
+        self.commit_writer.advance(Advance::Checkpoint(checkpoint.into())).await?;
+        self.session.reporter.progress(counts);
+        if alone { self.commit_writer.flush().await } else { Ok(()) }
     }
 
-    /// Returns once all that was shipped is confirmed and saved. The first call makes the source ready, so make it
+    /// Returns once all that was sent is confirmed and saved. The first call makes the source ready, so make it
     /// when the stream is open.
-    pub async fn settle(&mut self) -> Result<(), Fault> {
-        self.outlet.settle().await?;
+    pub async fn flush(&mut self) -> Result<(), Fault> {
+        self.commit_writer.flush().await?;
         self.session.reporter.working(Health::Running);
         Ok(())
     }
 
     /// The oldest requests that are not yet finished. Does no I/O.
     pub fn requests(&mut self) -> Vec<Request> {
-        self.mailbox.pending()
+        self.inbox.pending()
     }
 
-    /// Returns when [`Feed::requests`] has something new.
+    /// Returns when [`SourceWriter::requests`] has something new.
     pub fn requested(&self) -> impl Future<Output = ()> + Send + use<> {
-        self.mailbox.arrival()
+        self.inbox.arrival()
     }
 
     /// Call it once a saved checkpoint holds the request's effect.
     pub async fn finish(&mut self, id: &str) -> Result<(), Fault> {
-        self.mailbox.finish(id).await
+        self.inbox.finish(id).await
     }
 
     /// For `lag_ms`, `scans` and `gaps`. The bus fills in the rest.
@@ -106,25 +106,25 @@ impl Feed {
         self.session.reporter.edit(change);
     }
 
-    /// Reports `oplog_seconds_left` from another task, since it matters most while [`Feed::ship`] waits.
-    pub fn headroom_gauge(&self) -> impl Fn(i64) + Send + use<> {
+    /// Reports `oplog_seconds_left` from another task, since it matters most while [`SourceWriter::send`] waits.
+    pub fn oplog_window_gauge(&self) -> impl Fn(i64) + Send + use<> {
         let reporter = self.session.reporter.clone();
         move |seconds| reporter.edit(|report| report.oplog_seconds_left = Some(seconds))
     }
 }
 
 impl Bus {
-    /// Runs the producer for this replica's share of the sources, until shutdown.
-    pub async fn produce(&self, producer: impl Producer) {
-        supervise(self, Role::Tailer, Arc::new(Producing(producer))).await;
+    /// Runs the reader for this replica's share of the sources, until shutdown.
+    pub async fn read_sources(&self, reader: impl SourceReader) {
+        supervise(self, Role::Tailer, Arc::new(ReadSource(reader))).await;
     }
 }
 
-struct Producing<P>(P);
+struct ReadSource<P>(P);
 
-impl<P: Producer> Duty for Producing<P> {
+impl<P: SourceReader> UnitTask for ReadSource<P> {
     async fn run(&self, session: Session) -> Result<(), Fault> {
-        let Inbox::Source(source) = session.unit.clone() else { unreachable!("a tailer owns only sources") };
+        let UnitId::Source(source) = session.unit.clone() else { unreachable!("a tailer owns only sources") };
         // Others take a source with no owner to be done with earlier revisions, so it must not start under one.
         if session.bus.load().await?.is_none_or(|stored| stored.revision() != session.revision) {
             return Ok(());
@@ -134,17 +134,20 @@ impl<P: Producer> Duty for Producing<P> {
         if session.bus.last_sequence(&queue, saved.position.sequence).await?.lost_data {
             saved.record_gap(&session, &queue);
         }
-        let mut feed = Feed {
-            handovers: session.briefly(Duration::ZERO, session.handovers(&source, saved.position.revision)).await?,
+        let mut source_writer = SourceWriter {
+            handovers: session
+                .with_shutdown_timeout(Duration::ZERO, session.handovers(&source, saved.position.revision))
+                .await?,
             source,
             checkpoint: Some(saved.position.checkpoint.clone()).filter(|checkpoint| !checkpoint.is_empty()),
-            outlet: Outlet::open(&session, saved, &[queue]).await?,
-            mailbox: Mailbox::open(&session.bus, &session.unit).await?,
+            commit_writer: CommitWriter::open(&session, saved, &[queue]).await?,
+            inbox: Inbox::open(&session.bus, &session.unit).await?,
             tracing: Tracer::new(Role::Tailer, &session.unit).map(|tracer| (tracer, Sampler::from_env())),
             session: session.clone(),
         };
-        let produced = session.briefly(Duration::from_millis(1500), self.0.produce(&mut feed)).await;
-        let settled = tokio::time::timeout(Duration::from_secs(2), feed.outlet.settle()).await;
+        let produced =
+            session.with_shutdown_timeout(Duration::from_millis(1500), self.0.read(&mut source_writer)).await;
+        let settled = tokio::time::timeout(Duration::from_secs(2), source_writer.commit_writer.flush()).await;
         produced.and(settled.unwrap_or(Ok(())))
     }
 }

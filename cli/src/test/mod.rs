@@ -1,9 +1,9 @@
 //! Commands that try a trigger without running it.
 
+mod command;
 mod compare;
-mod rehearsal;
+mod dry_run;
 mod tail;
-mod test;
 
 use std::process::ExitCode;
 
@@ -12,7 +12,7 @@ pub enum Command {
     /// Print a namespace's changes as they happen
     Tail(tail::Tail),
     /// Run a config's `tests`, with no server
-    Test(test::Test),
+    Test(command::Test),
 }
 
 impl Command {

@@ -15,7 +15,7 @@ use crate::{Problem, Problems, check};
 pub(crate) const MAX_BYTES: usize = 512 * 1024;
 
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Bundle {
+pub struct ConfigSource {
     /// The path that was read, for messages.
     pub name: String,
     pub text: String,
@@ -23,7 +23,7 @@ pub struct Bundle {
     pub files: BTreeMap<String, String>,
 }
 
-impl Bundle {
+impl ConfigSource {
     /// Fails if the config or one of its scripts cannot be read, and then reports its other problems as well.
     pub fn read(path: impl AsRef<Path>) -> Result<Self, Problems> {
         let path = path.as_ref();
@@ -51,7 +51,7 @@ impl Bundle {
 }
 
 /// Leaves the text out, since it may hold a password.
-impl std::fmt::Debug for Bundle {
+impl std::fmt::Debug for ConfigSource {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Bundle").field("name", &self.name).field("files", &self.files.keys()).finish_non_exhaustive()
     }

@@ -4,16 +4,16 @@ use opgate_config::{DeadLetter, Expectation, Expected};
 use serde_json::{Value as Json, json};
 use similar::TextDiff;
 
-use super::rehearsal::Act;
+use super::dry_run::Preview;
 
 /// Empty if the test passes.
-pub fn differences(expectations: &[Expectation], results: &[(String, Vec<Act>)]) -> String {
+pub fn differences(expectations: &[Expectation], results: &[(String, Vec<Preview>)]) -> String {
     let mut report = String::new();
-    for (name, acts) in results {
+    for (name, previews) in results {
         let own = expectations.iter().find(|it| name.split_once('/') == Some((&it.route, &it.sink)));
         let expected = own.map_or(&[][..], |own| &own.results);
         let wanted = layout(expected.iter().map(wanted));
-        let actual = layout(acts.iter().enumerate().map(|(at, act)| seen(act, expected.get(at))));
+        let actual = layout(previews.iter().enumerate().map(|(at, preview)| seen(preview, expected.get(at))));
         if wanted != actual {
             report += &format!("  {name} (- expected, + actual)\n");
             for change in TextDiff::from_lines(&wanted, &actual).iter_all_changes() {
@@ -40,15 +40,15 @@ fn wanted(expected: &Expected) -> Json {
 }
 
 /// The act in the test's terms: only the keys that it gives, and its own words for what it describes rightly.
-fn seen(act: &Act, expected: Option<&Expected>) -> Json {
-    let all = describe(act);
+fn seen(preview: &Preview, expected: Option<&Expected>) -> Json {
+    let all = describe(preview);
     let Some(expected) = expected else { return all };
     let mut seen = wanted(expected);
     for (key, value) in seen.as_object_mut().into_iter().flatten() {
-        let holds = match (key.as_str(), act, &*value) {
-            ("url", Act::Request(request), Json::String(url)) => request.has_url(url),
-            ("dead_letter", Act::DeadLetter(fault), Json::String(text)) => fault.cause().contains(text),
-            ("dead_letter", Act::DeadLetter(_), Json::Bool(is)) => *is,
+        let holds = match (key.as_str(), preview, &*value) {
+            ("url", Preview::Request(request), Json::String(url)) => request.has_url(url),
+            ("dead_letter", Preview::DeadLetter(fault), Json::String(text)) => fault.cause().contains(text),
+            ("dead_letter", Preview::DeadLetter(_), Json::Bool(is)) => *is,
             _ => false,
         };
         if !holds {
@@ -62,20 +62,20 @@ fn seen(act: &Act, expected: Option<&Expected>) -> Json {
     seen
 }
 
-fn describe(act: &Act) -> Json {
+fn describe(preview: &Preview) -> Json {
     // Only JSON nested too deeply for a test to spell out fails to parse.
     let parse = |body: &Vec<u8>| serde_json::from_slice(body).unwrap_or_else(|_| json!(String::from_utf8_lossy(body)));
-    given(match act {
-        Act::Request(request) => {
+    given(match preview {
+        Preview::Request(request) => {
             json!({"url": request.url, "method": request.method, "body": request.body.as_ref().map(parse)})
         }
-        Act::Write(write) => json!({
+        Preview::Write(write) => json!({
             "index": write.index, "id": write.id, "body": write.body.as_ref().map(parse),
             "removed": write.body.is_none().then_some(true),
         }),
-        Act::Noted(body) => json!({"body": parse(body)}),
-        Act::Uncounted => json!({"removed": true}),
-        Act::DeadLetter(fault) => json!({"dead_letter": fault.cause()}),
+        Preview::Noted(body) => json!({"body": parse(body)}),
+        Preview::Uncounted => json!({"removed": true}),
+        Preview::DeadLetter(fault) => json!({"dead_letter": fault.cause()}),
     })
 }
 

@@ -11,7 +11,7 @@ use opgate_publisher_stats::Effect;
 use opgate_router::{Followed, Routes};
 
 /// One thing that a sink would do.
-pub enum Act {
+pub enum Preview {
     Request(opgate_publisher_rest::Preview),
     Write(opgate_publisher_elastic::Preview),
     /// The JSON that is logged or counted.
@@ -21,7 +21,7 @@ pub enum Act {
 }
 
 /// What each sink of the plan would do, by `route/sink`.
-pub async fn run(plan: &Plan, event: &Event) -> Result<Vec<(String, Vec<Act>)>, Fault> {
+pub async fn run(plan: &Plan, event: &Event) -> Result<Vec<(String, Vec<Preview>)>, Fault> {
     let routes = Routes::new(plan, &event.namespace.source, empty_finder());
     let routed = routes.decide(std::slice::from_ref(event), &mut Followed::default()).await?.remove(0);
     let mut results = Vec::new();
@@ -42,42 +42,42 @@ pub async fn run(plan: &Plan, event: &Event) -> Result<Vec<(String, Vec<Act>)>, 
             }
         }
         for (sink, event) in route.sinks.iter().zip(arrived) {
-            let acts = match event {
+            let previews = match event {
                 Some(event) => {
-                    acts(plan, route, sink, &event).await.unwrap_or_else(|fault| vec![Act::DeadLetter(fault)])
+                    previews(plan, route, sink, &event).await.unwrap_or_else(|fault| vec![Preview::DeadLetter(fault)])
                 }
-                None => fault.iter().cloned().map(Act::DeadLetter).collect(),
+                None => fault.iter().cloned().map(Preview::DeadLetter).collect(),
             };
-            results.push((format!("{}/{}", route.name, sink.name), acts));
+            results.push((format!("{}/{}", route.name, sink.name), previews));
         }
     }
     Ok(results)
 }
 
-async fn acts(plan: &Plan, route: &Route, sink: &Sink, event: &Event) -> Result<Vec<Act>, Fault> {
+async fn previews(plan: &Plan, route: &Route, sink: &Sink, event: &Event) -> Result<Vec<Preview>, Fault> {
     let by_changes = plan.source(&route.source).is_some_and(|source| route.has_only_changes(source));
     Ok(match &sink.kind {
         SinkKind::Rest(options) => opgate_publisher_rest::preview(options, event, empty_finder())
             .await?
             .into_iter()
-            .map(Act::Request)
+            .map(Preview::Request)
             .collect(),
         SinkKind::Elastic(options) => {
-            opgate_publisher_elastic::preview(route, options, event)?.into_iter().map(Act::Write).collect()
+            opgate_publisher_elastic::preview(route, options, event)?.into_iter().map(Preview::Write).collect()
         }
         SinkKind::Stats(options) => match opgate_publisher_stats::effect(options, by_changes, event) {
             Effect::None => Vec::new(),
             Effect::Place(_) | Effect::Move(_) => {
                 let document = event.document.as_ref().map_or(opgate_event::Value::NULL, |document| document.value());
-                vec![Act::Noted(json::to_string(document, Format::Plain).into_bytes())]
+                vec![Preview::Noted(json::to_string(document, Format::Plain).into_bytes())]
             }
-            Effect::Remove => vec![Act::Uncounted],
+            Effect::Remove => vec![Preview::Uncounted],
             Effect::Reject(fault) => return Err(fault),
         },
         SinkKind::Log(_) => {
             let mut body = Vec::new();
             json::body(&mut body, event, Format::Plain);
-            vec![Act::Noted(body)]
+            vec![Preview::Noted(body)]
         }
     })
 }

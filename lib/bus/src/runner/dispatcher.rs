@@ -1,4 +1,4 @@
-//! Runs an owner's pieces: on this replica until it is saturated, and then on the stage's other replicas.
+//! Runs an owner's batches: on this replica until it is saturated, and then on the stage's other replicas.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -11,16 +11,16 @@ use tokio::{
     time::{Instant, timeout},
 };
 
-use super::{answer, helper, window::Piece};
+use super::{answer, helper, window::WorkBatch};
 use crate::{
-    Fault, Inbox, Limits, Outcome, Role, Worker,
+    Fault, Limits, Outcome, Role, UnitId, Worker,
     log::{batch, frame},
     owner::{LEASE, Session},
     trace::Tracer,
 };
 
 /// Long enough for a helper that has died to lose its membership.
-const SHUN: Duration = LEASE;
+const AVOID_FOR: Duration = LEASE;
 
 /// A worker, with the spans around it.
 pub(super) struct Traced<W> {
@@ -41,27 +41,27 @@ impl<W: Worker> Traced<W> {
 }
 
 /// A helper's member id, or None for this replica.
-pub(super) type Place = Option<Arc<str>>;
+pub(super) type Replica = Option<Arc<str>>;
 
-pub(super) struct Crew<W> {
+pub(super) struct Dispatcher<W> {
     session: Session,
     worker: Arc<Traced<W>>,
     pub limits: Limits,
     /// Whether `limits.concurrency` counts on each replica, not over all.
     each: bool,
     running: JoinSet<Finished>,
-    load: HashMap<Place, usize>,
-    shunned: HashMap<Arc<str>, Instant>,
+    load: HashMap<Replica, usize>,
+    avoided: HashMap<Arc<str>, Instant>,
 }
 
 struct Finished {
-    piece: Piece,
+    work: WorkBatch,
     outcomes: Vec<Outcome>,
-    place: Place,
+    replica: Replica,
     helper_failed: bool,
 }
 
-impl<W: Worker> Crew<W> {
+impl<W: Worker> Dispatcher<W> {
     pub fn new(session: &Session, role: Role, worker: W) -> Self {
         Self {
             session: session.clone(),
@@ -70,7 +70,7 @@ impl<W: Worker> Crew<W> {
             each: role.forwards(),
             running: JoinSet::new(),
             load: HashMap::new(),
-            shunned: HashMap::new(),
+            avoided: HashMap::new(),
         }
     }
 
@@ -80,7 +80,7 @@ impl<W: Worker> Crew<W> {
 
     fn helpers(&self) -> Vec<Arc<str>> {
         let peers = self.session.peers.borrow();
-        let willing = |peer: &&Arc<str>| self.shunned.get(*peer).is_none_or(|until| *until < Instant::now());
+        let willing = |peer: &&Arc<str>| self.avoided.get(*peer).is_none_or(|until| *until < Instant::now());
         // Helpers work only under the newest revision. The worker is asked each time, because it may begin to remember
         // things, such as a job under way.
         let is_earlier = self.session.revision < self.session.deployed.revision();
@@ -90,75 +90,75 @@ impl<W: Worker> Crew<W> {
         peers.iter().filter(willing).cloned().collect()
     }
 
-    /// How many pieces can be in flight.
-    pub fn places(&self) -> usize {
+    /// How many batches can be in flight.
+    pub fn slots(&self) -> usize {
         self.limits.concurrency * if self.each { self.helpers().len() + 1 } else { 1 }
     }
 
-    pub fn free_place(&self) -> Option<Place> {
+    pub fn free_replica(&self) -> Option<Replica> {
         let (helpers, concurrency) = (self.helpers(), self.limits.concurrency);
         if !self.each && self.running.len() >= concurrency {
             return None;
         }
         let share = if self.each { concurrency } else { concurrency.div_ceil(helpers.len() + 1) };
-        let load = |place: &Place| self.load.get(place).copied().unwrap_or(0);
+        let load = |replica: &Replica| self.load.get(replica).copied().unwrap_or(0);
         let least_busy = || helpers.into_iter().map(Some).min_by_key(load).filter(|helper| load(helper) < share);
         if load(&None) < share { Some(None) } else { least_busy() }
     }
 
-    pub fn start(&mut self, place: Place, mut piece: Piece) {
-        let place = place.filter(|_| piece.events[0].op.is_document());
-        *self.load.entry(place.clone()).or_default() += 1;
-        let (worker, offer) = (self.worker.clone(), place.clone().map(|helper| (helper, self.session.clone())));
-        self.running.spawn(self.session.tenure.guard(async move {
+    pub fn start(&mut self, replica: Replica, mut work: WorkBatch) {
+        let replica = replica.filter(|_| work.events[0].op.is_document());
+        *self.load.entry(replica.clone()).or_default() += 1;
+        let (worker, offer) = (self.worker.clone(), replica.clone().map(|helper| (helper, self.session.clone())));
+        self.running.spawn(self.session.lease_deadline.guard(async move {
             let answer = match offer {
-                Some((helper, session)) => Box::pin(ask(&session, &helper, &piece.events)).await,
+                Some((helper, session)) => Box::pin(ask(&session, &helper, &work.events)).await,
                 None => None,
             };
-            let helper_failed = place.is_some() && answer.is_none();
+            let helper_failed = replica.is_some() && answer.is_none();
             let outcomes = match answer {
                 Some(outcomes) => outcomes,
-                None => worker.handle(&mut piece.events).await,
+                None => worker.handle(&mut work.events).await,
             };
-            Finished { piece, outcomes, place, helper_failed }
+            Finished { work, outcomes, replica, helper_failed }
         }));
     }
 
     /// Safe to cancel. Never returns while idle.
-    pub async fn finished(&mut self) -> Result<(Piece, Vec<Outcome>), Fault> {
+    pub async fn finished(&mut self) -> Result<(WorkBatch, Vec<Outcome>), Fault> {
         let Some(joined) = self.running.join_next().await else { return std::future::pending().await };
-        let Finished { piece, outcomes, place, helper_failed } = joined.map_err(Fault::new)?;
-        self.load.entry(place.clone()).and_modify(|load| *load -= 1);
-        if let Some(helper) = place.filter(|_| helper_failed) {
+        let Finished { work, outcomes, replica, helper_failed } = joined.map_err(Fault::new)?;
+        self.load.entry(replica.clone()).and_modify(|load| *load -= 1);
+        if let Some(helper) = replica.filter(|_| helper_failed) {
             tracing::debug!(unit = %self.session.unit, %helper, "a helper gave no answer, so its piece ran here");
-            self.shunned.retain(|_, until| *until > Instant::now());
-            self.shunned.insert(helper, Instant::now() + SHUN);
+            self.avoided.retain(|_, until| *until > Instant::now());
+            self.avoided.insert(helper, Instant::now() + AVOID_FOR);
         }
-        Ok((piece, outcomes))
+        Ok((work, outcomes))
     }
 
     /// Waits for what is in flight, which could otherwise reach a sink after what the next session sends.
-    pub async fn disband(mut self) {
+    pub async fn join(mut self) {
         while self.running.join_next().await.is_some() {}
     }
 }
 
-/// None if the helper cannot help, or falls silent for a whole lease, by when it has stopped working on the piece.
+/// None if the helper cannot help, or falls silent for a whole lease, by when it has stopped working on the batch.
 async fn ask(session: &Session, helper: &str, events: &[Event]) -> Option<Vec<Outcome>> {
     let client = &session.bus.nats.client;
     let inbox = client.new_inbox();
     let mut replies = client.subscribe(inbox.clone()).await.ok()?;
-    let Inbox::Queue(queue) = &session.unit else { return None };
+    let UnitId::Queue(queue) = &session.unit else { return None };
     let batch = Some(batch::pack(session.revision, events.iter().cloned()));
-    let tenure_ms = || session.tenure.end().saturating_duration_since(Instant::now()).as_millis() as u64;
-    for frame in frame::cut(&Work { queue: queue.id(), batch, tenure_ms: tenure_ms() }) {
+    let lease_ms = || session.lease_deadline.end().saturating_duration_since(Instant::now()).as_millis() as u64;
+    for frame in frame::cut(&Work { queue: queue.id(), batch, lease_ms: lease_ms() }) {
         client.publish_with_reply(helper::subject(helper), inbox.clone(), frame.encode_to_vec().into()).await.ok()?;
     }
     let mut joiner = frame::Joiner::default();
     loop {
         let reply = timeout(LEASE, replies.next()).await.ok()?.filter(|reply| reply.status.is_none())?;
         if let Some(heartbeat) = reply.reply {
-            drop(client.publish(heartbeat, tenure_ms().encode_to_vec().into()).await);
+            drop(client.publish(heartbeat, lease_ms().encode_to_vec().into()).await);
         } else if let Some(whole) = joiner.push::<Answer>(frame::read(reply.payload).ok()?).ok()? {
             return answer::unpack(whole).filter(|outcomes| outcomes.len() == events.len());
         }

@@ -9,12 +9,12 @@ use tokio_util::task::AbortOnDropHandle;
 const EVERY: Duration = Duration::from_secs(5);
 
 /// Measures in a task of its own, because the figure matters most while the source waits on a full queue.
-pub(crate) struct Headroom {
+pub(crate) struct OplogWindow {
     position: watch::Sender<u64>,
     _task: AbortOnDropHandle<()>,
 }
 
-impl Headroom {
+impl OplogWindow {
     /// It never reports if the user may not read the oplog.
     pub(crate) fn watch(mongo: Mongo, position: u64, report: impl Fn(i64) + Send + 'static) -> Self {
         let (position, latest) = watch::channel(position);

@@ -13,70 +13,71 @@ use tokio::{
 
 use super::{
     Receipt, Saved,
-    writer::{Confirmed, Load, Parcel, Writer},
+    writer::{Confirmed, Outgoing, PendingBatch, Writer},
 };
 use crate::{Fault, Queue, owner::Session};
 
 /// Saves are at most this frequent, which bounds both their cost and what a crash repeats.
 const SAVE_PAUSE: Duration = Duration::from_millis(50);
-const WAITING_MARKS: usize = 1024;
+const WAITING_ADVANCES: usize = 1024;
 
 pub(crate) enum Advance {
     Cursor(Receipt),
     Checkpoint(Bytes),
     /// The reader's next batch is of this later revision.
     Revision(u64),
-    Settle(oneshot::Sender<()>),
+    Flush(oneshot::Sender<()>),
 }
 
-/// An advance, and how many parcels each output must confirm first.
-struct Mark {
+/// An advance, and how many batches each output must confirm first.
+struct PendingAdvance {
     after: Vec<(usize, u64)>,
     advance: Advance,
 }
 
-pub(crate) struct Outlet {
-    outputs: Vec<(mpsc::Sender<Load>, u64)>,
-    /// The outputs written since the last mark.
+pub(crate) struct CommitWriter {
+    outputs: Vec<(mpsc::Sender<Outgoing>, u64)>,
+    /// The outputs written since the last advance.
     written: Vec<(usize, u64)>,
-    marks: mpsc::Sender<Mark>,
-    hurry: Arc<Notify>,
+    advances_waiting: mpsc::Sender<PendingAdvance>,
+    save_now: Arc<Notify>,
     tasks: JoinSet<Result<(), Fault>>,
     failure: Option<Fault>,
 }
 
-impl Outlet {
+impl CommitWriter {
     pub async fn open(session: &Session, mut saved: Saved, queues: &[Queue]) -> Result<Self, Fault> {
         let (mut tasks, mut outputs, mut confirmed) = (JoinSet::new(), Vec::new(), Vec::new());
         for (writer, sender, watcher) in try_join_all(queues.iter().map(|queue| Writer::open(session, queue))).await? {
-            tasks.spawn(session.tenure.guard(writer.run()));
+            tasks.spawn(session.lease_deadline.guard(writer.run()));
             outputs.push((sender, 0));
             confirmed.push(watcher);
         }
         if !saved.position.checkpoint.is_empty() {
             saved.position.sequence = confirmed[0].borrow().sequence;
         }
-        let (marks, waiting) = mpsc::channel(WAITING_MARKS);
-        let hurry = Arc::new(Notify::new());
-        let saver = Saver { session: session.clone(), saved, confirmed, marks: waiting, hurry: hurry.clone() };
-        tasks.spawn(session.tenure.guard(saver.run()));
-        Ok(Self { outputs, written: Vec::new(), marks, hurry, tasks, failure: None })
+        let (advances_waiting, waiting) = mpsc::channel(WAITING_ADVANCES);
+        let save_now = Arc::new(Notify::new());
+        let saver =
+            Saver { session: session.clone(), saved, confirmed, advances_waiting: waiting, save_now: save_now.clone() };
+        tasks.spawn(session.lease_deadline.guard(saver.run()));
+        Ok(Self { outputs, written: Vec::new(), advances_waiting, save_now, tasks, failure: None })
     }
 
     /// Waits for room in the writer of `queues[output]`.
     pub async fn send(&mut self, output: usize, events: Vec<Event>) -> Result<(), Fault> {
-        for parcel in Parcel::cut(events) {
-            self.load(output, Load::Events(parcel)).await?;
+        for pending in PendingBatch::cut(events) {
+            self.load(output, Outgoing::Events(pending)).await?;
         }
         Ok(())
     }
 
     /// The same for a message that was read from another queue, and carries this session's revision.
-    pub async fn pass_on(&mut self, output: usize, message: Bytes) -> Result<(), Fault> {
-        self.load(output, Load::Stored(message)).await
+    pub async fn forward_stored(&mut self, output: usize, message: Bytes) -> Result<(), Fault> {
+        self.load(output, Outgoing::Stored(message)).await
     }
 
-    async fn load(&mut self, output: usize, load: Load) -> Result<(), Fault> {
+    async fn load(&mut self, output: usize, load: Outgoing) -> Result<(), Fault> {
         let (sender, sent) = &mut self.outputs[output];
         if sender.send(load).await.is_err() {
             return Err(self.failed().await);
@@ -88,18 +89,18 @@ impl Outlet {
 
     /// Takes effect once everything sent so far is confirmed.
     pub async fn advance(&mut self, advance: Advance) -> Result<(), Fault> {
-        if let Ok(room) = self.marks.reserve().await {
-            room.send(Mark { after: std::mem::take(&mut self.written), advance });
+        if let Ok(room) = self.advances_waiting.reserve().await {
+            room.send(PendingAdvance { after: std::mem::take(&mut self.written), advance });
             return Ok(());
         }
         Err(self.failed().await)
     }
 
     /// Returns once everything sent is confirmed and every advance is saved.
-    pub async fn settle(&mut self) -> Result<(), Fault> {
+    pub async fn flush(&mut self) -> Result<(), Fault> {
         let (done, settled) = oneshot::channel();
-        self.advance(Advance::Settle(done)).await?;
-        self.hurry.notify_one();
+        self.advance(Advance::Flush(done)).await?;
+        self.save_now.notify_one();
         if settled.await.is_ok() { Ok(()) } else { Err(self.failed().await) }
     }
 
@@ -120,8 +121,8 @@ struct Saver {
     session: Session,
     saved: Saved,
     confirmed: Vec<watch::Receiver<Confirmed>>,
-    marks: mpsc::Receiver<Mark>,
-    hurry: Arc<Notify>,
+    advances_waiting: mpsc::Receiver<PendingAdvance>,
+    save_now: Arc<Notify>,
 }
 
 impl Saver {
@@ -130,23 +131,23 @@ impl Saver {
         self.saved.save(&self.session).await?;
         let mut next = None;
         loop {
-            let first = if next.is_some() { next.take() } else { self.marks.recv().await };
+            let first = if next.is_some() { next.take() } else { self.advances_waiting.recv().await };
             let Some(first) = first else { return Ok(()) };
-            for &(output, parcels) in &first.after {
-                if self.confirmed[output].wait_for(|confirmed| confirmed.parcels >= parcels).await.is_err() {
+            for &(output, batches) in &first.after {
+                if self.confirmed[output].wait_for(|confirmed| confirmed.batches >= batches).await.is_err() {
                     return Ok(());
                 }
             }
             let mut advances = vec![first.advance];
-            while let Ok(mark) = self.marks.try_recv() {
-                if mark.after.iter().any(|&(output, parcels)| self.confirmed[output].borrow().parcels < parcels) {
-                    next = Some(mark);
+            while let Ok(pending) = self.advances_waiting.try_recv() {
+                if pending.after.iter().any(|&(output, batches)| self.confirmed[output].borrow().batches < batches) {
+                    next = Some(pending);
                     break;
                 }
-                advances.push(mark.advance);
+                advances.push(pending.advance);
             }
             self.save(advances).await?;
-            drop(tokio::time::timeout(SAVE_PAUSE, self.hurry.notified()).await);
+            drop(tokio::time::timeout(SAVE_PAUSE, self.save_now.notified()).await);
         }
     }
 
@@ -160,7 +161,7 @@ impl Saver {
                     position.sequence = self.confirmed[0].borrow().sequence;
                 }
                 Advance::Revision(revision) => position.revision = *revision,
-                Advance::Settle(_) => {}
+                Advance::Flush(_) => {}
             }
         }
         self.saved.save(&self.session).await?;
@@ -168,7 +169,7 @@ impl Saver {
             match advance {
                 Advance::Cursor(receipt) => receipt.ack(&self.session.bus).await,
                 Advance::Checkpoint(_) | Advance::Revision(_) => {}
-                Advance::Settle(done) => _ = done.send(()),
+                Advance::Flush(done) => _ = done.send(()),
             }
         }
         Ok(())

@@ -14,14 +14,14 @@ const SMALL: i64 = 2048;
 const MERGE_BUDGET: i64 = 16 << 20;
 
 #[derive(Default)]
-pub struct Tally {
+pub struct BatchCounts {
     groups: Vec<RawDocumentBuf>,
     places: HashMap<Vec<u8>, usize>,
     /// Counts by group and slot.
     pages: BTreeMap<Page, HashMap<usize, i64>>,
 }
 
-impl Tally {
+impl BatchCounts {
     pub fn add(&mut self, time: i64, group: &RawDocument, sizes: &[i64], count: i64) {
         let group = self.place(group);
         for &size in sizes {

@@ -27,7 +27,7 @@ pub struct Prepared(Mutex<HashMap<IndexFor, (u64, Instant)>>);
 type IndexFor = (String, Arc<Namespace>);
 
 impl Sink {
-    /// Claims `index` for the event's collection, and creates it if it is missing. A collision is `Rejected`.
+    /// Claims `index` for the event's collection, and creates it if it is missing. A collision is `DeadLetter`.
     pub async fn prepare(&self, jobs: &IndexJobs, index: &str, event: &Event) -> Result<(), Failure> {
         let cache = || self.prepared.0.lock().unwrap_or_else(PoisonError::into_inner);
         let key = (index.to_owned(), event.namespace.clone());
@@ -75,7 +75,7 @@ impl Sink {
         rival.await?.map_or(Ok(()), |IndexClaim { db, collection, .. }| {
             let cause = format!("`{}` and `{db}.{collection}` both get the index name `{index}`", event.namespace);
             let fix = "exclude one of them from the route, and give it a route with an `index` of its own";
-            Err(Failure::Rejected(Fault::new(cause).fix(fix)))
+            Err(Failure::DeadLetter(Fault::new(cause).fix(fix)))
         })
     }
 

@@ -6,7 +6,7 @@ use opgate_event::Template;
 
 /// Text whose variables are resolved by the service that needs it. `$${` stands for a literal `${`.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Text(String);
+pub struct EnvString(String);
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum ResolveError {
@@ -21,7 +21,7 @@ pub enum ResolveError {
 /// A variable's name and its default.
 type Variable<'t> = (&'t str, Option<&'t str>);
 
-impl Text {
+impl EnvString {
     pub fn new(written: impl Into<String>) -> Self {
         Self(written.into())
     }
@@ -108,7 +108,7 @@ fn value_of((name, default): Variable<'_>) -> Option<String> {
 }
 
 /// As written, without the credentials of a URL. Not for a password or a key on its own.
-impl fmt::Display for Text {
+impl fmt::Display for EnvString {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Some((scheme, rest)) = self.0.split_once("://") else { return f.write_str(&self.0) };
         let authority = &rest[..rest.find('/').unwrap_or(rest.len())];
@@ -117,7 +117,7 @@ impl fmt::Display for Text {
 }
 
 /// Shows only a hash, since the text may be a literal secret.
-impl fmt::Debug for Text {
+impl fmt::Debug for EnvString {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Text(#{:08x})", xxhash_rust::xxh3::xxh3_64(self.0.as_bytes()) as u32)
     }
@@ -125,17 +125,17 @@ impl fmt::Debug for Text {
 
 /// A template over the event that may also hold variables.
 #[derive(Clone, Debug, PartialEq)]
-pub struct TemplateText {
-    pub(crate) text: Text,
+pub struct EnvTemplate {
+    pub(crate) text: EnvString,
     pub(crate) depends_on_document: bool,
 }
 
-impl TemplateText {
+impl EnvTemplate {
     pub fn resolve(&self) -> Result<Template, ResolveError> {
         Template::parse(&self.text.resolve()?).map_err(|_| ResolveError::Template(self.to_string()))
     }
 
-    pub fn text(&self) -> &Text {
+    pub fn text(&self) -> &EnvString {
         &self.text
     }
 
@@ -145,7 +145,7 @@ impl TemplateText {
     }
 }
 
-impl fmt::Display for TemplateText {
+impl fmt::Display for EnvTemplate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.text.fmt(f)
     }

@@ -10,9 +10,9 @@ use tokio::time::Instant;
 
 /// Once it has lapsed, it stays lapsed.
 #[derive(Clone)]
-pub(crate) struct Tenure(Arc<Mutex<Instant>>);
+pub(crate) struct LeaseDeadline(Arc<Mutex<Instant>>);
 
-impl Tenure {
+impl LeaseDeadline {
     pub fn until(end: Instant) -> Self {
         Self(Arc::new(Mutex::new(end)))
     }
@@ -36,11 +36,13 @@ impl Tenure {
     /// Checks before every step of `work`, so a process that wakes from a freeze goes no further with it. It then
     /// never ends: the lease's holder drops it.
     pub fn guard<F: Future>(&self, work: F) -> impl Future<Output = F::Output> + use<F> {
-        let tenure = self.clone();
+        let lease_deadline = self.clone();
         async move {
             let mut work = pin!(work);
-            std::future::poll_fn(|context| if tenure.holds() { work.as_mut().poll(context) } else { Poll::Pending })
-                .await
+            std::future::poll_fn(
+                |context| if lease_deadline.holds() { work.as_mut().poll(context) } else { Poll::Pending },
+            )
+            .await
         }
     }
 }
@@ -56,8 +58,8 @@ mod tests {
     #[test]
     fn a_lapsed_tenure_runs_nothing_and_cannot_be_revived() {
         let later = Instant::now() + Duration::from_secs(3600);
-        assert_eq!(Tenure::until(later).guard(async { 1 }).now_or_never(), Some(1));
-        let lapsed = Tenure::until(Instant::now());
+        assert_eq!(LeaseDeadline::until(later).guard(async { 1 }).now_or_never(), Some(1));
+        let lapsed = LeaseDeadline::until(Instant::now());
         lapsed.extend(later);
         assert_eq!(lapsed.guard(async { 1 }).now_or_never(), None);
     }

@@ -66,5 +66,5 @@ fn is_ours(sink: &Sink, change: &Change<'_>, found: u64) -> bool {
 }
 
 fn may_overwrite(event: &Event) -> u64 {
-    event.audience.as_ref().and_then(|audience| audience.note.strip_prefix(NOTE)?.parse().ok()).unwrap_or(0)
+    event.recipients.as_ref().and_then(|recipients| recipients.note.strip_prefix(NOTE)?.parse().ok()).unwrap_or(0)
 }

@@ -8,42 +8,42 @@ use std::{
 
 use serde::{Serialize, de::DeserializeOwned};
 
-/// 16 MB of marks.
-const MARKS_IN_MEMORY: u64 = 1 << 20;
+/// 16 MB of fingerprints.
+const FINGERPRINTS_IN_MEMORY: u64 = 1 << 20;
 
 /// The hash of a thing, and of one variant of it. Variant 0 stands for them all.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Mark(pub u64, pub u64);
+pub struct Fingerprint(pub u64, pub u64);
 
 /// Takes candidates and clearances in any order, and gives back the candidates that were never cleared.
-pub struct Sieve<T> {
+pub struct DiskSetDiff<T> {
     candidates: BufWriter<File>,
     cleared: BufWriter<File>,
     clearances: u64,
     item: PhantomData<T>,
 }
 
-impl<T: Serialize + DeserializeOwned> Sieve<T> {
+impl<T: Serialize + DeserializeOwned> DiskSetDiff<T> {
     /// The files have no name, so even a crash leaves none behind.
     pub fn new() -> io::Result<Self> {
         let file = || tempfile::tempfile().map(BufWriter::new);
         Ok(Self { candidates: file()?, cleared: file()?, clearances: 0, item: PhantomData })
     }
 
-    pub fn add(&mut self, mark: Mark, candidate: &T) -> io::Result<()> {
+    pub fn add(&mut self, mark: Fingerprint, candidate: &T) -> io::Result<()> {
         mark.write(&mut self.candidates)?;
         serde_json::to_writer(&mut self.candidates, candidate)?;
         self.candidates.write_all(b"\n")
     }
 
-    pub fn clear(&mut self, mark: Mark) -> io::Result<()> {
+    pub fn clear(&mut self, mark: Fingerprint) -> io::Result<()> {
         self.clearances += 1;
         mark.write(&mut self.cleared)
     }
 
     /// Blocks for as long as it takes to read the files, once for each million clearances.
     pub fn remaining(self) -> io::Result<impl Iterator<Item = io::Result<T>>> {
-        self.in_passes_of(MARKS_IN_MEMORY)
+        self.in_passes_of(FINGERPRINTS_IN_MEMORY)
     }
 
     fn in_passes_of(mut self, marks: u64) -> io::Result<impl Iterator<Item = io::Result<T>>> {
@@ -52,15 +52,16 @@ impl<T: Serialize + DeserializeOwned> Sieve<T> {
         for pass in 0..passes {
             let mut file = from_start(&mut self.cleared)?;
             cleared.clear();
-            while let Some(mark) = Mark::read(&mut file)? {
+            while let Some(mark) = Fingerprint::read(&mut file)? {
                 cleared.extend((mark.0 % passes == pass).then_some(mark));
             }
             cleared.sort_unstable();
             let mut file = from_start(&mut self.candidates)?;
-            while let Some(mark) = Mark::read(&mut file)? {
+            while let Some(mark) = Fingerprint::read(&mut file)? {
                 line.clear();
                 file.read_until(b'\n', &mut line)?;
-                let is_cleared = || [mark, Mark(mark.0, 0)].iter().any(|mark| cleared.binary_search(mark).is_ok());
+                let is_cleared =
+                    || [mark, Fingerprint(mark.0, 0)].iter().any(|mark| cleared.binary_search(mark).is_ok());
                 if mark.0 % passes == pass && !is_cleared() {
                     left.write_all(&line)?;
                 }
@@ -75,7 +76,7 @@ fn from_start(writer: &mut BufWriter<File>) -> io::Result<BufReader<File>> {
     writer.get_ref().try_clone().map(BufReader::new)
 }
 
-impl Mark {
+impl Fingerprint {
     fn write(self, to: &mut impl Write) -> io::Result<()> {
         to.write_all(&(u128::from(self.0) << 64 | u128::from(self.1)).to_le_bytes())
     }
@@ -105,10 +106,10 @@ mod tests {
             cleared in prop::collection::vec((0..30u64, 0..4u64), 0..60),
             marks in 1..70u64,
         ) {
-            let mut sieve = Sieve::new().unwrap();
-            candidates.iter().for_each(|&(a, b)| sieve.add(Mark(a, b), &(a, b)).unwrap());
-            cleared.iter().for_each(|&(a, b)| sieve.clear(Mark(a, b)).unwrap());
-            let mut left: Vec<(u64, u64)> = sieve.in_passes_of(marks).unwrap().map(Result::unwrap).collect();
+            let mut set_diff = DiskSetDiff::new().unwrap();
+            candidates.iter().for_each(|&(a, b)| set_diff.add(Fingerprint(a, b), &(a, b)).unwrap());
+            cleared.iter().for_each(|&(a, b)| set_diff.clear(Fingerprint(a, b)).unwrap());
+            let mut left: Vec<(u64, u64)> = set_diff.in_passes_of(marks).unwrap().map(Result::unwrap).collect();
             left.sort_unstable();
             let expected = candidates.into_iter().filter(|&(a, b)| !cleared.contains(&(a, b)) && !cleared.contains(&(a, 0)));
             prop_assert_eq!(left, expected.collect::<Vec<_>>());

@@ -9,15 +9,15 @@ use opgate_proto::bus::request::Action;
 use tokio::time::{Instant, sleep_until};
 
 use super::{
-    crew::Crew,
-    outputs::{Mark, Original, Outputs},
-    window::{Piece, Window},
+    dispatcher::Dispatcher,
+    outputs::{Boundary, Original, Outputs},
+    window::{Window, WorkBatch},
 };
 use crate::{
-    Fault, Health, Inbox, Limits, Outcome, Queue, Role, Stage, Worker,
+    Fault, Health, Limits, Outcome, Queue, Role, Stage, UnitId, Worker,
     log::{Advance, Delivery, Reader},
     owner::Session,
-    store::Mailbox,
+    store::Inbox,
 };
 
 /// The window holds what keeps every place busy twice over, within these bounds.
@@ -28,7 +28,7 @@ const SMALLEST_SPREAD: usize = 8;
 const GRACE: Duration = Duration::from_secs(2);
 
 pub(super) async fn run<S: Stage>(stage: &S, mut session: Session) -> Result<(), Fault> {
-    let Inbox::Queue(queue) = session.unit.clone() else { unreachable!("a stage owns only queues") };
+    let UnitId::Queue(queue) = session.unit.clone() else { unreachable!("a stage owns only queues") };
     let revision = session.bus.next_revision(&session.deployed, &queue).await?;
     let plan = session.deployed.plan_for(&queue, revision);
     session.revision = revision.number;
@@ -44,13 +44,13 @@ async fn run_under<S: Stage>(stage: &S, session: &Session, plan: &Arc<Plan>, que
     let open = async {
         let worker = stage.open(&session.bus, plan, queue).await?;
         let (reader, saved) = Reader::open(session, queue).await?;
-        Ok(Pump {
-            crew: Crew::new(session, S::ROLE, worker),
+        Ok(QueueRunner {
+            dispatcher: Dispatcher::new(session, S::ROLE, worker),
             spreads: S::ROLE.forwards(),
             passes_on: S::ROLE == Role::Router,
             reader,
             outputs: Outputs::open(session, plan, queue, saved).await?,
-            mailbox: Mailbox::open(&session.bus, &session.unit).await?,
+            inbox: Inbox::open(&session.bus, &session.unit).await?,
             window: Window::new(),
             arrived: VecDeque::new(),
             alone: false,
@@ -59,59 +59,59 @@ async fn run_under<S: Stage>(stage: &S, session: &Session, plan: &Arc<Plan>, que
             session: session.clone(),
         })
     };
-    let mut pump = session.briefly(Duration::ZERO, open).await?;
+    let mut queue_runner = session.with_shutdown_timeout(Duration::ZERO, open).await?;
     session.reporter.working(Health::Running);
-    let ended = pump.run().await;
-    pump.crew.disband().await;
+    let ended = queue_runner.run().await;
+    queue_runner.dispatcher.join().await;
     ended
 }
 
-struct Pump<W> {
+struct QueueRunner<W> {
     session: Session,
     queue: Queue,
-    crew: Crew<W>,
-    /// Whether a piece is only a unit of computing, so that smaller ones on more cores are better.
+    dispatcher: Dispatcher<W>,
+    /// Whether a batch is only a unit of computing, so that smaller ones on more cores are better.
     spreads: bool,
     /// Whether events mostly leave as they came, so that their message can too.
     passes_on: bool,
     reader: Reader,
     outputs: Outputs,
-    mailbox: Mailbox,
-    window: Window<Mark>,
+    inbox: Inbox,
+    window: Window<Boundary>,
     /// Read, and not yet in the window.
-    arrived: VecDeque<(Vec<Event>, Mark)>,
+    arrived: VecDeque<(Vec<Event>, Boundary)>,
     /// The window holds an event that concerns no document.
     alone: bool,
     /// The revision of the next message, if it is later than this session's.
     later: Option<u64>,
 }
 
-impl<W: Worker> Pump<W> {
+impl<W: Worker> QueueRunner<W> {
     async fn run(&mut self) -> Result<(), Fault> {
         let session = self.session.clone();
         let mut stopping = std::pin::pin!(session.stop.cancelled());
         loop {
-            session.briefly(GRACE, self.move_on()).await?;
+            session.with_shutdown_timeout(GRACE, self.move_on()).await?;
             // If this process does not have that revision yet, its arrival ends the session.
             if let Some(later) = self.later.filter(|later| *later <= session.deployed.revision())
                 && self.window.is_empty()
                 && self.arrived.is_empty()
             {
-                self.outputs.outlet.advance(Advance::Revision(later)).await?;
-                return session.briefly(GRACE, self.outputs.outlet.settle()).await;
+                self.outputs.commit_writer.advance(Advance::Revision(later)).await?;
+                return session.with_shutdown_timeout(GRACE, self.outputs.commit_writer.flush()).await;
             }
             let reads = self.wants_more();
             // A dead letter is replayed under the newest config, which is where its cause was fixed.
             let replays = session.revision == session.deployed.revision();
-            let due = self.crew.free_place().and_then(|_| self.window.next_due(Instant::now()));
+            let due = self.dispatcher.free_replica().and_then(|_| self.window.next_due(Instant::now()));
             tokio::select! {
                 biased;
                 () = &mut stopping => break,
-                finished = self.crew.finished() => self.finish(finished?),
+                finished = self.dispatcher.finished() => self.finish(finished?),
                 delivery = self.reader.next(), if reads => self.arrive(delivery?),
                 () = async { sleep_until(due.unwrap_or_else(Instant::now)).await }, if due.is_some() => {}
-                () = self.mailbox.arrival(), if replays => session.briefly(GRACE, self.take_replays()).await?,
-                fault = self.outputs.outlet.failed() => return Err(fault),
+                () = self.inbox.arrival(), if replays => session.with_shutdown_timeout(GRACE, self.take_replays()).await?,
+                fault = self.outputs.commit_writer.failed() => return Err(fault),
             }
         }
         self.window.close();
@@ -120,18 +120,18 @@ impl<W: Worker> Pump<W> {
             if Instant::now() < deadline {
                 self.dispatch();
             }
-            if self.crew.is_idle() {
-                return session.briefly(GRACE, self.outputs.outlet.settle()).await;
+            if self.dispatcher.is_idle() {
+                return session.with_shutdown_timeout(GRACE, self.outputs.commit_writer.flush()).await;
             }
-            let finished = self.crew.finished().await?;
+            let finished = self.dispatcher.finished().await?;
             self.finish(finished);
-            session.briefly(GRACE, self.retire()).await?;
+            session.with_shutdown_timeout(GRACE, self.retire()).await?;
         }
     }
 
-    /// Takes all that is there before it makes pieces, so that they are as full as they can be without waiting.
+    /// Takes all that is there before it makes batches, so that they are as full as they can be without waiting.
     async fn move_on(&mut self) -> Result<(), Fault> {
-        while let Some(finished) = self.crew.finished().now_or_never() {
+        while let Some(finished) = self.dispatcher.finished().now_or_never() {
             self.finish(finished?);
         }
         self.retire().await?;
@@ -146,8 +146,8 @@ impl<W: Worker> Pump<W> {
     }
 
     fn wants_more(&self) -> bool {
-        let twice = |each: usize| each.saturating_mul(2 * self.crew.places());
-        let Limits { max_events, max_bytes, .. } = self.crew.limits;
+        let twice = |each: usize| each.saturating_mul(2 * self.dispatcher.slots());
+        let Limits { max_events, max_bytes, .. } = self.dispatcher.limits;
         let busy = if self.window.ready() < twice(max_events) { twice(max_bytes) } else { 0 };
         let has_room = self.window.has_room(busy.clamp(WINDOW_BYTES.0, WINDOW_BYTES.1));
         has_room && self.arrived.is_empty() && self.later.is_none()
@@ -160,7 +160,7 @@ impl<W: Worker> Pump<W> {
         if self.later.is_none() {
             let stored = stored.filter(|_| self.passes_on && revision == self.session.revision);
             let original = stored.map(|stored| Original { events: events.clone(), stored });
-            self.arrived.push_back((events, Mark::Message(receipt, original)));
+            self.arrived.push_back((events, Boundary::Message(receipt, original)));
         }
     }
 
@@ -173,29 +173,29 @@ impl<W: Worker> Pump<W> {
                 if !self.window.is_empty() {
                     return Ok(());
                 }
-                self.outputs.outlet.settle().await?;
+                self.outputs.commit_writer.flush().await?;
             }
             self.alone = next == Some(true);
-            let Some((events, mark)) = self.arrived.pop_front() else { return Ok(()) };
-            self.window.admit(events, mark);
+            let Some((events, boundary)) = self.arrived.pop_front() else { return Ok(()) };
+            self.window.admit(events, boundary);
         }
     }
 
     fn dispatch(&mut self) {
-        let (limits, now) = (self.crew.limits, Instant::now());
-        let even = self.window.ready().div_ceil(self.crew.places()).max(SMALLEST_SPREAD);
+        let (limits, now) = (self.dispatcher.limits, Instant::now());
+        let even = self.window.ready().div_ceil(self.dispatcher.slots()).max(SMALLEST_SPREAD);
         let max_events = if self.spreads { limits.max_events.min(even) } else { limits.max_events };
-        while let Some(place) = self.crew.free_place()
-            && let Some(piece) = self.window.take(max_events, limits.max_bytes, now)
+        while let Some(replica) = self.dispatcher.free_replica()
+            && let Some(work) = self.window.take(max_events, limits.max_bytes, now)
         {
-            self.crew.start(place, piece);
+            self.dispatcher.start(replica, work);
         }
     }
 
-    fn finish(&mut self, (piece, outcomes): (Piece, Vec<Outcome>)) {
+    fn finish(&mut self, (work, outcomes): (WorkBatch, Vec<Outcome>)) {
         let reporter = &self.session.reporter;
-        let (tally, failure) = self.window.finish(piece, outcomes, Instant::now());
-        reporter.progress(tally);
+        let (counts, failure) = self.window.finish(work, outcomes, Instant::now());
+        reporter.progress(counts);
         match failure {
             Some(fault) => reporter.fail(&fault),
             None if !self.window.is_retrying() => reporter.working(Health::Running),
@@ -205,15 +205,15 @@ impl<W: Worker> Pump<W> {
 
     async fn retire(&mut self) -> Result<(), Fault> {
         for request in self.outputs.retire(&mut self.window).await? {
-            self.mailbox.finish(&request).await?;
+            self.inbox.finish(&request).await?;
         }
-        self.session.reporter.in_hand(self.window.oldest());
+        self.session.reporter.set_oldest(self.window.oldest());
         Ok(())
     }
 
     async fn take_replays(&mut self) -> Result<(), Fault> {
         let bus = self.session.bus.clone();
-        for request in self.mailbox.pending() {
+        for request in self.inbox.pending() {
             let Some(Action::Replay(replay)) = request.action else { continue };
             if self.outputs.replaying.contains_key(&replay.letter) {
                 continue;
@@ -221,12 +221,12 @@ impl<W: Worker> Pump<W> {
             if let Some(letter) = bus.dead_letters().get(&replay.letter).await?
                 && let Some(event) = bus.dead_letters().event(&letter).await?
             {
-                let audience = replay.audience.map(Arc::new).or(event.audience);
+                let recipients = replay.recipients.map(Arc::new).or(event.recipients);
                 self.outputs.replaying.insert(replay.letter, false);
-                let mark = Mark::Replay { request: request.id, letter: Box::new(letter) };
-                self.arrived.push_back((vec![Event { replayed: true, audience, ..event }], mark));
+                let boundary = Boundary::Replay { request: request.id, letter: Box::new(letter) };
+                self.arrived.push_back((vec![Event { replayed: true, recipients, ..event }], boundary));
             } else {
-                self.mailbox.finish(&request.id).await?;
+                self.inbox.finish(&request.id).await?;
             }
         }
         Ok(())

@@ -9,7 +9,7 @@ use super::{
 use crate::{Value, compare};
 
 /// An index of queries by a value that each requires, such as the 7 of `{tenant: 7, total: {$gt: 0}}`.
-pub struct Sieve {
+pub struct QueryIndex {
     /// The queries that require no particular value.
     always: Vec<usize>,
     fields: Vec<Field>,
@@ -25,7 +25,7 @@ struct Field {
 /// Some value at the path must equal one of these.
 type Requirement<'q> = (&'q [String], &'q [Operand]);
 
-impl Sieve {
+impl QueryIndex {
     /// Each query comes with a number of the caller's. None is a query that may match anything.
     pub fn new<'q>(queries: impl IntoIterator<Item = (usize, Option<&'q Query>)>) -> Self {
         let required = |query: Option<&'q Query>| query.map_or(Vec::new(), |query| requirements(&query.condition));
@@ -109,7 +109,8 @@ mod tests {
 
     fn candidates(queries: &[Query], document: &RawDocumentBuf) -> Vec<usize> {
         let mut found = Vec::new();
-        Sieve::new(queries.iter().map(Some).enumerate()).candidates(Some((&**document).into()), |at| found.push(at));
+        QueryIndex::new(queries.iter().map(Some).enumerate())
+            .candidates(Some((&**document).into()), |at| found.push(at));
         found
     }
 

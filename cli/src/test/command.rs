@@ -4,7 +4,7 @@ use std::{path::PathBuf, process::ExitCode};
 
 use opgate_service::LogFlags;
 
-use super::{compare, rehearsal};
+use super::{compare, dry_run};
 use crate::print;
 
 #[derive(clap::Args)]
@@ -26,7 +26,7 @@ impl Test {
         }
         let mut failed = 0;
         for test in &plan.tests {
-            let results = rehearsal::run(&plan, &test.event).await?;
+            let results = dry_run::run(&plan, &test.event).await?;
             let differences = compare::differences(&test.expect, &results);
             failed += usize::from(!differences.is_empty());
             match differences.is_empty() {
