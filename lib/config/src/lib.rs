@@ -14,6 +14,7 @@ mod plan;
 mod problem;
 mod sample;
 mod shell;
+mod sinks;
 #[cfg(test)]
 mod tests;
 mod tls;

@@ -1,18 +1,16 @@
 //! Turns a YAML tree into a [`Plan`]. A reader that meets a problem records it and gives None; its caller reads the
 //! remaining keys before it gives up too, so that one pass finds every problem.
 
-mod elastic;
-mod field;
-mod literal;
+pub(crate) mod field;
+pub(crate) mod literal;
 mod matcher;
 mod query;
-mod request;
+pub(crate) mod request;
 mod route;
-mod scalar;
+pub(crate) mod scalar;
 mod script;
 mod sink;
-mod source;
-mod stats;
+pub(crate) mod source;
 mod step;
 mod test;
 
@@ -131,7 +129,7 @@ impl<'b> Checker<'b> {
 
 /// What the config names, whether or not the rest of each is right, so that one mistake is reported once.
 #[derive(Default)]
-struct Names {
+pub(crate) struct Names {
     sources: Vec<String>,
     /// The sources with `documents: none`.
     without_documents: Vec<String>,

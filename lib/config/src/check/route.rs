@@ -2,8 +2,8 @@
 
 use opgate_event::Op;
 
-use super::{Field, Fields, Names, matcher, sink, source, stats, step};
-use crate::{DEFAULT_OPS, Route, Sink, SinkKind, Step, grammar::route as grammar};
+use super::{Field, Fields, Names, matcher, sink, source, step};
+use crate::{DEFAULT_OPS, Route, Sink, SinkKind, Step, grammar::route as grammar, sinks::stats};
 
 pub fn route(item: &Field, names: &mut Names) -> Option<Route> {
     let fields = item.section(&grammar::ROUTE)?;

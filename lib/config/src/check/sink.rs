@@ -3,14 +3,14 @@
 use std::time::Duration;
 
 use super::{
-    Field, Fields, elastic,
+    Field, Fields,
     field::all,
     request,
     scalar::{self, UNKNOWN},
 };
 use crate::{
     AllowedHost, Count, Destination, EnvString, Format, Log, Rate, Rest, Sink, SinkKind, Stats,
-    grammar::sink as grammar, signing_keys,
+    grammar::sink as grammar, signing_keys, sinks::elastic,
 };
 
 const MAX_DIMENSIONS: usize = 6;

@@ -1,6 +1,10 @@
 //! Reads the options of an `elastic` sink.
 
-use super::{Field, Fields, literal::Variables, request};
+use crate::check::{
+    field::{Field, Fields},
+    literal::Variables,
+    request,
+};
 use crate::{Deletes, Elastic, EnvTemplate, Join, OnDrop, Patches, grammar::sink as grammar};
 
 pub fn elastic(fields: &Fields, steps_relocate: bool) -> Option<Elastic> {

@@ -2,7 +2,7 @@
 
 use opgate_event::Op;
 
-use super::Field;
+use crate::check::field::Field;
 use crate::{Count, Route, SinkKind, Stats, Step};
 
 /// `sinks` is the route's list of them.

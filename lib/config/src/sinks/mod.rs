@@ -1,0 +1,4 @@
+//! The kinds of sink, one module each.
+
+pub(crate) mod elastic;
+pub(crate) mod stats;
