@@ -1,7 +1,7 @@
 //! The `opgate` command.
 
 mod configure;
-mod extract;
+mod discover;
 mod operate;
 mod repair;
 mod run;
@@ -20,13 +20,16 @@ enum Command {
     #[command(flatten)]
     Configure(configure::Command),
     #[command(flatten)]
-    Trial(test::Command),
+    Try(test::Command),
     #[command(flatten)]
     Operate(operate::Command),
     #[command(flatten)]
     Repair(repair::Command),
-    #[command(flatten)]
-    Extract(extract::Command),
+    /// List the fields of each collection in a database, with their types.
+    Discover(discover::Discover),
+    /// Act as an Airbyte source, speaking its protocol on stdout.
+    #[command(subcommand)]
+    Airbyte(opgate_airbyte::Airbyte),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
 }
@@ -38,10 +41,11 @@ fn main() -> ExitCode {
         match command {
             Command::Run(flags) => run::run(flags).await,
             Command::Configure(command) => command.run().await,
-            Command::Trial(command) => command.run().await,
+            Command::Try(command) => command.run().await,
             Command::Operate(command) => command.run().await,
             Command::Repair(command) => command.run().await,
-            Command::Extract(command) => command.run().await,
+            Command::Discover(command) => command.run().await,
+            Command::Airbyte(command) => command.run().await,
             Command::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Command::command(), "opgate", &mut script);

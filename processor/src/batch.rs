@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use opgate_bus::Fault;
+use opgate_bus::{Failure, Fault};
 use opgate_event::Event;
 use opgate_script::{FindError, ScriptError};
 
@@ -10,24 +10,6 @@ pub struct Slot {
     /// A step turns it away by setting `excluded`.
     pub event: Event,
     pub failure: Option<Failure>,
-}
-
-#[derive(Clone, Debug)]
-pub struct Failure {
-    pub blame: Blame,
-    pub fault: Fault,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Blame {
-    /// Something that the step needs is down.
-    Outage,
-    /// Trying again will tell.
-    Unknown,
-    /// The size of the batch, or some event in it.
-    Batch,
-    /// This event, which becomes a dead letter.
-    Event,
 }
 
 impl Slot {
@@ -49,7 +31,7 @@ pub fn hold_back_followers(slots: &mut [Slot]) {
     let mut waiting = HashMap::new();
     for slot in slots {
         match &slot.failure {
-            Some(failure) if failure.blame != Blame::Event => {
+            Some(failure) if !matches!(failure, Failure::DeadLetter(_)) => {
                 waiting.entry(slot.event.document_hash()).or_insert_with(|| failure.clone());
             }
             None if !waiting.is_empty() => slot.failure = waiting.get(&slot.event.document_hash()).cloned(),
@@ -58,21 +40,21 @@ pub fn hold_back_followers(slots: &mut [Slot]) {
     }
 }
 
-impl Failure {
-    /// `step` says which, as in "step 2 (map)".
-    pub(crate) fn new(blame: Blame, step: &str, cause: impl std::fmt::Display, fix: &str) -> Self {
-        Self { blame, fault: Fault::new(format!("{step}: {cause}")).fix(fix) }
-    }
+/// `step` says which, as in "step 2 (map)".
+pub fn step_fault(step: &str, cause: impl std::fmt::Display, fix: &str) -> Fault {
+    Fault::new(format!("{step}: {cause}")).fix(fix)
+}
 
-    pub(crate) fn of_script(step: &str, error: &ScriptError) -> Self {
-        Self::new(if error.is_outage() { Blame::Outage } else { Blame::Event }, step, error, error.fix())
-    }
+pub fn script_failure(step: &str, error: &ScriptError) -> Failure {
+    let fault = step_fault(step, error, error.fix());
+    if error.is_outage() { Failure::Outage(fault) } else { Failure::DeadLetter(fault) }
+}
 
-    pub(crate) fn of_search(step: &str, error: &FindError) -> Self {
-        match error {
-            FindError::Outage(_) => Self::new(Blame::Outage, step, error, "check the source and its user's privileges"),
-            FindError::Refused(_) => Self::new(Blame::Batch, step, error, "check the value that is looked up"),
-            FindError::TooLarge => Self::new(Blame::Batch, step, error, "join on a field that fewer documents share"),
-        }
+pub fn search_failure(step: &str, error: &FindError) -> Failure {
+    let fault = |fix| step_fault(step, error, fix);
+    match error {
+        FindError::Outage(_) => Failure::Outage(fault("check the source and its user's privileges")),
+        FindError::Refused(_) => Failure::SplitBatch(fault("check the value that is looked up")),
+        FindError::TooLarge => Failure::SplitBatch(fault("join on a field that fewer documents share")),
     }
 }

@@ -8,7 +8,7 @@ use opgate_event::{Event, Op, Purpose};
 use opgate_script::{Finder, Found, Search};
 
 use crate::{
-    Blame, Failure,
+    Failure,
     batch::{self, Slot},
     steps::{self, CallOnce, Plugin},
 };
@@ -132,9 +132,10 @@ impl Chain {
     }
 
     fn conclude(&self, Slot { mut event, mut failure }: Slot, alone: bool) -> Processed {
-        let own_fault = |failure: &Failure| failure.blame == Blame::Event || failure.blame == Blame::Batch && alone;
-        if let Some(failed) = failure.as_mut().filter(|failure| own_fault(failure)) {
-            failed.blame = Blame::Event;
+        if let Some(Failure::SplitBatch(fault)) = failure.as_ref().filter(|_| alone) {
+            failure = Some(Failure::DeadLetter(fault.clone()));
+        }
+        if let Some(Failure::DeadLetter(_)) = failure {
             if event.purpose() == Purpose::Verify {
                 // The index must learn that the document cannot be judged, or it would call its copy an extra.
                 event.location.get_or_insert_default().skip = true;

@@ -8,9 +8,8 @@ mod tests;
 
 use std::sync::Arc;
 
-pub use batch::{Blame, Failure};
 pub use chain::{Chain, Processed, empty_finder};
-use opgate_bus::{Bus, Fault, Forward, Limits, Outcome, Queue, Role, Serving, Stage, Target, Worker};
+use opgate_bus::{Bus, Failure, Fault, Forward, Limits, Outcome, Queue, Role, Serving, Stage, Target, Worker};
 use opgate_config::Plan;
 use opgate_event::Event;
 
@@ -52,13 +51,8 @@ impl RouteWorker {
         let rejected = match failure {
             None if sinks.is_empty() => return Outcome::Skipped,
             None => Vec::new(),
-            Some(Failure { blame, fault }) => match blame {
-                Blame::Outage => return Outcome::Outage(fault),
-                Blame::Unknown => return Outcome::Retry(fault),
-                Blame::Batch => return Outcome::SplitBatch(fault),
-                Blame::Event if sinks.is_empty() => return Outcome::DeadLetter(fault),
-                Blame::Event => vec![(self.chain.route().id.clone(), fault)],
-            },
+            Some(Failure::DeadLetter(fault)) if !sinks.is_empty() => vec![(self.chain.route().id.clone(), fault)],
+            Some(failure) => return failure.into(),
         };
         let targets = sinks.iter().map(|&sink| Target::Sink { route: self.route, sink });
         Outcome::Forward(Forward { to: targets.zip(std::iter::repeat_n(event, sinks.len())).collect(), rejected })

@@ -4,7 +4,6 @@
 //! index as a whole. Those touch only what [`scope`] shows to be this sink's own.
 
 mod cluster;
-mod failure;
 mod layout;
 mod names;
 mod ownership;
@@ -19,14 +18,13 @@ mod write;
 use std::{sync::Arc, time::Duration};
 
 pub use cluster::probe;
-use opgate_bus::{Bus, Fault, Limits, Outcome, Queue, Role, Serving, Stage, Worker};
+use opgate_bus::{Bus, Failure, Fault, Limits, Outcome, Queue, Role, Serving, Stage, Worker};
 use opgate_config::Plan;
 use opgate_event::{Event, Op, Purpose};
 pub use preview::{Preview, preview};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    failure::Failure,
     repair::{Verifier, rebuild, sweep},
     sink::Sink,
 };
@@ -66,7 +64,9 @@ impl Worker for Publisher {
             _ => self.documents(events).await,
         };
         // What fails a whole call is never one event's fault.
-        outcomes.unwrap_or_else(|failure| events.iter().map(|_| Outcome::Outage(failure.fault().clone())).collect())
+        outcomes.unwrap_or_else(|failure| {
+            events.iter().map(|_| Outcome::Failed(Failure::Outage(failure.fault().clone()))).collect()
+        })
     }
 }
 
@@ -111,7 +111,7 @@ async fn tidy(sink: Arc<Sink>) {
     loop {
         tokio::time::sleep(Duration::from_secs(1)).await;
         if let Err(failure) = rebuild::tidy(&sink).await {
-            tracing::debug!(sink = %sink.label, cause = %failure.explain(), "cannot tidy up after a reindex yet");
+            tracing::debug!(sink = %sink.label, cause = %failure.fault(), "cannot tidy up after a reindex yet");
         }
     }
 }

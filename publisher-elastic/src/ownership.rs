@@ -9,12 +9,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use opgate_bus::Fault;
+use opgate_bus::{Failure, Fault};
 use opgate_config::SinkKind;
 use opgate_event::{Event, Namespace};
 use opgate_proto::bus::{IndexClaim, IndexJobs};
 
-use crate::{failure::Failure, repair::rebuild, sink::Sink};
+use crate::{repair::rebuild, sink::Sink};
 
 /// How soon an index that someone deleted is created from `create` again.
 const TRUSTED_FOR: Duration = Duration::from_secs(10);

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 
 use futures::{Stream, stream};
-use opgate_bus::{Name, Request, UnitId};
+use opgate_bus::{Failure, Name, Request, UnitId};
 use opgate_event::{Event, Recipients};
 use opgate_mongo::state::Key;
 use opgate_proto::bus::{Cancel, IndexClaim, IndexClaims, IndexJobs, RebuildPhase, Reread, request::Action};
 
-use crate::{failure::Failure, sink::Sink};
+use crate::sink::Sink;
 
 const CLAIMS: &str = "index-claims ";
 /// Keeps a request well under a NATS message.

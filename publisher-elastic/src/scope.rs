@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use opgate_bus::Failure;
 use opgate_config::{Elastic, OnDrop, Route, SinkKind};
 use opgate_event::{Event, Namespace};
 
-use crate::{cluster::Cluster, failure::Failure, layout::Layout, sink::Sink};
+use crate::{cluster::Cluster, layout::Layout, sink::Sink};
 
 /// What a scan says about a sink's indexes.
 pub struct Scope {

@@ -2,7 +2,7 @@
 
 use std::{borrow::Cow, sync::Arc};
 
-use opgate_bus::{Fault, Outcome};
+use opgate_bus::{Failure, Fault, Outcome};
 use opgate_config::{AllowedHost, EnvString, EnvTemplate, Rest, check_url};
 use opgate_event::{Event, Template, Value};
 use opgate_script::{Call, Finder, Script};
@@ -72,7 +72,7 @@ impl Destination {
             _ if !crate::is_delivered(event) => Err(Outcome::Skipped),
             Self::Fixed(address) => Ok(Cow::Borrowed(std::slice::from_ref(address))),
             Self::Templated(method, template) => {
-                let url = render(template, event).and_then(|url| parse(&url)).map_err(Outcome::DeadLetter)?;
+                let url = render(template, event).and_then(|url| parse(&url)).map_err(Failure::DeadLetter)?;
                 Ok(vec![Address { method: method.clone(), url }].into())
             }
             Self::Scripted(_) => chosen.next().expect("a script answers every call"),
@@ -87,13 +87,17 @@ impl Target {
         let calls = events.iter().filter(|event| crate::is_delivered(event)).map(Call::event).collect();
         let answers = self.script.evaluate(calls, self.finder.as_ref()).await.into_iter();
         let read = answers.map(|answer| match answer {
-            Ok(value) => match self.read(value.get()).map_err(Outcome::DeadLetter)? {
+            Ok(value) => match self.read(value.get()).map_err(Failure::DeadLetter)? {
                 none if none.is_empty() => Err(Outcome::Skipped),
                 addresses => Ok(addresses.into()),
             },
             Err(error) => {
                 let fault = Fault::new(format!("`target`: {error}")).fix(error.fix());
-                Err(if error.is_outage() { Outcome::Outage(fault) } else { Outcome::DeadLetter(fault) })
+                Err(if error.is_outage() {
+                    Outcome::Failed(Failure::Outage(fault))
+                } else {
+                    Outcome::Failed(Failure::DeadLetter(fault))
+                })
             }
         });
         read.collect()

@@ -38,7 +38,7 @@ pub struct Message {
 
 impl Endpoint {
     pub fn open(options: &Rest) -> Result<Self, Fault> {
-        let client = opgate_bus::http::client(&options.tls)?
+        let client = opgate_http::client(&options.tls)?
             .retry(reqwest::retry::never())
             .timeout(options.timeout)
             // Shorter than the whole, so that a host that never answers counts as an outage, not as the event's fault.

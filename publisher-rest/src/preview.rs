@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use opgate_bus::{Fault, Outcome};
+use opgate_bus::{Failure, Fault, Outcome};
 use opgate_config::{EnvString, EnvTemplate, Rest};
 use opgate_event::{Event, Template};
 use opgate_script::Finder;
@@ -60,7 +60,9 @@ pub async fn preview(options: &Rest, event: &Event, finder: Arc<dyn Finder>) -> 
             let of = |Address { method, url }: &Address| preview(url.to_string(), method, Some(url.clone()));
             match target.addresses(std::slice::from_ref(event)).await.remove(0) {
                 Ok(addresses) => Ok(addresses.iter().map(of).collect()),
-                Err(Outcome::DeadLetter(fault) | Outcome::Outage(fault)) => Err(fault),
+                Err(Outcome::Failed(Failure::DeadLetter(fault)) | Outcome::Failed(Failure::Outage(fault))) => {
+                    Err(fault)
+                }
                 Err(_) => Ok(Vec::new()),
             }
         }

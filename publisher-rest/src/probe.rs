@@ -16,7 +16,7 @@ pub async fn probe(written: &EnvString, tls: &Tls) -> Result<(), Fault> {
     let url = check_url(&resolved).map_err(|error| {
         Fault::new(format!("{} is not a valid URL: {error}", written.origin())).fix("check its variables")
     })?;
-    let client = opgate_bus::http::client(tls)?;
+    let client = opgate_http::client(tls)?;
     let label = Label { written: Some(written), url: &url };
     let request = async {
         let client = client.timeout(Duration::from_secs(10)).build()?;

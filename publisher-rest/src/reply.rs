@@ -6,8 +6,9 @@
 use std::{fmt, time::Duration};
 
 use jiff::Timestamp;
-use opgate_bus::{Fault, Outcome, http::root_cause};
+use opgate_bus::{Failure, Fault, Outcome};
 use opgate_config::EnvString;
+use opgate_http::root_cause;
 use reqwest::{Method, StatusCode, Url};
 
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(3600);
@@ -29,30 +30,40 @@ pub fn of_status(label: &Label, method: &Method, status: StatusCode, wait: Optio
     match status.as_u16() {
         200..=299 => Outcome::Done,
         404 | 410 if method == Method::DELETE => Outcome::Done,
-        300..=399 => Outcome::DeadLetter(fault("redirects are not followed; set `url` to the final address")),
-        401 | 407 => Outcome::Outage(fault("check the credentials in `headers` and `secret`")),
+        300..=399 => {
+            Outcome::Failed(Failure::DeadLetter(fault("redirects are not followed; set `url` to the final address")))
+        }
+        401 | 407 => Outcome::Failed(Failure::Outage(fault("check the credentials in `headers` and `secret`"))),
         // For every request it is refused credentials, and waited out; for one alone it is about that event.
-        403 => Outcome::Retry(fault("check the credentials in `headers` and `secret`, and what they may do")),
-        408 | 425 => Outcome::Outage(fault("check the endpoint and the network")),
-        429 => Outcome::Outage(fault("if it keeps happening, set `rate_limit` or lower `concurrency`")),
-        413 => Outcome::SplitBatch(fault("raise the endpoint's size limit, or send less with a `transform`")),
-        400..=499 => Outcome::SplitBatch(fault("see the endpoint's log for why, then replay the dead letter")),
-        503 if wait.is_some() => Outcome::Outage(fault("wait for the endpoint")),
-        _ => Outcome::Retry(fault("see the endpoint's log")),
+        403 => Outcome::Failed(Failure::Retry(fault(
+            "check the credentials in `headers` and `secret`, and what they may do",
+        ))),
+        408 | 425 => Outcome::Failed(Failure::Outage(fault("check the endpoint and the network"))),
+        429 => {
+            Outcome::Failed(Failure::Outage(fault("if it keeps happening, set `rate_limit` or lower `concurrency`")))
+        }
+        413 => Outcome::Failed(Failure::SplitBatch(fault(
+            "raise the endpoint's size limit, or send less with a `transform`",
+        ))),
+        400..=499 => {
+            Outcome::Failed(Failure::SplitBatch(fault("see the endpoint's log for why, then replay the dead letter")))
+        }
+        503 if wait.is_some() => Outcome::Failed(Failure::Outage(fault("wait for the endpoint"))),
+        _ => Outcome::Failed(Failure::Retry(fault("see the endpoint's log"))),
     }
 }
 
 pub fn of_error(label: &Label, error: &reqwest::Error) -> Outcome {
     if error.is_builder() {
-        return Outcome::DeadLetter(
+        return Outcome::Failed(Failure::DeadLetter(
             Fault::new(format!("the URL for {label} is not valid")).fix("check `url` or `target`"),
-        );
+        ));
     }
     let fault = unreachable(label, error);
     if error.is_connect() || is_about_certificates(&root_cause(error)) {
-        Outcome::Outage(fault)
+        Outcome::Failed(Failure::Outage(fault))
     } else {
-        Outcome::Retry(fault)
+        Outcome::Failed(Failure::Retry(fault))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use opgate_bus::{Fault, Limits, Outcome};
+use opgate_bus::{Failure, Fault, Limits, Outcome};
 use opgate_config::{Format, Rest};
 use opgate_event::Event;
 use opgate_script::Finder;
@@ -65,7 +65,7 @@ impl Webhook {
                 None => self.endpoint.send(request.address, self.message(&request, events)).await,
             };
             request.parts.iter().for_each(|part| results.record(part.event, &outcome));
-            outage = matches!(outcome, Outcome::Outage(_)).then_some(outcome);
+            outage = matches!(outcome, Outcome::Failed(Failure::Outage(_))).then_some(outcome);
         }
         results.outcomes
     }
@@ -94,8 +94,8 @@ impl Outcomes<'_> {
     fn record(&mut self, at: usize, outcome: &Outcome) {
         let repeats = match outcome {
             Outcome::Done => return,
-            Outcome::Outage(_) | Outcome::Retry(_) | Outcome::SplitBatch(_) => true,
-            Outcome::Skipped | Outcome::DeadLetter(_) | Outcome::Forward(_) => false,
+            Outcome::Skipped | Outcome::Failed(Failure::DeadLetter(_)) | Outcome::Forward(_) => false,
+            Outcome::Failed(_) => true,
         };
         if repeats {
             let first = self.waiting.entry(self.events[at].document_hash()).or_insert(at);
@@ -118,7 +118,7 @@ impl Outcomes<'_> {
                 false
             }
             // One URL's refusal does not keep an event from its other URLs.
-            _ => !matches!(self.outcomes[at], Outcome::Outage(_) | Outcome::Retry(_)),
+            _ => !matches!(self.outcomes[at], Outcome::Failed(Failure::Outage(_)) | Outcome::Failed(Failure::Retry(_))),
         }
     }
 }

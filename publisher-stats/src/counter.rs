@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bson::{DateTime, Document, RawDocumentBuf, doc, rawdoc};
 use mongodb::error::TRANSIENT_TRANSACTION_ERROR;
-use opgate_bus::Outcome;
+use opgate_bus::{Failure, Outcome};
 use opgate_config::{Count, Stats};
 use opgate_event::{Event, Op, Purpose};
 use opgate_mongo::{state, statistics::Store};
@@ -15,7 +15,7 @@ use crate::{
     ledger::{self, Entry},
     measure::{self, Effect},
     member::{self, Counted, Key, Member, Members, Order},
-    transaction::{Attempt, Failure, MEMBERS, Session},
+    transaction::{Attempt, MEMBERS, Session, TransactionError},
 };
 
 /// How often a batch is tried while another writer holds the head, before that is reported.
@@ -55,7 +55,7 @@ impl Counter {
             let Err(failure) = result else { break };
             self.session.abort().await;
             match &failure {
-                Failure::Driver(error) if attempt < ATTEMPTS && is_contention(error) => {
+                TransactionError::Driver(error) if attempt < ATTEMPTS && is_contention(error) => {
                     self.session.displace_others().await?;
                     tokio::time::sleep(Duration::from_millis(20) * attempt).await;
                 }
@@ -65,7 +65,7 @@ impl Counter {
         let outcome = |effect| match effect {
             Effect::None => Outcome::Skipped,
             Effect::Place(_) | Effect::Move(_) | Effect::Remove => Outcome::Done,
-            Effect::Reject(fault) => Outcome::DeadLetter(fault),
+            Effect::Reject(fault) => Outcome::Failed(Failure::DeadLetter(fault)),
         };
         Ok(effects.into_iter().map(outcome).collect())
     }

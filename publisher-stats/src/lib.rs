@@ -17,7 +17,7 @@ mod transaction;
 
 use std::{sync::Arc, time::Duration};
 
-use opgate_bus::{Bus, Fault, Limits, Outcome, Queue, Role, Serving, Stage, Worker};
+use opgate_bus::{Bus, Failure, Fault, Limits, Outcome, Queue, Role, Serving, Stage, Worker};
 use opgate_config::{Plan, SinkKind};
 use opgate_event::Event;
 use opgate_mongo::statistics::Store;
@@ -71,7 +71,9 @@ impl Worker for SinkWorker {
         {
             tokio::time::sleep_until(began + PACE).await;
         }
-        outcomes.unwrap_or_else(|error| events.iter().map(|_| Outcome::Outage(fault(error.clone()))).collect())
+        outcomes.unwrap_or_else(|error| {
+            events.iter().map(|_| Outcome::Failed(Failure::Outage(fault(error.clone())))).collect()
+        })
     }
 }
 

@@ -25,12 +25,12 @@ pub struct Session {
 }
 
 /// The driver's error keeps the labels that say whether to try again.
-pub enum Failure {
+pub enum TransactionError {
     Driver(mongodb::error::Error),
     Stored(opgate_mongo::Error),
 }
 
-pub type Attempt<T> = std::result::Result<T, Failure>;
+pub type Attempt<T> = std::result::Result<T, TransactionError>;
 
 impl Session {
     pub async fn open(store: Store) -> Attempt<Self> {
@@ -149,23 +149,23 @@ async fn connect(store: &Store) -> Result<(Database, ClientSession)> {
     Ok((database, store.mongo.wait(client.start_session()).await?))
 }
 
-impl From<mongodb::error::Error> for Failure {
+impl From<mongodb::error::Error> for TransactionError {
     fn from(error: mongodb::error::Error) -> Self {
         Self::Driver(error)
     }
 }
 
-impl From<opgate_mongo::Error> for Failure {
+impl From<opgate_mongo::Error> for TransactionError {
     fn from(error: opgate_mongo::Error) -> Self {
         Self::Stored(error)
     }
 }
 
-impl From<Failure> for opgate_mongo::Error {
-    fn from(failure: Failure) -> Self {
+impl From<TransactionError> for opgate_mongo::Error {
+    fn from(failure: TransactionError) -> Self {
         let (mut error, no_transactions) = match failure {
-            Failure::Stored(error) => return error,
-            Failure::Driver(error) => {
+            TransactionError::Stored(error) => return error,
+            TransactionError::Driver(error) => {
                 let refused = matches!(*error.kind, mongodb::error::ErrorKind::Transaction { .. });
                 (Self::from(error), refused)
             }

@@ -14,7 +14,7 @@ use std::sync::Arc;
 
 pub use follow::Followed;
 use follow::Store;
-use opgate_bus::{Bus, Fault, Forward, Limits, Outcome, Queue, Role, Serving, Stage, Worker};
+use opgate_bus::{Bus, Failure, Fault, Forward, Limits, Outcome, Queue, Role, Serving, Stage, Worker};
 use opgate_config::Plan;
 use opgate_event::Event;
 pub use routes::Routes;
@@ -49,7 +49,7 @@ impl Worker for SourceWorker {
     async fn handle(&self, events: &[Event]) -> Vec<Outcome> {
         match self.route(events).await {
             Ok(routed) => routed.into_iter().map(Outcome::Forward).collect(),
-            Err(fault) => vec![Outcome::Outage(fault); events.len()],
+            Err(fault) => vec![Outcome::Failed(Failure::Outage(fault)); events.len()],
         }
     }
 }

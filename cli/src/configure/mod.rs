@@ -1,13 +1,15 @@
 //! Commands that write and check a config.
 
 mod init;
-mod monstache;
 mod sample;
 mod validate;
 
-use std::{path::PathBuf, process::ExitCode};
+use std::{
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
 
-use opgate_config::Problems;
+use opgate_config::{ConfigSource, Plan, Problems};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -51,9 +53,22 @@ impl Command {
             Self::Init { config } => init::run(&config),
             Self::Validate { config, connect, strict } => validate::run(&config, connect, strict).await,
             Self::Schema => crate::print(&format!("{:#}\n", opgate_config::schema())).map(|()| ExitCode::SUCCESS),
-            Self::Import(Import::Monstache { file }) => monstache::run(&file),
+            Self::Import(Import::Monstache { file }) => import_monstache(&file),
         }
     }
+}
+
+fn import_monstache(path: &Path) -> anyhow::Result<ExitCode> {
+    let imported = match opgate_monstache::import(path) {
+        Ok(imported) => imported,
+        Err(problem) => return Ok(bad_config(&problem.into())),
+    };
+    crate::print(&imported.yaml)?;
+    eprint!("{}", imported.notes);
+    Ok(match Plan::check(&ConfigSource::from_text("<output>", imported.yaml)) {
+        Ok(_) => ExitCode::SUCCESS,
+        Err(problems) => bad_config(&problems),
+    })
 }
 
 fn bad_config(problems: &Problems) -> ExitCode {

@@ -100,7 +100,7 @@ fn check<'p>(subject: String, attempt: impl Future<Output = Result<(), Fault>> +
 async fn reach_state(uri: &EnvString) -> Result<(), Fault> {
     let uri = uri.resolve().map_err(Fault::new)?;
     let reached = async { opgate_mongo::connect(&uri).await?.deployment().await.map(drop) };
-    reached.await.map_err(|error| Fault::new(error.cause).fix(error.fix))
+    reached.await.map_err(Fault::from)
 }
 
 /// A gRPC server does not speak HTTP/1, so this shows only that the port is open.

@@ -36,7 +36,7 @@ pub async fn run(plan: &Plan, event: &Event) -> Result<Vec<(String, Vec<Preview>
                     let Processed { event, sinks, failure } =
                         Chain::offline(route).run(vec![event.clone()]).await.remove(0);
                     sinks.into_iter().for_each(|sink| arrived[sink] = Some(event.clone()));
-                    fault = fault.or(failure.map(|failure| failure.fault));
+                    fault = fault.or(failure.map(|failure| failure.fault().clone()));
                 }
                 Target::Sink { .. } | Target::Steps { .. } => {}
             }

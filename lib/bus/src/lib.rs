@@ -9,8 +9,6 @@
 mod backoff;
 mod bus;
 mod config;
-mod fault;
-pub mod http;
 mod launch;
 mod log;
 mod nats;
@@ -24,12 +22,17 @@ mod trace;
 
 pub use bus::{Bus, NatsFlags};
 pub use config::{Deployed, FileClaim, Handover, Revision};
-pub use fault::{Fault, now_ms};
 pub use launch::{ServiceFlags, Serving, main, until_stopped};
 pub use log::Depth;
+pub use opgate_fault::{Failure, Fault};
 pub use opgate_proto::{bus::Request, v1::Activity as Report};
 pub use owner::{Health, LEASE, Role};
 pub use queue::{Name, Queue, UnitId};
 pub use source_writer::{SourceReader, SourceWriter};
 pub use stage::{Forward, Limits, Outcome, Stage, Target, Worker};
 pub use store::{DeadLetters, Record, Records};
+
+/// Epoch milliseconds.
+pub fn now_ms() -> i64 {
+    jiff::Timestamp::now().as_millisecond()
+}

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use opgate_config::Plan;
 use opgate_event::Event;
 
-use crate::{Bus, Fault, Queue, Role};
+use crate::{Bus, Failure, Fault, Queue, Role};
 
 pub trait Stage: Send + Sync + 'static {
     /// Decides which queues it reads.
@@ -60,14 +60,13 @@ pub enum Outcome {
     Done,
     Skipped,
     Forward(Forward),
-    /// Never the event's fault. The whole queue waits for as long as it lasts.
-    Outage(Fault),
-    /// Perhaps the event's fault. It becomes a dead letter only if it keeps failing while others are accepted.
-    Retry(Fault),
-    /// The request that held the event was refused whole. It is split until the culprit is alone.
-    SplitBatch(Fault),
-    /// A dead letter now.
-    DeadLetter(Fault),
+    Failed(Failure),
+}
+
+impl From<Failure> for Outcome {
+    fn from(failure: Failure) -> Self {
+        Self::Failed(failure)
+    }
 }
 
 /// What the router or the processor makes of one event.

@@ -5,7 +5,7 @@ use std::time::{Instant, SystemTime};
 use opgate_event::Event;
 use opgate_service::spans::{Exporter, Sampler, Span};
 
-use crate::{Outcome, Role, UnitId};
+use crate::{Failure, Outcome, Role, UnitId};
 
 #[derive(Clone)]
 pub(crate) struct Tracer {
@@ -74,10 +74,10 @@ impl Outcome {
             Self::Forward(forward) if !forward.rejected.is_empty() => "rejected",
             Self::Forward(forward) if !forward.to.is_empty() => "done",
             Self::Skipped | Self::Forward(_) => "skipped",
-            Self::Outage(_) => "outage",
-            Self::Retry(_) => "retry",
-            Self::SplitBatch(_) => "refused",
-            Self::DeadLetter(_) => "rejected",
+            Self::Failed(Failure::Outage(_) | Failure::Denied(_)) => "outage",
+            Self::Failed(Failure::Retry(_)) => "retry",
+            Self::Failed(Failure::SplitBatch(_)) => "refused",
+            Self::Failed(Failure::DeadLetter(_)) => "rejected",
         }
     }
 
@@ -85,7 +85,7 @@ impl Outcome {
         match self {
             Self::Done | Self::Skipped => None,
             Self::Forward(forward) => forward.rejected.first().map(|(_, fault)| fault),
-            Self::Outage(fault) | Self::Retry(fault) | Self::SplitBatch(fault) | Self::DeadLetter(fault) => Some(fault),
+            Self::Failed(failure) => Some(failure.fault()),
         }
     }
 }

@@ -55,7 +55,7 @@ impl Op {
 
     /// Whether it concerns one document. Every other event is handled alone, with positions saved around it.
     pub fn is_document(self) -> bool {
-        self <= Op::Read
+        matches!(self, Op::Insert | Op::Update | Op::Replace | Op::Delete | Op::Read)
     }
 
     /// Whether it takes documents out of a collection. A mirror gets these whatever the match and the steps say.
@@ -65,7 +65,7 @@ impl Op {
 
     /// Whether it is Opgate's own message to a scan's recipients, which no user sees.
     pub fn is_marker(self) -> bool {
-        self >= Op::ScanStarted
+        matches!(self, Op::ScanStarted | Op::ScanFinished)
     }
 }
 

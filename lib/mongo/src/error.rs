@@ -231,3 +231,10 @@ impl From<bson::error::Error> for Error {
         Self::malformed("a document")
     }
 }
+
+impl From<Error> for opgate_fault::Fault {
+    fn from(error: Error) -> Self {
+        let fault = Self::new(error.cause).fix(error.fix);
+        if error.kind == ErrorKind::HistoryLost { fault.history_lost() } else { fault }
+    }
+}

@@ -15,7 +15,7 @@ use tokio::sync::OnceCell;
 use xxhash_rust::xxh3::xxh3_128;
 
 use crate::{
-    Blame, Failure,
+    Failure,
     batch::{self, Slot},
 };
 
@@ -52,13 +52,13 @@ enum State {
 
 impl CallOnce {
     pub fn new(bus: &Bus, record: String, options: &opgate_config::CallOnce) -> Result<Self, Fault> {
-        let client = opgate_bus::http::client(&options.tls)?.timeout(TIMEOUT).build().map_err(Fault::new)?;
+        let client = opgate_http::client(&options.tls)?.timeout(TIMEOUT).build().map_err(Fault::new)?;
         Ok(Self { bus: bus.clone(), record, options: options.clone(), client, made: OnceCell::new() })
     }
 
     pub async fn gate(&self, step: &str, mut slots: Vec<&mut Slot>) {
         if let Err(fault) = self.made.get_or_try_init(|| self.make()).await {
-            batch::fail(&mut slots, &Failure::new(Blame::Outage, step, fault.cause(), fault.remedy()));
+            batch::fail(&mut slots, &Failure::Outage(batch::step_fault(step, fault.cause(), fault.remedy())));
         }
     }
 

@@ -7,10 +7,7 @@ use opgate_event::{Doc, DocBuilder, Event, Value, apply_changes, overlay};
 use opgate_script::{FindError, Finder};
 
 use super::index::{self, Index};
-use crate::{
-    Failure,
-    batch::{self, Slot},
-};
+use crate::batch::{self, Slot};
 
 pub async fn full_document(step: &str, finder: &Arc<dyn Finder>, slots: Vec<&mut Slot>) {
     let collection = |event: &Event| (event.namespace.db.clone(), event.namespace.collection.clone());
@@ -19,7 +16,7 @@ pub async fn full_document(step: &str, finder: &Arc<dyn Finder>, slots: Vec<&mut
         let found = match index::fetch(finder, (&db, &collection), "_id", ids).await {
             Ok(found) => found,
             Err(error) => {
-                batch::fail(&mut slots, &Failure::of_search(step, &error));
+                batch::fail(&mut slots, &batch::search_failure(step, &error));
                 continue;
             }
         };
@@ -39,7 +36,7 @@ pub async fn lookup(step: &str, options: &Lookup, finder: &Arc<dyn Finder>, slot
         let documents: Vec<_> = slots.iter().filter_map(|slot| slot.event.document.clone()).collect();
         match join(options, finder, &db, &documents).await {
             Ok(joined) => slots.into_iter().zip(joined).for_each(|(slot, joined)| slot.event.document = Some(joined)),
-            Err(error) => batch::fail(&mut slots, &Failure::of_search(step, &error)),
+            Err(error) => batch::fail(&mut slots, &batch::search_failure(step, &error)),
         }
     }
 }

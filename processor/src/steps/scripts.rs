@@ -6,7 +6,10 @@ use opgate_event::{Event, Payload, type_name};
 use opgate_script::{Call, Finder, Script, ScriptError};
 
 use super::meta;
-use crate::{Blame, Failure, batch::Slot};
+use crate::{
+    Failure,
+    batch::{self, Slot},
+};
 
 /// Why a result cannot be used: the cause and the fix.
 pub type Misuse = (String, &'static str);
@@ -69,8 +72,8 @@ fn settle<A>(
     for (slot, answer) in slots.into_iter().zip(answers) {
         slot.failure = match answer.map(|answer| apply(&mut slot.event, answer)) {
             Ok(Ok(())) => None,
-            Ok(Err((cause, fix))) => Some(Failure::new(Blame::Event, step, cause, fix)),
-            Err(error) => Some(Failure::of_script(step, &error)),
+            Ok(Err((cause, fix))) => Some(Failure::DeadLetter(batch::step_fault(step, cause, fix))),
+            Err(error) => Some(batch::script_failure(step, &error)),
         };
     }
 }

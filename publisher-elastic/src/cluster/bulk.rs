@@ -1,5 +1,6 @@
 //! Writes many documents in few requests, with a result for each.
 
+use opgate_bus::Failure;
 use opgate_event::json;
 use reqwest::Method;
 use serde::Deserialize;
@@ -8,10 +9,7 @@ use super::{
     Cluster, not_a_cluster,
     refusal::{self, ServerError},
 };
-use crate::{
-    failure::Failure,
-    layout::{Address, Put},
-};
+use crate::layout::{Address, Put};
 
 /// A request is closed once it holds this much, which is under the 10 MB of the smallest hosted clusters.
 const REQUEST_BYTES: usize = 8 << 20;

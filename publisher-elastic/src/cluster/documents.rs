@@ -1,6 +1,6 @@
 //! Reads documents back: by place, which sees every write, and by search, which needs a refresh first.
 
-use opgate_bus::Fault;
+use opgate_bus::{Failure, Fault};
 use reqwest::Method;
 use serde::Deserialize;
 use serde_json::{Value, json, value::RawValue};
@@ -9,7 +9,7 @@ use super::{
     Cluster, not_a_cluster,
     refusal::{self, ServerError},
 };
-use crate::{failure::Failure, layout::Address, names::served_name};
+use crate::{layout::Address, names::served_name};
 
 const LENIENT: &str = "ignore_unavailable=true&allow_no_indices=true";
 const KEEP_ALIVE: &str = "5m";

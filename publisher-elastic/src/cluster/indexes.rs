@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::{Cluster, not_a_cluster, refusal};
-use crate::failure::Failure;
+use opgate_bus::Failure;
 
 /// An index's aliases, each with its filter and routing.
 #[derive(Default, Deserialize)]

@@ -14,13 +14,12 @@ pub use bulk::{Bulk, Item, Version};
 use bytes::Bytes;
 pub use documents::Hit;
 pub use indexes::Aliases;
-use opgate_bus::{Fault, http::root_cause};
+use opgate_bus::{Failure, Fault};
 use opgate_config::{Elastic, EnvString};
+use opgate_http::root_cause;
 use reqwest::{Method, RequestBuilder, Url, header};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-
-use crate::failure::Failure;
 
 pub struct Cluster {
     client: reqwest::Client,
@@ -53,8 +52,9 @@ impl Cluster {
             Ok((url.ok_or_else(invalid)?, text.to_string()))
         };
         // `${ES_USER:-}` is how a config says "only where it is set".
-        let given =
-            |text: &Option<EnvString>| Ok(text.as_ref().map(resolve).transpose()?.filter(|value| !value.is_empty()));
+        let given = |text: &Option<EnvString>| {
+            text.as_ref().map(resolve).transpose().map(|value| value.filter(|value| !value.is_empty()))
+        };
         let credentials = match (given(&options.api_key)?, given(&options.user)?) {
             (Some(key), _) => {
                 let invalid = |_| Fault::new("`api_key` cannot be sent in a header").fix("give its `encoded` form");
@@ -65,7 +65,7 @@ impl Cluster {
             (None, Some(user)) => Credentials::Basic(user, given(&options.password)?),
             (None, None) => Credentials::None,
         };
-        let client = opgate_bus::http::client(&options.tls)?
+        let client = opgate_http::client(&options.tls)?
             .timeout(options.timeout)
             .connect_timeout(options.timeout.min(Duration::from_secs(5)))
             .redirect(reqwest::redirect::Policy::none())

@@ -1,10 +1,9 @@
 //! Reads the server's errors: whose fault each is, and what can be said without quoting a document.
 
-use opgate_bus::Fault;
+use opgate_bus::{Failure, Fault};
 use serde::Deserialize;
 
 use super::Reply;
-use crate::failure::Failure;
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
@@ -130,7 +129,12 @@ mod tests {
         let reason = "[1:6] failed to parse field [v] of type [long] in document with id 'secret'. Preview: 'secret'";
         let failure = item(400, "document_parsing_exception", reason);
         assert!(matches!(failure, Failure::DeadLetter(_)));
-        assert!(failure.explain().contains("field [v] of type [long]") && !failure.explain().contains("secret"));
-        assert!(!item(400, "illegal_argument_exception", "For input string: secret").explain().contains("secret"));
+        assert!(
+            failure.fault().to_string().contains("field [v] of type [long]")
+                && !failure.fault().to_string().contains("secret")
+        );
+        assert!(
+            !item(400, "illegal_argument_exception", "For input string: secret").fault().to_string().contains("secret")
+        );
     }
 }

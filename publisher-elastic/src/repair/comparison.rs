@@ -7,6 +7,7 @@
 use std::io;
 
 use bson::RawDocument;
+use opgate_bus::Failure;
 use opgate_event::Event;
 use opgate_mongo::state::Key;
 use opgate_proto::v1::{Drift, VerifyReport};
@@ -14,11 +15,11 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     extras::Extras,
+    file_failure,
     set_diff::{DiskSetDiff, Fingerprint},
 };
 use crate::{
     cluster::Hit,
-    failure::Failure,
     layout::{Address, Intent, Put},
     sink::Sink,
     tree::Tree,
@@ -118,13 +119,16 @@ impl Comparison {
     }
 
     pub async fn report(self, sink: &Sink, marker: &Event, repair: bool) -> Result<VerifyReport, Failure> {
-        self.broken.map_or(Ok(()), Err)?;
+        self.broken.map_or(Ok(()), Err).map_err(file_failure)?;
         let mut report = VerifyReport { sink: sink.name.clone(), checked: self.checked, ..VerifyReport::default() };
-        let suspects = tokio::task::spawn_blocking(|| self.suspects.remaining()).await.map_err(io::Error::other)??;
+        let suspects = tokio::task::spawn_blocking(|| self.suspects.remaining())
+            .await
+            .unwrap_or_else(|error| Err(io::Error::other(error)))
+            .map_err(file_failure)?;
         // A delete by hand leaves a tombstone one above the version that it removed.
         let (mut keys, mut ceiling) = (Vec::new(), marker.version + 1);
         for suspect in suspects {
-            let Suspect { found, place, db, collection, id } = suspect?;
+            let Suspect { found, place, db, collection, id } = suspect.map_err(file_failure)?;
             let (kind, count) =
                 if found.is_none() { ("missing", &mut report.missing) } else { ("stale", &mut report.stale) };
             *count += 1;

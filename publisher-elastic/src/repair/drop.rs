@@ -3,13 +3,13 @@
 use std::{collections::BTreeSet, pin::pin};
 
 use futures::{StreamExt, TryStreamExt};
-use opgate_bus::Outcome;
+use opgate_bus::{Failure, Outcome};
 use opgate_config::OnDrop;
 use opgate_event::{Event, Namespace};
 use opgate_mongo::state::Write;
 
 use super::rebuild;
-use crate::{failure::Failure, sink::Sink, write::places_in};
+use crate::{sink::Sink, write::places_in};
 
 pub async fn collection_gone(sink: &Sink, event: &Event) -> Result<Outcome, Failure> {
     // The source may have had another name when the event was read.

@@ -3,6 +3,7 @@
 use std::{collections::BTreeSet, io, pin::pin};
 
 use futures::TryStreamExt;
+use opgate_bus::Failure;
 use opgate_config::Deletes;
 use opgate_event::Event;
 use opgate_proto::v1::VerifyReport;
@@ -10,10 +11,10 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::{
     comparison::list,
-    remove,
+    file_failure, remove,
     set_diff::{DiskSetDiff, Fingerprint},
 };
-use crate::{failure::Failure, layout::Address, scope::Scope, sink::Sink, write::places_in};
+use crate::{layout::Address, scope::Scope, sink::Sink, write::places_in};
 
 pub struct Extras {
     copies: DiskSetDiff<Address>,
@@ -27,7 +28,7 @@ impl Extras {
     }
 
     pub fn expect(&mut self, place: &Address) -> io::Result<()> {
-        self.copies.clear(mark(place))
+        self.copies.clear(fingerprint(place))
     }
 
     /// Whatever has one of a document's ids may be its copy.
@@ -49,9 +50,12 @@ impl Extras {
             return Ok(());
         }
         self.gather(sink, &Scope::of(sink, marker).await?, report).await?;
-        let mut left = tokio::task::spawn_blocking(|| self.copies.remaining()).await.map_err(io::Error::other)??;
+        let mut left = tokio::task::spawn_blocking(|| self.copies.remaining())
+            .await
+            .unwrap_or_else(|error| Err(io::Error::other(error)))
+            .map_err(file_failure)?;
         loop {
-            let places = left.by_ref().take(1000).collect::<io::Result<Vec<_>>>()?;
+            let places = left.by_ref().take(1000).collect::<io::Result<Vec<_>>>().map_err(file_failure)?;
             if places.is_empty() {
                 return Ok(());
             }
@@ -79,7 +83,7 @@ impl Extras {
             let Some(reason) = scope.obstacle(sink, index).await?.or(blind) else {
                 while let Some(hits) = scroll.next().await? {
                     let mut places = hits.into_iter().map(|hit| Address { index: index.clone(), ..hit.place() });
-                    places.try_for_each(|place| self.copies.add(mark(&place), &place))?;
+                    places.try_for_each(|place| self.copies.add(fingerprint(&place), &place)).map_err(file_failure)?;
                 }
                 continue;
             };
@@ -95,14 +99,14 @@ impl Extras {
         while let Some((key, record)) = records.try_next().await? {
             if key.parts().is_some_and(|(db, collection, _)| !scope.keeps(sink, &sink.namespace(db, collection))) {
                 let mut places = places_in(&record.value).into_iter().filter(|place| by_records.contains(&place.index));
-                places.try_for_each(|place| self.copies.add(mark(&place), &place))?;
+                places.try_for_each(|place| self.copies.add(fingerprint(&place), &place)).map_err(file_failure)?;
             }
         }
         Ok(())
     }
 }
 
-fn mark(Address { index, id, routing }: &Address) -> Fingerprint {
+fn fingerprint(Address { index, id, routing }: &Address) -> Fingerprint {
     let routing = routing.as_deref().unwrap_or_default();
     Fingerprint(xxh3_64(id.as_bytes()), xxh3_64_with_seed(routing.as_bytes(), xxh3_64(index.as_bytes())) | 1)
 }

@@ -12,9 +12,10 @@ mod verify;
 pub use drop::collection_gone;
 pub use verify::Verifier;
 
+use opgate_bus::{Failure, Fault};
+
 use crate::{
     cluster::{Bulk, Item},
-    failure::Failure,
     layout::Address,
     sink::Sink,
 };
@@ -29,4 +30,9 @@ async fn remove(sink: &Sink, copies: &[(Address, u64)], suffixes: &[&str]) -> Re
         Item::Applied | Item::Outdated(_) => Ok(()),
         Item::Failed(failure) => Err(failure),
     })
+}
+
+fn file_failure(error: std::io::Error) -> Failure {
+    let fault = Fault::new(format!("cannot use a temporary file: {error}"));
+    Failure::Denied(fault.fix("point the publisher's TMPDIR at a writable folder with room"))
 }

@@ -6,7 +6,7 @@
 use std::pin::pin;
 
 use futures::TryStreamExt;
-use opgate_bus::Fault;
+use opgate_bus::{Failure, Fault};
 use opgate_config::Deletes;
 use opgate_event::Event;
 use opgate_mongo::state::Key;
@@ -15,7 +15,6 @@ use serde_json::json;
 
 use super::switch::{Switched, switch};
 use crate::{
-    failure::Failure,
     layout::{Address, as_it_was},
     names::served_name,
     scope::{Scope, named_by},
@@ -143,8 +142,10 @@ pub async fn tidy(sink: &Sink) -> Result<(), Failure> {
     sink.release_scan(&rebuild.job).await?;
     let notes = match remove_unused(sink, &rebuild.suffix).await {
         Ok(()) => Vec::new(),
-        Err(failure) if failure.passes() => return Err(failure),
-        Err(failure) => vec![format!("delete the indexes `*{}` yourself: {}", rebuild.suffix, failure.explain())],
+        Err(failure) if failure.is_transient() => return Err(failure),
+        Err(failure) => {
+            vec![format!("delete the indexes `*{}` yourself: {}", rebuild.suffix, failure.fault().to_string())]
+        }
     };
     advance(sink, &rebuild.job, &[Phase::Abandoning], Phase::Abandoned, |done| done.notes = notes.clone())
         .await
@@ -158,7 +159,9 @@ pub async fn after_writing(sink: &Sink, before: &IndexJobs) -> Result<(), Failur
     if sink.jobs().await?.rebuild.is_some_and(goes_on) {
         return Ok(());
     }
-    remove_unused(sink, &rebuild.suffix).await.or_else(|failure| if failure.passes() { Err(failure) } else { Ok(()) })
+    remove_unused(sink, &rebuild.suffix)
+        .await
+        .or_else(|failure| if failure.is_transient() { Err(failure) } else { Ok(()) })
 }
 
 async fn remove_unused(sink: &Sink, suffix: &str) -> Result<(), Failure> {
@@ -179,12 +182,12 @@ fn refuse_if(index: &str, obstacle: Option<String>) -> Result<(), Failure> {
 
 /// Waits out what passes. Anything else ends the rebuild, so that it never holds up the old index.
 async fn give_up(sink: &Sink, job: &str, failure: Failure) -> Result<(), Failure> {
-    if failure.passes() {
+    if failure.is_transient() {
         return Err(failure);
     }
     let running = [Phase::Requested, Phase::Filling, Phase::Switching];
-    if advance(sink, job, &running, Phase::Abandoning, |rebuild| rebuild.failure = failure.explain()).await? {
-        tracing::warn!(sink = %sink.label, "abandoned the reindex: {}", failure.explain());
+    if advance(sink, job, &running, Phase::Abandoning, |rebuild| rebuild.failure = failure.fault().to_string()).await? {
+        tracing::warn!(sink = %sink.label, "abandoned the reindex: {}", failure.fault());
     }
     Ok(())
 }

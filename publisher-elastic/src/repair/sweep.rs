@@ -7,7 +7,7 @@
 use std::{collections::HashSet, pin::pin};
 
 use futures::{StreamExt, TryStreamExt};
-use opgate_bus::{Fault, Outcome};
+use opgate_bus::{Failure, Fault, Outcome};
 use opgate_config::Deletes;
 use opgate_event::Event;
 use opgate_mongo::state::{Key, Table, Write};
@@ -15,7 +15,6 @@ use opgate_proto::bus::Backfill;
 
 use super::{rebuild, remove};
 use crate::{
-    failure::Failure,
     layout::as_it_was,
     scope::Scope,
     sink::{Sink, job_of},
@@ -65,11 +64,12 @@ pub async fn finish(sink: &Sink, marker: &Event) -> Result<Outcome, Failure> {
         let suffixes = &suffixes[..if suffixes[1].is_empty() { 1 } else { 2 }];
         match sweep(sink, marker, backfill.started, suffixes).await {
             Ok(removed) => tracing::info!(sink = %sink.label, removed, "swept the index after a backfill"),
-            Err(failure) if failure.passes() => return Err(failure),
+            Err(failure) if failure.is_transient() => return Err(failure),
             Err(failure) => {
-                let cause = format!("cannot sweep after a backfill, so stale copies may remain: {}", failure.explain());
-                outcome =
-                    Outcome::DeadLetter(Fault::new(cause).fix("then replay this dead letter, which backfills again"));
+                let cause = format!("cannot sweep after a backfill, so stale copies may remain: {}", failure.fault());
+                outcome = Outcome::Failed(Failure::DeadLetter(
+                    Fault::new(cause).fix("then replay this dead letter, which backfills again"),
+                ));
             }
         }
     } else {

@@ -4,7 +4,8 @@ use std::{collections::HashMap, time::Duration};
 
 use serde_json::{Map, Value, json};
 
-use crate::{cluster::Aliases, failure::Failure, names::served_name, sink::Sink};
+use crate::{cluster::Aliases, names::served_name, sink::Sink};
+use opgate_bus::Failure;
 
 /// For the searches that had already chosen an old index when its aliases moved.
 const GRACE: Duration = Duration::from_secs(1);

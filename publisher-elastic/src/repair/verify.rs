@@ -2,12 +2,9 @@
 //!
 //! A verify never holds up the sink: whatever goes wrong ends the verify.
 
-use std::{
-    io,
-    sync::{Mutex, MutexGuard, PoisonError},
-};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use opgate_bus::{Fault, Outcome};
+use opgate_bus::{Failure, Outcome};
 use opgate_event::Event;
 use opgate_proto::{
     bus::{IndexJobs, verification::Result as Ending},
@@ -15,11 +12,11 @@ use opgate_proto::{
 };
 use prost::Message;
 
-use super::comparison::{Comparison, Sample};
-use crate::{
-    failure::Failure,
-    sink::{Sink, job_of},
+use super::{
+    comparison::{Comparison, Sample},
+    file_failure,
 };
+use crate::sink::{Sink, job_of};
 
 #[derive(Default)]
 pub struct Verifier(Mutex<Option<Comparison>>);
@@ -48,7 +45,7 @@ impl Verifier {
         if is_wanted(&sink.jobs().await?, job) {
             match Comparison::new(job) {
                 Ok(session) => *self.session() = Some(session),
-                Err(error) => end(sink, job, Err(error.into())).await?,
+                Err(error) => end(sink, job, Err(file_failure(error))).await?,
             }
         }
         Ok(())
@@ -68,7 +65,7 @@ impl Verifier {
         let noted = Sample::take(sink, &events).await.and_then(|sample| {
             let mut session = self.session();
             let session = session.as_mut().filter(|session| session.job == job);
-            Ok(session.map(|session| session.note(sample)).transpose()?.is_some())
+            Ok(session.map(|session| session.note(sample)).transpose().map_err(file_failure)?.is_some())
         });
         match noted {
             Ok(true) => Ok(()),
@@ -95,18 +92,11 @@ fn is_wanted(jobs: &IndexJobs, job: &str) -> bool {
 }
 
 async fn end(sink: &Sink, job: &str, ending: Result<Ending, Failure>) -> Result<(), Failure> {
-    let ending = ending.unwrap_or_else(|failure| Ending::Failure(failure.explain()));
+    let ending = ending.unwrap_or_else(|failure| Ending::Failure(failure.fault().to_string()));
     sink.update_jobs(|jobs| {
         if let Some(verification) = jobs.verification.as_mut().filter(|verification| verification.job == job) {
             verification.result.get_or_insert_with(|| ending.clone());
         }
     })
     .await
-}
-
-impl From<io::Error> for Failure {
-    fn from(error: io::Error) -> Self {
-        let fault = Fault::new(format!("cannot use a temporary file: {error}"));
-        Self::Denied(fault.fix("point the publisher's TMPDIR at a writable folder with room"))
-    }
 }

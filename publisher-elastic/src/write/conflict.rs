@@ -7,12 +7,13 @@
 
 use std::{collections::HashSet, sync::atomic::Ordering::Relaxed};
 
+use opgate_bus::Failure;
 use opgate_event::Event;
 use opgate_mongo::state::Key;
 use opgate_proto::bus::IndexJobs;
 
 use super::{Change, Progress, apply};
-use crate::{failure::Failure, layout::Intent, sink::Sink};
+use crate::{layout::Intent, sink::Sink};
 
 const NOTE: &str = "over:";
 

@@ -6,7 +6,7 @@
 use std::collections::{HashMap, HashSet};
 
 use bson::RawDocument;
-use opgate_bus::Fault;
+use opgate_bus::{Failure, Fault};
 use opgate_config::Deletes;
 use opgate_event::{Event, Op};
 use opgate_mongo::state::{Key, Write};
@@ -15,7 +15,6 @@ use serde::{Deserialize, Serialize};
 
 use super::{Change, Progress};
 use crate::{
-    failure::Failure,
     layout::{Address, Intent, as_it_was},
     sink::Sink,
 };

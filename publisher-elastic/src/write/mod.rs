@@ -9,14 +9,13 @@ use std::{collections::HashMap, sync::atomic::Ordering::Relaxed};
 
 pub use conflict::rewrite;
 pub use copies::{places_in, stored_places};
-use opgate_bus::Outcome;
+use opgate_bus::{Failure, Outcome};
 use opgate_event::{Event, Purpose};
 use opgate_proto::bus::IndexJobs;
 
 use self::{copies::Copies, patches::Histories};
 use crate::{
     cluster::{Bulk, Item, Version},
-    failure::Failure,
     layout::{Intent, Put, as_it_was},
     repair::rebuild,
     sink::{Sink, job_of},

@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
+use opgate_bus::Failure;
 use opgate_event::Op;
 use opgate_mongo::state::Key;
 
@@ -10,7 +11,7 @@ use super::{
     copies::Copies,
     history::{History, Moment},
 };
-use crate::{failure::Failure, layout::Intent, sink::Sink};
+use crate::{layout::Intent, sink::Sink};
 
 /// Empty unless the sink has `patches`.
 #[derive(Default)]

@@ -29,7 +29,7 @@ impl Store {
         let mut followers = Vec::new();
         for rule in routes.rules.iter().filter(|rule| rule.follows) {
             let uri = plan.state_uri(source).resolve().map_err(Fault::new)?;
-            let mongo = opgate_mongo::connect(&uri).await.map_err(|error| Fault::new(error.cause).fix(error.fix))?;
+            let mongo = opgate_mongo::connect(&uri).await?;
             let name = format!("follow.{}", rule.route.id);
             let table = Table::new(&mongo, &plan.state.database, &name);
             followers.push(Follower { index: rule.index, matcher: rule.route.matcher.clone(), name, table });

@@ -41,9 +41,8 @@ impl Saved {
         let fault = Fault::new(format!("NATS lost messages that it had confirmed for the queue {queue}")).fix(
             "read the source again from before now with `opgate seek`, and give NATS replicas or `sync_interval: always`",
         );
-        let problem = fault.problem();
         let gaps = &mut self.position.gaps;
-        gaps.push(Gap { cause: problem.cause, fix: problem.fix, time: problem.time });
+        gaps.push(Gap { cause: fault.cause().to_owned(), fix: fault.remedy().to_owned(), time: crate::now_ms() });
         gaps.drain(..gaps.len().saturating_sub(MAX_GAPS));
         tracing::error!(unit = %session.unit, "{fault}");
         self.report_gaps(session);

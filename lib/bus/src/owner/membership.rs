@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{LeaseDeadline, Role, lease::Lease};
-use crate::{Bus, Fault, Report, fault::now_ms};
+use crate::{Bus, Fault, Report, now_ms};
 
 /// One stretch of unbroken membership. A replica that loses touch joins again under a new id, so work that was sent
 /// to it before a freeze can never be taken up after it.

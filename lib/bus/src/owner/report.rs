@@ -11,7 +11,7 @@ use opgate_service::metrics::{self, Counter, Labels};
 use tokio::sync::Notify;
 
 use super::Role;
-use crate::{Fault, Report, UnitId, fault::now_ms};
+use crate::{Fault, Report, UnitId, now_ms};
 
 /// With work in memory and none of it settled for this long, an owner is stalled.
 const STALL: Duration = Duration::from_secs(60);
@@ -139,25 +139,25 @@ impl Reporter {
     }
 
     pub fn fail(&self, fault: &Fault) {
-        let (mut state, mut problem) = (self.state(), fault.problem());
+        let (mut state, mut problem) = (self.state(), problem_of(fault));
         let same = state.failing.as_ref().filter(|(_, known)| known.cause == problem.cause);
         match same {
             Some((_, known)) => problem.time = known.time,
             None => self.0.news.notify_one(),
         }
         let pause = if same.is_some() { STALL } else { LOG_PAUSE };
-        let urgent = same.is_none() && (fault.health() != Health::Failing || state.health == Health::Starting);
+        let urgent = same.is_none() && (health_of(fault) != Health::Failing || state.health == Health::Starting);
         if urgent || state.logged.is_none_or(|logged| logged.elapsed() > pause) {
-            tracing::warn!(unit = %self.0.unit, state = fault.health().name(), "{fault}");
+            tracing::warn!(unit = %self.0.unit, state = health_of(fault).name(), "{fault}");
             state.logged = Some(Instant::now());
         }
         state.report.last_error = Some(problem.clone());
-        state.failing = Some((fault.health(), problem));
+        state.failing = Some((health_of(fault), problem));
     }
 
     /// Shows as waiting until the guard is dropped.
     pub fn wait(&self, reason: &Fault) -> Waiting {
-        let (mut state, problem) = (self.state(), reason.problem());
+        let (mut state, problem) = (self.state(), problem_of(reason));
         if state.logged.is_none_or(|logged| logged.elapsed() > STALL) {
             tracing::warn!(unit = %self.0.unit, state = Health::Waiting.name(), "{reason}");
             state.logged = Some(Instant::now());
@@ -187,6 +187,11 @@ impl Reporter {
 
     pub fn gaps(&self, gaps: &[Gap]) {
         self.state().gaps = gaps.iter().cloned().map(|Gap { cause, fix, time }| Problem { cause, fix, time }).collect();
+    }
+
+    /// For a fault that stopped nothing, such as a dead letter's.
+    pub fn note_error(&self, fault: &Fault) {
+        self.state().report.last_error = Some(problem_of(fault));
     }
 
     pub fn edit(&self, change: impl FnOnce(&mut Report)) {
@@ -248,7 +253,7 @@ impl State {
             Some((health, problem)) => (health, Some(problem)),
             None if stalled => {
                 let fault = Fault::new("nothing has finished for over a minute");
-                (Health::Stalled, Some(fault.fix("look for a server or endpoint that does not answer").problem()))
+                (Health::Stalled, Some(problem_of(&fault.fix("look for a server or endpoint that does not answer"))))
             }
             None => (self.health, None),
         }
@@ -263,6 +268,14 @@ impl State {
         let (then, events) = self.samples[0];
         (self.report.events - events) as f64 / (now - then).as_secs_f64().max(1.0)
     }
+}
+
+fn problem_of(fault: &Fault) -> Problem {
+    Problem { cause: fault.cause().to_owned(), fix: fault.remedy().to_owned(), time: now_ms() }
+}
+
+fn health_of(fault: &Fault) -> Health {
+    if fault.is_history_lost() { Health::HistoryLost } else { Health::Failing }
 }
 
 pub(crate) struct Waiting(Reporter, Problem);

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use opgate_proto::bus::{Answer, Destination, Failure, Verdict, verdict::Kind};
+use opgate_proto::bus::{Answer, Destination, Failure as WireFailure, Verdict, verdict::Kind};
 
-use crate::{Fault, Forward, Outcome, Target, log::batch};
+use crate::{Failure, Fault, Forward, Outcome, Target, log::batch};
 
 pub(super) fn pack(outcomes: Vec<Outcome>) -> Answer {
     let mut outputs = Vec::new();
@@ -14,10 +14,10 @@ pub(super) fn pack(outcomes: Vec<Outcome>) -> Answer {
             Outcome::Done => (Kind::Done, Vec::new(), Vec::new()),
             Outcome::Skipped => (Kind::Skipped, Vec::new(), Vec::new()),
             Outcome::Forward(forward) => (Kind::Forward, forward.rejected, forward.to),
-            Outcome::Outage(fault) => failed(Kind::Outage, fault),
-            Outcome::Retry(fault) => failed(Kind::Retry, fault),
-            Outcome::SplitBatch(fault) => failed(Kind::SplitBatch, fault),
-            Outcome::DeadLetter(fault) => failed(Kind::DeadLetter, fault),
+            Outcome::Failed(Failure::Outage(fault) | Failure::Denied(fault)) => failed(Kind::Outage, fault),
+            Outcome::Failed(Failure::Retry(fault)) => failed(Kind::Retry, fault),
+            Outcome::Failed(Failure::SplitBatch(fault)) => failed(Kind::SplitBatch, fault),
+            Outcome::Failed(Failure::DeadLetter(fault)) => failed(Kind::DeadLetter, fault),
         };
         let destinations = to.into_iter().map(|(target, event)| {
             outputs.push(event);
@@ -26,7 +26,7 @@ pub(super) fn pack(outcomes: Vec<Outcome>) -> Answer {
                 Target::Sink { route, sink } => Destination { route: route as u32, sink: Some(sink as u32) },
             }
         });
-        let failures = failures.into_iter().map(|(route, fault): (String, Fault)| Failure {
+        let failures = failures.into_iter().map(|(route, fault): (String, Fault)| WireFailure {
             route,
             cause: fault.cause().to_owned(),
             fix: fault.remedy().to_owned(),
@@ -43,7 +43,7 @@ pub(super) fn unpack(answer: Answer) -> Option<Vec<Outcome>> {
     let mut outputs = batch::unpack(answer.outputs?).ok()?.into_iter();
     let outcome = |verdict: Verdict| {
         let kind = Kind::try_from(verdict.kind).ok()?;
-        let mut failures = verdict.failures.into_iter().map(|Failure { route, cause, fix, retry_after_ms }| {
+        let mut failures = verdict.failures.into_iter().map(|WireFailure { route, cause, fix, retry_after_ms }| {
             let fault = Fault::new(cause).fix(fix);
             (route, retry_after_ms.into_iter().map(Duration::from_millis).fold(fault, Fault::retry_after))
         });
@@ -56,10 +56,10 @@ pub(super) fn unpack(answer: Answer) -> Option<Vec<Outcome>> {
             Kind::Done => Outcome::Done,
             Kind::Skipped => Outcome::Skipped,
             Kind::Forward => Outcome::Forward(Forward { to: to.collect::<Option<_>>()?, rejected: failures.collect() }),
-            Kind::Outage => Outcome::Outage(failures.next()?.1),
-            Kind::Retry => Outcome::Retry(failures.next()?.1),
-            Kind::SplitBatch => Outcome::SplitBatch(failures.next()?.1),
-            Kind::DeadLetter => Outcome::DeadLetter(failures.next()?.1),
+            Kind::Outage => Outcome::Failed(Failure::Outage(failures.next()?.1)),
+            Kind::Retry => Outcome::Failed(Failure::Retry(failures.next()?.1)),
+            Kind::SplitBatch => Outcome::Failed(Failure::SplitBatch(failures.next()?.1)),
+            Kind::DeadLetter => Outcome::Failed(Failure::DeadLetter(failures.next()?.1)),
         })
     };
     answer.verdicts.into_iter().map(outcome).collect()

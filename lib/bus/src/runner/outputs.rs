@@ -9,7 +9,7 @@ use opgate_proto::bus::Letter;
 
 use super::window::{Retired, Window};
 use crate::{
-    DeadLetters, Fault, Outcome, Queue, Target,
+    DeadLetters, Failure, Fault, Outcome, Queue, Target,
     log::{Advance, CommitWriter, Receipt, Saved},
     owner::Session,
 };
@@ -143,7 +143,7 @@ impl Outputs {
                 }
                 forward.rejected
             }
-            Outcome::DeadLetter(fault) => match &self.queue {
+            Outcome::Failed(Failure::DeadLetter(fault)) => match &self.queue {
                 Queue::Steps(route) | Queue::Sink(route, _) => vec![(route.id.clone(), fault)],
                 Queue::Changes(source) => {
                     let routes = self.plan.routes.iter().filter(|route| route.source_id == source.id);
@@ -165,7 +165,7 @@ impl Outputs {
         }
         let route = self.plan.route_by_id(route).map_or(route, |route| &route.name);
         tracing::warn!(%unit, route, %id, event = %event.id, "dead letter: {fault}");
-        reporter.edit(|report| report.last_error = Some(fault.problem()));
+        reporter.note_error(fault);
         self.replaying.entry(id).and_modify(|failed| *failed = true);
         Ok(())
     }

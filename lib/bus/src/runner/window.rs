@@ -14,7 +14,7 @@ use opgate_event::Event;
 use tokio::time::Instant;
 
 use super::retry::{Attempts, CircuitBreaker, Verdict};
-use crate::{Fault, Outcome, owner::EventCounts};
+use crate::{Failure, Fault, Outcome, owner::EventCounts};
 
 /// `M` marks the end of each message, and comes back when all before it has left.
 pub(super) struct Window<M> {
@@ -202,11 +202,13 @@ impl<M> Window<M> {
             let outcome = match outcome {
                 // An earlier event of its document failed, so it must be sent again after that one.
                 _ if !slot.is_head => Err(None),
-                Outcome::Outage(fault) => Err(Some((Kind::Outage, fault))),
-                Outcome::Retry(fault) => Err(Some((Kind::Retry, fault))),
-                Outcome::SplitBatch(fault) if !alone => Err(Some((Kind::SplitBatch, fault))),
-                Outcome::SplitBatch(fault) => Ok(Outcome::DeadLetter(fault)),
-                Outcome::Done | Outcome::Skipped | Outcome::Forward(_) | Outcome::DeadLetter(_) => Ok(outcome),
+                Outcome::Failed(Failure::Outage(fault) | Failure::Denied(fault)) => Err(Some((Kind::Outage, fault))),
+                Outcome::Failed(Failure::Retry(fault)) => Err(Some((Kind::Retry, fault))),
+                Outcome::Failed(Failure::SplitBatch(fault)) if !alone => Err(Some((Kind::SplitBatch, fault))),
+                Outcome::Failed(Failure::SplitBatch(fault)) => Ok(Outcome::Failed(Failure::DeadLetter(fault))),
+                Outcome::Done | Outcome::Skipped | Outcome::Forward(_) | Outcome::Failed(Failure::DeadLetter(_)) => {
+                    Ok(outcome)
+                }
             };
             match outcome {
                 Ok(outcome) => self.settle(number, event, outcome, &mut counts),
@@ -256,7 +258,7 @@ impl<M> Window<M> {
             Verdict::GiveUp => {
                 let event = self.start(numbers[0]);
                 counts.retried -= 1;
-                self.settle(numbers[0], event, Outcome::DeadLetter(fault), counts);
+                self.settle(numbers[0], event, Outcome::Failed(Failure::DeadLetter(fault)), counts);
                 return None;
             }
         }
@@ -285,7 +287,7 @@ impl<M> Window<M> {
         let (count, is_dead) = match &outcome {
             Outcome::Forward(forward) if !forward.rejected.is_empty() => (&mut counts.dead, true),
             Outcome::Forward(forward) if forward.to.is_empty() => (&mut counts.skipped, false),
-            Outcome::DeadLetter(_) => (&mut counts.dead, true),
+            Outcome::Failed(Failure::DeadLetter(_)) => (&mut counts.dead, true),
             Outcome::Skipped => (&mut counts.skipped, false),
             _ => (&mut counts.done, false),
         };

@@ -11,7 +11,7 @@ use opgate_event::{DocBuilder, Event, EventId, Namespace, Op};
 use tokio::time::Instant;
 
 use super::window::{Retired, Window, WorkBatch};
-use crate::{Fault, Outcome};
+use crate::{Failure, Fault, Outcome};
 
 const STEP: Duration = Duration::from_millis(50);
 
@@ -94,10 +94,10 @@ const SEEDS: Range<u64> = 0..60;
 
 #[test]
 fn an_outage_of_any_kind_is_waited_out_with_few_requests_and_no_dead_letter() {
-    for (seed, failure) in SEEDS.zip([Outcome::Outage, Outcome::Retry].into_iter().cycle()) {
+    for (seed, failure) in SEEDS.zip([Failure::Outage, Failure::Retry].into_iter().cycle()) {
         let down = Duration::from_millis(200)..Duration::from_secs(300);
         let run = run(seed, 200, |events, time| {
-            all(events, if down.contains(&time) { failure(Fault::new("down")) } else { Outcome::Done })
+            all(events, if down.contains(&time) { failure(Fault::new("down")).into() } else { Outcome::Done })
         });
         assert!(run.dead.is_empty() && is_in_order(&run), "seed {seed}");
         assert!(run.requests < 500, "seed {seed}: {} requests", run.requests);
@@ -106,10 +106,10 @@ fn an_outage_of_any_kind_is_waited_out_with_few_requests_and_no_dead_letter() {
 
 #[test]
 fn only_the_culprit_of_a_failing_request_becomes_a_dead_letter() {
-    for (seed, failure) in SEEDS.zip([Outcome::SplitBatch, Outcome::Retry].into_iter().cycle()) {
+    for (seed, failure) in SEEDS.zip([Failure::SplitBatch, Failure::Retry].into_iter().cycle()) {
         let culprit = u128::from(seed);
         let run = run(seed, 200, |events, _| match events.iter().any(|event| event.id.0 == culprit) {
-            true => all(events, failure(Fault::new("bad"))),
+            true => all(events, failure(Fault::new("bad")).into()),
             false => all(events, Outcome::Done),
         });
         assert_eq!(run.dead, [culprit].into(), "seed {seed}");
@@ -122,9 +122,9 @@ fn outcomes_that_differ_within_a_piece_lose_nothing_and_end_on_the_newest() {
     for seed in SEEDS {
         let (mut random, fault) = (fastrand::Rng::with_seed(seed), Fault::new("flaky"));
         let mut outcome = |event: &Event| match random.u8(..20) {
-            _ if event.id.0 % 37 == 5 => Outcome::DeadLetter(fault.clone()),
-            0 => Outcome::Outage(fault.clone()),
-            1 => Outcome::Retry(fault.clone()),
+            _ if event.id.0 % 37 == 5 => Outcome::Failed(Failure::DeadLetter(fault.clone())),
+            0 => Outcome::Failed(Failure::Outage(fault.clone())),
+            1 => Outcome::Failed(Failure::Retry(fault.clone())),
             _ => Outcome::Done,
         };
         let run = run(seed, 300, |events, _| events.iter().map(&mut outcome).collect());

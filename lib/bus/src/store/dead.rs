@@ -12,9 +12,9 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::{Put, bucket::is_token};
 use crate::{
     Bus, Fault, Queue,
-    fault::now_ms,
     log::{batch, frame},
     nats::Expect,
+    now_ms,
 };
 
 #[derive(Clone, Copy)]

@@ -71,3 +71,9 @@ impl StateError {
         }
     }
 }
+
+impl From<StateError> for opgate_fault::Failure {
+    fn from(error: StateError) -> Self {
+        Self::Outage(opgate_fault::Fault::new(&error).fix(error.fix()))
+    }
+}

@@ -15,7 +15,7 @@ use tonic::{
 };
 
 use crate::{
-    Blame, Failure,
+    Failure,
     batch::{self, Slot},
 };
 
@@ -64,7 +64,7 @@ impl Plugin {
             match self.call(step, ProcessRequest { route: self.route.clone(), dry_run, events }).await {
                 Ok(results) => slots.into_iter().zip(results).for_each(|(slot, result)| {
                     let misuse = wire::apply(&mut slot.event, result).err();
-                    slot.failure = misuse.map(|(cause, fix)| Failure::new(Blame::Event, step, cause, fix));
+                    slot.failure = misuse.map(|(cause, fix)| Failure::DeadLetter(batch::step_fault(step, cause, fix)));
                 }),
                 Err(failure) => batch::fail(&mut slots, &failure),
             }
@@ -72,41 +72,43 @@ impl Plugin {
     }
 
     async fn call(&self, step: &str, request: ProcessRequest) -> Result<Vec<PluginResult>, Failure> {
-        let failure = |blame, cause: String, fix| {
-            Failure::new(blame, step, format!("the plugin at {} {}", self.url, self.url.conceal(&cause)), fix)
+        let failure = |kind: fn(Fault) -> Failure, cause: String, fix| {
+            kind(batch::step_fault(step, format!("the plugin at {} {}", self.url, self.url.conceal(&cause)), fix))
         };
         let sent = request.events.len();
         match tokio::time::timeout(self.timeout, self.client.clone().process(request)).await {
             Ok(Ok(response)) if response.get_ref().results.len() == sent => Ok(response.into_inner().results),
             Ok(Ok(response)) => {
                 let cause = format!("answered {sent} events with {} results", response.get_ref().results.len());
-                Err(failure(Blame::Unknown, cause, "return one result for each event, in order"))
+                Err(failure(Failure::Retry, cause, "return one result for each event, in order"))
             }
             Ok(Err(status)) => {
-                let (blame, fix) = judge(&status);
-                Err(failure(blame, format!("failed with {:?}: {:.500}", status.code(), status.message()), fix))
+                let (kind, fix) = judge(&status);
+                Err(failure(kind, format!("failed with {:?}: {:.500}", status.code(), status.message()), fix))
             }
             Err(_) => {
                 let cause = format!("did not answer within {:?}", self.timeout);
-                Err(failure(Blame::Unknown, cause, "make it faster, or raise the step's `timeout`"))
+                Err(failure(Failure::Retry, cause, "make it faster, or raise the step's `timeout`"))
             }
         }
     }
 }
 
-fn judge(status: &Status) -> (Blame, &'static str) {
+fn judge(status: &Status) -> (fn(Fault) -> Failure, &'static str) {
     const RUNNING: &str = "check that it runs at that address and serves `opgate.v1.Plugin`";
     const ITS_LOG: &str = "see the plugin's log";
     let about_size =
         ["larger than", "too large", "exceeds maximum size"].iter().any(|text| status.message().contains(text));
     match status.code() {
         // A status that has a source was made here, from a broken connection, and not by the plugin.
-        _ if status.source().is_some() => (Blame::Outage, RUNNING),
-        Code::ResourceExhausted | Code::OutOfRange if about_size => (Blame::Batch, "raise its largest message size"),
-        Code::Unavailable | Code::Unimplemented => (Blame::Outage, RUNNING),
-        Code::Unauthenticated | Code::PermissionDenied => (Blame::Outage, "check the step's `tls`"),
-        Code::ResourceExhausted => (Blame::Outage, ITS_LOG),
-        Code::InvalidArgument | Code::OutOfRange => (Blame::Batch, ITS_LOG),
-        _ => (Blame::Unknown, ITS_LOG),
+        _ if status.source().is_some() => (Failure::Outage, RUNNING),
+        Code::ResourceExhausted | Code::OutOfRange if about_size => {
+            (Failure::SplitBatch, "raise its largest message size")
+        }
+        Code::Unavailable | Code::Unimplemented => (Failure::Outage, RUNNING),
+        Code::Unauthenticated | Code::PermissionDenied => (Failure::Outage, "check the step's `tls`"),
+        Code::ResourceExhausted => (Failure::Outage, ITS_LOG),
+        Code::InvalidArgument | Code::OutOfRange => (Failure::SplitBatch, ITS_LOG),
+        _ => (Failure::Retry, ITS_LOG),
     }
 }

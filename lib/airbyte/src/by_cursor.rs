@@ -8,7 +8,7 @@ use opgate_event::{
 };
 use serde_json::{Value as Json, json};
 
-use super::{
+use crate::{
     failure::Failure,
     input::{damaged, seal, unseal},
     messages::log,

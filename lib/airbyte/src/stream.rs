@@ -5,7 +5,7 @@ use opgate_event::Value;
 use opgate_mongo::{CollectionKind, Cursor};
 use serde_json::{Value as Json, json};
 
-use super::{
+use crate::{
     catalog::ConfiguredStream,
     failure::Failure,
     input::STATE_FORMAT,

@@ -4,7 +4,7 @@ use bson::rawdoc;
 use opgate_event::{Doc, DocBuilder, Value};
 use serde_json::{Value as Json, json};
 
-use super::{
+use crate::{
     failure::Failure,
     input::{damaged, seal, unseal},
     record::Stamp,

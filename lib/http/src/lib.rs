@@ -3,9 +3,8 @@
 use std::error::Error;
 
 use opgate_config::Tls;
+use opgate_fault::Fault;
 use reqwest::{Certificate, Client, ClientBuilder, Identity, redirect::Policy};
-
-use crate::Fault;
 
 /// Follows no redirect. Trusts the system's authorities, and `ca_file` too.
 pub fn client(tls: &Tls) -> Result<ClientBuilder, Fault> {

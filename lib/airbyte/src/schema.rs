@@ -10,7 +10,7 @@ use opgate_event::Doc;
 use opgate_mongo::Mongo;
 use serde_json::{Map, Value as Json, json};
 
-use super::field_type::FieldType;
+use crate::field_type::FieldType;
 
 /// How many values that are not empty decide a field's type.
 const TYPED_VALUES: u64 = 10_000;

@@ -6,9 +6,11 @@ mod by_id;
 mod catalog;
 mod change_cursor;
 mod failure;
+mod field_type;
 mod input;
 mod messages;
 mod record;
+mod schema;
 mod settings;
 mod stream;
 
@@ -19,6 +21,7 @@ use std::{
 
 use serde_json::{Value as Json, json};
 
+pub use self::schema::Schema;
 use self::{
     catalog::{ConfiguredStream, Mode},
     failure::Failure,

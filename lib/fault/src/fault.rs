@@ -2,10 +2,6 @@
 
 use std::{fmt, time::Duration};
 
-use opgate_proto::v1::Problem;
-
-use crate::Health;
-
 /// A cause and its fix. Neither may hold a secret or a document's contents.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Fault(Box<Details>);
@@ -15,13 +11,13 @@ struct Details {
     cause: String,
     fix: String,
     retry_after: Option<Duration>,
-    health: Health,
+    is_history_lost: bool,
 }
 
 impl Fault {
     pub fn new(cause: impl fmt::Display) -> Self {
         let cause = cause.to_string();
-        Self(Box::new(Details { cause, fix: String::new(), retry_after: None, health: Health::Failing }))
+        Self(Box::new(Details { cause, fix: String::new(), retry_after: None, is_history_lost: false }))
     }
 
     pub fn fix(mut self, fix: impl fmt::Display) -> Self {
@@ -37,7 +33,7 @@ impl Fault {
 
     /// Shows as the state `history_lost`, not as `failing`.
     pub fn history_lost(mut self) -> Self {
-        self.0.health = Health::HistoryLost;
+        self.0.is_history_lost = true;
         self
     }
 
@@ -54,27 +50,18 @@ impl Fault {
         self.0.retry_after
     }
 
-    pub(crate) fn health(&self) -> Health {
-        self.0.health
+    pub fn is_history_lost(&self) -> bool {
+        self.0.is_history_lost
     }
 
-    pub(crate) fn newer_format(what: &str, found: u32, known: u32) -> Self {
+    pub fn newer_format(what: &str, found: u32, known: u32) -> Self {
         Self::new(format!("{what} has format {found}, and this build reads up to {known}"))
             .fix("run the release of Opgate that wrote it, or a later one")
     }
 
-    pub(crate) fn damaged(what: &str, cause: impl fmt::Display) -> Self {
+    pub fn damaged(what: &str, cause: impl fmt::Display) -> Self {
         Self::new(format!("{what} is damaged: {cause}")).fix("restore the NATS store from a backup")
     }
-
-    pub(crate) fn problem(&self) -> Problem {
-        Problem { cause: self.0.cause.clone(), fix: self.0.fix.clone(), time: now_ms() }
-    }
-}
-
-/// Epoch milliseconds.
-pub fn now_ms() -> i64 {
-    jiff::Timestamp::now().as_millisecond()
 }
 
 impl fmt::Display for Fault {

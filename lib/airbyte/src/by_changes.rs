@@ -5,7 +5,7 @@ use opgate_event::{Event, Op};
 use opgate_mongo::{Changes, ErrorKind, History, Position, Watch};
 use serde_json::{Value as Json, json};
 
-use super::{
+use crate::{
     by_id::scan,
     change_cursor::ChangeCursor,
     failure::Failure,

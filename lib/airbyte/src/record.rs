@@ -8,12 +8,12 @@ use opgate_event::{
 };
 use serde_json::{Value as Json, json};
 
-use super::{
+use crate::field_type::FieldType;
+use crate::{
     catalog::{CURSOR, ConfiguredStream, DELETED_AT, UPDATED_AT},
     change_cursor::ChangeCursor,
     messages::now,
 };
-use crate::extract::field_type::FieldType;
 
 /// What the `_ab_cdc_` fields say of a record.
 #[derive(Clone, Copy)]

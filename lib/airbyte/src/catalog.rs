@@ -8,8 +8,8 @@ use std::{
 use opgate_mongo::{CollectionKind, ErrorKind};
 use serde_json::{Value as Json, json};
 
-use super::{failure::Failure, messages::log, settings::Database};
-use crate::extract::{field_type::FieldType, schema::Schema};
+use crate::{failure::Failure, messages::log, settings::Database};
+use crate::{field_type::FieldType, schema::Schema};
 
 pub const CURSOR: &str = "_ab_cdc_cursor";
 pub const UPDATED_AT: &str = "_ab_cdc_updated_at";

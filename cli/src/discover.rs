@@ -7,9 +7,9 @@ use std::{
 
 use anyhow::{Context, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
+use opgate_airbyte::Schema;
 use opgate_mongo::{CollectionInfo, CollectionKind, Mongo};
 
-use super::schema::Schema;
 use crate::operate::table::{plain, table};
 
 /// How often progress is logged where there is no terminal for a bar.

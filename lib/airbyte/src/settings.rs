@@ -6,7 +6,7 @@ use bson::rawdoc;
 use opgate_mongo::Mongo;
 use serde_json::Value as Json;
 
-use super::{failure::Failure, input};
+use crate::{failure::Failure, input};
 
 pub struct Database {
     pub mongo: Mongo,

@@ -6,7 +6,7 @@
 
 use serde_json::Value as Json;
 
-use super::{failure::Failure, input::damaged};
+use crate::{failure::Failure, input::damaged};
 
 /// A second has 2^31 numbers, and a cluster time 2^13. A larger transaction takes numbers of the times after it.
 const SECOND_BITS: u32 = 31;
