@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use opgate_config::Lookup;
 use opgate_event::{Doc, DocBuilder, Event, Value, apply_changes, overlay};
+use opgate_mongo::document_key;
 use opgate_script::{FindError, Finder};
 
 use super::index::{self, Index};
@@ -22,7 +23,11 @@ pub async fn full_document(step: &str, finder: &Arc<dyn Finder>, slots: Vec<&mut
         };
         let by_id = Index::new(&found, "_id");
         for Slot { event, .. } in slots {
-            let stored = event.document_id().and_then(|id| by_id.find(id).next()).map(|at| &found[at]);
+            // Two shards may hold the same `_id`.
+            let places = event.document_id().into_iter().flat_map(|id| by_id.find(id));
+            let with_id: Vec<Doc> = places.map(|at| found[at].clone()).collect();
+            let stored =
+                event.key.as_ref().and_then(|key| document_key::select(&with_id, key, event.changes.as_deref()));
             // As the source does it: what the update wrote stays visible, even if it has been overwritten since.
             event.document =
                 stored.map(|stored| event.changes.as_ref().map_or_else(|| stored.clone(), |new| overlay(stored, new)));

@@ -20,6 +20,7 @@ async fn two_shards_lose_and_confuse_nothing() {
     on_shards(doc! {"setParameter": 1, "minSnapshotHistoryWindowInSeconds": 300}).await;
     updates_that_share_a_drops_time_arrive(&mongo).await;
     documents_that_share_an_id_are_told_apart(&mongo).await;
+    the_full_document_step_uses_the_whole_key(&mongo).await;
 
     let shop = sharded_orders(&mongo).await;
     let route = "{name: orders, match: {namespace: DB.orders, ops: [insert, drop]}, sinks: [{HOOK}]}";
@@ -106,4 +107,24 @@ async fn documents_that_share_an_id_are_told_apart(mongo: &Mongo) {
         updates().map(found).collect::<Value>(),
         json!([[1, "a", "a"], [1, "z", "z"], [2, "a", "a"], [3, "a", "a"], [3, "a", "b"]])
     );
+}
+
+async fn the_full_document_step_uses_the_whole_key(mongo: &Mongo) {
+    let shop = sharded_orders(mongo).await;
+    let orders = shop.collection("orders");
+    let key = |id: i32, region: &str| doc! {"_id": id, "to.region": region};
+    let order = |(id, region): (i32, &str)| doc! {"_id": id, "to": {"region": region}};
+    orders.insert_many([(1, "a"), (1, "z"), (2, "a"), (2, "z")].map(order)).await.unwrap();
+    let route = "{name: orders, match: {namespace: DB.orders, ops: [update]}, steps: [{full_document: {}}], \
+                 sinks: [{HOOK}]}";
+    let opgate = Opgate::run(&shop.config("documents: none", route)).await;
+    opgate.stop().await;
+    for (id, region) in [(1, "a"), (1, "z"), (2, "a")] {
+        orders.update_one(key(id, region), doc! {"$set": {"n": 1}}).await.unwrap();
+    }
+    orders.delete_one(key(2, "a")).await.unwrap();
+    opgate.restart().await;
+    until("three updates", async || shop.events().len() == 3).await;
+    let regions: Value = shop.events().iter().map(|event| event["document"]["to"]["region"].clone()).collect();
+    assert_eq!(regions, json!(["a", "z", null]));
 }
