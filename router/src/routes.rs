@@ -29,7 +29,7 @@ impl Routes {
     /// `finder` answers the helpers of match scripts.
     pub fn new(plan: &Plan, source: &str, finder: Arc<dyn Finder>) -> Self {
         let own = plan.routes.iter().enumerate().filter(|(_, route)| route.source == source);
-        let rules = own.map(|(index, route)| Rule::new(index, route)).collect();
+        let rules = own.map(|(index, route)| Rule::new(index, route, plan.selection(route))).collect();
         Self { rules, route_indexes: RouteIndexCache::default(), finder }
     }
 

@@ -26,11 +26,11 @@ pub(crate) enum Decision {
 }
 
 impl Rule {
-    pub fn new(index: usize, route: &Route) -> Self {
+    pub fn new(index: usize, route: &Route, selection: Selection) -> Self {
         let matcher = &route.matcher;
         Self {
             index,
-            selection: Selection::new(matcher.query.clone(), &matcher.ids, matcher.follow),
+            selection,
             follows: matcher.follow && (matcher.query.is_some() || matcher.script.is_some()),
             mirrored: route.is_mirrored(),
             route: route.clone(),

@@ -12,6 +12,7 @@ pub struct Selection {
     /// Sorted.
     ids: Vec<Operand>,
     follow: bool,
+    reads_changes: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,7 +35,17 @@ impl Selection {
         let impossible = || bson::rawdoc! {"v": bson::RawBson::Undefined};
         let mut ids: Vec<_> = holders.map(|holder| operand(holder.unwrap_or_else(|_| impossible()))).collect();
         ids.sort_by(|a, b| compare(a.value(), b.value()));
-        Self { query, ids, follow }
+        Self { query, ids, follow, reads_changes: true }
+    }
+
+    /// Judges an update on its document alone. This is for a query on fields that a pipeline computes, since the
+    /// update's changes hold the values from before the pipeline.
+    pub fn without_changes(self) -> Self {
+        Self { reads_changes: false, ..self }
+    }
+
+    pub fn reads_changes(&self) -> bool {
+        self.reads_changes
     }
 
     pub fn judge(&self, event: &Event) -> Verdict {
@@ -52,7 +63,7 @@ impl Selection {
         let answer = match (event.op, &event.document, &event.before) {
             (Op::Delete, _, Some(before)) => query.matches(before),
             (Op::Delete, _, None) if !self.follow => return Verdict::NoDocument,
-            (Op::Update, ..) => judge_update(query, event),
+            (Op::Update, ..) => judge_update(query, event, self.reads_changes),
             (Op::Delete, ..) | (_, None, _) => Ok(false),
             (_, Some(document), _) => query.matches(document),
         };
@@ -65,8 +76,8 @@ impl Selection {
 }
 
 /// An update's document may be missing, or newer than the update. Its own changes then decide where they can.
-fn judge_update(query: &Query, event: &Event) -> Answer {
-    let Some(changes) = &event.changes else {
+fn judge_update(query: &Query, event: &Event, reads_changes: bool) -> Answer {
+    let Some(changes) = event.changes.as_ref().filter(|_| reads_changes) else {
         return event.document.as_ref().map_or(Err(Undecided::UnknownField), |document| query.matches(document));
     };
     let key = event.key.as_deref();

@@ -39,7 +39,7 @@ impl Auditor {
     pub(crate) fn new(context: &Context) -> Self {
         let mut paths = Vec::new();
         let routes = context.routes().filter(|route| route.judges_updates());
-        let routes = routes.map(|route| AuditedRoute::new(route, &mut paths)).collect();
+        let routes = routes.map(|route| AuditedRoute::new(route, context.plan.selection(route), &mut paths)).collect();
         let has_documents = context.source.documents != Documents::None;
         Self { routes, is_changing: vec![false; paths.len()], paths, recent: Recent::default(), has_documents }
     }
@@ -96,7 +96,8 @@ impl Auditor {
                 };
                 if is_open
                     && route.needs_document(&bare)
-                    && route.route.matcher.query.as_ref().map(answer) == Some(Err(Undecided::UnknownField))
+                    && (!route.selection.reads_changes()
+                        || route.route.matcher.query.as_ref().map(answer) == Some(Err(Undecided::UnknownField)))
                 {
                     update.counted.push(number);
                     route.count(counts);
@@ -128,7 +129,7 @@ fn writes(event: &Event, path: &str) -> bool {
 
 impl AuditedRoute {
     /// Adds its query's paths to `all_paths`.
-    fn new(route: &Route, all_paths: &mut Vec<String>) -> Self {
+    fn new(route: &Route, selection: Selection, all_paths: &mut Vec<String>) -> Self {
         let matcher = &route.matcher;
         let index = |path: String| {
             all_paths.iter().position(|known| *known == path).unwrap_or_else(|| {
@@ -139,7 +140,7 @@ impl AuditedRoute {
         let (help, labels) = ("Updates that a route's query could not decide", vec![("route", route.name.clone())]);
         Self {
             paths: matcher.query.iter().flat_map(|query| query.paths()).map(|path| path.join(".")).map(index).collect(),
-            selection: Selection::new(matcher.query.clone(), &matcher.ids, matcher.follow),
+            selection,
             metric: metrics::counter("undecided_updates", help, &labels),
             route: route.clone(),
             is_logged: false,

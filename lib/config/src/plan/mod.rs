@@ -4,6 +4,7 @@ mod ids;
 mod matcher;
 mod namespace;
 mod recipients;
+mod selection;
 mod sink;
 mod source;
 mod step;

@@ -57,6 +57,32 @@ async fn post_images_are_used_from_the_moment_that_they_are_turned_on() {
     assert_eq!(undecided(&shop).await, [0]);
 }
 
+#[tokio::test]
+async fn a_field_that_the_pipeline_computes_is_judged_as_computed() {
+    let stages = "[{$set: {'fullDocument.status': {$toUpper: '$fullDocument.status'}}}]";
+    let check = async |pipeline: String| {
+        let routes = [("paid", "query: {status: PAID}"), ("open", "query: {status: {$nin: [PAID, DRAFT]}}")];
+        let with_log = orders(4).map(|order| doc! {"_id": order.get("_id"), "status": "new", "log": vec![0; 20]});
+        let shop = Backlog::open(&pipeline, &routes, with_log).await;
+        shop.behind(async |orders| {
+            let pay_and_log = doc! {"$set": {"status": "paid"}, "$push": {"log": 1}};
+            orders.update_one(doc! {"_id": 0}, pay_and_log).await.unwrap();
+            for (id, status) in [(1, "draft"), (1, "Draft"), (2, "paid"), (3, "sent")] {
+                orders.update_one(doc! {"_id": id}, set(doc! {"status": status})).await.unwrap();
+            }
+        })
+        .await;
+        assert_eq!(ids(&shop.events_until("paid", 2).await), [0, 2], "{pipeline}");
+        assert_eq!(ids(&shop.events_until("open", 3).await), [3], "{pipeline}");
+        // The first draft was looked up after the second, and its changes do not show what the pipeline made of it.
+        eventually_eq("the counts", vec![1, 1], async || undecided(&shop).await).await;
+    };
+    join_all(
+        [format!("pipeline: {{stream: {stages}}}"), format!("pipeline: {{script: \"() => {stages}\"}}")].map(check),
+    )
+    .await;
+}
+
 async fn undecided(shop: &Backlog) -> Vec<u64> {
     let status = shop.opgate.cli(&["status", "--json"]).await.json();
     status["routes"].as_array().unwrap().iter().map(|route| route["undecided_updates"].as_u64().unwrap()).collect()
