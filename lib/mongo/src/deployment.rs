@@ -1,7 +1,6 @@
 //! What a URI leads to: its kind, its identity, its clock and how far back its oplog goes.
 
 use bson::{RawDocument, Timestamp, oid::ObjectId, rawdoc};
-use mongodb::options::RunCursorCommandOptions;
 
 use crate::{Error, ErrorKind, Mongo, Result};
 
@@ -99,15 +98,16 @@ impl Mongo {
         Ok(id.map(|id| id.to_hex()).unwrap_or_default())
     }
 
-    /// The cluster time from which the primary's oplog is whole: 0 if it has dropped nothing yet.
-    pub(crate) async fn history_start(&self) -> Result<u64> {
-        let (time, is_first) = self.oldest_entry().await?;
+    /// The cluster time from which the oplog is whole: 0 if it has dropped nothing yet. Unless `primary` is set, it asks
+    /// the kind of member that the URI prefers.
+    pub(crate) async fn history_start(&self, primary: bool) -> Result<u64> {
+        let (time, is_first) = self.oldest_entry(primary).await?;
         Ok(if is_first { 0 } else { time })
     }
 
     /// The cluster time of the primary's oldest oplog entry. Needs `read` on `local`.
     pub async fn oplog_start(&self) -> Result<u64> {
-        Ok(self.oldest_entry().await?.0)
+        Ok(self.oldest_entry(true).await?.0)
     }
 
     /// The cluster time of the first majority-committed oplog entry at or after `time`.
@@ -120,11 +120,12 @@ impl Mongo {
         Ok(found.first().map(|entry| entry.get_timestamp("ts")).transpose()?.map(cluster_time))
     }
 
-    async fn oldest_entry(&self) -> Result<(u64, bool)> {
+    /// The cluster time of the oldest oplog entry, and whether that is the first one that the replica set wrote.
+    pub(crate) async fn oldest_entry(&self, primary: bool) -> Result<(u64, bool)> {
         let find = rawdoc! {
             "find": "oplog.rs", "sort": {"$natural": 1}, "limit": 1, "projection": {"ts": 1, "op": 1, "o.msg": 1},
         };
-        let cursor = self.open("local", find, RunCursorCommandOptions::default()).await;
+        let cursor = self.open("local", find, self.options(None, primary)).await;
         let found = cursor.map_err(|error| error.needing("the role `read` on `local`"))?.collect(usize::MAX).await?;
         let entry: &RawDocument = found.first().ok_or_else(|| Error::malformed("an empty oplog"))?;
         let message = entry.get_document("o").and_then(|object| object.get_str("msg")).unwrap_or_default();

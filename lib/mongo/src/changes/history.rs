@@ -135,13 +135,14 @@ impl History {
 
 /// An entry that is older than the whole oplog proves nothing.
 async fn check_entry(mongo: &Mongo, time: u64) -> Result<()> {
-    if mongo.first_entry_from(time, false).await? == Some(time) {
+    // A quiet source's last change leaves the oplog in time. If it reads a secondary, it must not need a primary then.
+    if mongo.first_entry_from(time, false).await? == Some(time) || mongo.history_start(false).await? > time {
         return Ok(());
     }
-    // A secondary may lag, or have a shorter oplog, so only the primary's answer counts against the entry.
+    // A secondary may lag, so only the primary's answer counts against the entry.
     match mongo.first_entry_from(time, true).await? {
         None => Err(behind(time)),
-        Some(found) if found > time && mongo.history_start().await? <= time => Err(Error::history_replaced()),
+        Some(found) if found > time && mongo.history_start(true).await? <= time => Err(Error::history_replaced()),
         Some(_) => Ok(()),
     }
 }

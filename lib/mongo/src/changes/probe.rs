@@ -9,7 +9,11 @@ use opgate_event::Value;
 use tokio::time::timeout;
 
 use super::{Position, Watch, scope::Scope, stream};
-use crate::{Cursor, Deployment, ErrorKind, Mongo, Result, cursor::Reply, deployment::timestamp};
+use crate::{
+    Cursor, Deployment, ErrorKind, Mongo, Result,
+    cursor::Reply,
+    deployment::{timestamp, unless_refused},
+};
 
 /// MongoDB refuses a lost position as soon as it has read one oplog entry. A stream that takes longer than this is
 /// scanning for its first event.
@@ -17,14 +21,23 @@ const REFUSED_WITHIN: Duration = Duration::from_secs(5);
 /// The same for each step of the search for the oldest time, which only words an error.
 const SEARCH_STEP: Duration = Duration::from_secs(1);
 
-/// None if the watch can be read from `position`. Otherwise the earliest whole second that it can be read from.
+/// None if the oplog reaches back to `position`. Otherwise the earliest whole second that the watch can be read from.
+///
+/// A change stream accepts any time while the oplog has dropped nothing. So only a user who may read the oplog learns
+/// that a position is older than the replica set.
 pub async fn oldest_if_lost(mongo: &Mongo, watch: &Watch, position: &Position) -> Result<Option<Position>> {
     let at_second = |second: u64| Position::before(second << 32);
-    if watch.read == Read::Oplog {
-        let start = mongo.history_start().await?;
-        return Ok((start > position.start()).then(|| at_second(start.div_ceil(1 << 32))));
-    }
     let (deployment, scope) = (mongo.deployment().await?, Scope::of(watch));
+    let oldest_entry = match watch.read {
+        Read::Oplog => Some(mongo.oldest_entry(true).await?),
+        Read::ChangeStream if deployment.sharded => None,
+        Read::ChangeStream => unless_refused(mongo.oldest_entry(false).await)?,
+    };
+    if let Some((time, is_first)) = oldest_entry {
+        // Once the oplog has dropped entries, its oldest second is no longer whole.
+        let oldest = at_second(if is_first { time >> 32 } else { time.div_ceil(1 << 32) });
+        return Ok((oldest.start() > position.start()).then_some(oldest));
+    }
     if !is_lost(mongo, &deployment, &scope, position.start(), REFUSED_WITHIN).await? {
         return Ok(None);
     }

@@ -97,7 +97,7 @@ async fn start_and_seek_name_an_instant() {
 
 const LONG_AGO: &str = "2020-01-01T00:00:00Z";
 
-/// The source must be running, and its oplog must have rolled.
+/// The source must be running. Unless it may read the oplog, that must have rolled.
 pub async fn refuses_a_seek_before_the_oplog(opgate: &Opgate) {
     let gaps = tailer(opgate).await["gaps"].clone();
     let refused = opgate.cli(&["seek", "shop", LONG_AGO]).await;
@@ -128,7 +128,12 @@ async fn a_rolled_oplog_stops_only_a_source_that_stood_still() {
         (shop, opgate)
     };
     let running = join_all(READERS.map(&start)).await;
+    join_all([&running[0].1, &running[1].1].map(refuses_a_seek_before_the_oplog)).await;
     let (_, without_oplog) = start("").await;
+    let quiet = Shop { uri: format!("{}&readPreference=secondaryPreferred", mongo.uri()), ..Shop::on(&mongo).await };
+    let on_secondary = Opgate::run(&quiet.orders("")).await;
+    quiet.insert("orders", doc! {"_id": 1}).await;
+    quiet.until("insert 1").await;
     let stopped = join_all([READERS[0], READERS[1], "on_history_lost: backfill"].map(&start)).await;
     join_all(stopped.iter().map(|(_, opgate)| opgate.stop())).await;
     for (shop, _) in &stopped {
@@ -137,7 +142,7 @@ async fn a_rolled_oplog_stops_only_a_source_that_stood_still() {
     mongo.roll_oplog().await;
     join_all([&running[0].1, &running[1].1, &without_oplog].map(refuses_a_seek_before_the_oplog)).await;
 
-    join_all(running.iter().map(async |(shop, opgate)| {
+    let stop_inside_the_oplog = async |opgate: &Opgate| {
         let shipped = async || opgate.metric("opgate_oplog_seconds_left", &[]).await > 0.0;
         until("a position inside the oplog", async || {
             mongo.client().database("filler").collection("ticks").insert_one(doc! {}).await.unwrap();
@@ -145,6 +150,9 @@ async fn a_rolled_oplog_stops_only_a_source_that_stood_still() {
         })
         .await;
         opgate.stop().await;
+    };
+    join_all(running.iter().map(async |(shop, opgate)| {
+        stop_inside_the_oplog(opgate).await;
         shop.insert("orders", doc! {"_id": 2}).await;
         opgate.restart().await;
         assert_eq!(shop.until("insert 2").await, ["insert 1", "insert 2"]);
@@ -167,6 +175,11 @@ async fn a_rolled_oplog_stops_only_a_source_that_stood_still() {
             .await;
     }))
     .await;
+
+    // Its last change has left the oplog, and there is no primary to ask about that.
+    stop_inside_the_oplog(&on_secondary).await;
+    mongo.admin(doc! {"replSetStepDown": 600, "force": true}).await;
+    on_secondary.restart().await;
 
     // The same config, with its URI now leading to another replica set.
     let (mut shop, opgate) = running.into_iter().next().unwrap();

@@ -34,7 +34,7 @@ pub(super) async fn read(reader: &mut Reader) -> Result<()> {
     let cursor = reader.mongo.tail("local", query::command(&reader.watch, &reader.position, size), size, true).await;
     let mut replies = ReadAhead::new(cursor.map_err(|error| error.needing("the role `read` on `local`"))?);
     // MongoDB silently starts at the oldest entry left. Asking once the cursor is open leaves it no time to roll.
-    if reader.mongo.history_start().await? > reader.position.start() {
+    if reader.mongo.history_start(true).await? > reader.position.start() {
         return Err(Error::history_lost());
     }
     while let Some(reply) = replies.next().await? {
