@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use opgate_bus::{Bus, Fault};
-use opgate_config::{Plan, Route, Step};
+use opgate_config::{Filter, Map, Plan, Route, Step, Transform};
 use opgate_event::{Event, Op, Purpose};
 use opgate_script::{Finder, Found, Search};
 
@@ -96,13 +96,13 @@ impl Chain {
                     && self.route.recipients(event).next().is_some()
             }
             _ if !slot.is_open() => false,
-            Step::Transform { .. } => self.payload_is_read(event),
-            Step::Map { namespaces, .. } | Step::Filter { namespaces, .. } => {
+            Step::Transform(_) => self.payload_is_read(event),
+            Step::Map(Map { namespaces, .. }) | Step::Filter(Filter { namespaces, .. }) => {
                 let (db, collection) = (&event.namespace.db, &event.namespace.collection);
                 event.document.is_some()
                     && (namespaces.is_empty() || namespaces.iter().any(|pattern| pattern.matches(db, collection)))
             }
-            Step::FullDocument => event.op == Op::Update && event.document.is_none(),
+            Step::FullDocument(_) => event.op == Op::Update && event.document.is_none(),
             Step::Lookup(_) => event.document.is_some(),
             Step::Plugin(_) => true,
         }
@@ -111,12 +111,12 @@ impl Chain {
     async fn apply(&self, Link { name, server }: &Link, step: &Step, slots: Vec<&mut Slot>) {
         let finder = &self.finder;
         match (step, server) {
-            (Step::Transform { script, ignore_null }, _) => {
+            (Step::Transform(Transform { script, ignore_null }), _) => {
                 steps::transform(name, script, *ignore_null, finder, slots).await
             }
-            (Step::Map { script, .. }, _) => steps::map(name, script, finder, slots).await,
-            (Step::Filter { script, .. }, _) => steps::filter(name, script, finder, slots).await,
-            (Step::FullDocument, _) => steps::full_document(name, finder, slots).await,
+            (Step::Map(Map { script, .. }), _) => steps::map(name, script, finder, slots).await,
+            (Step::Filter(Filter { script, .. }), _) => steps::filter(name, script, finder, slots).await,
+            (Step::FullDocument(_), _) => steps::full_document(name, finder, slots).await,
             (Step::Lookup(options), _) => steps::lookup(name, options, finder, slots).await,
             (_, Some(Server::CallOnce(call))) => call.gate(name, slots).await,
             (_, Some(Server::Plugin(plugin))) => plugin.process(name, slots).await,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use opgate_bus::Fault;
-use opgate_config::{Deletes, Elastic, EnvTemplate, Route, Step};
+use opgate_config::{Deletes, Elastic, EnvTemplate, Route};
 use opgate_event::{
     Event, EventId, Namespace, Op, Part, Template, bounded_id, id_text,
     json::{self, Format},
@@ -62,7 +62,7 @@ impl Layout {
             id: optional(options.id.as_ref())?,
             routing: optional(options.routing.as_ref())?,
             parent: optional(options.join.as_ref().and_then(|join| join.parent.as_ref()))?,
-            scripted: route.steps.iter().any(Step::may_relocate),
+            scripted: route.steps.iter().any(|step| step.may_relocate()),
             reserved: own.into_iter().flatten().cloned().chain(["_id".to_owned()]).collect(),
             options: options.clone(),
         })

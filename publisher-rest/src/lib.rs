@@ -1,11 +1,10 @@
-//! The `rest` and `log` sinks.
+//! Runs the `rest` sink, and every sink that needs no client and so writes by itself, such as `log`.
 //!
 //! For a call from the runner, `destination` says which requests each event causes, `request` groups them and writes
 //! their bodies, `endpoint` sends them, and `reply` says what each answer means. The runner does all retrying.
 
 mod destination;
 mod endpoint;
-mod log;
 mod pace;
 mod preview;
 mod probe;
@@ -22,7 +21,7 @@ use opgate_event::{Event, Purpose};
 pub use preview::{Preview, preview};
 pub use probe::{check_options, probe};
 
-use crate::{log::Logger, webhook::Webhook};
+use crate::webhook::Webhook;
 
 pub fn serve(bus: Bus) -> Serving {
     Box::pin(async move { bus.serve(Publisher).await })
@@ -32,7 +31,8 @@ struct Publisher;
 
 enum Sink {
     Webhook(Box<Webhook>),
-    Log(Logger),
+    /// `route/sink`, and a kind that has its own `write`.
+    Direct(String, Box<SinkKind>),
 }
 
 impl Stage for Publisher {
@@ -40,7 +40,7 @@ impl Stage for Publisher {
     type Worker = Sink;
 
     async fn open(&self, _: &Bus, plan: &Arc<Plan>, queue: &Queue) -> Result<Sink, Fault> {
-        let gone = || Fault::new("the config has no `rest` or `log` sink for this queue");
+        let gone = || Fault::new("the config has no sink for this queue");
         let (route, sink) = queue.sink_in(plan).ok_or_else(gone)?;
         let name = format!("{}/{}", route.name, sink.name);
         match &sink.kind {
@@ -49,8 +49,7 @@ impl Stage for Publisher {
                 let uri = plan.source(&route.source).and_then(|source| source.uri.resolve().ok());
                 Ok(Sink::Webhook(Webhook::open(name, options, uri.map(|uri| opgate_mongo::finder(&uri)))?.into()))
             }
-            SinkKind::Log(options) => Ok(Sink::Log(Logger::new(name, options))),
-            SinkKind::Elastic(_) | SinkKind::Stats(_) => Err(gone()),
+            kind => Ok(Sink::Direct(name, kind.clone().into())),
         }
     }
 }
@@ -59,14 +58,22 @@ impl Worker for Sink {
     fn limits(&self) -> Limits {
         match self {
             Self::Webhook(webhook) => webhook.limits(),
-            Self::Log(_) => Logger::LIMITS,
+            // One call at a time, on the owner, so that the events are in one place and in order.
+            Self::Direct(..) => Limits { max_events: 256, max_bytes: 1 << 20, concurrency: 1, shareable: false },
         }
     }
 
     async fn handle(&self, events: &[Event]) -> Vec<Outcome> {
         match self {
             Self::Webhook(webhook) => webhook.deliver(events).await,
-            Self::Log(logger) => events.iter().map(|event| logger.write(event)).collect(),
+            Self::Direct(name, kind) => {
+                let delivered: Vec<_> = events.iter().filter(|event| is_delivered(event)).collect();
+                let written =
+                    (!delivered.is_empty()).then(|| tokio::task::block_in_place(|| kind.write(name, &delivered)));
+                let outcome = written.and_then(Result::err).map_or(Outcome::Done, Outcome::Failed);
+                let of = |event| if is_delivered(event) { outcome.clone() } else { Outcome::Skipped };
+                events.iter().map(of).collect()
+            }
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use opgate_config::{Lookup, Matcher, Plan, Route, Sink, SinkKind, Source, Step};
+use opgate_config::{Matcher, Plan, Route, Sink, Source};
 use opgate_event::{Namespace, Recipients};
 use opgate_mongo::{Deployment, Mongo, is_internal};
 use xxhash_rust::xxh3::Xxh3;
@@ -49,14 +49,13 @@ impl Context {
         let mut hash = Xxh3::new();
         let earlier = self.routes().take_while(|earlier| earlier.name != route.name);
         let deciding = earlier.filter(|earlier| earlier.stop).chain([route]);
-        let steps = route.steps.iter().flat_map(effect).map(String::into_bytes);
+        let keys = route.steps.iter().filter_map(|step| Some([vec![step.name().to_owned()], step.rescan_key()?]));
+        let steps = keys.flatten().flatten().map(String::into_bytes);
         for part in deciding.flat_map(|deciding| conditions(&deciding.matcher)).chain(steps) {
             hash.update(&part.len().to_le_bytes()[..4]);
             hash.update(&part);
         }
-        if let SinkKind::Elastic(elastic) = &sink.kind {
-            hash.update(elastic.index.text().written().as_bytes());
-        }
+        hash.update(sink.kind.location().as_bytes());
         hash.digest()
     }
 }
@@ -73,23 +72,6 @@ fn conditions(matcher: &Matcher) -> [Vec<u8>; 6] {
         bson::doc! {"ids": &matcher.ids}.to_vec().unwrap_or_default(),
         matcher.script.as_ref().map_or("", |script| script.source()).into(),
     ]
-}
-
-/// What in a step can decide a stored document's fate or form.
-fn effect(step: &Step) -> Vec<String> {
-    let options = match step {
-        Step::Transform { script, ignore_null } => vec![script.source().to_owned(), ignore_null.to_string()],
-        Step::Map { script, namespaces } | Step::Filter { script, namespaces } => {
-            namespaces.iter().map(ToString::to_string).chain([script.source().to_owned()]).collect()
-        }
-        Step::Lookup(Lookup { db, collection, local_field, foreign_field, into, many }) => {
-            let db = db.clone().unwrap_or_default();
-            [&db, collection, local_field, foreign_field, into, &many.to_string()].map(String::clone).into()
-        }
-        Step::Plugin(_) => Vec::new(),
-        Step::FullDocument | Step::CallOnce(_) => return Vec::new(),
-    };
-    [vec![step.name().to_owned()], options].concat()
 }
 
 pub(crate) fn route_of(sink: &str) -> &str {

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use bson::rawdoc;
-use opgate_config::{NamespacePattern, Plan, Route, Sample, Source, Step, closest};
+use opgate_config::{NamespacePattern, Plan, Route, Sample, Source, closest};
 use opgate_mongo::{Finding, Mongo, Result, connect_source, is_internal, read_stages};
 
 /// From each collection, unless they are over `MAX_BYTES` together.
@@ -86,10 +86,9 @@ fn named_namespaces(source: &Source, routes: &[&Route]) -> Vec<NamespacePattern>
         source.relate.iter().flat_map(|each| [each.from.to_string(), each.to.to_string()]).collect();
     for route in routes {
         names.extend(route.matcher.listed().map(ToString::to_string));
-        for step in &route.steps {
-            let Step::Lookup(lookup) = step else { continue };
+        for (db, collection, _) in route.steps.iter().filter_map(|step| step.searches()) {
             let own = route.matcher.listed().map(|pattern| pattern.parts().0);
-            names.extend(own.map(|own| format!("{}.{}", lookup.db.as_deref().unwrap_or(own), lookup.collection)));
+            names.extend(own.map(|own| format!("{}.{collection}", db.unwrap_or(own))));
         }
     }
     names.sort();

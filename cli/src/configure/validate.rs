@@ -4,7 +4,7 @@ use std::{path::Path, process::ExitCode};
 
 use futures::{FutureExt, future::LocalBoxFuture, future::join_all};
 use opgate_bus::Fault;
-use opgate_config::{ConfigSource, Destination, EnvString, Plan, Route, SinkKind, Step};
+use opgate_config::{ConfigSource, Destination, EnvString, Plan, Route, Server, SinkKind};
 use opgate_mongo::Finding;
 use opgate_publisher_rest::{check_options, probe};
 use opgate_service::Usage;
@@ -68,10 +68,10 @@ fn endpoints(route: &Route) -> Vec<Check<'_>> {
     let mut checks = Vec::new();
     for step in &route.steps {
         let subject = format!("step {} of route {}", step.name(), route.name);
-        match step {
-            Step::CallOnce(call) => checks.push(check(subject, probe(&call.url, &call.tls))),
-            Step::Plugin(plugin) => checks.push(check(subject, reach_plugin(&plugin.url))),
-            _ => {}
+        match step.server() {
+            Some(Server::Http(url, tls)) => checks.push(check(subject, probe(url, tls))),
+            Some(Server::Grpc(url)) => checks.push(check(subject, reach_plugin(url))),
+            None => {}
         }
     }
     for sink in &route.sinks {
@@ -85,7 +85,7 @@ fn endpoints(route: &Route) -> Vec<Check<'_>> {
                 }
             })),
             SinkKind::Elastic(elastic) => checks.push(check(subject, opgate_publisher_elastic::probe(elastic))),
-            SinkKind::Stats(_) | SinkKind::Log(_) => {}
+            kind => checks.extend(kind.probe().map(|result| check(subject, async { result }))),
         }
     }
     checks

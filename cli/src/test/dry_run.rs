@@ -14,7 +14,7 @@ use opgate_router::{Followed, Routes};
 pub enum Preview {
     Request(opgate_publisher_rest::Preview),
     Write(opgate_publisher_elastic::Preview),
-    /// The JSON that is logged or counted.
+    /// The JSON that is written or counted.
     Noted(Vec<u8>),
     Uncounted,
     DeadLetter(Fault),
@@ -74,10 +74,6 @@ async fn previews(plan: &Plan, route: &Route, sink: &Sink, event: &Event) -> Res
             Effect::Remove => vec![Preview::Uncounted],
             Effect::Reject(fault) => return Err(fault),
         },
-        SinkKind::Log(_) => {
-            let mut body = Vec::new();
-            json::body(&mut body, event, Format::Plain);
-            vec![Preview::Noted(body)]
-        }
+        kind => vec![Preview::Noted(kind.preview(event)?)],
     })
 }

@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use opgate_bus::{Bus, Fault, Health, Name, Queue, Request, UnitId};
-use opgate_config::SinkKind;
 use opgate_event::{Op, Purpose, Recipients};
 use opgate_proto::{
     bus::{Cancel, IndexJobs, Scan, request::Action},
@@ -29,8 +28,7 @@ impl Indexes {
     pub async fn of(control: &Control, name: &str) -> Result<Self, Status> {
         let deployed = control.deployed().await?;
         let route = find_route(&deployed, name)?;
-        let elastic = route.sinks.iter().filter(|sink| matches!(sink.kind, SinkKind::Elastic(_)));
-        let sinks: Vec<_> = elastic.map(Name::from).collect();
+        let sinks: Vec<_> = route.sinks.iter().filter(|sink| sink.needs.repairs).map(Name::from).collect();
         if sinks.is_empty() {
             return Err(Status::failed_precondition(format!("the route `{name}` has no `elastic` sink")));
         }
@@ -99,8 +97,8 @@ impl Indexes {
     fn check_config(&self) -> Result<(), Status> {
         let deployed = self.bus.deployed().map_err(unavailable)?;
         let route = deployed.plan.route_by_id(&self.route.id).filter(|route| route.source_id == self.source.id);
-        let is_elastic = |name: &Name| Some(matches!(route?.sink_by_id(&name.id)?.kind, SinkKind::Elastic(_)));
-        if self.sinks.iter().all(|name| is_elastic(name) == Some(true)) {
+        let repairs = |name: &Name| Some(route?.sink_by_id(&name.id)?.needs.repairs);
+        if self.sinks.iter().all(|name| repairs(name) == Some(true)) {
             return Ok(());
         }
         Err(Status::aborted(format!("the sinks of `{}` were changed meanwhile", self.route.shown)))

@@ -1,4 +1,4 @@
-//! Parses a config and checks it into a [`Plan`]. No I/O but reading files and the environment.
+//! Parses a config and checks it into a [`Plan`]. Checking does no I/O but read files and the environment.
 //!
 //! A [`ConfigSource`] is the text as the user wrote it, and is what gets stored. Checking compiles every pattern, template,
 //! query and script, and reports all problems at once. Values that may be secret stay [`EnvString`] until a service
@@ -6,6 +6,7 @@
 
 mod characters;
 mod check;
+mod component;
 mod config_source;
 mod endpoint;
 mod env_string;
@@ -15,6 +16,7 @@ mod problem;
 mod sample;
 mod shell;
 mod sinks;
+mod steps;
 #[cfg(test)]
 mod tests;
 mod tls;

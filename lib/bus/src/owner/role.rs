@@ -1,6 +1,6 @@
 //! The stages, and what each of them owns.
 
-use opgate_config::SinkKind;
+use opgate_config::{Publisher, SinkKind};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
@@ -33,10 +33,10 @@ impl Role {
     }
 
     pub(crate) fn of_sink(kind: &SinkKind) -> Self {
-        match kind {
-            SinkKind::Rest(_) | SinkKind::Log(_) => Self::Rest,
-            SinkKind::Elastic(_) => Self::Elastic,
-            SinkKind::Stats(_) => Self::Stats,
+        match kind.needs().publisher {
+            Publisher::Rest => Self::Rest,
+            Publisher::Elastic => Self::Elastic,
+            Publisher::Stats => Self::Stats,
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Reads the options that everything which speaks HTTP has. No message shows a URL or a header's value.
 
 use super::{Field, Fields, field::all, scalar::UNKNOWN};
-use crate::{EnvString, METHODS, Tls, UrlError, check_url, grammar::sink::TLS_FILES};
+use crate::{EnvString, METHODS, Tls, UrlError, check_url, grammar::TLS_FILES};
 
 /// They describe one request, so Opgate has to set them.
 const RESERVED_HEADERS: [&str; 7] = [

@@ -3,7 +3,7 @@
 use opgate_event::Op;
 
 use super::{Field, Fields, Names, matcher, sink, source, step};
-use crate::{DEFAULT_OPS, Route, Sink, SinkKind, Step, grammar::route as grammar, sinks::stats};
+use crate::{DEFAULT_OPS, Route, Sink, Step, grammar::route as grammar};
 
 pub fn route(item: &Field, names: &mut Names) -> Option<Route> {
     let fields = item.section(&grammar::ROUTE)?;
@@ -26,9 +26,8 @@ pub fn route(item: &Field, names: &mut Names) -> Option<Route> {
         let help = "add `read` to `ops`: that is how the existing documents arrive";
         fields.get("backfill")?.report("`backfill` needs `read` in the route's `ops`", help);
     }
-    let steps = fields.list("steps", step::step);
-    let relocates = steps.iter().flatten().any(Step::may_relocate);
-    let sinks = sinks(&fields, ops.as_deref(), relocates);
+    let steps = step::steps(&fields);
+    let sinks = sinks(&fields, ops.as_deref(), steps.as_deref().unwrap_or_default());
     let sink_names =
         name.iter().flat_map(|route| sinks.iter().flatten().map(move |sink| format!("{route}/{}", sink.name)));
     names.sinks.extend(sink_names);
@@ -45,7 +44,7 @@ pub fn route(item: &Field, names: &mut Names) -> Option<Route> {
     };
     if names.without_documents.contains(&route.source) {
         needs_documents(&fields, &route);
-        stats::warn_without_documents(&fields.get("sinks")?, &route);
+        warn_without_documents(&fields.get("sinks")?, &route);
     }
     if let Some(query) = conditions?.given("query").filter(|_| !names.with_before.contains(&route.source)) {
         warn_of_unjudged_deletes(query, &route);
@@ -79,7 +78,7 @@ fn needs_documents(fields: &Fields, route: &Route) {
     let Some(sink) = route.sinks.iter().find(|sink| sink.keeps_documents()) else { return };
     let (lack, way_out) = if matcher.query.is_some() || matcher.script.is_some() {
         ("its match cannot judge an update", "select with `full_document` and `filter` steps")
-    } else if !route.rescans(sink) && !steps.contains(&Step::FullDocument) {
+    } else if !route.rescans(sink) && !steps.iter().any(|step| step.fetches_documents()) {
         ("an update brings none", "add a `full_document` step")
     } else {
         return;
@@ -92,13 +91,34 @@ fn needs_documents(fields: &Fields, route: &Route) {
     }
 }
 
-fn sinks(route: &Fields, ops: Option<&[Op]>, steps_relocate: bool) -> Option<Vec<Sink>> {
+/// Warns of what each sink loses on a source with `documents: none`. `sinks` is the route's list of them.
+fn warn_without_documents(sinks: &Field, route: &Route) {
+    if !route.matcher.has_op(Op::Update) {
+        return;
+    }
+    let before_lookup = route.steps.split(|step| step.fetches_documents()).next().unwrap_or_default();
+    let skipped = before_lookup.iter().find(|step| step.shapes_documents());
+    let has_lookup = before_lookup.len() < route.steps.len();
+    for sink in &route.sinks {
+        if let Some(loss) = sink.kind.loss_without_documents(skipped, has_lookup) {
+            sinks.warn(
+                format!(
+                    "source `{}` has `documents: none`, so in sink `{}/{}` {loss}",
+                    route.source, route.name, sink.name
+                ),
+                "make `full_document` the route's first step, or set `documents: lookup`",
+            );
+        }
+    }
+}
+
+fn sinks(route: &Fields, ops: Option<&[Op]>, steps: &[Step]) -> Option<Vec<Sink>> {
     let list = route.get("sinks")?;
     let mut taken = Vec::new();
     let sinks = list.each(|item| {
-        let sink = sink::sink(item, steps_relocate, &mut taken)?;
-        if let Some(ops) = ops.filter(|_| sink.mirrors()) {
-            needs_every_change(item, &sink, ops);
+        let sink = sink::sink(item, steps, &mut taken)?;
+        if let Some((ops, way_out)) = ops.zip(sink.needs.mirror) {
+            needs_every_change(item, &sink, ops, way_out);
         }
         Some(sink)
     })?;
@@ -106,10 +126,9 @@ fn sinks(route: &Fields, ops: Option<&[Op]>, steps_relocate: bool) -> Option<Vec
 }
 
 /// A mirror that missed one kind of change would drift from its collection in silence.
-fn needs_every_change(item: &Field, sink: &Sink, ops: &[Op]) {
+fn needs_every_change(item: &Field, sink: &Sink, ops: &[Op], way_out: &str) {
     let missing: Vec<_> = DEFAULT_OPS.iter().filter(|op| !ops.contains(op)).map(|op| op.name()).collect();
     if !missing.is_empty() {
-        let way_out = if matches!(sink.kind, SinkKind::Stats(_)) { "count: events" } else { "deletes: ignore" };
         item.report(
             format!("sink `{}` mirrors its route, but the route's `ops` lack `{}`", sink.name, missing.join("`, `")),
             format!("add them, remove `ops`, or give the sink `{way_out}`"),

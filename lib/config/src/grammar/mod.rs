@@ -1,23 +1,22 @@
-//! Every key of the config, with its shape, default and description. The checker takes known keys and defaults from
-//! here, and so do the JSON Schema and the reference page, so the three cannot disagree.
+//! Every key of the config, with its shape, default and description. Sinks and steps bring their own. The checker takes
+//! known keys and defaults from here, and so do the JSON Schema and the reference page.
 
 mod reference;
 pub(crate) mod root;
 pub(crate) mod route;
 mod schema;
-pub(crate) mod sink;
 
 pub use reference::reference;
 pub use schema::schema;
 
-pub(crate) struct Section {
+pub struct Section {
     pub name: &'static str,
     pub about: &'static str,
     pub keys: &'static [Key],
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Key {
+pub struct Key {
     pub name: &'static str,
     pub shape: Shape,
     pub required: bool,
@@ -27,7 +26,7 @@ pub(crate) struct Key {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) enum Shape {
+pub enum Shape {
     Text,
     Flag,
     /// A whole number from 1 up to this.
@@ -49,29 +48,42 @@ pub(crate) enum Shape {
     OneKey(&'static Section),
 }
 
-const fn optional(name: &'static str, shape: Shape, about: &'static str) -> Key {
+pub const fn optional(name: &'static str, shape: Shape, about: &'static str) -> Key {
     Key { name, shape, required: false, default: None, about }
 }
 
-const fn required(name: &'static str, shape: Shape, about: &'static str) -> Key {
+pub const fn required(name: &'static str, shape: Shape, about: &'static str) -> Key {
     Key { required: true, ..optional(name, shape, about) }
 }
 
-const fn preset(name: &'static str, shape: Shape, default: &'static str, about: &'static str) -> Key {
+pub const fn preset(name: &'static str, shape: Shape, default: &'static str, about: &'static str) -> Key {
     Key { default: Some(default), ..optional(name, shape, about) }
 }
 
 /// The first choice is the default.
-const fn choice(name: &'static str, choices: &'static [&'static str], about: &'static str) -> Key {
+pub const fn choice(name: &'static str, choices: &'static [&'static str], about: &'static str) -> Key {
     preset(name, Shape::Choice(choices), choices[0], about)
 }
 
-const TEXTS: Shape = Shape::OneOrList(&Shape::Text);
-const FILE: Key = optional("file", Shape::Text, "In place of `script`: a JavaScript file, relative to the config.");
-const SCRIPT_TIMEOUT: Key = preset("timeout", Shape::Duration, "1s", "The script's own run time for one call.");
-const MAX_MEMORY: Key = preset("max_memory", Shape::Size, "128MiB", "The script's memory.");
-const HEADERS: Key = optional("headers", Shape::Named(&Shape::Text), "Request headers, by name.");
-const TLS: Key = optional("tls", Shape::Section(&sink::TLS_FILES), "A private authority, or a client certificate.");
+pub const TEXTS: Shape = Shape::OneOrList(&Shape::Text);
+pub const FILE: Key = optional("file", Shape::Text, "In place of `script`: a JavaScript file, relative to the config.");
+pub const SCRIPT_TIMEOUT: Key = preset("timeout", Shape::Duration, "1s", "The script's own run time for one call.");
+pub const MAX_MEMORY: Key = preset("max_memory", Shape::Size, "128MiB", "The script's memory.");
+pub const HEADERS: Key = optional("headers", Shape::Named(&Shape::Text), "Request headers, by name.");
+pub const TLS: Key = optional("tls", Shape::Section(&TLS_FILES), "A private authority, or a client certificate.");
+pub const NAME: Key = optional("name", Shape::Text, "The sink's name, by default its kind. Distinct within a route.");
+pub const TIMEOUT: Key = preset("timeout", Shape::Duration, "30s", "For one request.");
+pub const ONLY_FOR: Key = optional("namespace", TEXTS, "Run only for these namespaces.");
+
+pub static TLS_FILES: Section = Section {
+    name: "tls",
+    about: "PEM files, read by the service that connects, relative to its working directory.",
+    keys: &[
+        optional("ca_file", Shape::Text, "A private authority to trust."),
+        optional("cert_file", Shape::Text, "The client's certificate chain."),
+        optional("key_file", Shape::Text, "The client's private key."),
+    ],
+};
 
 impl Key {
     /// The items of a default that is a list.

@@ -2,7 +2,7 @@
 
 use opgate_event::{Event, Op};
 
-use super::{OnDrop, Route, Sink, SinkKind};
+use super::{Route, Sink};
 
 impl Route {
     /// Places in `sinks`.
@@ -16,15 +16,12 @@ impl Sink {
     /// Whether it has a use for this kind of event, when the route took it or, if `excluded`, turned it away.
     pub fn gets(&self, op: Op, excluded: bool) -> bool {
         match op {
-            Op::ScanStarted | Op::ScanFinished => matches!(self.kind, SinkKind::Elastic(_) | SinkKind::Stats(_)),
+            Op::ScanStarted | Op::ScanFinished => self.needs.scan_markers,
             _ if !excluded => true,
             // A new document is in no mirror yet.
             Op::Insert => false,
             _ if op.is_document() => self.mirrors(),
-            _ => {
-                let deletes_index = matches!(&self.kind, SinkKind::Elastic(index) if index.on_drop == OnDrop::Delete);
-                op.is_removal() && (self.mirrors() || deletes_index)
-            }
+            _ => op.is_removal() && (self.mirrors() || self.needs.drops),
         }
     }
 }

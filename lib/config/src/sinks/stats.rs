@@ -1,43 +1,84 @@
-//! Warns of what a `stats` sink cannot count on a source with `documents: none`.
+//! The `stats` sink's options. `publisher-stats` runs it.
 
-use opgate_event::Op;
+use crate::component::*;
 
-use crate::check::field::Field;
-use crate::{Count, Route, SinkKind, Stats, Step};
+const MAX_DIMENSIONS: usize = 6;
 
-/// `sinks` is the route's list of them.
-pub fn warn_without_documents(sinks: &Field, route: &Route) {
-    if !route.matcher.has_op(Op::Update) {
-        return;
-    }
-    let before_lookup = route.steps.split(|step| *step == Step::FullDocument).next().unwrap_or_default();
-    let skipped = before_lookup.iter().find(|step| step.shapes_documents());
-    let has_lookup = before_lookup.len() < route.steps.len();
-    for sink in &route.sinks {
-        let SinkKind::Stats(stats) = &sink.kind else { continue };
-        if let Some(loss) = loss(stats, skipped, has_lookup) {
-            sinks.warn(
-                format!(
-                    "source `{}` has `documents: none`, so in sink `{}/{}` {loss}",
-                    route.source, route.name, sink.name
-                ),
-                "make `full_document` the route's first step, or set `documents: lookup`",
-            );
-        }
-    }
+pub(super) static KEYS: Section = Section {
+    name: "stats",
+    about: "Counts in epoch-aligned time buckets.",
+    keys: &[
+        NAME,
+        choice("count", &["events", "documents"], "Each insert, update and replace; or each document where it now is."),
+        optional("time", Text, "A field with a date or epoch milliseconds. By default the event's time."),
+        optional("dimensions", Named(&Text), "Up to six fields to group by, each under a name."),
+        preset("sizes", OneOrList(&Shape::Duration), "[5m, 10m, 30m, 1h, 1d]", "Bucket sizes, in whole seconds."),
+        optional("keep", TEXTS, "Fields to store for each document."),
+    ],
+};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Stats {
+    pub count: Count,
+    /// A dotted path in the document. None means the event's time.
+    pub time: Option<String>,
+    /// Name and dotted path, in the config's order. At most six.
+    pub dimensions: Vec<(String, String)>,
+    /// Whole seconds, ascending, distinct; at least one.
+    pub sizes: Vec<Duration>,
+    /// Dotted paths.
+    pub keep: Vec<String>,
 }
 
-/// `skipped` is a step that an update passes while it has no document.
-fn loss(stats: &Stats, skipped: Option<&Step>, has_lookup: bool) -> Option<String> {
-    let reads_fields = stats.time.is_some() || !stats.dimensions.is_empty();
-    Some(match (stats.count, skipped) {
-        (_, Some(step)) if has_lookup => format!("an update is counted without passing the `{}` step", step.name()),
-        _ if has_lookup => return None,
-        (Count::Documents, Some(step)) => {
-            format!("an update cannot pass the `{}` step, and leaves its document where it was counted", step.name())
-        }
-        (Count::Events, _) if reads_fields => "an update counts at its own time, with every dimension null".to_owned(),
-        _ if !stats.keep.is_empty() => "an update leaves the fields of `keep` as they were".to_owned(),
-        _ => return None,
-    })
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Count {
+    Events,
+    Documents,
+}
+
+impl SinkType for Stats {
+    fn read(fields: &Fields, _: &[Step]) -> Option<Self> {
+        let count = fields.choice("count", &[Count::Events, Count::Documents]);
+        let time = fields.optional("time", Field::path);
+        let dimensions = fields.optional("dimensions", |field| {
+            let dimensions = all(field.entries()?.iter().map(|(name, path)| name.name().zip(path.path())))?;
+            if dimensions.len() > MAX_DIMENSIONS {
+                return field.fail("a `stats` sink has at most six dimensions", "move some to a second sink");
+            }
+            Some(dimensions)
+        });
+        let sizes = fields.several("sizes", |size| match size.duration()? {
+            whole if whole.subsec_nanos() == 0 => Some(whole),
+            _ => size.invalid("a valid bucket size", "write whole seconds or more, such as `10s` or `5m`"),
+        });
+        let keep = fields.several("keep", Field::path);
+        let mut sizes: Vec<Duration> = sizes?;
+        sizes.sort();
+        sizes.dedup();
+        Some(Stats { count: count?, time: time?, dimensions: dimensions?.unwrap_or_default(), sizes, keep: keep? })
+    }
+
+    fn needs(&self) -> Needs {
+        let mirror = (self.count == Count::Documents).then_some("count: events");
+        Needs { publisher: Publisher::Stats, mirror, scan_markers: true, ..Needs::default() }
+    }
+
+    fn loss_without_documents(&self, skipped: Option<&Step>, is_fetched: bool) -> Option<String> {
+        let reads_fields = self.time.is_some() || !self.dimensions.is_empty();
+        Some(match (self.count, skipped) {
+            (_, Some(step)) if is_fetched => format!("an update is counted without passing the `{}` step", step.name()),
+            _ if is_fetched => return None,
+            (Count::Documents, Some(step)) => {
+                format!(
+                    "an update cannot pass the `{}` step, and leaves its document where it was counted",
+                    step.name()
+                )
+            }
+            (Count::Events, _) if reads_fields => {
+                "an update counts at its own time, with every dimension null".to_owned()
+            }
+            _ if !self.keep.is_empty() => "an update leaves the fields of `keep` as they were".to_owned(),
+            _ => return None,
+        })
+    }
 }

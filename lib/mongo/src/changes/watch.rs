@@ -1,7 +1,7 @@
 //! Which changes to read, and how.
 
 use bson::RawDocumentBuf;
-use opgate_config::{Documents, NamespacePattern, Plan, Read, Route, SinkKind, Source};
+use opgate_config::{Documents, NamespacePattern, Plan, Read, Route, Sink, Source};
 use opgate_event::Op;
 
 use crate::{Deployment, Error, ErrorKind, Result, Survey, pipeline};
@@ -149,5 +149,5 @@ impl Watch {
 
 /// An index acts on drops even where it ignores deletes.
 fn hears_of_removals(route: &Route) -> bool {
-    route.sinks.iter().any(|sink| sink.mirrors() || matches!(sink.kind, SinkKind::Elastic(_)))
+    route.sinks.iter().any(Sink::keeps_documents)
 }

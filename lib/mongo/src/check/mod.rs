@@ -4,7 +4,7 @@ mod updates;
 
 use std::collections::{BTreeSet, HashMap, hash_map::Entry};
 
-use opgate_config::{Documents, Lookup, Plan, Source, Start, Step};
+use opgate_config::{Documents, Plan, Source, Start};
 
 use crate::{Changes, CollectionInfo, CollectionKind, Error, ErrorKind, Mongo, Position, Result, Watch, connect};
 
@@ -83,10 +83,9 @@ pub async fn survey(mongo: &Mongo, plan: &Plan, source: &Source) -> Result<Surve
             let is_read = route.backfill || source.relate.iter().any(|relation| relation.to.is(db, name));
             survey.judge(source, db, &found, is_read);
         }
-        for step in &route.steps {
-            let Step::Lookup(Lookup { db, collection, foreign_field: field, .. }) = step else { continue };
+        for (db, collection, field) in route.steps.iter().filter_map(|step| step.searches()) {
             let listed: BTreeSet<_> = route.matcher.listed().filter_map(|pattern| pattern.db()).collect();
-            for db in db.as_deref().map_or(listed, |named| [named].into()) {
+            for db in db.map_or(listed, |named| [named].into()) {
                 if mongo.is_indexed(db, collection, field).await? == Some(false) {
                     let cause =
                         format!("{db}.{collection} has no index on `{field}`, so each `lookup` reads all of it");

@@ -1,0 +1,59 @@
+//! The kinds of step, one module each. The processor runs them.
+
+use crate::component::*;
+
+registry! {
+    enum Step: StepType;
+    transform::Transform => "Make the payload.",
+    map::Map => "Replace or drop the document.",
+    filter::Filter => "Keep or drop the document.",
+    full_document::FullDocument => "Look up an update's document.",
+    lookup::Lookup => "Join another collection.",
+    call_once::CallOnce => "Make one request before the first event.",
+    plugin::Plugin => "Ask your own gRPC server.",
+}
+
+/// A step's checked options, and all that shared code may ask of it.
+pub trait StepType {
+    /// None after it has reported a problem. `earlier` are the route's steps before it.
+    fn read(fields: &Fields, earlier: &[Step]) -> Option<Self>
+    where
+        Self: Sized;
+
+    /// The options that decide whether a mirror holds a document, and in what form. A hash of them is stored, and the
+    /// route is scanned again when that changes. None if the step has no such effect.
+    fn rescan_key(&self) -> Option<Vec<String>> {
+        None
+    }
+
+    /// Whether it can alter a document or turn it away, judging by the document.
+    fn shapes_documents(&self) -> bool {
+        false
+    }
+
+    /// Whether it gives an update the document that it lacks.
+    fn fetches_documents(&self) -> bool {
+        false
+    }
+
+    /// Whether it can choose where an index keeps a document.
+    fn may_relocate(&self) -> bool {
+        false
+    }
+
+    /// The collection that it queries and the field that it searches, as `(db, collection, field)`. No `db` means the
+    /// event's.
+    fn searches(&self) -> Option<(Option<&str>, &str, &str)> {
+        None
+    }
+
+    /// What `opgate validate --connect` should reach.
+    fn server(&self) -> Option<Server<'_>> {
+        None
+    }
+}
+
+pub enum Server<'s> {
+    Http(&'s EnvString, &'s Tls),
+    Grpc(&'s EnvString),
+}
