@@ -2,6 +2,7 @@
 
 mod airbyte;
 mod config;
+mod conformance;
 mod faults;
 mod harness;
 mod index;

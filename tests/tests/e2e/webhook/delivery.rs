@@ -1,30 +1,10 @@
 //! Order, formats and batches.
 
-use std::time::Duration;
-
 use bson::{Binary, DateTime, Decimal128, Regex, doc, spec::BinarySubtype};
 use opgate_tests::{Opgate, Reply, eventually_eq};
 use serde_json::{Value, json};
 
 use super::{Shop, ids};
-
-#[tokio::test]
-async fn a_delayed_request_is_not_overtaken_by_its_documents_next() {
-    let shop = Shop::open().await;
-    let _opgate = shop.run("url: '${HOOK}'").await;
-    shop.hook.reply_with(|request| match request.json()["document"]["n"].as_i64() {
-        Some(1) => Reply::ok().after(Duration::from_millis(700)),
-        _ => Reply::ok(),
-    });
-
-    shop.insert([doc! {"_id": 1, "n": 0}]).await;
-    for n in [1, 2] {
-        shop.orders().update_one(doc! {"_id": 1}, doc! {"$set": {"n": n}}).await.unwrap();
-    }
-
-    let seen: Vec<_> = shop.hook.wait_events(3).await.iter().map(|event| event["document"]["n"].clone()).collect();
-    assert_eq!(seen, [0, 1, 2]);
-}
 
 #[tokio::test]
 async fn awkward_values_arrive_as_documented_with_and_without_a_script() {
@@ -119,15 +99,4 @@ async fn a_backlog_reaches_each_route_in_order_whether_it_takes_whole_batches_or
     };
     assert_eq!(arrived("/all"), Vec::from_iter(0..3000));
     assert_eq!(arrived("/most"), Vec::from_iter((0..3000).filter(|id| !is_rare(id))));
-}
-
-#[tokio::test]
-async fn the_log_sink_writes_its_note_and_the_event() {
-    let shop = Shop::open().await;
-    let opgate = shop.opgate(&["sinks: [log: {note: an order changed}]"]).start().await;
-
-    shop.insert([doc! {"_id": 1, "item": "kettle"}]).await;
-
-    opgate.wait_for_log("an order changed").await;
-    assert!(opgate.logs().lines().any(|line| line.contains("an order changed") && line.contains("kettle")));
 }
