@@ -3,7 +3,7 @@
 use std::sync::{Arc, atomic::AtomicU64};
 
 use opgate_bus::{Bus, Fault, Queue};
-use opgate_config::{Deletes, Documents, Elastic, Plan, Route, SinkKind};
+use opgate_config::{Deletes, Documents, Elastic, EnvString, EnvTemplate, Plan, Route, SinkKind};
 use opgate_event::{Event, Namespace};
 use opgate_mongo::state::Table;
 use xxhash_rust::xxh3::xxh3_64;
@@ -70,9 +70,35 @@ impl Sink {
 
     /// Changes with the options that decide where documents go. A scan that spans such a change proves nothing.
     pub fn fingerprint(&self) -> u64 {
-        let Elastic { urls, index, id, routing, join, deletes, .. } = self.options();
-        xxh3_64(format!("{:?}", (&self.route.source_id, urls, index, id, routing, join, deletes)).as_bytes())
+        xxh3_64(encode_placement(&self.route.source_id, self.options()).as_bytes())
     }
+}
+
+/// What a fingerprint is the hash of. Fingerprints are stored with running backfills and reindexes, so this text is a
+/// stored format: every word in it must stay as it is, whatever the types and fields are called.
+fn encode_placement(source_id: &str, options: &Elastic) -> String {
+    let text = |text: &EnvString| format!("Text(#{:08x})", xxh3_64(text.written().as_bytes()) as u32);
+    let template = |template: &EnvTemplate| {
+        let (text, depends) = (text(template.text()), template.depends_on_document());
+        format!("TemplateText {{ text: {text}, depends_on_document: {depends} }}")
+    };
+    let optional = |value: Option<String>| value.map_or_else(|| "None".to_owned(), |value| format!("Some({value})"));
+    let quoted = |name: &str| {
+        String::from_iter(name.chars().map(|c| if c == '\'' { c.to_string() } else { c.escape_debug().to_string() }))
+    };
+    let urls = Vec::from_iter(options.urls.iter().map(text)).join(", ");
+    let index = template(&options.index);
+    let [id, routing] = [&options.id, &options.routing].map(|given| optional(given.as_ref().map(template)));
+    let join = optional(options.join.as_ref().map(|join| {
+        let (field, name, parent) = (quoted(&join.field), quoted(&join.name), join.parent.as_ref().map(template));
+        format!(r#"Join {{ field: "{field}", name: "{name}", parent: {} }}"#, optional(parent))
+    }));
+    let deletes = match options.deletes {
+        Deletes::Stateless => "Stateless",
+        Deletes::Stateful => "Stateful",
+        Deletes::Ignore => "Ignore",
+    };
+    format!(r#"("{source_id}", [{urls}], {index}, {id}, {routing}, {join}, {deletes})"#)
 }
 
 /// The scan or re-read that an event belongs to; empty for a change.

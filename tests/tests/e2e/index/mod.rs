@@ -13,6 +13,7 @@ mod patches;
 mod proxy;
 mod reindex;
 mod sweep;
+mod upgrade;
 mod verify;
 
 use bson::{Bson, Document, doc};
