@@ -75,6 +75,8 @@ impl Host {
             if let Some(file) = &self.file {
                 let applied = bus.shutdown().run_until_cancelled(control.apply_at_start(file)).await.transpose()?;
                 held_back = (applied == Some(false)).then_some(file);
+            } else {
+                bus.shutdown().run_until_cancelled(control.resolve_at_start()).await;
             }
             stored.get_or_init(|| ());
             let apply_later = OptionFuture::from(held_back.map(|file| control.apply_when_agreed(file)));
@@ -84,7 +86,7 @@ impl Host {
             }
         };
         // On shutdown the claim is released before the process ends.
-        let claim = OptionFuture::from(self.file.as_ref().map(|file| bus.claim_file(file.hash)));
+        let claim = OptionFuture::from(self.file.as_ref().map(|file| bus.claim_file(file.version.id())));
         let work = try_join(work, claim.map(Ok)).map_ok(|(code, _)| code);
         tokio::select! {
             error = self.server.serve(routes, readiness) => Err(error),

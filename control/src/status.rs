@@ -10,7 +10,7 @@ use opgate_proto::v1::{
 use opgate_service::metrics::{self, Labels};
 use tonic::Status;
 
-use crate::{Control, unavailable};
+use crate::{Control, apply::Stored, unavailable};
 
 impl Control {
     pub(crate) async fn ready(&self) -> Result<(), String> {
@@ -20,9 +20,13 @@ impl Control {
     }
 
     pub(crate) async fn status(&self) -> Result<StatusResponse, Status> {
-        match self.bus.load().await.map_err(unavailable)? {
-            Some(deployed) => self.survey(&deployed).await.map_err(unavailable),
-            None => Ok(StatusResponse::default()),
+        match self.stored().await? {
+            Stored::Usable(deployed) => self.survey(&deployed).await.map_err(unavailable),
+            Stored::Unusable(record, fault) => {
+                let problem = Problem { cause: fault.cause().to_owned(), fix: fault.remedy().to_owned(), time: 0 };
+                Ok(StatusResponse { revision: record.revision, warnings: vec![problem], ..StatusResponse::default() })
+            }
+            Stored::Nothing => Ok(StatusResponse::default()),
         }
     }
 

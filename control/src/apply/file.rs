@@ -1,14 +1,16 @@
 //! The file of `-c`. A start applies it, unless that would undo an `opgate apply` or another replica's newer file.
+//!
+//! A start also resolves the config that stays in force again, so that a variable's new value takes effect.
 
 use std::time::Duration;
 
 use opgate_bus::{Deployed, Fault, LEASE};
 use opgate_config::ConfigSource;
-use opgate_proto::v1::Problem;
+use opgate_proto::{bus::Deployment, v1::Problem};
 use tokio::time::{Instant, sleep};
 use tonic::{Code, Status};
 
-use super::Options;
+use super::{Options, Stored, successor::holds, variables::resolve_again};
 use crate::{Control, unavailable};
 
 const POLL: Duration = Duration::from_millis(250);
@@ -19,16 +21,37 @@ const ABSENCE: Duration = Duration::from_secs(10);
 
 pub(crate) struct ConfigFile {
     bundle: ConfigSource,
-    pub hash: u64,
+    pub version: FileVersion,
     force: bool,
     /// No other process can be using this NATS.
     pub is_alone: bool,
 }
 
 impl ConfigFile {
+    /// `bundle` is resolved.
     pub fn new(bundle: ConfigSource, force: bool) -> Self {
-        let contents = serde_json::json!([bundle.text, bundle.files]).to_string();
-        Self { hash: xxhash_rust::xxh3::xxh3_64(contents.as_bytes()), bundle, force, is_alone: false }
+        let hash = |json: serde_json::Value| xxhash_rust::xxh3::xxh3_64(json.to_string().as_bytes());
+        let values = if bundle.values.is_empty() { 0 } else { hash(serde_json::json!(bundle.values)) };
+        let version = FileVersion { text: hash(serde_json::json!([bundle.text, bundle.files])), values };
+        Self { version, bundle, force, is_alone: false }
+    }
+}
+
+/// The hashes of a file and of the values of its settings. Only a new text replaces an `opgate apply`.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct FileVersion {
+    pub text: u64,
+    pub values: u64,
+}
+
+impl FileVersion {
+    pub fn last_applied(record: &Deployment) -> Self {
+        Self { text: record.file_hash, values: record.file_values_hash }
+    }
+
+    /// Between replicas, the same text with other values counts as another file.
+    pub fn id(self) -> u64 {
+        self.text ^ self.values
     }
 }
 
@@ -59,16 +82,34 @@ impl Control {
         }
     }
 
+    /// For a start without a file. Waits for NATS for as long as it takes.
+    pub(crate) async fn resolve_at_start(&self) {
+        loop {
+            let attempt = async {
+                let Stored::Usable(old) = self.stored().await? else { return Ok(()) };
+                if holds(&old, &resolve_again(&old).0) {
+                    return Ok(());
+                }
+                self.store(old.source(), Options { keeps_text: true, ..Options::default() }).await.map(drop)
+            };
+            match attempt.await {
+                Err(status) if status.code() == Code::Unavailable => sleep(POLL).await,
+                Err(status) => return tracing::warn!("the config keeps its stored values: {}", status.message()),
+                Ok(()) => return,
+            }
+        }
+    }
+
     /// For a file that was replaced: returns once it is sure whether a replica with a newer one lives. One look cannot
     /// tell. A claim may be this replica's own from before it was killed, and after an outage of NATS all are missing.
     async fn wait_for_claims(&self, file: &ConfigFile) -> Result<(), Status> {
         let (mut seen, mut since) = (None, Instant::now());
         while !file.is_alone
-            && let Some(deployed) = self.bus.load().await.map_err(unavailable)?
-            && deployed.record.replaced_files.contains(&file.hash)
+            && let Some(record) = self.stored().await?.record()
+            && record.replaced_files.contains(&file.version.id())
         {
             let is_claimed =
-                !self.replicas_with_newer_file(&deployed, file.hash).await.map_err(unavailable)?.is_empty();
+                !self.replicas_with_newer_file(record, file.version).await.map_err(unavailable)?.is_empty();
             if seen.replace(is_claimed) != Some(is_claimed) {
                 since = Instant::now();
             }
@@ -85,7 +126,8 @@ impl Control {
         let bundle = || self.bus.deployed().ok().map(|deployed| deployed.record.bundle.clone());
         let (in_force, mut last_seen, mut said) = (bundle(), Instant::now(), String::new());
         while let Some(deployed) = self.bus.deployed().ok().filter(|_| bundle() == in_force) {
-            if !self.replicas_with_newer_file(&deployed, file.hash).await.is_ok_and(|newer| newer.is_empty()) {
+            if !self.replicas_with_newer_file(&deployed.record, file.version).await.is_ok_and(|newer| newer.is_empty())
+            {
                 last_seen = Instant::now();
             } else if last_seen.elapsed() > ABSENCE {
                 let Err(status) = self.apply_file(file).await else { return };
@@ -98,23 +140,40 @@ impl Control {
     }
 
     async fn apply_file(&self, file: &ConfigFile) -> Result<(), Status> {
-        let options = Options { force: file.force, file_hash: Some(file.hash), dry_run: false };
+        let options = Options { force: file.force, file: Some(file.version), ..Options::default() };
         self.store(&file.bundle, options).await.map(drop)
     }
 
+    /// Fails if a live replica has a file that replaced this one.
+    pub(super) async fn check_not_replaced(
+        &self,
+        record: &Deployment,
+        name: &str,
+        file: FileVersion,
+    ) -> Result<(), Status> {
+        let newer = self.replicas_with_newer_file(record, file).await.map_err(unavailable)?.join(", ");
+        if newer.is_empty() {
+            return Ok(());
+        }
+        Err(Status::aborted(format!(
+            "{name} was replaced by the file that {newer} has, or by its variables' values, so that config stays in \
+             force; this one returns once every replica has it, or with `opgate apply`"
+        )))
+    }
+
     /// The live replicas whose file was applied after this one. Empty for a file that was never applied.
-    pub(super) async fn replicas_with_newer_file(&self, deployed: &Deployed, hash: u64) -> Result<Vec<String>, Fault> {
-        let applied = deployed.record.replaced_files.iter().chain([&deployed.record.file_hash]);
-        let newer: Vec<_> = applied.skip_while(|applied| **applied != hash).skip(1).collect();
+    async fn replicas_with_newer_file(&self, record: &Deployment, file: FileVersion) -> Result<Vec<String>, Fault> {
+        let applied = record.replaced_files.iter().copied().chain([FileVersion::last_applied(record).id()]);
+        let newer: Vec<_> = applied.skip_while(|applied| *applied != file.id()).skip(1).collect();
         let claims = self.bus.file_claims().await?.into_iter();
-        Ok(claims.filter(|claim| newer.contains(&&claim.file_hash)).map(|claim| claim.replica).collect())
+        Ok(claims.filter(|claim| newer.contains(&claim.file_hash)).map(|claim| claim.replica).collect())
     }
 
     /// For status: the replicas that were not started with the file that was applied last.
     pub(crate) async fn file_disagreement(&self, deployed: &Deployed) -> Result<Option<Problem>, Fault> {
-        let claims = self.bus.file_claims().await?;
+        let (claims, applied) = (self.bus.file_claims().await?, FileVersion::last_applied(&deployed.record).id());
         let having = |last: bool| {
-            let chosen = claims.iter().filter(|claim| (claim.file_hash == deployed.record.file_hash) == last);
+            let chosen = claims.iter().filter(|claim| (claim.file_hash == applied) == last);
             chosen.map(|claim| claim.replica.as_str()).collect::<Vec<_>>().join(", ")
         };
         let (agree, differ) = (having(true), having(false));
@@ -124,7 +183,7 @@ impl Control {
                 "the replicas disagree about the config file: the one that was applied last is on {holders}, \
                  and a different one on {differ}"
             ),
-            fix: "restart every replica with the file that you want".to_owned(),
+            fix: "restart every replica with the file that you want, and the same values for its variables".to_owned(),
             time: 0,
         }))
     }

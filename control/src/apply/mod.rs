@@ -6,17 +6,26 @@ mod file;
 mod removal;
 mod renames;
 mod successor;
+mod unusable;
+mod variables;
 
 use std::time::Duration;
 
 use opgate_bus::{Deployed, Health, Queue, UnitId};
 use opgate_config::{ConfigSource, Plan};
-use opgate_proto::v1::{ApplyRequest, ApplyResponse};
+use opgate_proto::{
+    bus::Deployment,
+    v1::{ApplyRequest, ApplyResponse},
+};
 use tokio::time::{Instant, sleep};
 use tonic::Status;
 
-pub(crate) use self::file::ConfigFile;
-use self::successor::{holds, successor};
+pub(crate) use self::{file::ConfigFile, unusable::Stored};
+use self::{
+    file::FileVersion,
+    successor::{holds, successor},
+    variables::resolve_again,
+};
 use crate::{Control, operate::POLL, unavailable};
 
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -25,12 +34,24 @@ const FAILING: Duration = Duration::from_secs(5);
 /// How long a call waits for the events of the earlier config to be delivered. They are, whether it waits or not.
 const DRAINING: Duration = Duration::from_secs(3);
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct Options {
     dry_run: bool,
     force: bool,
-    /// Set for the file of `-c`, which is applied only when this changes.
-    file_hash: Option<u64>,
+    /// Set for the file of `-c`, which is applied only when its text changes.
+    file: Option<FileVersion>,
+    /// The config in force stays, and is only resolved again.
+    keeps_text: bool,
+}
+
+impl Options {
+    fn keeps_text_of(self, record: &Deployment) -> bool {
+        self.keeps_text || self.file.is_some_and(|file| file.text == record.file_hash)
+    }
+
+    fn is_start(self) -> bool {
+        self.keeps_text || self.file.is_some()
+    }
 }
 
 impl Control {
@@ -38,8 +59,9 @@ impl Control {
         let ApplyRequest { config, files, name, dry_run, force } = request;
         let name = if name.is_empty() { "config".to_owned() } else { name };
         let text = opgate_config::decode_text(config.into_bytes())?;
-        let bundle = ConfigSource { name, text, files: files.into_iter().collect() };
-        let mut response = self.store(&bundle, Options { dry_run, force, file_hash: None }).await?;
+        let mut bundle = ConfigSource::from_text(name, text);
+        bundle.files.extend(files);
+        let mut response = self.store(&bundle, Options { dry_run, force, ..Options::default() }).await?;
         if !dry_run {
             response.pending = self.wait_in_force(response.revision).await?;
             let deadline = Instant::now() + DRAINING;
@@ -54,42 +76,49 @@ impl Control {
     }
 
     async fn store(&self, bundle: &ConfigSource, options: Options) -> Result<ApplyResponse, Status> {
-        let plan = Plan::check(bundle).map_err(|problems| Status::invalid_argument(problems.to_string()))?;
+        let (bundle, plan) = &bundle.resolve().map_err(|problems| Status::invalid_argument(problems.to_string()))?;
         if options.dry_run {
-            return self.replace(bundle, &plan, options).await;
+            return self.replace(bundle, plan, options).await;
         }
         let _turn = self.turn.lock().await;
         // The lock needs a bucket to live in.
-        if self.bus.load().await.map_err(unavailable)?.is_none() {
+        if self.stored().await?.record().is_none() {
             self.bus.provide_buckets(plan.bus.replicas).await.map_err(unavailable)?;
         }
-        self.bus.exclusively("apply", self.replace(bundle, &plan, options)).await.map_err(unavailable)?
+        self.bus.exclusively("apply", self.replace(bundle, plan, options)).await.map_err(unavailable)?
     }
 
     async fn replace(&self, bundle: &ConfigSource, plan: &Plan, options: Options) -> Result<ApplyResponse, Status> {
         loop {
-            let old = self.bus.load().await.map_err(unavailable)?;
-            let old = old.as_deref();
-            if let Some(old) = old.filter(|old| options.file_hash == Some(old.record.file_hash)) {
-                if !holds(old, bundle) {
-                    tracing::info!("{} has not changed, so the config from `opgate apply` stays", bundle.name);
-                }
-                return Ok(ApplyResponse { revision: old.revision(), ..ApplyResponse::default() });
+            let old = match self.stored().await? {
+                Stored::Nothing => None,
+                Stored::Usable(old) => Some(old),
+                Stored::Unusable(old, _) => match self.replace_unusable(&old, bundle, plan, options).await? {
+                    Some(response) => return Ok(response),
+                    None => continue,
+                },
+            };
+            let (old, name) = (old.as_deref(), &bundle.name);
+            let kept = old.filter(|old| options.keeps_text_of(&old.record)).map(resolve_again);
+            if options.file.is_some() && kept.as_ref().is_some_and(|(kept, _)| kept.text != bundle.text) {
+                tracing::info!("{name} has not changed, so the config from `opgate apply` stays");
             }
-            if let Some((old, hash)) = old.zip(options.file_hash).filter(|(old, _)| !holds(old, bundle)) {
-                let newer = self.replicas_with_newer_file(old, hash).await.map_err(unavailable)?.join(", ");
-                if !newer.is_empty() {
-                    let name = &bundle.name;
-                    return Err(Status::aborted(format!(
-                        "{name} was replaced by the file that {newer} has, so that config stays in force; \
-                         this one returns once every replica has it, or with `opgate apply`"
-                    )));
-                }
+            let (bundle, plan) = kept.as_ref().map_or((bundle, plan), |(bundle, plan)| (bundle, plan));
+            if let Some((old, file)) = old.zip(options.file).filter(|(old, _)| !holds(old, bundle)) {
+                self.check_not_replaced(&old.record, name, file).await?;
             }
             let check = async |record| {
                 self.bus.check(record, old).await.map_err(|fault| Status::invalid_argument(fault.to_string()))
             };
-            let mut new = check(successor(old, bundle, plan, options.file_hash)).await?;
+            let record = successor(old, bundle, plan, options.file);
+            if options.is_start() && old.is_some_and(|old| old.record == record) {
+                return Ok(ApplyResponse { revision: record.revision, ..ApplyResponse::default() });
+            }
+            let mut new = check(record).await?;
+            // Not at a start: during a rolling deploy, the replicas that lack a variable are about to be replaced.
+            if let Some(old) = old.filter(|_| !options.is_start()) {
+                self.check_variables(old, &new).await?;
+            }
             let changes = changes::between(old.map(|old| &*old.plan), &new.plan);
             let warnings = plan.warnings.lines();
             let response = ApplyResponse { revision: new.revision(), changes, warnings, ..ApplyResponse::default() };

@@ -11,7 +11,7 @@ use crate::{Control, operate::POLL, unavailable};
 
 /// How long a failing sink is given to recover before its removal is refused.
 const PATIENCE: Duration = Duration::from_secs(10);
-const KEPT_GAPS: usize = 16;
+pub(super) const KEPT_GAPS: usize = 16;
 
 impl Control {
     /// Fails if `new` removes a sink that holds events and cannot deliver them.

@@ -4,43 +4,74 @@ use opgate_bus::Deployed;
 use opgate_config::{ConfigSource, Plan, Route};
 use opgate_proto::bus::{Deployment, Earlier, Moved};
 
-use super::renames;
+use super::{file::FileVersion, renames};
 
 const REMEMBERED_FILES: usize = 100;
 
 pub(super) fn holds(deployed: &Deployed, bundle: &ConfigSource) -> bool {
     let stored = serde_json::from_slice::<ConfigSource>(&deployed.record.bundle);
-    stored.is_ok_and(|stored| stored.text == bundle.text && stored.files == bundle.files)
+    stored.is_ok_and(|stored| {
+        stored.text == bundle.text && stored.files == bundle.files && stored.values == bundle.values
+    })
 }
 
-/// It keeps what operators did to the routes that stay. `file_hash` is set for the file of `-c`.
+/// It keeps what operators did to the routes that stay. `file` is set for the file of `-c`.
 pub(super) fn successor(
     old: Option<&Deployed>,
     bundle: &ConfigSource,
     plan: &Plan,
-    file_hash: Option<u64>,
+    file: Option<FileVersion>,
 ) -> Deployment {
     let mut record = old.map(|old| old.record.clone()).unwrap_or_default();
-    if let Some(hash) = file_hash {
-        let replaced = std::mem::replace(&mut record.file_hash, hash);
-        record.replaced_files.retain(|known| *known != hash);
-        record.replaced_files.extend((replaced != 0).then_some(replaced));
-        record.replaced_files.drain(..record.replaced_files.len().saturating_sub(REMEMBERED_FILES));
-    }
+    note_file(&mut record, file);
     if old.is_some_and(|old| holds(old, bundle)) {
         return record;
     }
-    record.revision += 1;
-    record.bundle = serde_json::json!(bundle).to_string().into();
+    next_revision(&mut record, bundle);
     let Some(old) = old else { return record };
     record.earlier.push(Earlier { revision: old.revision(), ..Earlier::default() });
     record.ids = renames::next_ids(&old.plan, &record.ids, plan);
+    let plan = forget_removed_routes(&mut record, plan);
+    note_moves(&mut record, &old.plan, &plan);
+    record
+}
+
+/// After a record that does not check. It has no plan to compare with or to drain under. So each name keeps its id,
+/// and what is queued is handled under the new config.
+pub(super) fn successor_of_unusable(
+    old: &Deployment,
+    bundle: &ConfigSource,
+    plan: &Plan,
+    file: Option<FileVersion>,
+) -> Deployment {
+    let mut record = Deployment { earlier: Vec::new(), draining: Vec::new(), ..old.clone() };
+    note_file(&mut record, file);
+    next_revision(&mut record, bundle);
+    forget_removed_routes(&mut record, plan);
+    record
+}
+
+fn next_revision(record: &mut Deployment, bundle: &ConfigSource) {
+    record.revision += 1;
+    record.bundle = serde_json::json!(bundle).to_string().into();
+}
+
+fn note_file(record: &mut Deployment, file: Option<FileVersion>) {
+    let replaced = FileVersion::last_applied(record);
+    let Some(file) = file.filter(|file| *file != replaced) else { return };
+    (record.file_hash, record.file_values_hash) = (file.text, file.values);
+    record.replaced_files.retain(|known| *known != file.id());
+    record.replaced_files.extend((replaced.id() != 0).then_some(replaced.id()));
+    record.replaced_files.drain(..record.replaced_files.len().saturating_sub(REMEMBERED_FILES));
+}
+
+/// Gives the plan with the record's ids.
+fn forget_removed_routes(record: &mut Deployment, plan: &Plan) -> Plan {
     let mut plan = plan.clone();
     plan.assign_ids(&record.ids);
     record.paused.retain(|route| plan.route_by_id(route).is_some());
     record.watched.retain(|watched| plan.route_by_id(&watched.route).is_some());
-    note_moves(&mut record, &old.plan, &plan);
-    record
+    plan
 }
 
 fn note_moves(record: &mut Deployment, old: &Plan, new: &Plan) {

@@ -82,7 +82,11 @@ impl Bus {
                 notifications.send_replace(());
             }
         };
-        let tasks = [tokio::spawn(listen), tokio::spawn(bus.clone().follow_deployment())];
+        let tasks = [
+            tokio::spawn(listen),
+            tokio::spawn(bus.clone().follow_deployment()),
+            tokio::spawn(bus.clone().answer_about_variables()),
+        ];
         Ok(Self { _tasks: Arc::new(tasks.map(AbortOnDropHandle::new).into()), ..bus })
     }
 

@@ -1,4 +1,6 @@
-//! A config as it is stored: its text and its scripts, with no variable resolved.
+//! A config as it is stored: its text and scripts as written, and the values of the variables that are no secrets.
+
+mod variables;
 
 use std::{
     collections::BTreeMap,
@@ -14,13 +16,19 @@ use crate::{Problem, Problems, check};
 /// For the config and its scripts together, which are stored in one NATS message.
 pub(crate) const MAX_BYTES: usize = 512 * 1024;
 
-#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct ConfigSource {
     /// The path that was read, for messages.
     pub name: String,
     pub text: String,
     /// The text of each `file:`, by the name that the config gives it.
     pub files: BTreeMap<String, String>,
+    /// What [`Self::resolve`] found. None is a variable that was not set, so that its default applies. A variable that
+    /// is not listed is read from this process's environment.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub values: BTreeMap<String, Option<String>>,
+    #[serde(skip)]
+    uses: variables::Recorder,
 }
 
 impl ConfigSource {
@@ -42,11 +50,17 @@ impl ConfigSource {
 
     /// A config that names no script files.
     pub fn from_text(name: impl Into<String>, text: impl Into<String>) -> Self {
-        Self { name: name.into(), text: text.into(), files: BTreeMap::new() }
+        Self { name: name.into(), text: text.into(), files: BTreeMap::new(), values: BTreeMap::new(), uses: None }
     }
 
     pub(crate) fn size(&self) -> usize {
         self.text.len() + self.files.values().map(String::len).sum::<usize>()
+    }
+}
+
+impl PartialEq for ConfigSource {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.name, &self.text, &self.files, &self.values) == (&other.name, &other.text, &other.files, &other.values)
     }
 }
 

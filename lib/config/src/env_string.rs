@@ -43,14 +43,19 @@ impl EnvString {
         named[..named[host..].find(['/', '?', '#']).map_or(named.len(), |path| host + path)].to_owned()
     }
 
-    /// The variables that keep it from resolving.
-    pub(crate) fn unset(&self) -> Vec<String> {
+    /// The variables that have no default.
+    pub(crate) fn required(&self) -> Vec<String> {
         let mut names = Vec::new();
-        let _ = self.expand(|variable| {
-            names.extend(value_of(variable).is_none().then(|| variable.0.to_owned()));
+        let _ = self.expand(|(name, default)| {
+            names.extend(default.is_none().then(|| name.to_owned()));
             Ok(String::new())
         });
         names
+    }
+
+    /// The variables that keep it from resolving.
+    pub(crate) fn unset(&self) -> Vec<String> {
+        self.required().into_iter().filter(|name| value_of((name, None)).is_none()).collect()
     }
 
     /// Puts `${NAME}` back wherever `message` holds the value of one of this text's variables.
@@ -101,10 +106,13 @@ fn closing_brace(text: &str) -> Option<usize> {
     })
 }
 
-/// As in the shell, an empty variable takes its default.
 fn value_of((name, default): Variable<'_>) -> Option<String> {
-    let set = std::env::var(name).ok().filter(|value| !value.is_empty() || default.is_none());
-    set.or(default.map(str::to_owned))
+    or_default(std::env::var(name).ok(), default)
+}
+
+/// As in the shell, an empty variable takes its default.
+pub(crate) fn or_default(value: Option<String>, default: Option<&str>) -> Option<String> {
+    value.filter(|value| !value.is_empty() || default.is_none()).or(default.map(str::to_owned))
 }
 
 /// As written, without the credentials of a URL. Not for a password or a key on its own.

@@ -2,7 +2,7 @@
 
 use std::{collections::HashSet, sync::Arc};
 
-use opgate_config::{Plan, Route};
+use opgate_config::{ConfigSource, Plan, Route};
 use opgate_event::date_text;
 use opgate_proto::bus::{Deployment, Dropped, Gap};
 
@@ -37,6 +37,11 @@ impl Deployed {
 
     pub fn revision(&self) -> u64 {
         self.record.revision
+    }
+
+    /// Of the newest revision, with the values of its variables.
+    pub fn source(&self) -> &ConfigSource {
+        &self.revisions[self.revisions.len() - 1].source
     }
 
     /// Oldest first.

@@ -5,6 +5,7 @@
 //! the queues are. An earlier revision, with the queues that only it has, is kept until no queue holds its batches.
 
 mod deployed;
+mod environment;
 mod files;
 mod handover;
 mod revision;

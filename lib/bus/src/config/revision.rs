@@ -10,6 +10,8 @@ use crate::{Fault, Name, Queue, Role, UnitId};
 #[derive(Clone, Debug)]
 pub struct Revision {
     pub number: u64,
+    /// With the values that `plan` was made with, even if the record has none.
+    pub source: Arc<ConfigSource>,
     /// Without the sinks that `--force` has dropped since.
     pub plan: Arc<Plan>,
     /// Routes that have no steps, but still have a steps queue. See `Deployment.draining`.
@@ -23,17 +25,13 @@ impl Revision {
     pub(super) fn check(record: &Deployment) -> Result<Self, Fault> {
         let bundle: ConfigSource = serde_json::from_slice(&record.bundle)
             .map_err(|error| Fault::damaged("the stored config", format!("{:?}", error.classify())))?;
-        let unusable = |_| {
-            Fault::new("this build cannot use the stored config")
-                .fix("run the same release of every service, and check the config with `opgate validate`")
-        };
-        let mut plan = Plan::check(&bundle).map_err(unusable)?;
+        let (source, mut plan) = bundle.resolve().map_err(|_| unusable(&bundle))?;
         plan.assign_ids(&record.ids);
         for watched in &record.watched {
             plan.watch(&watched.route, &watched.namespace).map_err(Fault::new)?;
         }
         let (number, draining) = (record.revision, record.draining.clone());
-        Ok(Self { number, plan: Arc::new(plan), draining, superseded: Vec::new() })
+        Ok(Self { number, source: Arc::new(source), plan: Arc::new(plan), draining, superseded: Vec::new() })
     }
 
     /// This revision with what has happened to it since it was replaced.
@@ -87,5 +85,16 @@ impl Revision {
 
     fn has_steps(&self, route: &Route) -> bool {
         !route.steps.is_empty() || self.draining.contains(&route.id)
+    }
+}
+
+/// It does not quote the config's problems, since those quote the config.
+fn unusable(bundle: &ConfigSource) -> Fault {
+    let replace = "or replace the config with `opgate apply`";
+    match bundle.unset_variables().join(", ") {
+        unset if unset.is_empty() => Fault::new("this build cannot use the stored config")
+            .fix(format!("run the same release of every service, {replace}")),
+        unset => Fault::new(format!("the stored config needs environment variables that are not set: {unset}"))
+            .fix(format!("set them for control and restart it, {replace}")),
     }
 }

@@ -64,7 +64,7 @@ impl Bus {
             let mut known = known.iter().flat_map(|known| known.revisions());
             revisions.push(match known.find(|revision| revision.number == earlier.revision) {
                 Some(revision) => revision.as_earlier(earlier),
-                None => self.read_earlier(earlier.revision).await?.as_earlier(earlier),
+                None => self.read_earlier(earlier.revision).await??.as_earlier(earlier),
             });
         }
         let newest = Revision::check(&record)?;
@@ -73,14 +73,41 @@ impl Bus {
 
     /// Stores the record unless the config has changed since `previous` was loaded.
     pub async fn store(&self, record: &Deployment, previous: Option<&Deployed>) -> Result<bool, Fault> {
-        let is_kept = |record: &Deployment, number| record.earlier.iter().any(|earlier| earlier.revision == number);
         if let Some(previous) = previous.filter(|previous| is_kept(record, previous.revision())) {
-            self.write_earlier(&previous.record).await?;
+            // A record of the first release gains its values here.
+            let bundle = serde_json::json!(previous.source()).to_string().into();
+            self.write_earlier(&Deployment { bundle, ..previous.record.clone() }).await?;
         }
-        let expect = Expect::Subject(previous.map_or(0, |previous| previous.stored_at));
+        self.swap_record(record, previous.map(|previous| (&previous.record, previous.stored_at))).await
+    }
+
+    /// The stored record, if [`Self::load`] fails because of what it holds and not because of NATS. With the reason.
+    pub async fn unusable_config(&self) -> Result<Option<(Deployment, Fault)>, Fault> {
+        let Some(entry) = self.state().get::<Deployment>(KEY).await? else { return Ok(None) };
+        let mut fault = Revision::check(&entry.value).err();
+        for earlier in &entry.value.earlier {
+            let read = self.read_earlier(earlier.revision).await?;
+            fault = fault.or(read.err());
+        }
+        // An earlier revision may have been deleted since the record was read.
+        let is_current = self.state().get::<Deployment>(KEY).await?.is_some_and(|now| now.revision == entry.revision);
+        Ok(fault.filter(|_| is_current).map(|fault| (entry.value, fault)))
+    }
+
+    /// Stores the record unless the stored one is no longer `unusable`.
+    pub async fn store_over(&self, record: &Deployment, unusable: &Deployment) -> Result<bool, Fault> {
+        match self.state().get::<Deployment>(KEY).await?.filter(|entry| entry.value == *unusable) {
+            Some(entry) => self.swap_record(record, Some((unusable, entry.revision))).await,
+            None => Ok(false),
+        }
+    }
+
+    /// `previous` is the record that must still be stored, with the revision of its key.
+    async fn swap_record(&self, record: &Deployment, previous: Option<(&Deployment, u64)>) -> Result<bool, Fault> {
+        let expect = Expect::Subject(previous.map_or(0, |(_, stored_at)| stored_at));
         let stored = matches!(self.state().put(KEY, record, expect).await?, Put::At(_));
         self.notify().await;
-        for earlier in previous.iter().flat_map(|previous| &previous.record.earlier) {
+        for earlier in previous.iter().flat_map(|(previous, _)| &previous.earlier) {
             if stored && !is_kept(record, earlier.revision) {
                 self.state().purge(&earlier_key(earlier.revision)).await?;
             }
@@ -110,16 +137,19 @@ impl Bus {
             let fault = self.load().await.err();
             if let Some(new) = fault.as_ref().filter(|_| fault != said && !self.shutdown().is_cancelled()) {
                 tracing::warn!("cannot read the config: {new}");
+                // Until a config has been read, this is why the process is not ready.
+                self.deployed.send_if_modified(|known| known.as_mut().map_err(|why| *why = new.clone()).is_err());
             }
             said = fault;
             ticker.tick().await;
         }
     }
 
-    async fn read_earlier(&self, number: u64) -> Result<Revision, Fault> {
+    /// The outer error is one of NATS, and the inner one says why the revision cannot be used.
+    async fn read_earlier(&self, number: u64) -> Result<Result<Revision, Fault>, Fault> {
         let entry = self.state().get::<Deployment>(&earlier_key(number)).await?;
         let missing = || Fault::damaged("the stored config", format!("its revision {number} is missing"));
-        Revision::check(&entry.ok_or_else(missing)?.value)
+        Ok(entry.ok_or_else(missing).and_then(|entry| Revision::check(&entry.value)))
     }
 
     async fn write_earlier(&self, record: &Deployment) -> Result<(), Fault> {
@@ -137,6 +167,10 @@ impl Bus {
         record.earlier = vec![Earlier::default()];
         self.state().put(KEY, &record, Expect::Subject(stored_at)).await.map(drop)
     }
+}
+
+fn is_kept(record: &Deployment, number: u64) -> bool {
+    record.earlier.iter().any(|earlier| earlier.revision == number)
 }
 
 fn earlier_key(number: u64) -> String {

@@ -13,6 +13,8 @@ use crate::{
 pub struct Field<'c> {
     pub(super) checker: &'c Checker<'c>,
     pub key: String,
+    /// The keys and list positions that lead to it, as in `/routes/0/match`.
+    pub(super) path: String,
     pub node: Node,
 }
 
@@ -25,7 +27,7 @@ pub struct Fields<'c> {
 
 impl<'c> Field<'c> {
     pub(super) fn root(checker: &'c Checker<'c>, node: Node) -> Self {
-        Self { checker, key: "config".to_owned(), node }
+        Self { checker, key: "config".to_owned(), path: String::new(), node }
     }
 
     pub fn report(&self, message: impl Into<String>, help: impl Into<String>) {
@@ -48,14 +50,16 @@ impl<'c> Field<'c> {
     }
 
     fn child(&self, key: &str, node: Node) -> Self {
-        Self { checker: self.checker, key: key.to_owned(), node }
+        Self { checker: self.checker, key: key.to_owned(), path: format!("{}/{key}", self.path), node }
     }
 
     pub fn items(&self) -> Option<Vec<Self>> {
         let Value::List(items) = &self.node.value else {
             return self.fail(format!("`{}` must be a list", self.key), "begin each item with `- `, or write `[a, b]`");
         };
-        Some(items.iter().map(|item| self.child(&self.key, item.clone())).collect())
+        let item =
+            |(at, item): (usize, &Node)| Self { key: self.key.clone(), ..self.child(&at.to_string(), item.clone()) };
+        Some(items.iter().enumerate().map(item).collect())
     }
 
     pub fn each<T>(&self, read: impl FnMut(&Self) -> Option<T>) -> Option<Vec<T>> {

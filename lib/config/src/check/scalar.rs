@@ -45,6 +45,7 @@ impl Field<'_> {
 
     /// Reports each of its variables that is needed now and is not set.
     pub fn usable(&self, text: EnvString) -> Option<EnvString> {
+        self.checker.bundle.note_secret(&self.path, &text);
         let unset = if self.checker.needs_variables { text.unset() } else { Vec::new() };
         for name in &unset {
             self.fail::<()>(
@@ -56,10 +57,10 @@ impl Field<'_> {
     }
 
     pub fn resolved(&self) -> Option<String> {
-        match self.text()?.resolve() {
+        match self.checker.bundle.resolve_setting(&self.path, &self.text()?) {
             Err(ResolveError::Unset(name)) => self.fail(
                 format!("`{}` needs the environment variable {name}, which is not set", self.key),
-                format!("this setting shapes the plan, so set it for every service, or write `${{{name}:-default}}`"),
+                format!("set it for this command and for control, or write `${{{name}:-default}}`"),
             ),
             other => other.ok(),
         }

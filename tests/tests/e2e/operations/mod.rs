@@ -8,6 +8,7 @@ mod hosting;
 mod sharing;
 mod traces;
 mod transitions;
+mod variables;
 
 use bson::{Document, doc};
 use mongodb::Database;

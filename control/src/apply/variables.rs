@@ -1,0 +1,108 @@
+//! A config's variables: the values that control resolves, and the secrets that the services must have.
+
+use std::collections::BTreeSet;
+
+use futures::future::join_all;
+use opgate_bus::{Deployed, Name, Queue, Role, UnitId};
+use opgate_config::{ConfigSource, Deletes, Plan, Sink, SinkKind, Step};
+use tonic::Status;
+
+use crate::{Control, unavailable};
+
+/// The config in force, with this process's values. It keeps the stored ones if it does not check with these.
+pub(super) fn resolve_again(old: &Deployed) -> (ConfigSource, Plan) {
+    let mut unresolved = old.source().clone();
+    unresolved.values.clear();
+    unresolved.resolve().unwrap_or_else(|_| {
+        let unset = unresolved.unset_variables().join(", ");
+        let cause = if unset.is_empty() { "a new value is not valid".to_owned() } else { format!("not set: {unset}") };
+        tracing::warn!("the config keeps the stored values of its variables; {cause}");
+        (old.source().clone(), Plan::clone(&old.plan))
+    })
+}
+
+/// A variable without which the owner of a source or a queue cannot work.
+#[derive(PartialEq)]
+struct Need {
+    unit: UnitId,
+    role: Role,
+    variable: String,
+}
+
+impl Control {
+    /// Fails if a running service lacks a variable that it needs under `new`. What it needed for the same source or
+    /// queue under `old` does not count, so that one missing variable does not stand in the way of other changes.
+    pub(super) async fn check_variables(&self, old: &Deployed, new: &Deployed) -> Result<(), Status> {
+        let (before, mut added) = (needs(old), needs(new));
+        added.retain(|need| !before.contains(need));
+        if added.is_empty() {
+            return Ok(());
+        }
+        let ask = async |(stage, process): &(String, String)| {
+            let own = Vec::from_iter(added.iter().filter(|need| need.role.name() == stage));
+            let names = Vec::from_iter(own.iter().map(|need| need.variable.as_str()));
+            if names.is_empty() {
+                return Vec::new();
+            }
+            let unset = self.bus.variables_unset_in(process, &names).await.unwrap_or_else(|| {
+                tracing::warn!("the {stage} {process} did not say which variables it has");
+                Vec::new()
+            });
+            let describe = |Need { unit, role, variable }: &Need| {
+                format!("{} ({process}) lacks {variable}, which {unit} needs", role.service())
+            };
+            own.into_iter().filter(|need| unset.contains(&need.variable)).map(describe).collect()
+        };
+        let replicas = self.bus.replicas().await.map_err(unavailable)?;
+        let lacks = BTreeSet::from_iter(join_all(replicas.iter().map(ask)).await.concat());
+        if lacks.is_empty() {
+            return Ok(());
+        }
+        Err(Status::failed_precondition(format!(
+            "{}; nothing was applied. Restart the service with the environment variable set, and apply again",
+            Vec::from_iter(lacks.into_iter().take(10)).join("; ")
+        )))
+    }
+}
+
+fn needs(deployed: &Deployed) -> Vec<Need> {
+    let (plan, secrets, mut needs) = (&deployed.plan, deployed.source().secret_variables(), Vec::new());
+    let mut add = |unit: UnitId, part: &str| {
+        let Some((_, role)) = deployed.units().iter().find(|(known, _)| *known == unit) else { return };
+        let variables = secrets.iter().filter(|(path, _)| path.starts_with(part)).flat_map(|(_, names)| names);
+        needs.extend(variables.map(|name| Need { unit: unit.clone(), role: *role, variable: name.clone() }));
+    };
+    for source in &plan.sources {
+        add(UnitId::Source(source.into()), &format!("/sources/{}/", source.name));
+    }
+    for (at, route) in plan.routes.iter().enumerate() {
+        let source = format!("/sources/{}/", route.source);
+        let state = if plan.state.uri.is_some() { "/state/" } else { &source };
+        if route.matcher.follow {
+            add(Queue::Changes(Name::source_of(route)).into(), state);
+        }
+        add(Queue::Steps(route.into()).into(), &format!("/routes/{at}/steps/"));
+        if route.steps.iter().any(reads_source) {
+            add(Queue::Steps(route.into()).into(), &source);
+        }
+        for (place, sink) in route.sinks.iter().enumerate() {
+            add(Queue::sink(route, sink).into(), &format!("/routes/{at}/sinks/{place}/"));
+            if keeps_state(sink) {
+                add(Queue::sink(route, sink).into(), state);
+            }
+        }
+    }
+    needs
+}
+
+/// A script may read it too, but that cannot be known before it runs.
+fn reads_source(step: &Step) -> bool {
+    matches!(step, Step::FullDocument | Step::Lookup(_))
+}
+
+fn keeps_state(sink: &Sink) -> bool {
+    match &sink.kind {
+        SinkKind::Elastic(elastic) => elastic.deletes == Deletes::Stateful,
+        kind => matches!(kind, SinkKind::Stats(_)),
+    }
+}
