@@ -25,6 +25,8 @@ pub(crate) struct Checkpoint {
     pub(crate) gaps: Gaps,
     pub(crate) undecided: Counts,
     pub(crate) starts: Starts,
+    /// When MongoDB was last found restored or rebuilt, in epoch milliseconds.
+    pub(crate) restored_at: i64,
 }
 
 #[derive(Debug, PartialEq)]
@@ -46,6 +48,7 @@ impl Checkpoint {
             gaps,
             undecided: Counts::default(),
             starts: Starts::default(),
+            restored_at: 0,
         }
     }
 
@@ -79,6 +82,7 @@ impl Checkpoint {
             gaps: Gaps::restore(stored.gaps),
             undecided: Counts::restore(stored.undecided),
             starts: Starts::restore(stored.starts).ok_or(Unreadable::Damaged)?,
+            restored_at: stored.restored_at,
         })
     }
 
@@ -95,6 +99,7 @@ impl Checkpoint {
             gaps: self.gaps.stored(),
             undecided: self.undecided.stored(),
             starts: self.starts.stored(),
+            restored_at: self.restored_at,
         };
         stored.encode_to_vec().into()
     }

@@ -16,6 +16,8 @@ use crate::{
     context::{Context, sinks},
 };
 
+const REFILLED_WITHIN_MILLIS: i64 = 24 * 3600 * 1000;
+
 /// Queues the scans that `backfill: true` asks for: for each new sink, and for a mirror whose selection has changed.
 pub(crate) fn queue_backfills(context: &Context, checkpoint: &mut Checkpoint) {
     checkpoint.backfilled.retain(|sink, _| context.has_sink(sink));
@@ -49,6 +51,11 @@ fn job_name(kind: &str, route: &Route, checkpoint: &Checkpoint) -> String {
 /// A rename or a drop changes many documents and reports none. The mirrors of the target are scanned again, and
 /// those of whatever is related to either end.
 pub(crate) fn after_collection_event(context: &Context, checkpoint: &mut Checkpoint, event: &Event) {
+    // A rebuilt server is empty at first, and a scan spares the copies of a collection that does not exist.
+    if event.op == Op::Create && event.time - checkpoint.restored_at < REFILLED_WITHIN_MILLIS {
+        let Namespace { db, collection, .. } = &*event.namespace;
+        context.routes_covering(db, collection).for_each(|route| rescan(route, checkpoint));
+    }
     if !matches!(event.op, Op::Rename | Op::Drop) {
         return;
     }

@@ -2,7 +2,7 @@
 
 use opgate_bus::{Fault, SourceWriter};
 use opgate_config::{Documents, OnHistoryLost, Sink};
-use opgate_event::date_text;
+use opgate_event::{Op, date_text};
 use opgate_mongo::{Changes, Error, ErrorKind, Position, Watch, connect_source, first_position, survey};
 use opgate_proto::bus::{Missed, request::Action};
 
@@ -32,6 +32,10 @@ pub(crate) async fn open(writer: &mut SourceWriter) -> Result<Opened, Fault> {
     watch.prepare(&source, &survey).await.map_err(fault)?;
     if watch.documents == Documents::None && source.relate.iter().any(|relation| relation.from_field != "_id") {
         watch.documents = Documents::Lookup;
+    }
+    if source.on_history_lost == OnHistoryLost::Backfill && !watch.ops.contains(&Op::Create) {
+        // After a rebuild, a mirror is scanned when its collection comes back.
+        watch.ops.push(Op::Create);
     }
     let context = Context { plan, source, mongo, deployment, views: survey.views };
     let mut checkpoint = restore(writer, &context, &watch).await?;
@@ -131,6 +135,9 @@ async fn recover(context: &Context, checkpoint: &mut Checkpoint, is_replaced: bo
     tracing::warn!(source = name, "{cause}; going on from now, and scanning for mirrors");
     checkpoint.move_to(Position::after(deployment.time), deployment.identity);
     checkpoint.jobs.restart_checks();
+    if is_replaced {
+        checkpoint.restored_at = opgate_bus::now_ms();
+    }
     context.routes().for_each(|route| mirrors::rescan(route, checkpoint));
     // A scan makes up for missed changes. But a restore also undoes changes that were delivered, so all routes are named.
     let affected = context.routes().filter(|route| is_replaced || !route.sinks.iter().all(Sink::mirrors));

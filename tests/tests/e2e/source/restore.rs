@@ -94,6 +94,8 @@ async fn a_restore_or_a_rebuild_is_lost_history_and_a_crash_is_not() {
     for shop in [&stopping[2].0, &quiet_shop] {
         mongo.user(shop.db.name(), &[("read", shop.db.name())]).await;
     }
+    // This one scans before its collection is back.
+    mirrors[0].1.wait_for_log("not sweeping the index").await;
     for (shop, _) in &mirrors {
         let orders = mongo.client().database(shop.db.name()).collection("orders");
         orders.insert_one(doc! {"_id": 6, "n": 0}).await.unwrap();

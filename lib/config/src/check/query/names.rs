@@ -45,6 +45,10 @@ pub fn of_key(key: &Node) -> Option<Hint> {
     if let Some((what, cleaned)) = pasted(name, key.is_plain()) {
         return Some(Hint::new(format!("`{}` has {what}", shown(name)), format!("write `{}`", shown(&cleaned))));
     }
+    if let Some(operator) = name.strip_prefix('\\').filter(|rest| rest.starts_with('$')) {
+        let message = format!("`{}` is read as a field's name, because of its backslash", shown(name));
+        return Some(Hint::new(message, format!("write `{}`", shown(operator))));
+    }
     is_comment(name).then(|| comment(name))
 }
 
