@@ -121,6 +121,7 @@ unsafe impl Allocator for Heap {
     }
 
     unsafe fn dealloc(&mut self, block: *mut u8) {
+        // SAFETY: QuickJS passes only blocks that this allocator made.
         unsafe {
             self.0.release(RustAllocator::usable_size(block));
             RustAllocator.dealloc(block);
@@ -131,7 +132,9 @@ unsafe impl Allocator for Heap {
         if block.is_null() {
             return self.alloc(size);
         }
+        // SAFETY: QuickJS passes only blocks that this allocator made.
         let before = unsafe { RustAllocator::usable_size(block) };
+        // SAFETY: the same block, which is still live.
         let resized = self.allocate(size.saturating_sub(before), || unsafe { RustAllocator.realloc(block, size) });
         if !resized.is_null() {
             self.0.release(before);
@@ -140,6 +143,7 @@ unsafe impl Allocator for Heap {
     }
 
     unsafe fn usable_size(block: *mut u8) -> usize {
+        // SAFETY: QuickJS passes only blocks that this allocator made.
         unsafe { RustAllocator::usable_size(block) }
     }
 }

@@ -1,4 +1,4 @@
-//! Getting what the tests need, listing the interface, and linting what is not Rust.
+//! Getting what the tests need, listing the interface, and the checks that Clippy does not make.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -6,6 +6,8 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 use opgate_tests::{Mongo, Release, interface, programs, repository};
+
+const CARGO_DENY_VERSION: &str = "0.19";
 
 pub fn prepare() -> Result<()> {
     programs::debian("nats-server", "nats-server");
@@ -36,6 +38,7 @@ pub async fn print_interface() -> Result<()> {
 }
 
 pub fn lint() -> Result<()> {
+    check_dependencies()?;
     let linters = programs::python("xtask/linters.txt");
     let all = tracked("*.js");
     // Fixtures are scripts as users write them, without types.
@@ -61,6 +64,16 @@ pub fn lint() -> Result<()> {
             mypy.arg("--python-executable").arg(programs::python(&requirements.to_string_lossy()));
         }
         check(&mut mypy)?;
+    }
+    Ok(())
+}
+
+/// Advisories need a database from the network, so they are checked only on request.
+fn check_dependencies() -> Result<()> {
+    let deny = || Command::new(programs::conda("cargo-deny", CARGO_DENY_VERSION).join("bin/cargo-deny"));
+    check(deny().args(["--locked", "check", "licenses", "bans", "sources"]))?;
+    if std::env::var_os("OPGATE_TEST_ADVISORIES").is_some() {
+        check(deny().args(["--locked", "check", "advisories"]))?;
     }
     Ok(())
 }

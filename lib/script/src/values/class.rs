@@ -96,25 +96,32 @@ pub enum Builtin {
 }
 
 pub fn builtin(value: &Value) -> Option<Builtin> {
+    let raw = value.as_raw();
     // SAFETY: these only read the class of a live value.
-    match value.as_raw() {
-        raw if unsafe { qjs::JS_IsDate(raw) } => Some(Builtin::Date),
-        raw if unsafe { qjs::JS_IsRegExp(raw) } => Some(Builtin::RegExp),
-        raw if unsafe { qjs::JS_IsMap(raw) || qjs::JS_IsSet(raw) } => Some(Builtin::MapOrSet),
-        _ => None,
+    unsafe {
+        if qjs::JS_IsDate(raw) {
+            Some(Builtin::Date)
+        } else if qjs::JS_IsRegExp(raw) {
+            Some(Builtin::RegExp)
+        } else {
+            (qjs::JS_IsMap(raw) || qjs::JS_IsSet(raw)).then_some(Builtin::MapOrSet)
+        }
     }
 }
 
 unsafe fn adopt<'js>(ctx: &Ctx<'js>, value: JSValue) -> Result<Value<'js>> {
+    // SAFETY: the caller hands over a new reference.
     unsafe { if qjs::JS_IsException(value) { Err(Error::Exception) } else { Ok(Value::from_raw(ctx.clone(), value)) } }
 }
 
 unsafe fn view_of(object: JSValue) -> *mut View {
+    // SAFETY: the caller passes a live object of a class of ours.
     unsafe { qjs::JS_GetAnyOpaque(object, &mut 0).cast() }
 }
 
 /// Runs a callback's work, and answers as QuickJS expects: 1, 0, or -1 with an exception set.
 unsafe fn answer(raw: *mut qjs::JSContext, object: JSValue, work: impl FnOnce(&Ctx, &View) -> Result<bool>) -> c_int {
+    // SAFETY: QuickJS passed the callback a live context, and a live object of a class of ours.
     unsafe {
         match work(&Ctx::from_raw(NonNull::new_unchecked(raw)), &*view_of(object)) {
             Ok(found) => found.into(),
@@ -129,11 +136,13 @@ unsafe fn answer(raw: *mut qjs::JSContext, object: JSValue, work: impl FnOnce(&C
 
 /// None for a symbol, which names no field.
 unsafe fn name_of<'js>(ctx: &Ctx<'js>, atom: qjs::JSAtom) -> Result<Option<CString<'js>>> {
+    // SAFETY: the atom is live, and its value is a new reference.
     let key = unsafe { adopt(ctx, qjs::JS_AtomToValue(ctx.as_raw().as_ptr(), atom))? };
     key.into_string().map(rquickjs::String::to_cstring).transpose()
 }
 
 unsafe fn position(ctx: &Ctx, view: &View, atom: qjs::JSAtom) -> Result<Option<usize>> {
+    // SAFETY: the caller passes a live atom.
     unsafe { name_of(ctx, atom) }?.map_or(Ok(None), |name| view.position(name.as_bytes()))
 }
 
@@ -141,6 +150,7 @@ unsafe fn position(ctx: &Ctx, view: &View, atom: qjs::JSAtom) -> Result<Option<u
 unsafe fn replace(raw: *mut qjs::JSContext, view: &View, at: usize, state: State) {
     let old = std::mem::replace(&mut view.fields.borrow_mut()[at].state, state);
     if let Some(old) = old.value() {
+        // SAFETY: the field owned this reference, and no longer has it.
         unsafe { qjs::JS_FreeValue(raw, old) };
     }
 }
@@ -151,6 +161,7 @@ unsafe extern "C" fn get(
     object: JSValue,
     atom: qjs::JSAtom,
 ) -> c_int {
+    // SAFETY: a descriptor that is not null is ours to fill, and takes the new reference.
     unsafe {
         answer(raw, object, |ctx, view| {
             let Some(at) = position(ctx, view, atom)? else { return Ok(false) };
@@ -179,6 +190,7 @@ unsafe extern "C" fn names(
     length: *mut u32,
     object: JSValue,
 ) -> c_int {
+    // SAFETY: the table has a row for every field, and QuickJS takes it with its atoms.
     unsafe {
         answer(raw, object, |_, view| {
             view.open()?;
@@ -203,6 +215,7 @@ unsafe extern "C" fn names(
 }
 
 unsafe extern "C" fn delete(raw: *mut qjs::JSContext, object: JSValue, atom: qjs::JSAtom) -> c_int {
+    // SAFETY: QuickJS passes a live object and a live atom.
     unsafe {
         answer(raw, object, |ctx, view| {
             if let Some(at) = position(ctx, view, atom)? {
@@ -222,6 +235,7 @@ unsafe extern "C" fn define(
     setter: JSValue,
     flags: c_int,
 ) -> c_int {
+    // SAFETY: the values are borrowed, so the field takes a reference of its own.
     unsafe {
         answer(raw, object, |ctx, view| {
             let Some(name) = name_of(ctx, atom)? else {
@@ -242,6 +256,7 @@ unsafe extern "C" fn define(
 }
 
 unsafe extern "C" fn mark(runtime: *mut qjs::JSRuntime, object: JSValue, visit: qjs::JS_MarkFunc) {
+    // SAFETY: the object is live, and its fields own their values.
     unsafe {
         for value in (*view_of(object)).fields.borrow().iter().filter_map(|field| field.state.value()) {
             qjs::JS_MarkValue(runtime, value, visit);
@@ -250,6 +265,7 @@ unsafe extern "C" fn mark(runtime: *mut qjs::JSRuntime, object: JSValue, visit: 
 }
 
 unsafe extern "C" fn finalize(runtime: *mut qjs::JSRuntime, object: JSValue) {
+    // SAFETY: QuickJS calls this once for each object, which owns its view and the values in it.
     unsafe {
         for value in Box::from_raw(view_of(object)).fields.take().iter().filter_map(|field| field.state.value()) {
             qjs::JS_FreeValueRT(runtime, value);
