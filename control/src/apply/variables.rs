@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use futures::future::join_all;
 use opgate_bus::{Deployed, Name, Queue, Role, UnitId};
-use opgate_config::{ConfigSource, Deletes, Plan, Sink, SinkKind, Step};
+use opgate_config::{ConfigSource, Plan, Step};
 use tonic::Status;
 
 use crate::{Control, unavailable};
@@ -87,7 +87,7 @@ fn needs(deployed: &Deployed) -> Vec<Need> {
         }
         for (place, sink) in route.sinks.iter().enumerate() {
             add(Queue::sink(route, sink).into(), &format!("/routes/{at}/sinks/{place}/"));
-            if keeps_state(sink) {
+            if sink.needs.state {
                 add(Queue::sink(route, sink).into(), state);
             }
         }
@@ -97,12 +97,5 @@ fn needs(deployed: &Deployed) -> Vec<Need> {
 
 /// A script may read it too, but that cannot be known before it runs.
 fn reads_source(step: &Step) -> bool {
-    matches!(step, Step::FullDocument | Step::Lookup(_))
-}
-
-fn keeps_state(sink: &Sink) -> bool {
-    match &sink.kind {
-        SinkKind::Elastic(elastic) => elastic.deletes == Deletes::Stateful,
-        kind => matches!(kind, SinkKind::Stats(_)),
-    }
+    step.fetches_documents() || step.searches().is_some()
 }

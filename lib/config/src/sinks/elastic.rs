@@ -153,7 +153,8 @@ impl SinkType for Elastic {
     fn needs(&self) -> Needs {
         let (mirror, drops) =
             ((self.deletes != Deletes::Ignore).then_some("deletes: ignore"), self.on_drop == OnDrop::Delete);
-        Needs { publisher: Publisher::Elastic, mirror, documents: true, drops, scan_markers: true, repairs: true }
+        let state = self.deletes == Deletes::Stateful;
+        Needs { publisher: Publisher::Elastic, state, mirror, documents: true, drops, scan_markers: true, repairs: true }
     }
 
     fn has_same_destination(&self, other: &SinkKind) -> bool {

@@ -82,6 +82,8 @@ pub struct Needs {
     pub scan_markers: bool,
     /// It takes part in `opgate verify` and `opgate reindex`.
     pub repairs: bool,
+    /// It connects to the state database.
+    pub state: bool,
 }
 
 /// The service that runs a sink. `Rest` also runs every sink that has [`SinkType::write`].
