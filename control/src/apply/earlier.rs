@@ -73,7 +73,11 @@ impl Control {
             findings.finished.push(revision.number);
         }
         for moved in &deployed.record.moved {
-            if deployed.plan.route_by_id(&moved.route).is_none() || self.bus.is_handed_over(moved).await? {
+            let is_over = match deployed.plan.route_by_id(&moved.route) {
+                Some(_) => self.bus.is_handed_over(moved).await?,
+                None => now_ms() > moved.kept_until,
+            };
+            if is_over {
                 findings.handed_over.push(moved.clone());
             }
         }

@@ -55,6 +55,11 @@ impl FileVersion {
     }
 }
 
+/// The ids of the files that were first applied after this one. Empty for a file that was never applied.
+pub(super) fn newer_files(record: &Deployment, file: FileVersion) -> Vec<u64> {
+    record.applied_files.iter().copied().skip_while(|applied| *applied != file.id()).skip(1).collect()
+}
+
 impl Control {
     /// Waits for NATS for as long as it takes, but not for the stages, which may not have started. False if the file
     /// is held back, because a live replica has one that replaced it.
@@ -106,7 +111,8 @@ impl Control {
         let (mut seen, mut since) = (None, Instant::now());
         while !file.is_alone
             && let Some(record) = self.stored().await?.record()
-            && record.replaced_files.contains(&file.version.id())
+            && FileVersion::last_applied(record) != file.version
+            && !newer_files(record, file.version).is_empty()
         {
             let is_claimed =
                 !self.replicas_with_newer_file(record, file.version).await.map_err(unavailable)?.is_empty();
@@ -161,10 +167,8 @@ impl Control {
         )))
     }
 
-    /// The live replicas whose file was applied after this one. Empty for a file that was never applied.
     async fn replicas_with_newer_file(&self, record: &Deployment, file: FileVersion) -> Result<Vec<String>, Fault> {
-        let applied = record.replaced_files.iter().copied().chain([FileVersion::last_applied(record).id()]);
-        let newer: Vec<_> = applied.skip_while(|applied| *applied != file.id()).skip(1).collect();
+        let newer = newer_files(record, file);
         let claims = self.bus.file_claims().await?.into_iter();
         Ok(claims.filter(|claim| newer.contains(&claim.file_hash)).map(|claim| claim.replica).collect())
     }

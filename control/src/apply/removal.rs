@@ -25,7 +25,8 @@ impl Control {
                     let why = if is_paused { "its route is paused" } else { "it is failing" };
                     return Err(Status::failed_precondition(format!(
                         "the queue {stuck} still holds events{whose}, and {why}; \
-                         let them be delivered under the old config, or drop them with --force"
+                         let them be delivered under the old config, or drop them with --force. To send them elsewhere, \
+                         keep the route's and the sink's names, and change only the settings"
                     )));
                 }
                 sleep(POLL).await;

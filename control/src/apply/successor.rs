@@ -1,12 +1,17 @@
 //! The stored record that follows another when a config is applied. No I/O.
 
-use opgate_bus::Deployed;
+use opgate_bus::{Deployed, now_ms};
 use opgate_config::{ConfigSource, Plan, Route};
 use opgate_proto::bus::{Deployment, Earlier, Moved};
 
-use super::{file::FileVersion, renames};
+use super::{
+    file::{FileVersion, newer_files},
+    renames,
+};
 
 const REMEMBERED_FILES: usize = 100;
+/// After this long, the return of an older file is taken to have been meant.
+const ROUTES_KEPT_FOR_MILLIS: i64 = 3600 * 1000;
 
 pub(super) fn holds(deployed: &Deployed, bundle: &ConfigSource) -> bool {
     let stored = serde_json::from_slice::<ConfigSource>(&deployed.record.bundle);
@@ -33,6 +38,9 @@ pub(super) fn successor(
     record.ids = renames::next_ids(&old.plan, &record.ids, plan);
     let plan = forget_removed_routes(&mut record, plan);
     note_moves(&mut record, &old.plan, &plan);
+    if file.is_some_and(|file| newer_files(&record, file).contains(&FileVersion::last_applied(&old.record).id())) {
+        keep_removed_routes(&mut record, &old.plan, &plan);
+    }
     record
 }
 
@@ -60,9 +68,24 @@ fn note_file(record: &mut Deployment, file: Option<FileVersion>) {
     let replaced = FileVersion::last_applied(record);
     let Some(file) = file.filter(|file| *file != replaced) else { return };
     (record.file_hash, record.file_values_hash) = (file.text, file.values);
-    record.replaced_files.retain(|known| *known != file.id());
-    record.replaced_files.extend((replaced.id() != 0).then_some(replaced.id()));
-    record.replaced_files.drain(..record.replaced_files.len().saturating_sub(REMEMBERED_FILES));
+    for id in [replaced.id(), file.id()] {
+        if id != 0 && !record.applied_files.contains(&id) {
+            record.applied_files.push(id);
+        }
+    }
+    record.applied_files.drain(..record.applied_files.len().saturating_sub(REMEMBERED_FILES));
+}
+
+/// An older file also comes back by accident, when its replica is the first to start after an outage. So the routes
+/// that it removes keep their place for a while, and miss nothing if the newer file follows.
+fn keep_removed_routes(record: &mut Deployment, old: &Plan, new: &Plan) {
+    let (left_at, kept_until) = (record.revision, now_ms() + ROUTES_KEPT_FOR_MILLIS);
+    let is_replaced =
+        |route: &Route| new.routes.iter().any(|other| old.route_by_id(&other.id).is_none() && other.may_overlap(route));
+    for route in old.routes.iter().filter(|route| new.route_by_id(&route.id).is_none() && !is_replaced(route)) {
+        let (route, from) = (route.id.clone(), route.source_id.clone());
+        record.moved.push(Moved { route, from, left_at, kept_until, ..Moved::default() });
+    }
 }
 
 /// Gives the plan with the record's ids.
@@ -94,8 +117,12 @@ fn note_moves(record: &mut Deployment, old: &Plan, new: &Plan) {
                 to: route.source_id.clone(),
                 left_at,
                 arrived_at: revision,
+                kept_until: 0,
             }));
         }
+        let kept = record.moved.iter().filter(|moved| moved.route == route.id && moved.kept_until > 0);
+        let to = &route.source_id;
+        moves.extend(kept.map(|kept| Moved { to: to.clone(), arrived_at: revision, kept_until: 0, ..kept.clone() }));
     }
     record.moved.retain(|earlier| moves.iter().all(|moved| moved.route != earlier.route));
     record.moved.append(&mut moves);

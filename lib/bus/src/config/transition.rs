@@ -88,7 +88,8 @@ impl Session {
                 while !self.bus.has_finished(&self.deployed, &unit, revision).await? {
                     if began.elapsed() > QUIET_WAIT && waiting.is_none() {
                         let reason = Fault::new(format!("{unit} must first finish the events of the earlier config"))
-                            .fix("see its state; `opgate apply --force` drops what removed sinks still hold");
+                            .fix("see its state. If it is a removed sink that fails, put it back under its old names with \
+ settings that work; `opgate apply --force` would drop what it holds");
                         waiting = Some(self.reporter.wait(&reason));
                     }
                     sleep(if waiting.is_some() { POLL * 5 } else { POLL }).await;

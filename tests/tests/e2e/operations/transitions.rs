@@ -198,12 +198,27 @@ async fn a_replaced_file_comes_back_only_once_no_replica_has_the_newer_one() {
     assert_eq!(status(&first).await["routes"].as_array().unwrap().len(), 1);
     shows(&first, "/warnings", Value::Array(Vec::new())).await;
 
-    // A rolling deploy starts the next replica before it stops the last.
     second.write("opgate.yaml", &new);
     second.restart().await;
-    assert_eq!(status(&first).await["routes"].as_array().unwrap().len(), 1);
-    first.stop().await;
-    shows(&second, "/routes/1/name", "b").await;
+    assert_eq!(status(&first).await["routes"][1]["name"], "b");
+
+    // A rollback that starts the next replica before it stops the last looks the same as an outage of the newer one.
+    first.restart().await;
+    second.stop().await;
+    until("the old file", async || status(&first).await["routes"].as_array().unwrap().len() == 1).await;
+}
+
+#[tokio::test]
+async fn a_route_that_an_older_file_removed_by_accident_misses_nothing() {
+    let (shop, nats) = (Shop::open().await, Nats::start().await);
+    let old = Opgate::new(&shop.config(&[("a", "")])).nats(&nats).start().await;
+    let new = Opgate::new(&shop.config(&[("a", ""), ("b", "")])).nats(&nats).start().await;
+    tokio::join!(old.stop(), new.stop());
+    shop.insert(0..5).await;
+    old.restart().await;
+    arrive(&shop.hook, &[("/a", 0..5)]).await;
+    new.restart().await;
+    arrive(&shop.hook, &[("/a", 0..5), ("/b", 0..5)]).await;
 }
 
 #[tokio::test]
