@@ -37,6 +37,8 @@ impl Mongo {
         for server in &self.servers {
             self.options.wait_for(server, "isWritablePrimary").await;
         }
+        // A new primary refuses a client's signed cluster time until it has loaded the keys to check it with.
+        crate::until("the signing keys", async || self.client.list_database_names().await.is_ok()).await;
     }
 
     /// Replaces a replica set by an empty one with the same name and addresses. Earlier clients cannot use it.
