@@ -1,4 +1,4 @@
-//! `opgate.v1.Control`. Each method only hands its request to the module that does the work.
+//! `opgate.v1.Control`. Each method only passes its request to the module that does the work.
 
 use futures::{StreamExt, stream::BoxStream};
 use opgate_proto::v1::{self, control_server};

@@ -1,4 +1,4 @@
-//! Who may call: whoever has the token if one is set, and never another site's page.
+//! Access control: a caller needs the token if one is set, and requests from another site's page are refused.
 
 use std::net::IpAddr;
 
@@ -14,7 +14,7 @@ use tonic::Status;
 
 use crate::json;
 
-/// Holds the token's hash, so that the time of a comparison says nothing of the token.
+/// Holds the token's hash, so that the timing of a comparison reveals nothing about the token.
 #[derive(Clone, Copy)]
 pub(crate) struct Guard(Option<[u8; 32]>);
 
@@ -38,7 +38,7 @@ impl Guard {
     fn check(self, request: &Request) -> Result<(), Status> {
         let text = |name| request.headers().get(name).map(|value| value.to_str().unwrap_or_default());
         let host = request.uri().authority().map(Authority::as_str).or(text(header::HOST)).unwrap_or_default();
-        // A browser's own word holds behind a proxy too, where the host is rewritten.
+        // Prefer `Sec-Fetch-Site`, which stays correct behind a proxy that rewrites the host.
         let cross_site = match (text(HeaderName::from_static("sec-fetch-site")), text(header::ORIGIN)) {
             (Some(site), _) => site != "same-origin" && site != "none",
             (None, Some(origin)) => origin.split_once("://").is_none_or(|(_, from)| !from.eq_ignore_ascii_case(host)),
@@ -48,7 +48,7 @@ impl Guard {
             return Err(Status::permission_denied("requests from another site's page are refused"));
         }
         let Some(token) = self.0 else {
-            // A page whose own name was pointed at this machine would count as the same site.
+            // Prevents DNS rebinding: a page whose own name was pointed at this machine would count as the same site.
             let refused = || Status::permission_denied("without OPGATE_TOKEN, call it as localhost or by its address");
             return is_literal(host).then_some(()).ok_or_else(refused);
         };

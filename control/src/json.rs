@@ -55,7 +55,7 @@ fn one(reply: tonic::Response<impl Serialize>) -> Response {
     Json(reply.into_inner()).into_response()
 }
 
-/// A failure on the way is a last line, `{"error": …}`.
+/// Streams JSON lines. An error in mid-stream becomes a last line, `{"error": …}`.
 fn lines<T: Serialize>(reply: tonic::Response<impl Stream<Item = Result<T, Status>> + Send + 'static>) -> Response {
     let line = |item: Result<T, Status>| {
         let value = item.map_or_else(|status| json!({"error": status.message()}), |message| json!(message));

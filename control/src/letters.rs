@@ -42,7 +42,7 @@ impl Control {
         Ok(DeadLettersResponse { count: chosen.len() as u64 })
     }
 
-    /// Waits a while for the last of them to be tried.
+    /// Requests the replays, and waits a limited time for the last one to be tried.
     pub(crate) async fn replay_letters(&self, request: DeadLettersRequest) -> Result<DeadLettersResponse, Status> {
         let (deployed, store) = (self.deployed().await?, self.bus.dead_letters());
         let (mut count, mut last, mut orphans) = (0, None, Vec::new());
@@ -56,7 +56,7 @@ impl Control {
             for (inbox, request) in &requests {
                 self.bus.request(inbox, request.clone()).await.map_err(unavailable)?;
             }
-            // A queue's owner discards a letter that it has replayed. One that is only re-read is done with here.
+            // A queue's owner discards a letter that it has replayed. A letter that is only re-read is discarded here.
             if requests.iter().all(|(inbox, _)| matches!(inbox, UnitId::Source(_))) {
                 store.discard(&letter).await.map_err(unavailable)?;
             }
@@ -74,7 +74,7 @@ impl Control {
         )))
     }
 
-    /// Collected first, because a letter that fails again goes to the end of the list.
+    /// Collects all the letters first, because one that fails again moves to the end of the list.
     async fn choose(&self, request: &DeadLettersRequest) -> Result<Vec<Letter>, Status> {
         match (request.id.as_str(), request.route.as_str()) {
             ("", "") => Err(Status::invalid_argument("give a dead letter's id, or a route")),

@@ -22,11 +22,11 @@ use opgate_bus::{Bus, Deployed, Fault};
 use opgate_config::Route;
 use tonic::Status;
 
-/// What every handler has.
+/// The state that every handler shares.
 #[derive(Clone)]
 struct Control {
     bus: Bus,
-    /// Changes of the config take turns in this process, as they do between processes.
+    /// Serialises config changes within this process. A lock on the bus does so between processes.
     turn: Arc<tokio::sync::Mutex<()>>,
 }
 

@@ -1,4 +1,4 @@
-//! Pausing and resuming a route, backfilling it, and moving a source.
+//! Pausing and resuming a route, backfilling it, and seeking a source.
 
 use std::time::Duration;
 
@@ -18,7 +18,7 @@ const PATIENCE: Duration = Duration::from_secs(15);
 pub(crate) const POLL: Duration = Duration::from_millis(40);
 
 impl Control {
-    /// A pause returns once the route's sinks have stopped sending, or one has been slow to for [`PATIENCE`].
+    /// A pause returns once the route's sinks have stopped sending, or after [`PATIENCE`] if one has not.
     pub(crate) async fn set_paused(&self, name: &str, paused: bool) -> Result<Empty, Status> {
         let deployed = self.deployed().await?;
         let route = find_route(&deployed, name)?;
@@ -66,7 +66,7 @@ impl Control {
         let now = jiff::Timestamp::now();
         let time = if request.time == "now" { Ok(now) } else { request.time.parse() };
         let time = time.map_err(|_| Status::invalid_argument("write the time as 2026-03-01T10:15:00Z, or `now`"))?;
-        // Beyond what clocks differ by, it is a mistake that would skip everything not yet read.
+        // Allow for clock skew. A later time is a mistake, and would skip everything not yet read.
         if time.duration_since(now).as_secs() > 60 {
             return Err(Status::invalid_argument("that time is in the future; to skip what is unread, write `now`"));
         }

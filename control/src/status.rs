@@ -116,7 +116,7 @@ fn readiness(deployed: &Deployed, reports: &[(UnitId, Activity)]) -> Result<(), 
     })
 }
 
-/// A part that waits for room is held up by the fullest sink after it.
+/// If a source or a router waits for room, names the fullest downstream sink as the cause.
 fn blame_sink(mut activity: Activity, source: &str, routes: &[RouteStatus]) -> Activity {
     let waits = [Health::Waiting, Health::Stalled].map(Health::name).contains(&activity.state.as_str());
     let sinks = routes
@@ -136,7 +136,7 @@ fn blame_sink(mut activity: Activity, source: &str, routes: &[RouteStatus]) -> A
     activity
 }
 
-/// The gauges of what no single owner knows.
+/// The queue and dead-letter gauges, which no single owner can report.
 #[derive(Default)]
 pub(crate) struct Gauges(HashSet<Labels>);
 

@@ -1,7 +1,7 @@
 //! Decides which routes each change belongs to.
 //!
-//! [`Routes`] makes the decision, and reaches outside only through the finder that it is given for scripts. What it
-//! must know of followed documents is read before it runs, and written before any of its events go on.
+//! [`Routes`] makes the decision, and does I/O only through the finder that it is given for scripts. The state of
+//! followed documents is read before it runs, and written before any of its events are forwarded.
 
 mod follow;
 mod route_index;

@@ -1,4 +1,4 @@
-//! The routes that an event could concern, found without trying each, so that idle routes cost next to nothing.
+//! Finds the routes that could match an event without trying each one, so that idle routes cost almost nothing.
 
 use std::{
     collections::HashMap,
@@ -18,7 +18,7 @@ pub(crate) struct RouteIndexCache(Mutex<Cache>);
 #[derive(Default)]
 struct Cache {
     by_namespace: HashMap<Arc<Namespace>, Arc<QueryIndex>>,
-    /// Collections that the same rules cover share a index.
+    /// Collections that the same rules cover share an index.
     by_rules: HashMap<Vec<usize>, Arc<QueryIndex>>,
 }
 
@@ -60,7 +60,8 @@ impl RouteIndexCache {
     }
 }
 
-/// The event's document, if queries are judged on that alone. An update that it does not show is judged on its changes too.
+/// The event's document, if queries depend on that alone. None if it does not reflect the update, because the update's
+/// changes are then evaluated too.
 fn deciding_document(event: &Event) -> Option<&Doc> {
     let document = event.document.as_ref().filter(|_| event.op != Op::Delete)?;
     event.changes.as_ref().is_none_or(|changes| shows(document, changes)).then_some(document)

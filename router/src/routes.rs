@@ -19,14 +19,14 @@ pub struct Routes {
     finder: Arc<dyn Finder>,
 }
 
-/// One event before one route. An error makes the event a dead letter for that route.
+/// One route's decision on one event. An error makes the event a dead letter for that route.
 struct Case {
     at: usize,
     decision: Result<Decision, Fault>,
 }
 
 impl Routes {
-    /// `finder` answers the helpers of match scripts.
+    /// `finder` runs the MongoDB reads of match scripts.
     pub fn new(plan: &Plan, source: &str, finder: Arc<dyn Finder>) -> Self {
         let own = plan.routes.iter().enumerate().filter(|(_, route)| route.source == source);
         let rules = own.map(|(index, route)| Rule::new(index, route, plan.selection(route))).collect();
@@ -39,7 +39,7 @@ impl Routes {
         // Route by route, so that a script gets all its events in one call.
         for pairs in self.route_indexes.pairs(&self.rules, events).chunk_by(|a, b| a.0 == b.0) {
             let rule = &self.rules[pairs[0].0];
-            // A route outside an event's recipients can still stop it.
+            // A route with `stop` can stop an event even if it is not among the event's recipients.
             let heard = pairs.iter().map(|&(_, at)| at).filter(|&at| rule.route.stop || rule.is_addressed(&events[at]));
             let prefilter = |at: usize| match stopped[at] {
                 true => Ok(Decision::Excluded),
@@ -83,12 +83,12 @@ impl Routes {
 
 fn reject(rule: &Rule, event: &Event, fault: Fault, routed: &mut Forward) {
     if event.purpose() == Purpose::Verify {
-        // The index must learn that the document cannot be judged, or it would call its copy an extra.
+        // Tell the index that the match failed for this document, or a verify would report its copy as an extra.
         let location = Some(Box::new(Location { skip: true, ..Location::default() }));
         return rule.send(&Event { location, ..event.clone() }, Decision::NoDocument, &mut routed.to);
     }
     routed.rejected.push((rule.route.id.clone(), fault));
-    // Mirrors get a removal whatever the match says, and had this one when it first failed.
+    // Mirrors get a removal whatever the match says. A replay skips this: they got it when the event first failed.
     if event.op.is_removal() && !event.replayed {
         rule.send(event, Decision::Excluded, &mut routed.to);
     }

@@ -1,4 +1,4 @@
-//! What one route makes of one event in its namespaces.
+//! One route's decision on an event in its namespaces.
 
 use opgate_bus::Target;
 use opgate_config::{Route, Sink};
@@ -17,7 +17,7 @@ pub(crate) struct Rule {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Decision {
     Matched,
-    /// It passes for want of a document, so it does not count for `stop` and begins no following.
+    /// The event passes because it has no document to test. It does not count for `stop` or start `follow`.
     NoDocument,
     /// The document does not belong to the route, so mirrors remove it.
     Excluded,
@@ -41,12 +41,12 @@ impl Rule {
         self.route.matcher.covers(&namespace.db, &namespace.collection)
     }
 
-    /// For an event about no document. A marker has no namespace, only recipients.
+    /// Whether an event about no document is relevant. A scan marker always is: it has no namespace, only recipients.
     pub fn concerns(&self, event: &Event) -> bool {
         event.op.is_marker() || self.covers(&event.namespace) || event.renamed_to().is_some_and(|to| self.covers(&to))
     }
 
-    /// The query, if the route has nothing at all to do with a document that fails it.
+    /// The query, if a document that fails it can be skipped entirely for this route.
     pub fn required_query(&self) -> Option<&Query> {
         let matcher = &self.route.matcher;
         matcher.query.as_ref().filter(|_| matcher.ids.is_empty() && !self.follows && !self.mirrored)
@@ -56,7 +56,7 @@ impl Rule {
         event.recipients.is_none() || self.route.sinks.iter().any(|sink| event.is_for(&self.route.id, &sink.id))
     }
 
-    /// The decision by all but `script` and `follow`.
+    /// The decision from every condition except `script` and `follow`.
     pub fn prefilter(&self, event: &Event) -> Result<Decision, Undecided> {
         if event.op.is_marker() {
             return Ok(Decision::NoDocument);
@@ -66,7 +66,7 @@ impl Rule {
             return Ok(Decision::Ignored);
         }
         Ok(match self.selection.judge(event) {
-            // The tailer has counted it. A mirror loses nothing, since the document is gone.
+            // The tailer has counted this update as undecided. A mirror loses nothing, since the document is gone.
             Verdict::Undecided(Undecided::UnknownField) => Decision::Excluded,
             Verdict::Undecided(reason) => return Err(reason),
             Verdict::Selected if self.has_no_use_for(event) => Decision::Excluded,

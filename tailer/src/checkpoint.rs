@@ -52,7 +52,7 @@ impl Checkpoint {
         }
     }
 
-    /// Goes on from a position in the deployment as it is now, whatever was read before.
+    /// Resets to a position in the deployment as it is now, and forgets the history that was read before.
     pub(crate) fn move_to(&mut self, position: Position, deployment: Identity) {
         (self.position, self.history, self.deployment) = (position, History::default(), deployment);
         self.starts = Starts::default();

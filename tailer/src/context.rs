@@ -1,4 +1,4 @@
-//! A source's config and deployment, as they stay for one run, and what follows from them.
+//! A source's config and deployment, which are fixed for one run, and values derived from them.
 
 use std::sync::Arc;
 

@@ -23,7 +23,7 @@ use crate::{
     undecided::Auditor,
 };
 
-/// NATS takes a megabyte. A checkpoint that jobs swell beyond this is not saved until they have run.
+/// A NATS message holds 1 MiB. If pending jobs make a checkpoint larger than this, it is not saved until they have run.
 const MAX_CHECKPOINT_BYTES: usize = 512 << 10;
 const JOB_RETRY: Duration = Duration::from_secs(3);
 const IDLE: Duration = Duration::from_secs(1);
@@ -38,7 +38,7 @@ pub(crate) struct Follower<'f> {
     saved: (Bytes, bool),
     /// Every change up to this cluster time is sent.
     complete: u64,
-    /// Until then the stream goes before jobs: it is owed as much time as the last chunk took.
+    /// Until this time the stream has priority over jobs, so that it gets as much time as the last chunk took.
     stream_first_until: Instant,
     progress: Progress,
     auditor: Auditor,
@@ -97,7 +97,7 @@ impl<'f> Follower<'f> {
                     () = sleep_until(due.unwrap_or(now)), if due.is_some() => {}
                 }
             } else {
-                // No route reads the source. One that is added later begins from about then.
+                // No route reads the source. Keep the position current, so a route added later starts about then.
                 self.checkpoint.position = Position::after(self.context.mongo.deployment().await.map_err(fault)?.time);
                 self.send(Vec::new()).await?;
                 tokio::select! { () = &mut stopping => break, () = sleep_until(now + IDLE) => {} }
@@ -128,7 +128,7 @@ impl<'f> Follower<'f> {
             mirrors::spare_moved(context, checkpoint, &mut events).await.map_err(fault)?;
         }
         if context.source.documents == Documents::None {
-            // Only a relation needed them.
+            // These documents were looked up only for a relation.
             events.iter_mut().filter(|event| event.op == Op::Update).for_each(|event| event.document = None);
         }
         limits.apply(&mut events);
@@ -172,7 +172,7 @@ impl<'f> Follower<'f> {
         Ok(())
     }
 
-    /// A request leaves the inbox only once a saved checkpoint holds its effect. True if there was one to act on.
+    /// Acts on inbox requests. True if there were any. Each is removed only once a saved checkpoint has its effect.
     async fn take_requests(&mut self) -> Result<bool, Fault> {
         let (mut taken, mut moved) = (Vec::new(), false);
         for request in requests::pending(self.writer, &self.context, &self.watch, &self.checkpoint.requests).await? {
@@ -214,7 +214,7 @@ impl<'f> Follower<'f> {
             self.saved.0 = encoded;
         }
         self.oplog_window.iter().for_each(|oplog_window| oplog_window.moved_to(self.checkpoint.position.time()));
-        // A full queue can block this for hours, so status is updated first. But a scan stays in it until its end is stored.
+        // A full queue can block the send for hours, so update status first. But show a scan until its end is stored.
         if events.last().is_none_or(|last| last.op != Op::ScanFinished) {
             self.report();
         }

@@ -18,7 +18,7 @@ impl Gaps {
         self.0.clone()
     }
 
-    /// A gap that concerns no route is none.
+    /// Records and logs a gap, unless it affects no route.
     pub(crate) fn record(&mut self, source: &str, gap: Missed) {
         if gap.routes.is_empty() {
             return;
@@ -30,7 +30,7 @@ impl Gaps {
         self.0.push(gap);
     }
 
-    /// For a cause that may strike with every change: one record grows to cover them all.
+    /// For a cause that may recur with every change: one record grows to cover them all.
     pub(crate) fn extend(&mut self, source: &str, gap: Missed) {
         match self.0.iter_mut().find(|earlier| earlier.cause == gap.cause) {
             Some(earlier) => (earlier.to, earlier.noticed) = (gap.to, opgate_bus::now_ms()),

@@ -1,5 +1,5 @@
-//! What keeps a mirror right when the changes alone would not: scans for new sinks and replaced collections, and
-//! second looks at deletes on a sharded cluster.
+//! Keeps a mirror correct when the changes alone would not: scans for new sinks and replaced collections, and rechecks
+//! of deletes on a sharded cluster.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -27,7 +27,7 @@ pub(crate) fn queue_backfills(context: &Context, checkpoint: &mut Checkpoint) {
             let selection = context.selection(route, sink);
             let route_name = if route.name == route.id { String::new() } else { route.name.clone() };
             let now = Backfilled { sink: name.clone(), selection, route_name: route_name.clone() };
-            // A route with a new name and a new selection is as good as a new route.
+            // A route with both a new name and a new selection is treated as a new route.
             let is_due = |before: Backfilled| {
                 before.selection != selection && (route.rescans(sink) || before.route_name != route_name)
             };
@@ -48,10 +48,10 @@ fn job_name(kind: &str, route: &Route, checkpoint: &Checkpoint) -> String {
     format!("{kind}-{:016x}", xxh3_64(moment.as_bytes()))
 }
 
-/// A rename or a drop changes many documents and reports none. The mirrors of the target are scanned again, and
-/// those of whatever is related to either end.
+/// A rename or a drop changes many documents with no event for any of them. So this rescans the mirrors of the rename's
+/// target, and those of every collection related to the old or the new name.
 pub(crate) fn after_collection_event(context: &Context, checkpoint: &mut Checkpoint, event: &Event) {
-    // A rebuilt server is empty at first, and a scan spares the copies of a collection that does not exist.
+    // A rebuilt server starts empty, and a scan keeps the copies of a missing collection. So rescan when it returns.
     if event.op == Op::Create && event.time - checkpoint.restored_at < REFILLED_WITHIN_MILLIS {
         let Namespace { db, collection, .. } = &*event.namespace;
         context.routes_covering(db, collection).for_each(|route| rescan(route, checkpoint));

@@ -1,5 +1,5 @@
-//! Routes that have moved here from another source on the same deployment. Each goes on from exactly where that source
-//! stopped reading for it, whether this source is ahead of that place or behind it.
+//! Routes that have moved here from another source on the same deployment. Each resumes from exactly where that source
+//! stopped reading for it, whether this source is ahead of that position or behind it.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -15,14 +15,14 @@ use crate::{
     mirrors,
 };
 
-/// By route id: the position up to which the route has already had the changes that the source is still to read.
+/// By route id: a position ahead of the source's, up to which the route has already received the changes.
 #[derive(Default)]
 pub(crate) struct Starts(Vec<(String, Position)>);
 
 /// The sinks that some events are limited to.
 pub(crate) struct Limits(HashMap<EventId, Vec<String>>);
 
-/// `is_new` if the source had no checkpoint. Its own `start` then counts, if that is earlier.
+/// Takes over the moved routes. `is_new` means that the source had no checkpoint; its `start` then applies if earlier.
 pub(crate) async fn take_over(
     context: &Context,
     watch: &Watch,
@@ -78,7 +78,7 @@ fn earlier(one: Position, other: Position) -> Position {
     }
 }
 
-/// What the former source was still reading for the route is read here from the beginning.
+/// Restarts, from the beginning, the jobs that the former source had not finished for the route.
 fn resume_jobs(route: &Route, former: &Checkpoint, checkpoint: &mut Checkpoint) {
     for (job, recipients, _) in
         former.jobs.scans().filter(|(_, recipients, _)| recipients.purpose() == Purpose::Deliver)
@@ -123,7 +123,7 @@ impl Starts {
         self.0.retain(|(_, start)| !position.includes(start));
     }
 
-    /// For each change that some route has had: the sinks of the other routes.
+    /// For each change that some route has already received: the sinks of the other routes, which still need it.
     pub(crate) fn limits(&self, context: &Context, changes: &[Change]) -> Limits {
         let repeats = changes.iter().filter(|change| self.0.iter().any(|(_, start)| start.includes(&change.position)));
         let limit = |change: &Change| {

@@ -49,7 +49,7 @@ pub(crate) async fn open(writer: &mut SourceWriter) -> Result<Opened, Fault> {
     Ok(Opened { context, checkpoint, watch, changes })
 }
 
-/// A waiting seek is the operator's answer to a checkpoint that cannot be used, so it is applied first.
+/// Loads or creates the checkpoint. Pending seeks are applied first, since a seek is how an unusable one is repaired.
 async fn restore(writer: &mut SourceWriter, context: &Context, watch: &Watch) -> Result<Checkpoint, Fault> {
     let (name, identity) = (&context.source.name, &context.deployment.identity);
     let stored = writer.checkpoint().map(Checkpoint::decode);
@@ -109,8 +109,8 @@ pub(crate) async fn open_stream(
     }
 }
 
-/// With `on_history_lost: backfill`, goes on from now: mirrors are scanned again, and a gap is recorded.
-/// `is_replaced` if MongoDB was restored or rebuilt. Otherwise its oplog has dropped the checkpoint.
+/// With `on_history_lost: backfill`, resumes from now: mirrors are scanned again, and a gap is recorded. `is_replaced`
+/// is true if MongoDB was restored or rebuilt, and false if its oplog has dropped the checkpoint.
 async fn recover(context: &Context, checkpoint: &mut Checkpoint, is_replaced: bool) -> Result<(), Fault> {
     let (name, from) = (&context.source.name, checkpoint.position.millis());
     let (cause, prevention) = if is_replaced {

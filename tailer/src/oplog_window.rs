@@ -1,4 +1,4 @@
-//! How long the source could stand still before the oplog drops its position.
+//! How long the source could stop reading before the oplog drops its position.
 
 use std::time::Duration;
 

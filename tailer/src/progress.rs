@@ -34,7 +34,7 @@ impl Progress {
         Self { source: source.to_owned(), meters: HashMap::new() }
     }
 
-    /// Does no I/O. Call it before any wait that can be long, or status is out of date for as long.
+    /// Does no I/O. Call it before any wait that can be long, or status is stale during that wait.
     pub(crate) fn report(&mut self, writer: &SourceWriter, checkpoint: &Checkpoint) {
         let (scans, gaps) = (self.update(writer.plan(), &checkpoint.jobs), checkpoint.gaps.problems());
         let failure = checkpoint.jobs.failure().map(|error| Problem {
@@ -49,7 +49,7 @@ impl Progress {
         });
     }
 
-    /// Shows the scans that run, and describes those that wait too.
+    /// Displays the running scans, and returns the progress of all scans, including those that wait.
     fn update(&mut self, plan: &Plan, jobs: &Jobs) -> Vec<ScanProgress> {
         self.meters.retain(|id, _| jobs.scans().any(|(job, _, scan)| job == id && scan.started));
         let mut scans = Vec::new();

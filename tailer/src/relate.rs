@@ -27,7 +27,7 @@ pub(crate) fn queue(context: &Context, checkpoint: &mut Checkpoint, events: &[Ev
     }
 }
 
-/// Adds the values that `from_field` had before and after the event. False if the event does not tell the former.
+/// Adds the values that `from_field` had before and after the event. False if the old value is unknown.
 fn collect(relation: &Relation, event: &Event, values: &mut Vec<Bytes>) -> bool {
     let field = relation.from_field.as_str();
     let count = values.len();
@@ -57,7 +57,7 @@ fn walk(value: Value<'_>, mut path: std::str::Split<'_, char>, values: &mut Vec<
     }
 }
 
-/// Null would relate to every document that lacks the field, and a query would take the others for operators.
+/// Null would match every document that lacks the field, and a query would run a regex or a `$` key as an operator.
 fn is_comparable(value: Value<'_>) -> bool {
     let is_operator = value.fields().next().is_some_and(|(name, _)| name.starts_with(b"$"));
     !is_operator && !matches!(value.kind(), Kind::Null | Kind::Undefined | Kind::RegularExpression)

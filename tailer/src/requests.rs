@@ -1,4 +1,4 @@
-//! What the source's inbox asks for, as changes to the checkpoint.
+//! Applies the requests in the source's inbox to the checkpoint.
 
 use bytes::Bytes;
 use opgate_bus::{Fault, SourceWriter};

@@ -1,4 +1,4 @@
-//! What one plan changes in another. No I/O.
+//! The differences between two plans. No I/O.
 
 use opgate_config::{Plan, Route, Sink, SinkKind, Source};
 use opgate_proto::v1::Change;
@@ -7,7 +7,7 @@ use opgate_proto::v1::Change;
 struct Entry<T> {
     id: String,
     name: String,
-    /// For a sink, without its route's.
+    /// For a sink, its name without the route's.
     own_name: String,
     settings: T,
 }

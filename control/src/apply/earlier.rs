@@ -1,4 +1,4 @@
-//! Looks after the earlier revisions: forgets those that no queue needs, and lets a new config help a failing queue.
+//! Maintains the earlier revisions: removes those that no queue needs, and applies a new config to a failing queue.
 
 use std::time::Duration;
 
@@ -8,13 +8,13 @@ use tonic::Status;
 
 use crate::{Control, unavailable};
 
-/// A failure that has lasted this long is taken to be the fault of the queue's settings.
+/// A failure that has lasted this long is assumed to come from the queue's settings.
 const LASTING: Duration = Duration::from_secs(3);
 
 /// What has happened since the record was last tidied.
 #[derive(Default)]
 struct Findings {
-    /// The revision that was in force when they were made.
+    /// The revision that was in force when these findings were collected.
     revision: u64,
     finished: Vec<u64>,
     failing: Vec<Queue>,
@@ -35,7 +35,7 @@ impl Findings {
 }
 
 impl Control {
-    /// True if no earlier revision is left.
+    /// Removes the earlier revisions that every queue has finished. True if none is left.
     pub(crate) async fn tidy_earlier(&self) -> Result<bool, Status> {
         let deployed = self.deployed().await?;
         let findings = self.survey_earlier(&deployed).await.map_err(unavailable)?;
@@ -54,7 +54,7 @@ impl Control {
             Ok(())
         });
         amended.await.map_err(unavailable)?;
-        // Routes that left a source together share its record.
+        // Routes that left a source together share one handover record, so keep it while any of them needs it.
         let waiting = self.deployed().await?.record.moved.clone();
         let is_needed = |done: &Moved| waiting.iter().any(|it| it.from == done.from && it.left_at == done.left_at);
         for moved in findings.handed_over.iter().filter(|done| !is_needed(done)) {
@@ -126,7 +126,7 @@ impl Control {
     }
 }
 
-/// Has these queues handle the batches of the revisions before `revision` with its settings.
+/// Makes these queues use the settings of `revision` for the batches of earlier revisions too.
 pub(super) fn supersede(record: &mut Deployment, queues: &[Queue], revision: u64) {
     for earlier in record.earlier.iter_mut().filter(|earlier| earlier.revision < revision) {
         let new: Vec<_> = queues.iter().map(Queue::id).filter(|id| !earlier.superseded.contains(id)).collect();

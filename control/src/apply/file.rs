@@ -1,6 +1,6 @@
-//! The file of `-c`. A start applies it, unless that would undo an `opgate apply` or another replica's newer file.
+//! The file of `-c`. It is applied at start, unless that would undo an `opgate apply` or another replica's newer file.
 //!
-//! A start also resolves the config that stays in force again, so that a variable's new value takes effect.
+//! If the stored config stays in force, its variables are resolved again, so that a new value takes effect.
 
 use std::time::Duration;
 
@@ -14,9 +14,9 @@ use super::{Options, Stored, successor::holds, variables::resolve_again};
 use crate::{Control, unavailable};
 
 const POLL: Duration = Duration::from_millis(250);
-/// A live replica has claimed its file again within this time of NATS coming back.
+/// After NATS comes back, a live replica renews its file claim within this time.
 const RECONNECTION: Duration = Duration::from_secs(4);
-/// How long the replicas with the newer file must have been gone, so that their restart is not taken for a rollback.
+/// How long the replicas with the newer file must have been gone, so that their restart is not mistaken for a rollback.
 const ABSENCE: Duration = Duration::from_secs(10);
 
 pub(crate) struct ConfigFile {
@@ -28,7 +28,7 @@ pub(crate) struct ConfigFile {
 }
 
 impl ConfigFile {
-    /// `bundle` is resolved.
+    /// `bundle` must already be resolved.
     pub fn new(bundle: ConfigSource, force: bool) -> Self {
         let hash = |json: serde_json::Value| xxhash_rust::xxh3::xxh3_64(json.to_string().as_bytes());
         let values = if bundle.values.is_empty() { 0 } else { hash(serde_json::json!(bundle.values)) };
@@ -37,7 +37,7 @@ impl ConfigFile {
     }
 }
 
-/// The hashes of a file and of the values of its settings. Only a new text replaces an `opgate apply`.
+/// The hashes of a file's text and of its variables' values. Only a new text replaces an `opgate apply`.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) struct FileVersion {
     pub text: u64,
@@ -61,8 +61,8 @@ pub(super) fn newer_files(record: &Deployment, file: FileVersion) -> Vec<u64> {
 }
 
 impl Control {
-    /// Waits for NATS for as long as it takes, but not for the stages, which may not have started. False if the file
-    /// is held back, because a live replica has one that replaced it.
+    /// Waits for NATS for as long as it takes, but not for the stages, which may not have started. False if the file is
+    /// not applied, because a live replica has a newer one.
     pub(crate) async fn apply_at_start(&self, file: &ConfigFile) -> anyhow::Result<bool> {
         let (name, mut said) = (&file.bundle.name, String::new());
         loop {
@@ -105,8 +105,8 @@ impl Control {
         }
     }
 
-    /// For a file that was replaced: returns once it is sure whether a replica with a newer one lives. One look cannot
-    /// tell. A claim may be this replica's own from before it was killed, and after an outage of NATS all are missing.
+    /// For a file that was replaced: waits until it is clear whether a live replica has a newer one. One check is not
+    /// enough. A claim may be this replica's own from before it was killed, and after a NATS outage all are missing.
     async fn wait_for_claims(&self, file: &ConfigFile) -> Result<(), Status> {
         let (mut seen, mut since) = (None, Instant::now());
         while !file.is_alone

@@ -1,4 +1,4 @@
-//! Changes the stored config. Queues are made before it is stored and deleted after, so no stage misses one.
+//! Changes the stored config. Queues are created before it is stored and deleted after, so no stage finds one missing.
 
 mod changes;
 mod earlier;
@@ -31,7 +31,7 @@ use crate::{Control, operate::POLL, unavailable};
 const PATIENCE: Duration = Duration::from_secs(30);
 /// A source that fails for this long under the new config is not waited for.
 const FAILING: Duration = Duration::from_secs(5);
-/// How long a call waits for the events of the earlier config to be delivered. They are, whether it waits or not.
+/// How long a call waits for the events of the earlier config to be delivered. Delivery goes on after it returns.
 const DRAINING: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy, Default)]
@@ -81,7 +81,7 @@ impl Control {
             return self.replace(bundle, plan, options).await;
         }
         let _turn = self.turn.lock().await;
-        // The lock needs a bucket to live in.
+        // The lock is stored in a bucket, which does not exist before the first config.
         if self.stored().await?.record().is_none() {
             self.bus.provide_buckets(plan.bus.replicas).await.map_err(unavailable)?;
         }
@@ -115,7 +115,7 @@ impl Control {
                 return Ok(ApplyResponse { revision: record.revision, ..ApplyResponse::default() });
             }
             let mut new = check(record).await?;
-            // Not at a start: during a rolling deploy, the replicas that lack a variable are about to be replaced.
+            // Skipped at start-up: during a rolling deploy, the replicas that lack a variable are about to be replaced.
             if let Some(old) = old.filter(|_| !options.is_start()) {
                 self.check_variables(old, &new).await?;
             }
@@ -151,7 +151,7 @@ impl Control {
     }
 
     async fn provide(&self, old: Option<&Deployed>, new: &Deployed) -> Result<(), Status> {
-        // One left by an earlier config would bring its position into a new queue of the same name.
+        // A leftover queue of an earlier config would pass its position on to a new queue of the same name.
         if old.is_some() {
             self.delete_unused().await?;
         }
@@ -165,7 +165,7 @@ impl Control {
         provided.await.map_err(unavailable)
     }
 
-    /// Gives what still runs an older config when patience ends. A queue that nobody owns runs none.
+    /// Waits for every unit to run the revision, and describes those that do not by the timeout. Unowned queues pass.
     pub(crate) async fn wait_in_force(&self, revision: u64) -> Result<Vec<String>, Status> {
         let began = Instant::now();
         loop {

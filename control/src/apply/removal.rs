@@ -1,4 +1,4 @@
-//! Removing a sink. It first delivers what was read for it, unless `--force` drops that and records a gap.
+//! Removing a sink. It first delivers the events already read for it, unless `--force` drops them and records a gap.
 
 use std::time::Duration;
 
@@ -47,8 +47,8 @@ impl Control {
         Ok(None)
     }
 
-    /// The record without the removed sinks that events wait for, and with a gap for each. The others drain as usual,
-    /// so that nothing which is on its way to them now is dropped unrecorded.
+    /// The record without the removed sinks that have events waiting, and with a gap for each. Other removed sinks
+    /// drain as usual, so that an event on its way to one is not dropped without a gap.
     pub(super) async fn drop_removed(&self, new: &Deployed) -> Result<Deployment, Fault> {
         let mut record = new.record.clone();
         for sink in removed_sinks(new) {
@@ -69,7 +69,7 @@ impl Control {
         Ok(record)
     }
 
-    /// Only under the lock of an apply, since the next config's queues are made before it is stored.
+    /// Deletes queues that the config lacks. Needs the apply lock, as new queues exist before their config is stored.
     pub(super) async fn delete_unused(&self) -> Result<(), Status> {
         let deployed = self.deployed().await?;
         let delete = async {

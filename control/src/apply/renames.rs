@@ -8,7 +8,7 @@ use opgate_config::{Matcher, NameScope, Plan, Route, Sink, Source, Start};
 
 type Ids = HashMap<String, String>;
 
-/// The map for [`Plan::assign_ids`] that follows `ids`, which `old` was given.
+/// The ids of `new`, for [`Plan::assign_ids`]. `ids` is the map that `old` was given.
 pub(super) fn next_ids(old: &Plan, ids: &Ids, new: &Plan) -> Ids {
     let (mut ids, mut new) = (ids.clone(), new.clone());
     let shares_a_route = |before: &Source, after: &Source| {
@@ -58,7 +58,7 @@ pub(super) fn next_ids(old: &Plan, ids: &Ids, new: &Plan) -> Ids {
     ids
 }
 
-/// A source that is given a new name and a new `start` together is meant to start there.
+/// Whether `after` can keep the checkpoint of `before`. A source with a new name and a new `start` must start there.
 fn reads_on(before: &Source, after: &Source) -> bool {
     before.uri == after.uri && (after.start == before.start || after.start == Start::Now)
 }
@@ -68,8 +68,8 @@ fn is_unchanged(before: &Route, after: &Route) -> bool {
     same_sinks && before.steps == after.steps && has_same_match(before, after)
 }
 
-/// It has kept its name, or takes the same collections to the same place, or the same events to a sink of the same
-/// settings.
+/// A route is the same if it keeps its name, sends overlapping collections to the same destination, or sends the same
+/// events to a sink with the same output.
 fn is_same_route(before: &Route, after: &Route) -> bool {
     let shares =
         |test: fn(&Sink, &Sink) -> bool| before.sinks.iter().any(|old| after.sinks.iter().any(|new| test(old, new)));
@@ -85,8 +85,8 @@ fn has_same_match(before: &Route, after: &Route) -> bool {
 
 type Test<'t, T> = &'t dyn Fn(&T, &T) -> bool;
 
-/// Each of `new` with the one of `old` that it continues. The tests are tried in order, and none guesses: it pairs two
-/// only if neither passes it with any other that is still unpaired.
+/// Pairs each of `new` with the item of `old` that it continues. The tests are tried in order. A test pairs two items
+/// only if the match is unique: neither passes it with any other item that is still unpaired.
 fn pair<'p, T>(old: &'p [T], new: &'p [T], tests: &[Test<T>]) -> Vec<(Option<&'p T>, &'p T)> {
     let mut partners: Vec<Option<usize>> = vec![None; new.len()];
     for test in tests {

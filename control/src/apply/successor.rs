@@ -44,8 +44,8 @@ pub(super) fn successor(
     record
 }
 
-/// After a record that does not check. It has no plan to compare with or to drain under. So each name keeps its id,
-/// and what is queued is handled under the new config.
+/// The successor of a record that fails its checks. There is no old plan to compare with or to drain under, so each
+/// name keeps its id, and queued events are handled under the new config.
 pub(super) fn successor_of_unusable(
     old: &Deployment,
     bundle: &ConfigSource,
@@ -76,8 +76,8 @@ fn note_file(record: &mut Deployment, file: Option<FileVersion>) {
     record.applied_files.drain(..record.applied_files.len().saturating_sub(REMEMBERED_FILES));
 }
 
-/// An older file also comes back by accident, when its replica is the first to start after an outage. So the routes
-/// that it removes keep their place for a while, and miss nothing if the newer file follows.
+/// An older file can come back by accident, when its replica is the first to start after an outage. So the routes that
+/// it removes keep their position for a while, and miss nothing if the newer file is applied again.
 fn keep_removed_routes(record: &mut Deployment, old: &Plan, new: &Plan) {
     let (left_at, kept_until) = (record.revision, now_ms() + ROUTES_KEPT_FOR_MILLIS);
     let is_replaced =
@@ -88,7 +88,7 @@ fn keep_removed_routes(record: &mut Deployment, old: &Plan, new: &Plan) {
     }
 }
 
-/// Gives the plan with the record's ids.
+/// Drops the pauses and watches of removed routes. Returns the plan with the record's ids.
 fn forget_removed_routes(record: &mut Deployment, plan: &Plan) -> Plan {
     let mut plan = plan.clone();
     plan.assign_ids(&record.ids);
@@ -100,11 +100,11 @@ fn forget_removed_routes(record: &mut Deployment, plan: &Plan) -> Plan {
 fn note_moves(record: &mut Deployment, old: &Plan, new: &Plan) {
     let (revision, mut moves) = (record.revision, Vec::new());
     for route in &new.routes {
-        // A new route may stand for a removed one that shares a collection with it.
+        // A new route may replace a removed one that shares a collection with it.
         let is_replaced = |before: &&Route| new.route_by_id(&before.id).is_none() && before.may_overlap(route);
         let replaced = || old.routes.iter().filter(is_replaced).collect();
         for before in old.route_by_id(&route.id).map_or_else(replaced, |same| vec![same]) {
-            // If its last source has not taken it over yet, the one before that says where it stopped.
+            // If the route's last move is still pending, it resumes from where the source before that move stopped.
             let pending = record.moved.iter().filter(|moved| moved.route == before.id);
             let mut origins: Vec<_> = pending.map(|moved| (moved.from.clone(), moved.left_at)).collect();
             if before.id == route.id && before.source_id == route.source_id {

@@ -1,4 +1,4 @@
-//! Replaces a stored config that does not check, such as one of the first release whose variable is no longer set.
+//! Replaces a stored config that fails its checks, such as one from the first release whose variable is now unset.
 
 use std::sync::Arc;
 
@@ -84,8 +84,8 @@ impl Control {
         self.delete_unused().await.map(|()| Some(response))
     }
 
-    /// The queues that `new` lacks and that cannot go without a loss. Each has the time of the oldest change that may
-    /// be waiting for it.
+    /// The queues that `new` lacks and whose deletion would lose events or a checkpoint. Each comes with the time of
+    /// the oldest change that may be waiting for it.
     async fn losses(&self, new: &Deployed) -> Result<Vec<(Queue, Option<i64>)>, Fault> {
         let (queues, mut losses) = (self.bus.queues().await?, Vec::new());
         // A router that can use the stored config may add to a steps queue at any moment.

@@ -9,7 +9,7 @@ use tonic::Status;
 
 use crate::{Control, unavailable};
 
-/// The config in force, with this process's values. It keeps the stored ones if it does not check with these.
+/// The config in force, resolved with this process's variables. Keeps the stored values if it is invalid with these.
 pub(super) fn resolve_again(old: &Deployed) -> (ConfigSource, Plan) {
     let mut unresolved = old.source().clone();
     unresolved.values.clear();
@@ -95,7 +95,7 @@ fn needs(deployed: &Deployed) -> Vec<Need> {
     needs
 }
 
-/// A script may read it too, but that cannot be known before it runs.
+/// Whether the step reads the source. A script may do so too, but that cannot be known before it runs.
 fn reads_source(step: &Step) -> bool {
     step.fetches_documents() || step.searches().is_some()
 }

@@ -6,7 +6,7 @@ use axum::{
     routing::get,
 };
 
-/// Nothing loads from elsewhere, no page frames it, and the browser refuses to turn any string into markup.
+/// Nothing loads from another origin, no page may frame the console, and the browser never turns a string into markup.
 const POLICY: &str = "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'";
 
 macro_rules! assets {
@@ -15,7 +15,7 @@ macro_rules! assets {
     };
 }
 
-/// They hold no data, so they need no token.
+/// The static files hold no data, so they need no token.
 pub fn routes() -> Router {
     let scripts = assets!("text/javascript":
         "api.js", "chart.js", "dom.js", "format.js", "json.js", "letters.js", "main.js", "overview.js", "pipeline.js",

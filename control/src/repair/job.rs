@@ -1,4 +1,4 @@
-//! A job on a route's indexes: its records, its scan, and how far it is.
+//! A job on a route's indexes: its records, its scan and its progress.
 
 use std::time::Duration;
 
@@ -79,7 +79,7 @@ impl Indexes {
     ) -> Result<T, Status> {
         let (mut progress, mut polls) = (JobProgress::default(), (0..POLLS_A_REPLY).cycle());
         while !replies.is_closed() {
-            // A lost connection shows as the reason for waiting.
+            // An error is ignored here, because `measure` reports a lost connection as the reason for waiting.
             if let Some(result) = self.records().await.ok().and_then(&ended) {
                 return Ok(result);
             }
@@ -121,7 +121,7 @@ impl Indexes {
                 let scan = report.scans.iter().find(|scan| scan.job == job);
                 (progress.done, progress.total) = scan.map_or((progress.total, progress.total), |s| (s.done, s.total));
             }
-            // The last in line is the cause: those before it only wait for room.
+            // The last problem in the pipeline is the cause: the stages before it only wait for room.
             if let Some(problem) = report.problem.filter(|_| report.state != Health::Waiting.name()) {
                 waiting = Fault::new(format!("`{unit}`: {}", problem.cause)).fix(problem.fix).to_string();
             }

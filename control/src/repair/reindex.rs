@@ -12,7 +12,7 @@ use tonic::Status;
 use super::{job::Indexes, streamed};
 use crate::{Control, request_id, unavailable};
 
-/// Hanging up does not stop it.
+/// The rebuild goes on if the caller disconnects.
 pub(crate) async fn reindex(
     control: &Control,
     request: ReindexRequest,
@@ -30,7 +30,7 @@ pub(crate) async fn reindex(
         (None, false) => start(&indexes).await?,
     };
     if !request.cancel {
-        // Also for one that is running: whoever started it may have crashed before asking for the scan.
+        // Also for a rebuild that is already running: its starter may have crashed before asking for the scan.
         indexes.scan(&job, Purpose::Reindex).await?;
     }
     Ok(streamed(move |replies| async move {
@@ -45,10 +45,10 @@ fn has_ended(rebuild: &Rebuild) -> bool {
     matches!(rebuild.phase(), Phase::Switched | Phase::Abandoned)
 }
 
-/// Of two that start at once, both end up with the job of whichever reached the first sink first.
+/// If two callers start at once, both get the job of the one that updated the first sink first.
 async fn start(indexes: &Indexes) -> Result<String, Status> {
     let (mut job, now) = (request_id("reindex"), jiff::Timestamp::now().as_microsecond());
-    // Sinks may share a cluster, and each knows its new indexes by their suffix.
+    // Sinks may share a cluster, so each gets its own suffix to identify its new indexes.
     for (sink, stamp) in indexes.sinks.iter().zip(now..) {
         let ours = Rebuild { job, suffix: format!("--r{stamp:016}"), ..Rebuild::default() };
         let join = |jobs: &mut IndexJobs| {
@@ -60,7 +60,7 @@ async fn start(indexes: &Indexes) -> Result<String, Status> {
     Ok(job)
 }
 
-/// The publisher then removes the new indexes. A sink that is already switching goes on.
+/// Marks the rebuild as abandoning, so the publisher removes the new indexes. A sink that is already switching goes on.
 async fn cancel(indexes: &Indexes, job: &str) -> Result<(), Status> {
     let abandon = |jobs: &mut IndexJobs| {
         if let Some(rebuild) = jobs.rebuild.as_mut().filter(|r| r.job == job && r.phase() < Phase::Switching) {

@@ -12,7 +12,7 @@ use tonic::Status;
 use super::{Replies, job::Indexes, streamed};
 use crate::{Control, request_id};
 
-/// Hanging up stops it.
+/// The verify stops if the caller disconnects.
 pub(crate) async fn verify(
     control: &Control,
     request: VerifyRequest,
@@ -51,7 +51,7 @@ async fn pass(
     }
 }
 
-/// Takes the place of any verify that is running, since its caller may be gone for good.
+/// Replaces any verify that is running, since its caller may be gone for good.
 async fn start(indexes: &Indexes, job: &str, repair: bool) -> Result<(), Status> {
     let ours = Verification { job: job.to_owned(), repair, result: None };
     for sink in &indexes.sinks {

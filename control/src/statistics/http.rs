@@ -94,7 +94,7 @@ fn values(json: &RawValue) -> Vec<String> {
     items.into_iter().map(|item| item.get().to_owned()).collect()
 }
 
-/// The dimensions in `a_b`, whose names may hold `_` themselves. If they are not all known, the parts as they are.
+/// Splits `a_b` into known dimensions, whose names may hold `_` themselves. If that fails, splits at every `_`.
 fn split<'a>(named: &'a str, known: &[&'a str]) -> Vec<&'a str> {
     fn exactly<'a>(named: &str, known: &[&'a str]) -> Option<Vec<&'a str>> {
         if let Some(&whole) = known.iter().find(|name| **name == named) {

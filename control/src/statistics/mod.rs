@@ -86,7 +86,7 @@ impl<'p> Counting<'p> {
             return Ok(answer);
         }
         let mut fix = "narrow the range, filter it, or group by fewer dimensions".to_owned();
-        // Each is tried, so that the size that is named is known to work.
+        // Try each larger size, so that the error suggests one that is known to work.
         for size in self.sizes().filter(|size| *size > question.size) {
             if store.query(&Question { size, ..question.clone() }).await.map_err(failed)?.is_some() {
                 fix = format!("use the size `{}`, or narrow the range", size_name(size));

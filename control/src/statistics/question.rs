@@ -63,7 +63,7 @@ pub fn size_name(millis: i64) -> String {
 fn label_of(json: &str) -> Option<String> {
     let value = match serde_json::from_str(json).ok()? {
         Value::String(text) => RawBson::String(text),
-        // From the text, which has every digit.
+        // Parse the original text, which has every digit.
         Value::Number(number) => match json.parse::<Decimal128>() {
             Ok(decimal) if !json.contains(['e', 'E']) => decimal.into(),
             _ => number.as_f64()?.into(),

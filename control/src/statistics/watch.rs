@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{Control, json::Refusal, unavailable};
 
-/// Answers as [`view`] does, once a write to the namespace will be counted.
+/// Adds a namespace to the route. Replies as [`view`] does, once a write to the namespace will be counted.
 pub async fn add(
     State(control): State<Control>,
     choice: Query<Choice>,

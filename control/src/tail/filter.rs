@@ -1,4 +1,4 @@
-//! Which events a tail shows. It chooses as a route's `query`, `ids` and `follow` do, but remembers only in memory.
+//! Which events a tail shows. It selects as a route's `query`, `ids` and `follow` do, but keeps its state in memory.
 
 use std::collections::{HashMap, HashSet};
 
@@ -16,7 +16,7 @@ pub(super) struct Filter {
     /// The hashes of documents, by collection.
     followed: HashMap<Namespace, HashSet<u64>>,
     count: usize,
-    /// About the query.
+    /// Warnings about the query.
     pub warnings: Vec<String>,
 }
 
@@ -29,12 +29,12 @@ impl Filter {
         Ok(Self { ops: ops(&request.ops)?, selection, follows, followed: HashMap::new(), count: 0, warnings })
     }
 
-    /// Those that it shows, and those that end a following.
+    /// The ops that the tail shows, and those that end the following of a document.
     pub fn needed_ops(&self) -> Vec<Op> {
         Op::public().filter(|op| self.ops.contains(op) || (self.follows && op.is_removal())).collect()
     }
 
-    /// Whether to show the event. An inner error means that the query has no answer for it.
+    /// Whether to show the event. An inner error means that the query cannot decide it.
     pub fn admits(&mut self, event: &Event) -> Result<Answer, Status> {
         let verdict = self.selection.judge(event);
         let followed = self.follows && self.follow(event, verdict == Verdict::Selected);
@@ -94,7 +94,7 @@ pub(super) fn query(text: &str) -> Result<(Option<Query>, Vec<String>), Status> 
     Ok((Some(query), warnings.lines()))
 }
 
-/// A shell cannot tell `42` from `"42"`, so it stands for both.
+/// The ids that an `--id` may mean. A shell cannot tell `42` from `"42"`, so both are included.
 fn meanings(text: &str) -> Result<Vec<Bson>, Status> {
     let json = serde_json::from_str::<serde_json::Value>(text).map_err(|error| error.to_string());
     let value = json.and_then(|json| Bson::try_from(json).map_err(|error| error.to_string()));

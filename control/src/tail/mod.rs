@@ -20,7 +20,7 @@ use crate::{Control, unknown};
 
 pub type Replies = BoxStream<'static, Result<TailResponse, Status>>;
 
-/// Each holds a connection to MongoDB and a few of its replies.
+/// The limit on open tails. Each holds a connection to MongoDB and a few of its replies.
 const MOST_TAILS: usize = 32;
 const REOPEN_AFTER: Duration = Duration::from_secs(1);
 
@@ -30,7 +30,7 @@ pub async fn direct(uri: &str, request: &TailRequest) -> Result<Replies, Status>
     open(opgate_mongo::connect(uri).await.map_err(status)?, watch, after, filter).await
 }
 
-/// What the request's query probably does not mean. A query that is not valid has no warnings.
+/// Warnings about likely mistakes in the request's query. An invalid query has none.
 pub fn warnings(request: &TailRequest) -> Vec<String> {
     filter::query(&request.query).map(|(_, warnings)| warnings).unwrap_or_default()
 }
@@ -102,7 +102,7 @@ struct Tail {
 }
 
 impl Tail {
-    /// Often none. An outage is announced once, and waited out.
+    /// The next replies, often none. An outage is announced once, and waited out.
     async fn next(&mut self) -> Result<Vec<TailResponse>, Status> {
         let notice = |notice: String| vec![TailResponse { notice, ..TailResponse::default() }];
         let Some(changes) = &mut self.changes else {

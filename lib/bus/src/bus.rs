@@ -33,7 +33,7 @@ pub struct NatsFlags {
 #[derive(Clone)]
 pub struct Bus {
     pub(crate) nats: Nats,
-    /// Of this process, unique among all that ever join.
+    /// This process's name, unique among all processes that ever join.
     pub(crate) name: Arc<str>,
     pub(crate) deployed: watch::Sender<Result<Arc<Deployed>, Fault>>,
     pub(crate) reporters: Arc<Mutex<Vec<Reporter>>>,
@@ -50,7 +50,7 @@ impl Bus {
         // With `retry_on_initial_connect` the client would hide refused credentials, so try once without it.
         let (connection, mut announced) = watch::channel(());
         let client = match flags.options(&servers, &name, &connection).await?.connect(&servers).await {
-            // The client announces its first connection late, and a request under way would take that for a loss.
+            // The client reports its first connection late, and a request in flight would mistake it for a disconnect.
             Ok(client) => announced.changed().await.map(|()| client).map_err(crate::nats::failed)?,
             Err(error)
                 if matches!(
@@ -99,14 +99,14 @@ impl Bus {
         self.nats.connected()
     }
 
-    /// Whether this process is connected, has a config, and moves everything that it owns.
+    /// Whether this process is connected, has a config, and every source and queue that it owns is ready.
     pub fn ready(&self) -> Result<(), String> {
         self.connected().and_then(|()| self.deployed()).map_err(|fault| fault.cause().to_owned())?;
         self.reporters.lock().unwrap_or_else(PoisonError::into_inner).iter().try_for_each(Reporter::ready)
     }
 
-    /// Tells every process to look again now. Only a shortcut: all that is shared is polled as well, because a KV
-    /// watch misses expiries and can die silently with its server.
+    /// Tells every process to poll now. This is only a shortcut: all shared state is also polled on a timer, because a
+    /// KV watch misses expiries and can die silently with its server.
     pub(crate) async fn notify(&self) {
         drop(self.nats.client.publish(NOTIFY, Bytes::new()).await);
     }
@@ -121,7 +121,7 @@ impl Bus {
     }
 }
 
-/// Paces a poll.
+/// The timer of a polling loop. A notification makes it tick early.
 pub(crate) struct Ticker {
     notifications: watch::Receiver<()>,
     period: Duration,

@@ -53,7 +53,7 @@ pub fn main(name: &'static str, serve: fn(Bus) -> Serving) -> ExitCode {
     })
 }
 
-/// Runs stages, which end by themselves on shutdown, and cuts them short if they take too long over it.
+/// Runs stages, which end by themselves on shutdown, and drops them if they miss the shutdown deadline.
 pub async fn until_stopped(bus: &Bus, stages: impl Future<Output = ()>) {
     let overdue = async {
         bus.shutdown().cancelled().await;

@@ -1,7 +1,7 @@
 //! Queues, leases, dead letters and the stage runner. The only crate that knows NATS.
 //!
 //! - `config`: the stored config, and how a new one takes effect.
-//! - `log`: a queue's writer and reader, and the position that is saved behind them.
+//! - `log`: a queue's writer and reader, and the position that is saved once writes are confirmed.
 //! - `owner`: which replica owns which queue or source, and what it reports.
 //! - `runner`: runs a [`Stage`] over a queue, in order, with retries and help from other replicas.
 //! - `store`: dead letters, inboxes and records.

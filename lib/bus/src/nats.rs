@@ -1,4 +1,4 @@
-//! The JetStream calls that the bus makes, with their errors in its own terms.
+//! The JetStream calls that the bus makes, with their errors turned into faults.
 
 use std::{fmt, time::Duration};
 
@@ -84,7 +84,7 @@ impl Nats {
         }
     }
 
-    /// [`Self::call`], for a caller that tells the server's refusals apart.
+    /// Like [`Self::call`], but returns the server's error for the caller to inspect.
     pub async fn ask(&self, method: String, body: Value) -> Result<Result<Value, jetstream::Error>, Fault> {
         let request = Request::new().payload(if body.is_null() { Bytes::new() } else { body.to_string().into() });
         let reply = self.request(format!("$JS.API.{method}"), request).await?;

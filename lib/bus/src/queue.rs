@@ -1,4 +1,4 @@
-//! The names of queues and inboxes. Their parts are checked identifiers from the config, never users' text.
+//! The names of queues and units. Their parts are checked identifiers from the config, never users' text.
 
 use std::{
     fmt,
@@ -24,7 +24,7 @@ pub enum Queue {
     Sink(Name, Name),
 }
 
-/// Whatever has one owner, and with it a lease, a saved position and an inbox of requests.
+/// A unit of ownership: a source or a queue. Each has one owner, a lease, a saved position and an inbox of requests.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum UnitId {
     Source(Name),
@@ -36,7 +36,7 @@ impl Name {
         Self { id: id.to_owned(), shown: shown.to_owned() }
     }
 
-    /// For one that is known only from storage. It is shown under its id.
+    /// A name for which only the stored id is known. It is shown as that id.
     pub fn stored(id: &str) -> Self {
         Self::new(id, id)
     }
@@ -81,7 +81,7 @@ impl Queue {
         Self::Sink(route.into(), sink.into())
     }
 
-    /// The name by ids, for storage.
+    /// The queue's name built from ids, as used in storage.
     pub fn id(&self) -> String {
         self.join(|name| &name.id)
     }

@@ -1,4 +1,4 @@
-//! The tailer's side of the bus: it writes a source's queue, and its checkpoint is saved behind what NATS confirmed.
+//! The tailer's side of the bus: writes a source's queue, and saves the checkpoint once NATS has confirmed the writes.
 
 use std::{
     sync::Arc,
@@ -47,7 +47,7 @@ impl SourceWriter {
         self.plan().source_by_id(&self.source.id).expect("a source is owned only while the plan has it")
     }
 
-    /// As it was saved when this run began. None only on a source's first run.
+    /// The checkpoint as it was saved when this run began. None only on a source's first run.
     pub fn checkpoint(&self) -> Option<Bytes> {
         self.checkpoint.clone()
     }
@@ -96,12 +96,12 @@ impl SourceWriter {
         self.inbox.arrival()
     }
 
-    /// Call it once a saved checkpoint holds the request's effect.
+    /// Removes the request from the inbox. Call it only once a saved checkpoint includes the request's effect.
     pub async fn finish(&mut self, id: &str) -> Result<(), Fault> {
         self.inbox.finish(id).await
     }
 
-    /// For `lag_ms`, `scans` and `gaps`. The bus fills in the rest.
+    /// Edits the report's `lag_ms`, `scans` and `gaps`. The bus fills in the rest.
     pub fn report(&self, change: impl FnOnce(&mut Report)) {
         self.session.reporter.edit(change);
     }
@@ -125,7 +125,7 @@ struct ReadSource<P>(P);
 impl<P: SourceReader> UnitTask for ReadSource<P> {
     async fn run(&self, session: Session) -> Result<(), Fault> {
         let UnitId::Source(source) = session.unit.clone() else { unreachable!("a tailer owns only sources") };
-        // Others take a source with no owner to be done with earlier revisions, so it must not start under one.
+        // Other stages assume that an unowned source has finished earlier revisions, so never start under one.
         if session.bus.load().await?.is_none_or(|stored| stored.revision() != session.revision) {
             return Ok(());
         }

@@ -26,11 +26,11 @@ pub trait Stage: Send + Sync + 'static {
 pub trait Worker: Send + Sync + 'static {
     fn limits(&self) -> Limits;
 
-    /// Gives one outcome for each event.
+    /// Returns one outcome for each event.
     ///
-    /// Calls run at once on all cores, but never two with the same document. One call may hold several events of a
+    /// Calls run concurrently on all cores, but never two with the same document. One call may hold several events of a
     /// document, in order: if one is retried, so are those after it, whatever their outcome. An event that concerns no
-    /// document comes alone, after all before it. With a concurrency of 1 and no failures but outages, events come
+    /// document comes alone, after all earlier events. With a concurrency of 1 and no failures but outages, events come
     /// in the queue's order. The call must end by itself, since a change of owner waits for it.
     fn handle(&self, events: &[Event]) -> impl Future<Output = Vec<Outcome>> + Send;
 }
@@ -39,11 +39,11 @@ pub trait Worker: Send + Sync + 'static {
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
     pub max_events: usize,
-    /// One event goes even if it is larger.
+    /// A single event larger than this is still sent, alone.
     pub max_bytes: usize,
     /// For a sink, over all replicas together. For the router and the processor, on each.
     pub concurrency: usize,
-    /// Whether other replicas may take calls. Not if the worker remembers anything between them.
+    /// Whether other replicas may take calls. Must be false if the worker keeps state between calls.
     pub shareable: bool,
 }
 
@@ -69,7 +69,7 @@ impl From<Failure> for Outcome {
     }
 }
 
-/// What the router or the processor makes of one event.
+/// The router's or the processor's result for one event.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Forward {
     pub to: Vec<(Target, Event)>,

@@ -14,7 +14,7 @@ pub(crate) struct Tracer {
     unit: String,
 }
 
-/// The spans of a batch's sampled events: each one's place, and its parent.
+/// The open spans of a batch: for each sampled event, its index in the batch and its parent span.
 pub(crate) struct Open {
     start: SystemTime,
     parents: Vec<(usize, u64)>,
@@ -41,7 +41,7 @@ impl Tracer {
         Open { parents: parents.collect(), start: SystemTime::now() }
     }
 
-    /// Ends the spans, and gives the events their parents back for any retry.
+    /// Ends the spans, and restores each event's parent span in case it is retried.
     pub fn close(&self, open: Open, events: &mut [Event], outcomes: &[Outcome]) {
         for (at, parent) in open.parents {
             let mut span = self.span(&events[at], parent, open.start);

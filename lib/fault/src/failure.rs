@@ -33,7 +33,7 @@ impl Failure {
     }
 }
 
-/// A fault that nobody has classified is never held against an event.
+/// An unclassified fault counts as an outage, so it never makes an event a dead letter.
 impl From<Fault> for Failure {
     fn from(fault: Fault) -> Self {
         Self::Outage(fault)

@@ -6,7 +6,7 @@ use opgate_config::Tls;
 use opgate_fault::Fault;
 use reqwest::{Certificate, Client, ClientBuilder, Identity, redirect::Policy};
 
-/// Follows no redirect. Trusts the system's authorities, and `ca_file` too.
+/// A client that follows no redirects, and trusts the system's certificate authorities and `ca_file`.
 pub fn client(tls: &Tls) -> Result<ClientBuilder, Fault> {
     let pem = tls.read().map_err(Fault::new)?;
     let unusable = |key| move |_| Fault::new(format!("`tls.{key}` is not usable")).fix("give a PEM file");
@@ -21,7 +21,7 @@ pub fn client(tls: &Tls) -> Result<ClientBuilder, Fault> {
     Ok(builder)
 }
 
-/// Never the outermost message, which holds the resolved URL.
+/// The innermost cause of an error. The outermost message is never used, because it holds the resolved URL.
 pub fn root_cause(error: &reqwest::Error) -> String {
     let innermost = std::iter::successors(error.source(), |&cause| cause.source()).last();
     innermost.map_or_else(|| "no reason given".to_owned(), ToString::to_string)

@@ -1,4 +1,4 @@
-//! MongoDB limits a reply by count, and memory is spent in bytes. This finds the count that keeps replies small.
+//! Finds the batch size that keeps replies near 1 MiB. MongoDB limits a reply by count, but memory use is in bytes.
 
 const TARGET_BYTES: usize = 1 << 20;
 
@@ -17,8 +17,8 @@ impl BatchSize {
         self.count
     }
 
-    /// Learns from a reply, and says whether the size changed. Replies within a factor of three of the target
-    /// change nothing, since a change costs a stream its cursor.
+    /// Adjusts the size after a reply, and returns whether it changed. Replies within a factor of three of the target
+    /// change nothing, since a stream must reopen its cursor to use a new size.
     pub fn observe(&mut self, count: usize, bytes: usize) -> bool {
         let before = self.count;
         let fitting = (count.saturating_mul(TARGET_BYTES) / bytes.max(1)).clamp(1, self.max);

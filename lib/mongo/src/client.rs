@@ -46,7 +46,7 @@ pub async fn connect(uri: &str) -> Result<Mongo> {
     }
     let mut options = ClientOptions::parse(uri.trim()).await.map_err(bad_uri)?;
     options.app_name.get_or_insert_with(|| "opgate".to_owned());
-    // Callers report an outage and try again, which tells more than the driver's 30 s of silence.
+    // Callers report an outage and retry, which is more useful than the driver's default of waiting silently for 30 s.
     options.server_selection_timeout.get_or_insert(Duration::from_secs(5));
     options.max_pool_size.get_or_insert(64);
     let client = Mutex::new((Client::with_options(options.clone()).map_err(bad_uri)?, 0));
@@ -55,7 +55,7 @@ pub async fn connect(uri: &str) -> Result<Mongo> {
     Ok(clients().entry(key).or_insert(mongo).clone())
 }
 
-/// The driver's own message may quote part of a password that it took for a port or an option.
+/// Hides the driver's own message, which may quote part of a password that it mistook for a port or an option.
 fn bad_uri(error: mongodb::error::Error) -> Error {
     match &*error.kind {
         Driver::InvalidArgument { .. } => Error::new(
@@ -131,7 +131,7 @@ impl Mongo {
         &self.0.misses
     }
 
-    /// Replaces the client after an error that it would not get over. When one connection has gone silent, its idle
+    /// Replaces the client after an error that it would not recover from. When one connection has gone silent, its idle
     /// ones may have too. And a client remembers the deployment's election term and signed cluster time, so it cannot
     /// talk to one that was restored or rebuilt.
     pub(crate) fn reconnect_if_needed(&self, generation: u64, error: &mongodb::error::Error) {

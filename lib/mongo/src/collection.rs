@@ -29,7 +29,7 @@ pub struct Page {
     pub documents: Vec<Doc>,
     /// `{_id: …}`, where the next page begins. None once the collection is exhausted.
     pub last: Option<Doc>,
-    /// How many documents were read, counting those that the stages turned away.
+    /// How many documents were read, including those that the stages filtered out.
     pub read: usize,
 }
 
@@ -80,8 +80,8 @@ impl Collection {
         cursor.map_err(|error| error.needing(&format!("the role `read` on `{}`", self.db)))
     }
 
-    /// The document of each update, by its whole key, or None if it is gone. Like [`Self::by_ids`], it may answer for
-    /// only the first.
+    /// The document of each update, by its whole key, or None if it is gone. Like [`Self::by_ids`], it may return
+    /// results for only a prefix of the updates.
     pub async fn by_updates(&self, updates: &[&Event]) -> Result<Vec<Option<Doc>>> {
         let keys: Vec<Doc> = updates.iter().filter_map(|update| update.key.clone()).collect();
         let mut documents = Vec::with_capacity(keys.len());
@@ -94,8 +94,8 @@ impl Collection {
         Ok(documents)
     }
 
-    /// The `_id` is stored only under other shard keys. The document may have moved, or it may be gone and those be
-    /// others. So it is read as it was at the update, which MongoDB can do for five minutes by default.
+    /// For an `_id` found only under other shard keys: the document may have moved, or those may be other documents. So
+    /// this reads it as it was at the update, which MongoDB can do for five minutes by default.
     async fn as_updated(&self, update: &Event, key: &Doc) -> Result<Option<Doc>> {
         let then = Self { after: update.version, snapshot: true, ..self.clone() };
         match then.by_ids(std::slice::from_ref(key)).await {
@@ -107,7 +107,7 @@ impl Collection {
     }
 
     /// The documents that have each key's `_id`: on a sharded collection there may be several. To bound memory it may
-    /// answer for only the first keys, though always for one: ask again for the rest.
+    /// return results for only a prefix of the keys, but at least one. Ask again for the rest.
     pub async fn by_ids(&self, mut keys: &[Doc]) -> Result<Vec<Vec<Doc>>> {
         'fewer: loop {
             let (mut ids, mut wanted, mut distinct, mut bytes) = (Vec::new(), Vec::new(), HashSet::new(), 0);
@@ -149,9 +149,9 @@ impl Collection {
     /// share an `_id` are on one page, since the next begins after that `_id`.
     pub async fn page(&self, after: Option<&RawDocument>, limit: usize) -> Result<Page> {
         let mut stages = Vec::from_iter(after.and_then(after_key));
-        // One more than the page holds, which shows whether its last `_id` goes on.
+        // Read one extra document, to see whether more documents share the page's last `_id`.
         stages.extend([rawdoc! {"$sort": {"_id": 1}}, rawdoc! {"$limit": limit as i64 + 1}]);
-        // Stages may turn away the last document of a page, so the ids are read first.
+        // Stages may filter out the last document of a page, so the ids are read first.
         if !self.stages.is_empty() {
             stages.push(rawdoc! {"$project": {"_id": 1}});
         }

@@ -53,7 +53,7 @@ impl Mongo {
         mut options: RunCursorCommandOptions,
     ) -> Result<Cursor> {
         let database = self.client().database(db);
-        // Only a tailing cursor has a time for which MongoDB waits for more.
+        // Only a tailing cursor sets `max_time`, which is how long MongoDB waits for new data.
         let tag = Tag::new(options.max_time.is_some());
         command.append(cstr!("comment"), tag.comment.as_str());
         options.comment = Some(tag.comment.as_str().into());
@@ -74,7 +74,7 @@ impl Cursor {
         self.is_over
     }
 
-    /// Every document, unless together they are over `max_bytes`.
+    /// Reads every document. Fails if together they are over `max_bytes`.
     pub async fn collect(mut self, max_bytes: usize) -> Result<Vec<Doc>> {
         let (mut documents, mut bytes) = (Vec::new(), 0);
         while let Some(batch) = self.next_batch().await? {
@@ -112,7 +112,7 @@ impl Reply {
         self.0.get_i64("id").is_ok_and(|id| id == 0)
     }
 
-    /// How far the server has looked, whether or not it found anything.
+    /// How far the server has scanned, whether or not it found anything.
     pub(crate) fn progress(&self) -> Option<&RawDocument> {
         self.0.get_document("postBatchResumeToken").ok()
     }

@@ -1,4 +1,4 @@
-//! The deadline of every wait on MongoDB.
+//! Deadlines for requests to MongoDB.
 //!
 //! The driver has none, and a connection can go silent without closing, as behind a NAT. A fixed limit would also end
 //! every slow query. So while a request waits, the servers are asked over another connection whether they are running
@@ -78,7 +78,7 @@ impl Mongo {
         Box::pin(self.wait_for(None, request.into_future()))
     }
 
-    /// A request that carries a tag is waited for while a server is running it.
+    /// Waits for a request under a deadline. If it has a tag, the wait goes on while a server is running it.
     pub(crate) async fn wait_for<T>(&self, tag: Option<&Tag>, request: impl Future<Output = Result<T>>) -> Result<T> {
         let (generation, began) = (self.generation(), Instant::now());
         let overdue = async {
@@ -149,7 +149,7 @@ async fn find_operation(client: &Client, tag: &Tag, by: Instant) -> Option<i64> 
     join_all(servers(client, by).await.into_iter().map(ask)).await.into_iter().flatten().max()
 }
 
-/// The driver does not say where it sent a request. It shows its servers only to a predicate that selects one.
+/// Lists the servers, since the driver does not say where it sent a request. Only a selection predicate sees them.
 async fn servers(client: &Client, by: Instant) -> Vec<ServerAddress> {
     let seen = Arc::new(Mutex::new(Vec::new()));
     let collected = seen.clone();

@@ -1,4 +1,4 @@
-//! What a URI leads to: its kind, its identity, its clock and how far back its oplog goes.
+//! The deployment behind a URI: its kind, its identity, its clock and how far back its oplog goes.
 
 use bson::{RawDocument, Timestamp, oid::ObjectId, rawdoc};
 
@@ -38,7 +38,7 @@ pub struct Identity {
 }
 
 impl Identity {
-    /// Without ids, a replica set stays the same while it keeps its name and one of its members.
+    /// Compares ids. Without them, two replica sets are the same if they share their name and one member.
     pub fn is_same(&self, other: &Self) -> bool {
         if !self.id.is_empty() && !other.id.is_empty() {
             return self.id == other.id;
@@ -140,7 +140,7 @@ fn term(hello: &RawDocument) -> Option<Term> {
     Some(Term { number, primary: hello.get_document("topologyVersion").ok()?.get_object_id("processId").ok()? })
 }
 
-/// None if MongoDB will not answer this user. An outage or lost history must not pass for that.
+/// Turns a refusal, such as a missing privilege, into None. An outage or lost history stays an error.
 pub(crate) fn unless_refused<T>(result: Result<T>) -> Result<Option<T>> {
     match result {
         Err(error) if matches!(error.kind, ErrorKind::Unavailable | ErrorKind::HistoryLost) => Err(error),

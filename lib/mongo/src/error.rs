@@ -55,7 +55,7 @@ impl Error {
         Self { kind, cause: cause.into(), fix: fix.into(), code: None, detail: None }
     }
 
-    /// Whether the deployment or its set-up is at fault, and not what was asked of it.
+    /// Whether the deployment or its set-up is at fault, rather than the request.
     pub fn is_outage(&self) -> bool {
         !matches!(self.kind, ErrorKind::Refused | ErrorKind::TooLarge)
     }
@@ -132,7 +132,7 @@ impl Error {
             code if PASSING.contains(code) || FOREIGN_CLUSTER_TIME.contains(code) => {
                 Self::new(ErrorKind::Unavailable, format!("MongoDB interrupted the request ({name})"), WAIT)
             }
-            // An error met while running, unlike one met while parsing, may quote a document.
+            // A run-time error, unlike a parse error, may quote a document.
             _ if *code == 11000 || message.contains("caused by") => {
                 Self::new(ErrorKind::Refused, format!("MongoDB failed on a document ({name})"), "see MongoDB's log")
             }

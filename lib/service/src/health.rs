@@ -22,7 +22,7 @@ impl Readiness {
         answer.unwrap_or_else(|_| Err("NATS does not answer".to_owned()))
     }
 
-    /// Keeps gRPC health current: quickly while not ready, since someone is then waiting.
+    /// Keeps gRPC health current. It checks more often while not ready, since a client is probably waiting.
     pub(crate) async fn publish(&self, reporter: &HealthReporter) -> ! {
         loop {
             let (status, pause) = match self.check().await {

@@ -41,7 +41,7 @@ impl Server {
         Ok(Routes::new(builder().build_v1()?).add_service(builder().build_v1alpha()?))
     }
 
-    /// Serves `routes` until dropped. Health and metrics are added outside whatever guards those routes.
+    /// Serves `routes` until dropped. Health and metrics are added outside any authentication on those routes.
     pub async fn serve(self, routes: Router, readiness: Readiness) -> anyhow::Error {
         let (reporter, health) = tonic_health::server::health_reporter();
         reporter.set_service_status("", ServingStatus::NotServing).await;

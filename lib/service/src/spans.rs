@@ -35,7 +35,7 @@ pub struct Span {
 static EXPORTERS: Mutex<BTreeMap<&'static str, Option<Exporter>>> = Mutex::new(BTreeMap::new());
 
 impl Exporter {
-    /// None unless an endpoint is set. Each stage has its own, so that they are told apart in one process too.
+    /// None unless an endpoint is set. Each stage has its own exporter, so that stages in one process are told apart.
     pub fn of(service: &'static str) -> Option<Self> {
         let mut exporters = EXPORTERS.lock().unwrap_or_else(PoisonError::into_inner);
         exporters.entry(service).or_insert_with(|| Self::new(service)).clone()
@@ -76,7 +76,7 @@ impl Exporter {
     }
 }
 
-/// Gives the last spans a second to leave.
+/// Waits up to a second for the last spans to be exported.
 pub(crate) fn flush() {
     let deadline = Instant::now() + Duration::from_secs(1);
     for exporter in EXPORTERS.lock().unwrap_or_else(PoisonError::into_inner).values().flatten() {

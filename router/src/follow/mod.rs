@@ -12,20 +12,20 @@ pub(crate) use store::Store;
 
 use crate::rule::Rule;
 
-/// What is known of the documents in a batch, by the route's index in the plan. By default, that none is followed.
+/// The follow state of a batch's documents, by the route's index in the plan. The default follows no document.
 #[derive(Default)]
 pub struct Followed(HashMap<usize, HashMap<Key, Entry>>);
 
 #[derive(Default)]
 struct Entry {
     spans: Spans,
-    /// The newest version that has had a say, which a write must carry to be accepted.
+    /// The newest event version applied so far. The state database ignores a write with a lower one.
     version: u64,
     edited: bool,
 }
 
 impl Followed {
-    /// Takes in an event, which `matched` on its own merits or not. True if its document was already being followed.
+    /// Records an event, and whether it `matched` the route by itself. True if its document was already being followed.
     pub(crate) fn observe(&mut self, rule: &Rule, event: &Event, matched: bool) -> bool {
         let Some(key) = Key::of(event) else { return false };
         let documents = self.0.entry(rule.index).or_default();

@@ -1,17 +1,17 @@
-//! The stretches of versions in which one `_id` was followed.
+//! The ranges of versions in which one `_id` was followed.
 //!
-//! A flag would not do: the state is written before the events go on, so after a crash it is ahead of the events that
-//! come again. They must be judged as they were the first time.
+//! A flag would not do: the state is written before the events are forwarded, so after a crash it is ahead of the
+//! events that come again. They must get the same decision as the first time.
 
 use bson::{RawArrayBuf, RawDocument, RawDocumentBuf, rawdoc};
 use opgate_event::Op;
 use opgate_mongo::state::RETIRED_FOR;
 
-/// Past this many, the two oldest become one. A replay may then deliver more than the first run did, never less.
+/// Past this many spans, the two oldest are merged. A replay may then deliver more than the first run did, never less.
 const MOST: usize = 64;
 const OPEN: u64 = i64::MAX as u64;
 
-/// In order, and apart. Each holds its first and its last version; only the newest can be open.
+/// Sorted ranges that do not overlap. Each includes its first and its last version; only the newest can be open.
 #[derive(Debug, Default, PartialEq)]
 pub(super) struct Spans(Vec<(u64, u64)>);
 
@@ -28,14 +28,14 @@ impl Spans {
     pub fn apply(&mut self, op: Op, version: u64, matched: bool) -> bool {
         let before = self.0.last().copied();
         if let Some((first, last @ OPEN)) = self.0.last_mut() {
-            // An insert is a new document, even if the end of the last one went unseen.
+            // An insert is a new document, so it ends the span even if the previous document's delete was not seen.
             if (op == Op::Delete && *first <= version) || (op == Op::Insert && *first < version) {
                 *last = version;
             }
         }
         if matched && op != Op::Delete {
             match self.0.last_mut() {
-                // One transaction has ended the following and begun it again.
+                // One transaction ended the span and then matched again, so reopen the span.
                 Some((_, last)) if *last == version => *last = OPEN,
                 Some((_, last)) if *last > version => {}
                 _ => self.begin(version),
@@ -71,7 +71,7 @@ mod tests {
     /// An op, its version, and whether the document matches.
     type Change = (Op, u64, bool);
 
-    /// One `_id` over many lives, where some changes share a transaction.
+    /// One `_id` that is inserted and deleted many times, where some changes share a transaction.
     fn history(random: &mut fastrand::Rng, length: usize, transactions: bool) -> Vec<Change> {
         let (mut exists, mut version) = (false, 1);
         let change = |_| {

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use super::{matching::Matching, pace::Pace, scan::Scan};
 use crate::context::{Context, route_of};
 
-/// How many chunks a job may be ahead of its sinks. A scan is for throughput; a fan-out comes amid live traffic.
+/// How many chunks a job may be ahead of its sinks. A scan needs throughput; a fan-out must not delay live changes.
 const SCAN_AHEAD: usize = 24;
 const FAN_OUT_AHEAD: usize = 3;
 
@@ -77,7 +77,7 @@ impl Job {
         is_absorbed
     }
 
-    /// A route is scanned by one job at a time, so that a sink sees one pair of markers at a time.
+    /// Whether this job must wait for `other`. A route runs one scan at a time, so scan markers never interleave.
     pub(super) fn waits_for(&self, other: &Self) -> bool {
         let (Work::Scan(_), Work::Scan(_), Some(mine), Some(theirs)) =
             (&self.work, &other.work, &self.recipients, &other.recipients)
@@ -87,7 +87,7 @@ impl Job {
         mine.sinks.iter().any(|sink| theirs.sinks.iter().any(|other| route_of(sink) == route_of(other)))
     }
 
-    /// None unless the job is a long one.
+    /// The job's pacing. None for a short job: only scans, and searches past their first chunk, are paced.
     pub(crate) fn pace(&mut self, context: &Context) -> Option<&mut Pace> {
         if self.pace.is_none() {
             let (routes, chunks): (Vec<&Route>, _) = match &self.work {

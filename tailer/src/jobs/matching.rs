@@ -1,4 +1,4 @@
-//! Reads the documents whose field holds one of some values: given keys, or the far end of a relation.
+//! Reads the documents whose field holds one of some values: given keys, or the target of a relation.
 
 use std::time::Duration;
 
@@ -50,7 +50,7 @@ impl Matching {
         parts.into_iter().filter_map(Self::new).collect()
     }
 
-    /// Takes the values of `other` if it looks at the same field, has room and has not begun.
+    /// Moves the values of `other` into this job, if it matches on the same field, has room and has not begun.
     pub(super) fn absorb(&mut self, other: &mut MatchJob) -> bool {
         let mine = &mut self.cursor;
         let fits = is_same_field(mine, other)
@@ -66,7 +66,7 @@ impl Matching {
         fits
     }
 
-    /// Takes from `other` the values that this job is part-way through.
+    /// Splits off from `other` the values that this job has partly read.
     pub(super) fn take_repeats(&self, other: &mut MatchJob) -> Option<MatchJob> {
         if self.cursor.after.is_empty() || !is_same_field(&self.cursor, other) {
             return None;
@@ -85,7 +85,8 @@ impl Matching {
         let keys: Vec<Doc> = if cursor.field == "_id" {
             cursor.values.iter().take(self.size.get()).map(|key| Doc::new(key.clone())).collect::<Result<_, _>>()?
         } else {
-            // Most searches are over at once. A long one must not hold up the stream more than this one time.
+            // Most searches finish at once, so wait briefly on the first call only. A long one must not delay the
+            // stream.
             let patience = if self.search.is_none() { Duration::from_millis(20) } else { Duration::ZERO };
             let search = self.search.get_or_insert_with(|| Search::start(reads.stored(target), cursor));
             match search.fill(patience).await {
@@ -115,7 +116,7 @@ impl Matching {
             if found.is_empty() && tells_of_deletes {
                 events.push(reads.delete(target, collection.key_of(key)?));
             }
-            // A mirror knows a document by its `_id`. So if none has the whole key, it gets those that have the `_id`.
+            // A mirror identifies a document by `_id`. So if none matches the whole key, send all that have the `_id`.
             let own = document_key::select(&found, key, None).cloned();
             events.extend(reads.documents(target, &collection, own.map_or(found, |own| vec![own]))?);
         }

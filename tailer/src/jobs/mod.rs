@@ -29,14 +29,14 @@ use self::{
 };
 use crate::context::Context;
 
-/// With more than this in hand, not counting scans, the stream waits.
+/// With more pending jobs or bytes than this, not counting scans, the stream waits.
 const MAX_JOBS: usize = 64;
 const MAX_BYTES: usize = 128 << 10;
 
 #[derive(Default)]
 pub(crate) struct Jobs(Vec<Job>);
 
-/// What one turn of a job came to.
+/// The result of running one step of a job.
 pub(crate) enum Chunk {
     Read(Vec<Event>),
     /// The job is over with these events.
@@ -45,7 +45,7 @@ pub(crate) enum Chunk {
     Wait(Duration),
 }
 
-/// Where the stream stands while a job runs.
+/// The stream's position while a job runs.
 #[derive(Clone, Copy)]
 pub(crate) struct StreamState<'p> {
     pub(crate) position: &'p Position,
@@ -62,7 +62,7 @@ impl Jobs {
         self.0.iter().map(Job::stored).collect()
     }
 
-    /// Scans the collections of the recipients' route. The recipients names the job.
+    /// Scans the collections of the recipients' route. `recipients.job` is the job's id.
     pub(crate) fn add_scan(&mut self, recipients: Recipients) {
         if !recipients.sinks.is_empty() && self.0.iter().all(|job| job.id != recipients.job) {
             self.0.push(Job::new(recipients.job.clone(), Some(recipients), 0, Work::Scan(Scan::default())));
@@ -79,8 +79,8 @@ impl Jobs {
         }
     }
 
-    /// Values that a long job is still reading wait for it, together. However often one customer changes, its orders
-    /// then take two jobs.
+    /// Adds a job for these values. Those that a long job is still reading go in one job that waits for it. So however
+    /// often one customer changes, rereading its orders takes at most two jobs.
     pub(crate) fn add_matching(
         &mut self,
         id: String,
@@ -111,7 +111,7 @@ impl Jobs {
         self.0.retain(|job| job.id != id && job.recipients.as_ref().is_none_or(|recipients| recipients.job != id));
     }
 
-    /// What a verify or a reindex has read is worthless once changes are missing.
+    /// Restarts verify and reindex scans, since what they have read is invalid once changes are missing.
     pub(crate) fn restart_checks(&mut self) {
         for job in &mut self.0 {
             if let (Work::Scan(scan), Some(recipients)) = (&mut job.work, &job.recipients)
@@ -137,10 +137,10 @@ impl Jobs {
         count >= MAX_JOBS || bytes > MAX_BYTES
     }
 
-    /// The place of the job whose turn is next.
+    /// The index of the job to run next.
     pub(crate) fn next(&self) -> Option<usize> {
         if self.is_full() {
-            // The newest, since a job's reads may cause more jobs, and those must not pile up.
+            // Run the newest, since a job's reads may cause more jobs, and those must not pile up.
             return self.0.iter().rposition(|job| job.matching().is_some());
         }
         let is_queued = |index: usize, job: &Job| self.0[..index].iter().any(|earlier| job.waits_for(earlier));
@@ -152,7 +152,7 @@ impl Jobs {
         &mut self.0[index]
     }
 
-    /// Gives a job its turn, and forgets it after its last.
+    /// Runs one step of a job, and removes the job after its last chunk.
     pub(crate) async fn run(
         &mut self,
         index: usize,

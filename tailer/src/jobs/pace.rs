@@ -1,7 +1,7 @@
 //! Keeps a long job only a few chunks ahead of its sinks, so that live changes never queue far behind its reads.
 //!
-//! It notes where each queue ends before a chunk, and waits for the readers to pass those places. A queue's depth
-//! would not do: under a steady flow of changes it never falls, and the job would starve.
+//! It notes each queue's last sequence before a chunk, and waits for the readers to pass those sequences. A queue's
+//! depth would not do: under a steady flow of changes it never falls, and the job would starve.
 
 use std::{collections::VecDeque, time::Duration};
 
@@ -16,10 +16,10 @@ const LOOK_AGAIN: (Duration, Duration) = (Duration::from_millis(10), Duration::f
 
 pub(crate) struct Pace {
     queues: Vec<Queue>,
-    /// For each sink, the places in `queues` of those on the way to it.
+    /// For each sink, the indexes in `queues` of the queues that lead to it.
     paths: Vec<Vec<usize>>,
     chunks: usize,
-    /// For each chunk that may be unsettled, where each queue ended.
+    /// For each chunk that some sink may not have finished, the last sequence of each queue before it was read.
     marks: VecDeque<Vec<u64>>,
     last_chunk: Instant,
 }
@@ -66,8 +66,8 @@ impl Pace {
 mod tests {
     use super::*;
 
-    /// How many of 100 turns, 100 ms apart, read a chunk. Each sink's queue grows by 50 messages a turn, and its
-    /// reader is this many behind.
+    /// How many of 100 attempts, 100 ms apart, read a chunk. Each sink's queue grows by 50 messages between attempts,
+    /// and its reader is `behind` messages behind.
     fn chunks_read(behind: &[u64]) -> usize {
         let (paths, start) = ((0..behind.len()).map(|queue| vec![queue]).collect(), Instant::now());
         let mut pace = Pace { queues: Vec::new(), paths, chunks: 4, marks: VecDeque::new(), last_chunk: start };

@@ -1,4 +1,4 @@
-//! The events that a job makes in one turn.
+//! Builds the events of one chunk of a job.
 
 use std::sync::Arc;
 
@@ -34,8 +34,8 @@ impl Target {
 
 impl<'c> Reads<'c> {
     pub(super) fn new(context: &'c Context, job: &str, recipients: Option<&Recipients>, position: &Position) -> Self {
-        // After a crash a related document may be read for more changes than it was before. Keeping its id would let
-        // a receiver take the newer state for a repeat.
+        // After a crash a related document may be read again in a newer state. Its event id includes the position, so
+        // that a receiver does not discard the newer state as a duplicate.
         let round = if recipients.is_none() { position.time() } else { 0 };
         let seed = xxh3_64_with_seed(job.as_bytes(), round);
         Self {

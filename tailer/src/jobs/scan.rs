@@ -16,7 +16,7 @@ use super::{
 
 pub(super) struct Scan {
     pub(super) cursor: ScanJob,
-    /// Listed once in each run. One that is created later is filled by changes that the stream brings.
+    /// Listed once in each run. A collection created later needs no scan, since the stream has all its changes.
     collections: Option<BTreeSet<Found>>,
     target: Option<Target>,
     size: BatchSize,
@@ -62,7 +62,7 @@ impl Scan {
             return Ok(Chunk::Read(vec![reads.marker(Op::ScanStarted, details(collections))]));
         }
         if cursor.read_at > 0 {
-            // A verify may judge only once its sinks have seen every change that its reads already showed.
+            // A verify may finish only once its sinks have been sent every change that its reads already reflect.
             let is_verify = reads.recipients.as_ref().is_some_and(|recipients| recipients.purpose() == Purpose::Verify);
             if is_verify && complete < cursor.read_at {
                 return Ok(Chunk::Wait(Duration::from_millis(50)));
@@ -113,7 +113,7 @@ impl Scan {
     }
 }
 
-/// The collections of the recipients' routes. A view counts only where it is named: a wildcard would also take the
+/// The collections of the recipients' routes. A view is included only if named exactly: a wildcard would also match the
 /// collection behind it, and no change to the view is ever reported.
 async fn list(reads: &Reads<'_>) -> Result<BTreeSet<Found>> {
     let context = reads.context;

@@ -1,5 +1,5 @@
-//! The keys that match a job's values, found by one sorted query that runs beside the stream. Paging instead would
-//! sort every match again for each page. A document that comes to match later has a change of its own.
+//! The keys that match a job's values, found by one sorted query that runs in the background. Paging instead would sort
+//! every match again for each page. A document that starts to match later has a change event of its own.
 
 use std::{collections::VecDeque, time::Duration};
 

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use opgate_bus::now_ms;
 use opgate_proto::bus::UndecidedUpdates;
 
-/// A count goes once it has stood still for this long.
+/// A count is dropped once it has not risen for this long.
 const KEPT_FOR_MILLIS: i64 = 7 * 24 * 3600 * 1000;
 
 #[derive(Default)]

@@ -1,8 +1,8 @@
 //! Counts, for each route, the updates that its query could not decide.
 //!
-//! That happens without a post-image in two ways. The update has no document, and its own changes do not decide. Or
-//! its document was looked up after a later change to a queried field, which shows when that change arrives. Only the
-//! tailer sees all changes in order, so it does the counting, and the counts are saved with its position.
+//! Without a post-image that happens in two ways. Either the update has no document, and its changed fields are not
+//! enough to decide. Or its document was looked up after a later change to a queried field, which is detected when that
+//! change arrives. Only the tailer sees all changes in order, so it counts, and saves the counts with its position.
 
 mod counts;
 mod recent;
@@ -107,8 +107,8 @@ impl Auditor {
         }
     }
 
-    /// In a backlog too long to remember, an update can no longer be checked against the changes that follow. It counts
-    /// if its query reads a field that it did not write, and that other updates are seen to change.
+    /// Evicts updates when the backlog is too long to remember. They cannot be checked against later changes, so each
+    /// is counted if the query reads a field that this update did not write and that other updates have changed.
     fn count_overflow(&mut self, counts: &mut Counts) {
         while let Some(update) = self.recent.pop_if_full() {
             let (bare, LookedUp { counted, .. }) = (update.event(), &update);
@@ -122,7 +122,7 @@ impl Auditor {
     }
 }
 
-/// A change that is no update may have written any path.
+/// Whether the event may have written the path. Anything other than an update may have written any path.
 fn writes(event: &Event, path: &str) -> bool {
     event.changes.as_ref().is_none_or(|changes| touches(changes, path))
 }

@@ -20,7 +20,7 @@ pub(super) struct Recent {
     bytes: usize,
 }
 
-/// It holds neither the document nor the key, which would keep a whole reply of MongoDB's in memory.
+/// A looked-up update. It omits the document and the key, which would keep a whole MongoDB reply in memory.
 pub(super) struct LookedUp {
     document_hash: u64,
     namespace: Arc<Namespace>,
@@ -54,7 +54,7 @@ impl Recent {
         self.updates.get_mut(number.checked_sub(self.first)? as usize)
     }
 
-    /// No look-up saw a change that was made after it.
+    /// Forgets the updates looked up before this time, since a look-up cannot have seen a later change.
     pub fn forget_looked_up_before(&mut self, cluster_time: u64) {
         while self.updates.front().is_some_and(|oldest| oldest.looked_up_at < cluster_time) {
             self.pop();
@@ -82,7 +82,7 @@ impl LookedUp {
         Event { changes: Some(self.changes.clone()), ..Event::new(EventId(0), Op::Update, self.namespace.clone()) }
     }
 
-    /// With its entry in the map.
+    /// Its size in memory, including its entry in the map.
     fn size(&self) -> usize {
         size_of::<Self>() + size_of::<(u64, u64)>() + self.changes.as_bytes().len()
     }

@@ -14,11 +14,11 @@ const GAPS_SHOWN_FOR_MILLIS: i64 = 7 * 24 * 3600 * 1000;
 #[derive(Debug)]
 pub struct Deployed {
     pub record: Deployment,
-    /// Of the newest revision.
+    /// The plan of the newest revision.
     pub plan: Arc<Plan>,
     revisions: Vec<Revision>,
     units: Vec<(UnitId, Role)>,
-    /// Of the key, which a pause also changes.
+    /// The KV revision of the config's key. Unlike the config's revision, it also changes on a pause.
     pub(super) stored_at: u64,
 }
 
@@ -39,7 +39,7 @@ impl Deployed {
         self.record.revision
     }
 
-    /// Of the newest revision, with the values of its variables.
+    /// The source of the newest revision, with the values of its variables.
     pub fn source(&self) -> &ConfigSource {
         &self.revisions[self.revisions.len() - 1].source
     }
@@ -58,7 +58,7 @@ impl Deployed {
         self.record.paused.contains(&route.id)
     }
 
-    /// A pause holds only sinks, so that the steps before them can always drain.
+    /// Whether the unit is paused. Only sink queues pause, so that the steps before them can always drain.
     pub(crate) fn pauses(&self, unit: &UnitId) -> bool {
         matches!(unit, UnitId::Queue(Queue::Sink(route, _)) if self.record.paused.contains(&route.id))
     }
@@ -89,8 +89,8 @@ impl Deployed {
 
     /// The revision under which a queue's reader handles a batch that was written under `written`.
     ///
-    /// A sink goes by a later one where that sends the same to the same place, so that a new `concurrency` or
-    /// password applies to its backlog too.
+    /// A sink uses a later revision if that sends the same output to the same destination, so that a new `concurrency`
+    /// or password applies to its backlog too.
     pub(crate) fn revision_for(&self, queue: &Queue, written: u64) -> &Revision {
         let mut having = self.revisions.iter().filter(|revision| revision.has(queue));
         let mut chosen = having.next().unwrap_or(&self.revisions[self.revisions.len() - 1]);
@@ -106,8 +106,8 @@ impl Deployed {
         chosen
     }
 
-    /// The plan for a queue's reader under that revision. It reaches MongoDB as the newest revision says, so that a
-    /// corrected `uri` helps at once.
+    /// The plan for a queue's reader under that revision. Its MongoDB connections come from the newest revision, so
+    /// that a corrected `uri` helps at once.
     pub(crate) fn plan_for(&self, queue: &Queue, revision: &Revision) -> Arc<Plan> {
         if revision.number == self.revision() {
             return self.plan.clone();
@@ -124,7 +124,7 @@ impl Deployed {
         Arc::new(plan)
     }
 
-    /// Replaces whatever can make a router or a processor fail with what a later revision has in its place.
+    /// Replaces the settings that can make a router or a processor fail with those of a later revision.
     fn take_working_settings(&self, plan: &mut Plan, queue: &Queue, revision: &Revision) {
         let later = self.revisions.iter().find(|later| later.number > revision.number && !later.is_superseded(queue));
         let later = later.map_or(&self.plan, |later| &later.plan);
@@ -138,7 +138,7 @@ impl Deployed {
                 }
                 _ => {}
             }
-            // A removed source is reached as the source that its routes have gone to.
+            // A removed source takes the URI of the source that its routes have moved to.
             let heir = same.or_else(|| later.routes.iter().find(|other| other.may_overlap(route)));
             let removed = plan.sources.iter_mut().find(|source| source.id == route.source_id);
             if let Some(removed) = removed.filter(|source| self.plan.source_by_id(&source.id).is_none())
@@ -149,7 +149,7 @@ impl Deployed {
         }
     }
 
-    /// What `--force` has dropped of a source's changes. Those of a source that is gone show on every other.
+    /// The source's changes that `--force` has dropped. A removed source's gaps are shown on every other source.
     pub(crate) fn gaps_of(&self, unit: &UnitId) -> Vec<Gap> {
         let UnitId::Source(source) = unit else { return Vec::new() };
         let concerns = |id: &str| id == source.id || self.plan.source_by_id(id).is_none();

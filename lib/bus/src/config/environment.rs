@@ -10,8 +10,8 @@ use crate::Bus;
 const PATIENCE: Duration = Duration::from_secs(2);
 
 impl Bus {
-    /// Those of `names` that are not set for a process of [`Self::replicas`]. None if it does not answer, as the
-    /// first release does not.
+    /// Which of `names` are unset in a process listed by [`Self::replicas`]. None if the process does not answer; the
+    /// first release never does.
     pub async fn variables_unset_in(&self, process: &str, names: &[&str]) -> Option<Vec<String>> {
         let asked = self.nats.client.request(subject(process), names.join("\n").into());
         let reply = tokio::time::timeout(PATIENCE, asked).await.ok()?.ok()?;

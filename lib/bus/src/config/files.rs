@@ -17,13 +17,13 @@ impl Bus {
         while !self.shutdown().is_cancelled() {
             match Lease::acquire(self, key.clone(), Report::default()).await {
                 Ok(Some(lease)) => drop(lease.hold(Report::default, Arc::default(), self.shutdown().cancelled()).await),
-                // NATS is away, or has no bucket yet.
+                // NATS is unreachable, or has no bucket yet.
                 Ok(None) | Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
             }
         }
     }
 
-    /// Those of the live replicas. A killed one stays among them until its lease expires.
+    /// The file claims of the live replicas. A killed replica's claim stays until its lease expires.
     pub async fn file_claims(&self) -> Result<Vec<FileClaim>, Fault> {
         let claim = |key: &String| {
             let (hash, replica) = key.strip_prefix("file.")?.split_once('.')?;

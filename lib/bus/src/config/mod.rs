@@ -1,6 +1,6 @@
 //! The stored config, and how a new one takes effect.
 //!
-//! A tailer takes up a new config between two batches, and stamps each batch with its revision. Every later stage
+//! A tailer switches to a new config between two batches, and stamps each batch with its revision. Every later stage
 //! handles a batch under that revision. So the change takes effect at one position of each source, however far behind
 //! the queues are. An earlier revision, with the queues that only it has, is kept until no queue holds its batches.
 

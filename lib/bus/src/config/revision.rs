@@ -10,7 +10,7 @@ use crate::{Fault, Name, Queue, Role, UnitId};
 #[derive(Clone, Debug)]
 pub struct Revision {
     pub number: u64,
-    /// With the values that `plan` was made with, even if the record has none.
+    /// Includes the variable values that `plan` was made with, even if the stored record has none.
     pub source: Arc<ConfigSource>,
     /// Without the sinks that `--force` has dropped since.
     pub plan: Arc<Plan>,
@@ -34,7 +34,7 @@ impl Revision {
         Ok(Self { number, source: Arc::new(source), plan: Arc::new(plan), draining, superseded: Vec::new() })
     }
 
-    /// This revision with what has happened to it since it was replaced.
+    /// This revision without the sinks dropped since it was replaced, and with its superseded queues noted.
     pub(super) fn as_earlier(&self, earlier: &Earlier) -> Self {
         let mut plan = Plan::clone(&self.plan);
         for route in &mut plan.routes {
@@ -50,7 +50,7 @@ impl Revision {
         Self { plan: Arc::new(plan), superseded: earlier.superseded.clone(), ..self.clone() }
     }
 
-    /// Every queue that has a sink behind it, each before those that it feeds, with the stage that reads it.
+    /// Every queue that leads to a sink, upstream queues first, with the stage that reads it.
     pub(super) fn queues(&self) -> Vec<(Queue, Role)> {
         let routes = || self.plan.routes.iter().filter(|route| !route.sinks.is_empty());
         let sources = self.plan.sources.iter().filter(|source| routes().any(|route| route.source_id == source.id));
@@ -88,7 +88,7 @@ impl Revision {
     }
 }
 
-/// It does not quote the config's problems, since those quote the config.
+/// The fault for a stored config that fails its checks. It omits the problems, since they quote the config.
 fn unusable(bundle: &ConfigSource) -> Fault {
     let replace = "or replace the config with `opgate apply`";
     match bundle.unset_variables().join(", ") {

@@ -10,7 +10,7 @@ use crate::{Bus, Fault, nats::Expect, store::Put};
 
 const KEY: &str = "config";
 const POLL: Duration = Duration::from_millis(500);
-/// It must fit in one NATS message.
+/// The stored config must fit in one NATS message.
 const MAX_BYTES: usize = 1000 << 10;
 
 impl Bus {
@@ -74,14 +74,14 @@ impl Bus {
     /// Stores the record unless the config has changed since `previous` was loaded.
     pub async fn store(&self, record: &Deployment, previous: Option<&Deployed>) -> Result<bool, Fault> {
         if let Some(previous) = previous.filter(|previous| is_kept(record, previous.revision())) {
-            // A record of the first release gains its values here.
+            // A record from the first release has no variable values, so they are added here.
             let bundle = serde_json::json!(previous.source()).to_string().into();
             self.write_earlier(&Deployment { bundle, ..previous.record.clone() }).await?;
         }
         self.swap_record(record, previous.map(|previous| (&previous.record, previous.stored_at))).await
     }
 
-    /// The stored record, if [`Self::load`] fails because of what it holds and not because of NATS. With the reason.
+    /// The stored record and its fault, if [`Self::load`] fails because of the record and not because of NATS.
     pub async fn unusable_config(&self) -> Result<Option<(Deployment, Fault)>, Fault> {
         let Some(entry) = self.state().get::<Deployment>(KEY).await? else { return Ok(None) };
         let mut fault = Revision::check(&entry.value).err();
@@ -115,7 +115,7 @@ impl Bus {
         Ok(stored)
     }
 
-    /// Changes the stored record, trying again if someone else does meanwhile. Gives the result's revision.
+    /// Changes the stored record, retrying if another process changes it meanwhile. Returns the resulting revision.
     pub async fn amend(&self, change: impl Fn(&Deployed, &mut Deployment) -> Result<(), Fault>) -> Result<u64, Fault> {
         loop {
             let current = self.load().await?.ok_or_else(Deployed::missing)?;
@@ -145,7 +145,7 @@ impl Bus {
         }
     }
 
-    /// The outer error is one of NATS, and the inner one says why the revision cannot be used.
+    /// The outer error comes from NATS, and the inner one says why the revision cannot be used.
     async fn read_earlier(&self, number: u64) -> Result<Result<Revision, Fault>, Fault> {
         let entry = self.state().get::<Deployment>(&earlier_key(number)).await?;
         let missing = || Fault::damaged("the stored config", format!("its revision {number} is missing"));

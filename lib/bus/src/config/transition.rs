@@ -25,7 +25,7 @@ impl Bus {
         if reached > revision.number || deployed.revision_for(queue, revision.number).number > revision.number {
             return Ok(true);
         }
-        // Its writers first, or one could add a batch after the queue was seen empty.
+        // Check its writers first, or one could add a batch after the queue was seen empty.
         let mut asked = Vec::new();
         for earlier in deployed.earlier().iter().rev().filter(|earlier| earlier.number <= revision.number) {
             let Some(writer) = earlier.writer(queue).filter(|writer| !asked.contains(writer)) else { continue };
@@ -59,8 +59,8 @@ impl Bus {
 }
 
 impl Session {
-    /// Returns when a session under an earlier revision should start again: its queue has no more batches of that
-    /// revision, or control has changed what holds for it.
+    /// Returns when a session under an earlier revision should restart: its queue has no more batches of that revision,
+    /// or control has changed the record of earlier revisions.
     pub(crate) async fn revision_ends(&self, queue: &Queue) {
         if self.revision == self.deployed.revision() {
             return std::future::pending().await;
@@ -102,8 +102,8 @@ impl Session {
 }
 
 impl Deployed {
-    /// The sinks of `revision` that may lead to the same endpoint as a sink that was added later: they were gone by
-    /// then, are of its kind, and share a collection with it.
+    /// The sinks of `revision` that may write to the same endpoint as the later-added sink of `queue`. They had been
+    /// removed by the time it was added, are of the same kind, and share a collection with it.
     fn replaced_by(&self, queue: &Queue, revision: &Revision) -> Vec<Queue> {
         let first = self.revisions().iter().find_map(|first| Some((first, queue.sink_in(&first.plan)?)));
         let Some((first, (route, sink))) = first.filter(|(first, _)| first.number > revision.number) else {

@@ -1,5 +1,5 @@
-//! An owner's outputs and its position. The position is saved only behind what NATS has confirmed, and messages are
-//! acked only after that, so a crash anywhere here repeats events and cannot skip them.
+//! Writes an owner's outputs and saves its position. The position is saved only after NATS has confirmed the writes
+//! before it, and messages are acked only after that. So a crash anywhere here repeats events and cannot skip them.
 
 use std::{sync::Arc, time::Duration};
 
@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{Fault, Queue, owner::Session};
 
-/// Saves are at most this frequent, which bounds both their cost and what a crash repeats.
+/// The minimum time between saves. It trades the cost of saving against how much a crash repeats.
 const SAVE_PAUSE: Duration = Duration::from_millis(50);
 const WAITING_ADVANCES: usize = 1024;
 
@@ -72,7 +72,7 @@ impl CommitWriter {
         Ok(())
     }
 
-    /// The same for a message that was read from another queue, and carries this session's revision.
+    /// Like [`Self::send`], for a message that was read from another queue and carries this session's revision.
     pub async fn forward_stored(&mut self, output: usize, message: Bytes) -> Result<(), Fault> {
         self.load(output, Outgoing::Stored(message)).await
     }
@@ -87,7 +87,7 @@ impl CommitWriter {
         Ok(())
     }
 
-    /// Takes effect once everything sent so far is confirmed.
+    /// Queues a change of position, which is saved once everything sent so far is confirmed.
     pub async fn advance(&mut self, advance: Advance) -> Result<(), Fault> {
         if let Ok(room) = self.advances_waiting.reserve().await {
             room.send(PendingAdvance { after: std::mem::take(&mut self.written), advance });
@@ -126,7 +126,7 @@ struct Saver {
 }
 
 impl Saver {
-    /// Ends with no error of its own if a writer has failed.
+    /// Returns Ok if a writer has failed, since the writer's own task reports the error.
     async fn run(mut self) -> Result<(), Fault> {
         self.saved.save(&self.session).await?;
         let mut next = None;

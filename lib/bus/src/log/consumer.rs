@@ -1,8 +1,9 @@
 //! The JetStream consumer behind a reader. A queue has one at a time.
 //!
-//! A NATS 2.9 node that was down while a consumer was deleted brings it back as a stale consumer. The cluster neither lists it nor
-//! deletes it, and refuses the queue any other consumer. Only creating one of the same name makes it real again, so
-//! names come from a short list. They do vary, so that a former owner's last pull takes nothing from its successor.
+//! A NATS 2.9 node that was down while a consumer was deleted brings it back as a stale consumer. The cluster neither
+//! lists it nor deletes it, and refuses the queue any other consumer. Only creating one of the same name makes it
+//! visible again, so names come from a short list. Successive readers use different names, so that a former owner's
+//! last pull takes no messages from its successor.
 
 use std::time::Duration;
 
@@ -15,7 +16,7 @@ use crate::{
 };
 
 const NAMES: [&str; 4] = ["reader-a", "reader-b", "reader-c", "reader-d"];
-/// Redelivery is by a new consumer, never by the clock.
+/// Long enough never to expire: messages are redelivered only by creating a new consumer.
 const ACK_WAIT: Duration = Duration::from_secs(30 * 24 * 3600);
 
 /// A queue whose consumers were deleted.
@@ -36,7 +37,7 @@ impl<'n> ConsumerSlot<'n> {
         Ok(Self { nats, stream, former })
     }
 
-    /// Gives the name of a consumer that has delivered nothing.
+    /// Creates a consumer that has delivered nothing, and returns its name.
     pub async fn create_consumer(self) -> Result<&'static str, Fault> {
         let mut names = NAMES;
         fastrand::shuffle(&mut names);
@@ -44,7 +45,8 @@ impl<'n> ConsumerSlot<'n> {
         for (refusals, name) in names.into_iter().enumerate() {
             match self.create(name).await? {
                 Ok(info) if refusals == 0 && info["delivered"]["consumer_seq"] == 0 => return Ok(name),
-                // A stale consumer has a past. Now that it is listed, the next reader deletes it.
+                // A stale consumer, which may have delivered already. Now that it is listed, the next reader deletes
+                // it.
                 Ok(_) => break,
                 Err(error) if error.error_code() == ErrorCode::CONSUMER_WQ_MULTIPLE_UNFILTERED => {}
                 Err(error) => return Err(refused(error)),

@@ -1,4 +1,4 @@
-//! A protobuf message of any size, as compressed NATS messages that each fit.
+//! Compresses a protobuf message of any size, and splits it into frames that each fit in a NATS message.
 
 use bytes::Bytes;
 use opgate_proto::bus::Frame;
@@ -29,8 +29,8 @@ pub(crate) struct Joiner {
 }
 
 impl Joiner {
-    /// Gives the message at its last frame. A message left unfinished is dropped: its writer died before its
-    /// position passed it, so it comes again whole.
+    /// Returns the message at its last frame. An unfinished message is dropped: its writer died before saving a
+    /// position past it, so the whole message is sent again.
     pub fn push<M: Message + Default>(&mut self, frame: Frame) -> Result<Option<M>, Fault> {
         if frame.format > FORMAT {
             return Err(Fault::newer_format("a batch", frame.format, FORMAT));

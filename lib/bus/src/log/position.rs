@@ -8,13 +8,13 @@ const MAX_GAPS: usize = 10;
 
 pub(crate) struct Saved {
     pub position: Position,
-    /// As the bucket has it.
+    /// The position as last stored in the bucket.
     stored: Position,
     revision: u64,
 }
 
 impl Saved {
-    /// A damaged position is an error, never taken for none.
+    /// A damaged position is an error. It is never treated as a missing one.
     pub async fn load(session: &Session) -> Result<Self, Fault> {
         let entry = session.bus.positions().get::<Position>(&session.unit.token()).await?;
         let (position, revision) = entry.map(|entry| (entry.value, entry.revision)).unwrap_or_default();
@@ -23,7 +23,7 @@ impl Saved {
         Ok(saved)
     }
 
-    /// By compare-and-set, so that a former owner cannot move it.
+    /// Saves by compare-and-set, so that a former owner cannot move the position.
     pub async fn save(&mut self, session: &Session) -> Result<(), Fault> {
         if self.position == self.stored {
             return Ok(());
@@ -36,7 +36,7 @@ impl Saved {
         Ok(())
     }
 
-    /// Nothing can bring the messages back, so the owner goes on, and the gap stays in status.
+    /// Records that NATS lost messages. They cannot be recovered, so the owner goes on and status shows the gap.
     pub fn record_gap(&mut self, session: &Session, queue: &Queue) {
         let fault = Fault::new(format!("NATS lost messages that it had confirmed for the queue {queue}")).fix(
             "read the source again from before now with `opgate seek`, and give NATS replicas or `sync_interval: always`",

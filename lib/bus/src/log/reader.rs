@@ -1,6 +1,6 @@
 //! Reads one queue, in order, from the saved cursor.
 //!
-//! Only a new consumer redelivers in order, so each reader makes its own, and gives up on any doubt about it.
+//! Only a new consumer redelivers in order, so each reader creates its own, and fails if a delivery may be missing.
 
 use std::time::Duration;
 
@@ -33,7 +33,7 @@ pub(crate) struct Delivery {
     pub stored: Option<Bytes>,
 }
 
-/// Settled once, by value. Dropping it means that the next reader gets its messages again.
+/// Acks a delivery's messages, once, by value. If it is dropped instead, the next reader gets them again.
 pub(crate) struct Receipt {
     sequence: u64,
     acks: Vec<Subject>,
@@ -44,7 +44,7 @@ impl Receipt {
         self.sequence
     }
 
-    /// A lost ack only keeps a message until the next reader skips it.
+    /// A lost ack is harmless: the message stays in the queue until the next reader skips it.
     pub(super) async fn ack(self, bus: &Bus) {
         for subject in self.acks {
             drop(bus.nats.client.publish(subject, Bytes::new()).await);
@@ -59,7 +59,7 @@ pub(crate) struct Reader {
     messages: Subscriber,
     outstanding: u64,
     silent_at: Instant,
-    /// The consumer's count of deliveries, in which a hole is a message lost on the way.
+    /// The consumer's count of deliveries. A jump in it means that a message was lost in transit.
     delivered: u64,
     cursor: u64,
     /// The highest sequence read.
@@ -71,7 +71,7 @@ pub(crate) struct Reader {
 impl Reader {
     pub async fn open(session: &Session, queue: &Queue) -> Result<(Self, Saved), Fault> {
         let (nats, stream) = (&session.bus.nats, queue.stream());
-        // First, so that a former owner can ack nothing beyond the cursor that is then loaded.
+        // Delete consumers first, so that a former owner can ack nothing beyond the cursor that is loaded next.
         let slot = ConsumerSlot::delete_consumers(nats, &stream).await?;
         let mut saved = Saved::load(session).await?;
         if let Some(cursor) = beyond_loss(&session.bus, queue, saved.position.sequence).await? {
@@ -96,7 +96,7 @@ impl Reader {
         Ok((reader, saved))
     }
 
-    /// Safe to cancel. It asks for more only when called, which is what bounds memory.
+    /// Safe to cancel. It pulls more messages only when called, which bounds memory.
     pub async fn next(&mut self) -> Result<Delivery, Fault> {
         loop {
             if self.outstanding == 0 {
@@ -153,7 +153,7 @@ impl Reader {
         self.read = sequence;
         let frame = frame::read(payload.clone())?;
         let stored = (frame.parts == 1).then_some(payload);
-        // The frames of a batch that its writer never finished take room that the repeat may need.
+        // Ack the frames of a batch that its writer never finished, since the resent batch may need their space.
         let restarts = frame.part == 0 && frame.parts > 1 && !self.unfinished.is_empty();
         let orphans = restarts.then(|| only_ack(sequence - 1, std::mem::take(&mut self.unfinished)));
         self.unfinished.extend(reply);
@@ -168,7 +168,7 @@ fn lost_on_the_way() -> Fault {
     Fault::new("NATS delivered out of order, so the queue is read again from its cursor")
 }
 
-/// The cursor to go on from, if the queue no longer has the message after this one.
+/// The cursor to resume from, if the queue has lost the message after `cursor`.
 async fn beyond_loss(bus: &Bus, queue: &Queue, cursor: u64) -> Result<Option<u64>, Fault> {
     let extent = bus.last_sequence(queue, cursor).await?;
     let (first, last) = (extent.state.first_sequence, extent.state.last_sequence);

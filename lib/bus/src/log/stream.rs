@@ -16,7 +16,7 @@ pub struct Depth {
     pub bytes: u64,
     /// The sequence of the last message written.
     pub written: u64,
-    /// The sequence of the last message settled.
+    /// The reader's saved cursor: the sequence of the last message that it has finished.
     pub settled: u64,
 }
 
@@ -47,9 +47,9 @@ impl Bus {
         self.nats.provide(config).await
     }
 
-    /// Deletes the queue with its cursor and inbox, and for a source's queue, that source's too.
+    /// Deletes the queue with its cursor and inbox. For a source's queue, also deletes its checkpoint and inbox.
     pub async fn delete_queue(&self, queue: &Queue) -> Result<(), Fault> {
-        // The stream goes last, so that a crash in between leaves something to find.
+        // Delete the stream last, so that after a crash in between the queue is still listed and is deleted again.
         let source = if let Queue::Changes(source) = queue { Some(UnitId::Source(source.clone())) } else { None };
         for unit in source.into_iter().chain([UnitId::Queue(queue.clone())]) {
             self.positions().purge(&unit.token()).await?;
@@ -92,7 +92,7 @@ impl Bus {
         Ok(None)
     }
 
-    /// Where the stream ends, judged against a sequence that it is known to have reached.
+    /// Where the stream ends, and whether that is short of `reached`, a sequence that it is known to have had.
     pub(crate) async fn last_sequence(&self, queue: &Queue, reached: u64) -> Result<Extent, Fault> {
         let missing = || Fault::new(format!("the queue {queue} does not exist")).fix("run `opgate apply` to create it");
         let state = async || self.nats.state(&queue.stream()).await?.ok_or_else(missing);

@@ -17,7 +17,7 @@ use crate::{
 const BATCH_BYTES: usize = 256 << 10;
 const WAITING_BATCHES: usize = 6;
 
-/// Events for one message. One that concerns no document is alone, so that a cursor can stand on either side of it.
+/// Events for one message. An event that concerns no document goes alone, so a cursor can stop before or after it.
 pub(super) struct PendingBatch {
     events: Vec<Event>,
     bytes: usize,
@@ -25,12 +25,12 @@ pub(super) struct PendingBatch {
 
 pub(super) enum Outgoing {
     Events(PendingBatch),
-    /// A message of another queue, which goes on as it is.
+    /// A message from another queue, forwarded unchanged.
     Stored(Bytes),
 }
 
 impl PendingBatch {
-    /// Whether these are too many to be worth joining with others.
+    /// Whether these events are large enough that merging them with others is not worthwhile.
     pub fn is_full(events: &[Event]) -> bool {
         events.iter().map(Event::size).sum::<usize>() > BATCH_BYTES / 2
     }
@@ -110,7 +110,7 @@ impl Writer {
 
     async fn write(&mut self, events: Vec<Event>) -> Result<(), Fault> {
         let frames = frame::cut(&batch::pack(self.session.revision, events));
-        // The reader acks no part before it has them all, so waiting for room would never end.
+        // The reader acks no frame until it has them all, so a batch larger than the queue would wait for ever.
         let size: u64 = frames.iter().map(|frame| frame.data.len() as u64 + 256).sum();
         if size > self.session.deployed.plan.bus.max_queue_size {
             let cause = format!("an event of {size} bytes cannot fit in the queue {}", self.queue);
@@ -122,7 +122,7 @@ impl Writer {
         Ok(())
     }
 
-    /// Names the stream's last sequence, which fences a former owner and any message of its own still on the way.
+    /// Publishes with the expected last sequence, which fences off a former owner and this writer's own late messages.
     async fn publish(&mut self, payload: Bytes) -> Result<(), Fault> {
         let Self { session, queue, sequence, .. } = self;
         let (mut waiting, mut refusals) = (None, 0);

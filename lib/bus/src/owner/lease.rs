@@ -11,7 +11,7 @@ use super::LeaseDeadline;
 use crate::{Bus, Fault, Report, UnitId, nats::Expect, store::Put};
 
 pub const LEASE: Duration = Duration::from_secs(5);
-/// Counted from when a renewal is sent, and shorter than the lease, so the holder stops before anyone else can start.
+/// How long the holder trusts its lease after sending a renewal. Under `LEASE`, so it stops before another can start.
 const SAFE_FOR: Duration = Duration::from_secs(4);
 const RENEWAL: Duration = Duration::from_secs(1);
 
@@ -30,8 +30,8 @@ impl Lease {
         Ok(Some(Self { bus: bus.clone(), key, revision, lease_deadline: LeaseDeadline::until(asked + SAFE_FOR) }))
     }
 
-    /// Runs `work` while renewing, and releases the lease after it. None if the lease was lost and the work dropped.
-    /// `news` brings a renewal forward.
+    /// Runs `work` while renewing the lease, then releases it. Returns None if the lease was lost and the work dropped.
+    /// Notifying `news` triggers an early renewal.
     pub async fn hold<T>(
         mut self,
         report: impl Fn() -> Report,
@@ -53,7 +53,7 @@ impl Lease {
         Some(output)
     }
 
-    /// Returns if another process has the lease.
+    /// Keeps renewing, and returns only if another process has the lease.
     async fn renew(&mut self, report: impl Fn() -> Report, news: &Notify) {
         let mut pause = RENEWAL;
         loop {
@@ -104,12 +104,12 @@ pub(super) fn key(unit: &UnitId) -> String {
 }
 
 impl Bus {
-    /// What the owner last said, at most a lease ago. None if there is no owner.
+    /// The owner's latest report, at most `LEASE` old. None if there is no owner.
     pub async fn report(&self, unit: &UnitId) -> Result<Option<Report>, Fault> {
         Ok(self.leases().get(&key(unit)).await?.map(|entry| entry.value))
     }
 
-    /// Runs `work` while no other process runs work under this name. Callers in one process must take turns themselves.
+    /// Runs `work` under a named lock that excludes other processes. It does not exclude callers in the same process.
     pub async fn exclusively<T>(&self, name: &'static str, work: impl Future<Output = T>) -> Result<T, Fault> {
         let mut ticker = self.ticker(RENEWAL / 4);
         loop {

@@ -8,7 +8,7 @@ use std::{
 
 use tokio::time::Instant;
 
-/// Once it has lapsed, it stays lapsed.
+/// Once the deadline has passed, it cannot be extended.
 #[derive(Clone)]
 pub(crate) struct LeaseDeadline(Arc<Mutex<Instant>>);
 
@@ -33,8 +33,8 @@ impl LeaseDeadline {
         }
     }
 
-    /// Checks before every step of `work`, so a process that wakes from a freeze goes no further with it. It then
-    /// never ends: the lease's holder drops it.
+    /// Checks the deadline before every poll of `work`, so a process that wakes from a freeze does no more of it. After
+    /// the deadline the future stays pending until the lease's holder drops it.
     pub fn guard<F: Future>(&self, work: F) -> impl Future<Output = F::Output> + use<F> {
         let lease_deadline = self.clone();
         async move {

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use super::{LeaseDeadline, Role, lease::Lease};
 use crate::{Bus, Fault, Report, now_ms};
 
-/// One stretch of unbroken membership. A replica that loses touch joins again under a new id, so work that was sent
-/// to it before a freeze can never be taken up after it.
+/// One unbroken period of membership. A replica that loses its lease joins again under a new id, so work that was sent
+/// to it before a freeze can never be started after the freeze.
 #[derive(Clone)]
 pub(crate) struct Member {
     /// Sorts by the time of joining.
@@ -37,7 +37,7 @@ fn process(member: &str) -> &str {
     member.split_once('_').map_or(member, |(_, name)| name)
 }
 
-/// The remainder goes to the oldest, so that a newcomer takes nothing unless that evens things out.
+/// How many units a member should own. The oldest get the remainder, so a newcomer takes units only to even out.
 pub(super) fn quota(units: usize, members: usize, rank: usize) -> usize {
     units / members + usize::from(rank < units % members)
 }

@@ -1,4 +1,4 @@
-//! What an owner is doing, told once to status, the metrics and the log.
+//! An owner's state and counts, reported in one call to status, the metrics and the log.
 
 use std::{
     collections::VecDeque,
@@ -13,7 +13,7 @@ use tokio::sync::Notify;
 use super::Role;
 use crate::{Fault, Report, UnitId, now_ms};
 
-/// With work in memory and none of it settled for this long, an owner is stalled.
+/// An owner is stalled if it has events in memory and has finished none for this long.
 const STALL: Duration = Duration::from_secs(60);
 const RATE_SPAN: Duration = Duration::from_secs(3);
 const LOG_PAUSE: Duration = Duration::from_secs(10);
@@ -24,7 +24,7 @@ pub enum Health {
     Paused,
     Starting,
     Unowned,
-    /// For room in a queue or among the dead letters.
+    /// Waiting for room in a queue or in the dead-letter store.
     Waiting,
     Failing,
     Stalled,
@@ -49,7 +49,7 @@ impl Health {
         state == Self::Running.name() || state == Self::Paused.name()
     }
 
-    /// A source must be reading. A queue may be in trouble for a while, since its events are safe.
+    /// A source must be reading. A queue may fail for a while and still be ready, since its events are stored.
     pub fn is_ready(unit: &UnitId, state: &str) -> bool {
         match unit {
             UnitId::Source(_) => state == Self::Running.name() || state == Self::Waiting.name(),
@@ -58,7 +58,7 @@ impl Health {
     }
 }
 
-/// Events by what became of them.
+/// Counts of events by outcome.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct EventCounts {
     pub done: u64,
@@ -85,7 +85,7 @@ struct State {
     failing: Option<(Health, Problem)>,
     waiting: Vec<Problem>,
     gaps: Vec<Problem>,
-    /// When something last settled, if there is work in memory.
+    /// When an event last finished. None if there is no work in memory.
     busy_since: Option<Instant>,
     /// The time of the oldest change in memory.
     oldest: Option<i64>,
@@ -114,7 +114,7 @@ impl Reporter {
         Self(Arc::new(Shared { unit: unit.clone(), labels, events, news: Arc::default(), state }))
     }
 
-    /// A failure outlives its session, until the next one works, unless the config has changed.
+    /// Starts a session. The previous session's failure stays until this one works, unless the config has changed.
     pub fn begin(&self, revision: u64) {
         let mut state = self.state();
         if std::mem::replace(&mut state.report.revision, revision) != revision {
@@ -166,7 +166,7 @@ impl Reporter {
         Waiting(self.clone(), problem)
     }
 
-    /// A source always has more to read, so any word from it is progress.
+    /// Adds the counts. For a source any call counts as progress, even with no events, since its stream never ends.
     pub fn progress(&self, counts: EventCounts) {
         for (counter, count) in self.0.events.iter().zip([counts.done, counts.skipped, counts.dead, counts.retried]) {
             counter.inc_by(count);
@@ -178,7 +178,7 @@ impl Reporter {
         }
     }
 
-    /// Takes the time of the oldest change in memory, if there is any.
+    /// Sets the time of the oldest change in memory, or None if there is none.
     pub fn set_oldest(&self, oldest: Option<i64>) {
         let mut state = self.state();
         state.oldest = oldest;
@@ -189,7 +189,7 @@ impl Reporter {
         self.state().gaps = gaps.iter().cloned().map(|Gap { cause, fix, time }| Problem { cause, fix, time }).collect();
     }
 
-    /// For a fault that stopped nothing, such as a dead letter's.
+    /// Records a fault that stopped nothing, such as the cause of a dead letter.
     pub fn note_error(&self, fault: &Fault) {
         self.state().report.last_error = Some(problem_of(fault));
     }

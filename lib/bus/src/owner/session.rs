@@ -1,5 +1,5 @@
-//! An owner's work comes in sessions. Each starts from the saved position, under one config and one connection, and
-//! every kind of trouble is handled the same way: the session ends and the next begins.
+//! An owner works in sessions. Each starts from the saved position, under one config and one connection. An error, a
+//! new config and a lost connection are all handled the same way: the session ends and the next begins.
 
 use std::{
     sync::{Arc, PoisonError},
@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 use super::{Health, LeaseDeadline, Member, Peers, Reporter, Role, lease::Lease};
 use crate::{Bus, Deployed, Fault, UnitId, backoff};
 
-/// What a stage does with each thing that it owns.
+/// What a stage does with each unit (source or queue) that it owns.
 pub(crate) trait UnitTask: Send + Sync + 'static {
     /// Runs until `session.stop`, then finishes what is in flight and saves its position.
     fn run(&self, session: Session) -> impl Future<Output = Result<(), Fault>> + Send;
@@ -118,7 +118,7 @@ impl Owner {
         }
     }
 
-    /// False for a renamed unit too. It is taken again, so that its metrics and its log carry the new name.
+    /// Whether the config still has this unit. False after a rename, so it restarts with new metric and log labels.
     fn is_in(&self, deployed: &Deployed) -> bool {
         let is_same = |unit: &UnitId| *unit == self.unit && unit.to_string() == self.unit.to_string();
         deployed.units().iter().any(|(unit, role)| *role == self.role && is_same(unit))

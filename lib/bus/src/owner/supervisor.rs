@@ -18,7 +18,7 @@ const POLL: Duration = Duration::from_millis(500);
 /// The member ids of the stage's other replicas.
 pub(crate) type Peers = watch::Receiver<Vec<Arc<str>>>;
 
-/// Returns after shutdown, once everything is handed over.
+/// Returns after shutdown, once every unit is released.
 pub(crate) async fn supervise<D: UnitTask>(bus: &Bus, role: Role, unit_task: Arc<D>) {
     let mut supervisor = Supervisor {
         bus: bus.clone(),
@@ -58,7 +58,7 @@ struct Supervisor<D> {
     role: Role,
     unit_task: Arc<D>,
     peers: watch::Sender<Vec<Arc<str>>>,
-    /// Cancelling a token hands its unit over.
+    /// Cancelling a token releases its unit for another replica to take.
     owned: HashMap<UnitId, (CancellationToken, tokio::task::Id)>,
     owners: JoinSet<()>,
 }
@@ -93,7 +93,7 @@ impl<D: UnitTask> Supervisor<D> {
 
     async fn take(&mut self, unit: UnitId, keys: &[String]) -> Result<bool, Fault> {
         let key = lease::key(&unit);
-        // A lease that lapsed here while NATS was away may still be this process's own.
+        // A lease whose local deadline passed while NATS was unreachable may still be this process's own.
         if keys.contains(&key) && self.bus.report(&unit).await?.is_some_and(|held| *held.owner != *self.bus.name) {
             return Ok(false);
         }

@@ -38,7 +38,7 @@ pub(super) fn pack(outcomes: Vec<Outcome>) -> Answer {
     Answer { verdicts, outputs: Some(batch::pack(0, outputs)) }
 }
 
-/// None if the answer makes no sense.
+/// None if the answer is malformed.
 pub(super) fn unpack(answer: Answer) -> Option<Vec<Outcome>> {
     let mut outputs = batch::unpack(answer.outputs?).ok()?.into_iter();
     let outcome = |verdict: Verdict| {

@@ -22,7 +22,7 @@ use crate::{
 /// Long enough for a helper that has died to lose its membership.
 const AVOID_FOR: Duration = LEASE;
 
-/// A worker, with the spans around it.
+/// A worker whose calls are wrapped in tracing spans.
 pub(super) struct Traced<W> {
     pub worker: W,
     pub tracer: Option<Tracer>,
@@ -47,7 +47,7 @@ pub(super) struct Dispatcher<W> {
     session: Session,
     worker: Arc<Traced<W>>,
     pub limits: Limits,
-    /// Whether `limits.concurrency` counts on each replica, not over all.
+    /// Whether `limits.concurrency` applies to each replica, rather than to all of them together.
     each: bool,
     running: JoinSet<Finished>,
     load: HashMap<Replica, usize>,
@@ -81,8 +81,8 @@ impl<W: Worker> Dispatcher<W> {
     fn helpers(&self) -> Vec<Arc<str>> {
         let peers = self.session.peers.borrow();
         let willing = |peer: &&Arc<str>| self.avoided.get(*peer).is_none_or(|until| *until < Instant::now());
-        // Helpers work only under the newest revision. The worker is asked each time, because it may begin to remember
-        // things, such as a job under way.
+        // Helpers work only under the newest revision. `shareable` is checked each time, because the worker may become
+        // stateful, for example when a job starts.
         let is_earlier = self.session.revision < self.session.deployed.revision();
         if peers.is_empty() || is_earlier || !self.worker.worker.limits().shareable {
             return Vec::new();
@@ -143,7 +143,7 @@ impl<W: Worker> Dispatcher<W> {
     }
 }
 
-/// None if the helper cannot help, or falls silent for a whole lease, by when it has stopped working on the batch.
+/// Sends the batch to a helper. None if it cannot help, or is silent for a whole lease, by when it has stopped work.
 async fn ask(session: &Session, helper: &str, events: &[Event]) -> Option<Vec<Outcome>> {
     let client = &session.bus.nats.client;
     let inbox = client.new_inbox();

@@ -1,4 +1,4 @@
-//! Does batches of work for the owners among a stage's other replicas. It keeps no position and decides no order.
+//! Runs batches for other replicas of the stage, which own the queues. A helper keeps no position and decides no order.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -27,7 +27,7 @@ use crate::{
 
 /// This often a helper tells the owner that it is still at work, and learns that the owner still has its lease.
 const HEARTBEAT: Duration = Duration::from_secs(1);
-/// Batches whose owner died between their frames are forgotten beyond this many.
+/// The most partly received batches to keep. One is left behind when its owner dies between two frames.
 const MAX_UNFINISHED: usize = 64;
 
 pub(super) fn subject(member: &str) -> String {
@@ -57,7 +57,7 @@ pub(super) async fn run<S: Stage>(stage: &S, bus: &Bus, member: &Member) {
             Err(_) => Work::default(),
         };
         let (batch, owner) = (work.batch.unwrap_or_default(), Instant::now() + Duration::from_millis(work.lease_ms));
-        // The owner waits only so long for a sign of life.
+        // Opening must be quick, because the owner gives up on a helper that sends no heartbeat.
         let opened = timeout(HEARTBEAT / 2, workers.open(&work.queue, batch.revision)).await.ok().flatten();
         running.spawn(member.lease_deadline.guard(reply_to(
             bus.clone(),
@@ -79,7 +79,7 @@ struct Workers<'h, S: Stage> {
 }
 
 impl<S: Stage> Workers<'_, S> {
-    /// Only under the owner's own revision, since targets are indexes into the plan.
+    /// None unless this replica has the same revision as the owner, since targets are indexes into the plan.
     async fn open(&mut self, name: &str, revision: u64) -> Option<Opened<S::Worker>> {
         let deployed = self.bus.deployed().ok().filter(|deployed| deployed.revision() == revision)?;
         if std::mem::replace(&mut self.revision, revision) != revision {

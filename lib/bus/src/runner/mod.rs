@@ -1,8 +1,8 @@
 //! Runs a stage over the queues that its replica owns.
 //!
-//! - `window` decides what may run and what is settled, and `retry` what a failure means. Neither does I/O.
+//! - `window` decides which events may run and which are finished, and `retry` what a failure means. Neither does I/O.
 //! - `dispatcher` runs batches, here or on another replica, where `helper` takes them.
-//! - `outputs` writes what was settled: forwarded events, dead letters and the cursor.
+//! - `outputs` writes the results: forwarded events, dead letters and the cursor.
 //! - `queue_runner` is the loop around them.
 
 mod answer;

@@ -1,4 +1,4 @@
-//! Writes what leaves the window, in order: forwarded events, dead letters, and then the cursor that passes them.
+//! Writes the results of finished events, in order: forwarded events, dead letters, and then the cursor past them.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -14,13 +14,13 @@ use crate::{
     owner::Session,
 };
 
-/// What follows a stretch of events in the window.
+/// Ends a run of events in the window, and says where they came from: a queue message or a replay request.
 pub(super) enum Boundary {
     Message(Receipt, Option<Original>),
     Replay { request: String, letter: Box<Letter> },
 }
 
-/// A message as it came. A queue that is to get exactly its events gets these bytes, with no packing or compressing.
+/// A message as it was read. A queue that gets exactly these events gets the same bytes, with no re-encoding.
 pub(super) struct Original {
     pub events: Vec<Event>,
     pub stored: Bytes,
@@ -32,7 +32,7 @@ pub(super) struct Outputs {
     queue: Queue,
     pub commit_writer: CommitWriter,
     output_of: HashMap<Target, usize>,
-    /// Events for each of the outlet's queues, and which of them have any.
+    /// The events to send to each output queue. `touched` lists the outputs that have any.
     gathered: Vec<Vec<Event>>,
     touched: Vec<usize>,
     /// The letters being replayed, each with whether its event has failed again.
@@ -58,7 +58,7 @@ impl Outputs {
                 queues.push(Queue::sink(route, options));
             }
         }
-        // Saved before waiting, because two routers that have swapped routes wait for each other's.
+        // Save before waiting, because two routers that have swapped routes each wait for the other's saved revision.
         saved.position.revision = saved.position.revision.max(session.revision);
         saved.save(session).await?;
         session.wait_for_predecessors(queue, &queues).await?;
@@ -74,10 +74,10 @@ impl Outputs {
         })
     }
 
-    /// Gives the replay requests that are now finished. If it is cancelled, the session must end.
+    /// Writes the window's finished events, and returns the finished replays. If cancelled, the session must end.
     pub async fn retire(&mut self, window: &mut Window<Boundary>) -> Result<Vec<String>, Fault> {
         let (mut receipts, mut replays) = (Vec::new(), Vec::new());
-        // A message that may be passed on leaves whole, so that it can be compared with what it gave.
+        // A message that may be forwarded as is leaves only when all finished, so its outputs can be compared with it.
         let may_leave = |window: &Window<Boundary>| !matches!(window.unfinished(), Some(Boundary::Message(_, Some(_))));
         let mut open = may_leave(window);
         while open && let Some(retired) = window.retire() {
@@ -117,7 +117,7 @@ impl Outputs {
         Ok(replays.into_iter().map(|(request, _)| request).collect())
     }
 
-    /// Sends the message to each queue whose gathered events end with its own, behind those before them.
+    /// For each queue whose gathered events end with the message's events, sends the earlier ones and then the message.
     async fn forward_stored(&mut self, Original { events, stored }: Original) -> Result<(), Fault> {
         for output in
             self.touched.extract_if(.., |output| self.gathered[*output].ends_with(&events)).collect::<Vec<_>>()
@@ -130,7 +130,7 @@ impl Outputs {
         Ok(())
     }
 
-    /// Gives the ids of the routes for which the event is a dead letter.
+    /// Adds forwarded events to `gathered`. Returns the ids of the routes for which the event is a dead letter.
     fn gather(&mut self, outcome: Outcome) -> Vec<(String, Fault)> {
         match outcome {
             Outcome::Forward(forward) => {

@@ -20,7 +20,7 @@ use crate::{
     store::Inbox,
 };
 
-/// The window holds what keeps every place busy twice over, within these bounds.
+/// Buffer two batches for each concurrent call, but at least 2 MiB and at most 12 MiB.
 const WINDOW_BYTES: (usize, usize) = (2 << 20, 12 << 20);
 /// Below this, spreading a few events over more cores costs more than it gains.
 const SMALLEST_SPREAD: usize = 8;
@@ -70,9 +70,9 @@ struct QueueRunner<W> {
     session: Session,
     queue: Queue,
     dispatcher: Dispatcher<W>,
-    /// Whether a batch is only a unit of computing, so that smaller ones on more cores are better.
+    /// Whether batches only cost CPU, so that smaller ones on more cores are better.
     spreads: bool,
-    /// Whether events mostly leave as they came, so that their message can too.
+    /// Whether most events leave unchanged, so that their message can be forwarded without re-encoding.
     passes_on: bool,
     reader: Reader,
     outputs: Outputs,
@@ -129,7 +129,7 @@ impl<W: Worker> QueueRunner<W> {
         }
     }
 
-    /// Takes all that is there before it makes batches, so that they are as full as they can be without waiting.
+    /// Reads everything that is ready before making batches, so that they are as full as possible without waiting.
     async fn move_on(&mut self) -> Result<(), Fault> {
         while let Some(finished) = self.dispatcher.finished().now_or_never() {
             self.finish(finished?);
@@ -164,7 +164,7 @@ impl<W: Worker> QueueRunner<W> {
         }
     }
 
-    /// Saves the position on both sides of an event that concerns no document, so a replay never crosses it.
+    /// Moves arrivals into the window. Saves before and after an event with no document, so a replay never crosses it.
     async fn admit(&mut self) -> Result<(), Fault> {
         loop {
             let next = self.arrived.front().map(|(events, _)| events.iter().any(|event| !event.op.is_document()));

@@ -1,4 +1,4 @@
-//! Tells an outage from a bad event, and paces what is sent during one. Handed the time; no I/O.
+//! Tells an outage from a bad event, and paces requests during an outage. The caller passes in the time; no I/O.
 
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use crate::backoff;
 
 /// An event that fails alone this many times, while the sink accepts others, is a dead letter. That takes about 15 s.
 pub(super) const MAX_SOLO_FAILURES: u32 = 12;
-/// Failures in a row that are taken for an outage, though each might be its event's fault.
+/// This many failures in a row are treated as an outage, though each might be its event's fault.
 const STREAK: u32 = 3;
 const RETRY_PAUSE: Duration = Duration::from_secs(2);
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(3600);
@@ -24,25 +24,25 @@ pub(super) struct Attempts {
 #[derive(Debug, PartialEq)]
 pub(super) enum Verdict {
     Retry(Duration),
-    /// The sink works, so look for the culprit.
+    /// The sink works, so split the group in half to find the bad event.
     Halve,
-    /// Nothing is known of the sink, so try the first event alone to find out.
+    /// The sink may be down, so send the first event alone to find out.
     Probe(Duration),
     GiveUp,
 }
 
-/// What is known of the sink. Batches are numbered as they are sent.
+/// Tracks whether the sink works, and limits sending when it does not. Batches are numbered as they are sent.
 #[derive(Default)]
 pub(super) struct CircuitBreaker {
     sent: u64,
     /// The latest batch of which anything was accepted.
     accepted: u64,
-    /// The latest batch in which an event failed for the first time, or that was sent before an outage showed.
+    /// The latest batch in which an event failed for the first time, or that was sent before an outage was detected.
     fresh_failure: u64,
     /// Failures in a row, where all the batches in flight together count as one.
     streak: u32,
     streak_at: u64,
-    /// While closed, one batch goes at a time, no earlier than this.
+    /// Set when the breaker has tripped ("closed" here means blocking): one batch goes at a time, not before this time.
     closed: Option<Instant>,
     probe: Option<u64>,
 }

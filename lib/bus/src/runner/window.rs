@@ -1,8 +1,8 @@
-//! The events in memory: which may run now, and which are settled. Handed the time; no I/O.
+//! The events in memory: which may run now, and which are settled. The caller passes in the time; no I/O.
 //!
-//! Events are numbered as they come. Each is linked to the next one of its document, and only a document's first
-//! unsettled event, its head, may start a batch. So at most one batch per document is in flight or waiting for a retry.
-//! Events leave in the order that they came, however they finish.
+//! An event is settled once it has a final outcome. Events are numbered as they arrive. Each links to the next event of
+//! its document, and only a document's first unsettled event, its head, may start a batch. So at most one batch per
+//! document is in flight or awaiting a retry. Events leave in arrival order, whatever order they finish in.
 
 use std::{
     cmp::Reverse,
@@ -16,7 +16,7 @@ use tokio::time::Instant;
 use super::retry::{Attempts, CircuitBreaker, Verdict};
 use crate::{Failure, Fault, Outcome, owner::EventCounts};
 
-/// `M` marks the end of each message, and comes back when all before it has left.
+/// `M` is the boundary at the end of each message. `retire` returns it once all events before it have left.
 pub(super) struct Window<M> {
     slots: VecDeque<Slot>,
     /// The number of `slots[0]`.
@@ -24,21 +24,21 @@ pub(super) struct Window<M> {
     boundaries: VecDeque<(u64, M)>,
     /// The newest unsettled event of each document.
     newest: HashMap<u64, u64>,
-    /// Heads that are free to go.
+    /// Heads that can be sent now.
     ready: BinaryHeap<Reverse<u64>>,
-    /// Groups that met an outage, by their first event. They go before anything else.
+    /// Groups that failed in an outage, keyed by their first event. They are sent before anything else.
     interrupted: BTreeMap<u64, Group>,
-    /// Groups that may be at fault, by when they are due.
+    /// Groups that may hold a bad event, keyed by when their retry is due.
     retry_queue: BTreeMap<(Instant, u64), Group>,
     breaker: CircuitBreaker,
     bytes: usize,
-    /// A suspect can be judged only beside other events, so one more message is wanted even if the window is full.
+    /// Telling a bad event from an outage needs other events to succeed, so read one more message even when full.
     needs_other_events: bool,
     /// One past the highest event sent.
     started: u64,
-    /// The end of the last message that has left whole.
+    /// One past the last event of the last message that has fully left the window.
     whole: u64,
-    /// Set when stopping: no event from here on is sent.
+    /// Set when stopping: no event with this number or a higher one is sent.
     end: Option<u64>,
 }
 
@@ -133,13 +133,13 @@ impl<M> Window<M> {
         self.needs_other_events = false;
     }
 
-    /// Sends only what completes the messages already begun, so that a clean stop repeats nothing.
+    /// From now on, sends only the events that complete messages already begun, so that a clean stop repeats nothing.
     pub fn close(&mut self) {
         let end = self.boundaries.iter().map(|(end, _)| *end).find(|end| *end >= self.started);
         self.end = Some(end.filter(|_| self.started > self.whole).unwrap_or(self.first));
     }
 
-    /// When `take` may next have something, if only time stands in the way.
+    /// When `take` may next return a batch. None if waiting alone will not produce one.
     pub fn next_due(&self, now: Instant) -> Option<Instant> {
         let opens = self.breaker.opens(now).filter(|_| self.end.is_none())?;
         if self.ready.is_empty() && self.interrupted.is_empty() {
@@ -155,7 +155,7 @@ impl<M> Window<M> {
         } else if let Some((_, group)) = self.interrupted.pop_first() {
             Some(group)
         } else if self.breaker.is_closed() {
-            // An event that has not failed yet says more about the sink.
+            // An event that has not failed yet is a better test of whether the sink works.
             self.fresh(max_events, max_bytes).or_else(|| self.due(now))
         } else {
             self.due(now).or_else(|| self.fresh(max_events, max_bytes))
@@ -194,7 +194,7 @@ impl<M> Window<M> {
         }
     }
 
-    /// Gives the counts, and the failure if any event is to be retried.
+    /// Records a batch's outcomes. Returns the counts, and the failure if any event is to be retried.
     pub fn finish(&mut self, work: WorkBatch, outcomes: Vec<Outcome>, now: Instant) -> (EventCounts, Option<Fault>) {
         let (mut counts, mut failed, alone) = (EventCounts::default(), Failed::default(), work.events.len() == 1);
         for ((&number, event), outcome) in work.group.numbers.iter().zip(work.events).zip(outcomes) {
@@ -220,7 +220,7 @@ impl<M> Window<M> {
             }
         }
         let Failed { groups: [outage, retry, refused], .. } = failed;
-        // A skipped event never reached the sink, so it says nothing of it, unless there is nothing else to go by.
+        // A skipped event never reached the sink, so it counts as a success only if no failure is outstanding.
         let answered = counts.done + counts.dead > 0 || refused.is_some();
         let all_clear = counts.retried == 0 && self.interrupted.is_empty() && self.retry_queue.is_empty();
         self.breaker.ended(work.id, answered || all_clear, outage.is_some());
@@ -265,8 +265,8 @@ impl<M> Window<M> {
         Some(fault)
     }
 
-    /// Holds the events before `split` and the rest as two groups. An event whose document's head is not in its group
-    /// is left out, and becomes ready when that head has settled.
+    /// Queues the events before `split` and the rest for retry, as two groups. An event whose document's head is not in
+    /// its group is left out, and becomes ready when that head has settled.
     fn hold_apart(&mut self, numbers: &[u64], split: usize, attempts: Attempts, due: Instant) {
         for part in [&numbers[..split], &numbers[split..]] {
             let mut following = HashSet::new();
@@ -313,7 +313,7 @@ impl<M> Window<M> {
         own.any(|slot| !matches!(slot.state, State::Settled(..))).then_some(boundary)
     }
 
-    /// The next thing to leave, if it is settled.
+    /// Removes the oldest boundary or event. None if the oldest event is not settled yet.
     pub fn retire(&mut self) -> Option<Retired<M>> {
         if let Some((_, boundary)) = self.boundaries.pop_front_if(|(end, _)| *end == self.first) {
             self.whole = self.first;

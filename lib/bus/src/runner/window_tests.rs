@@ -15,7 +15,7 @@ use crate::{Failure, Fault, Outcome};
 
 const STEP: Duration = Duration::from_millis(50);
 
-/// An event's id is its place in the queue, and its collection is its document.
+/// An event's id is its index in the queue, and its collection name stands for its document.
 fn event(number: usize, document: usize) -> Event {
     let namespace = Arc::new(Namespace { collection: document.to_string(), ..Namespace::default() });
     Event { key: Some(DocBuilder::new().finish().into()), ..Event::new(EventId(number as u128), Op::Update, namespace) }

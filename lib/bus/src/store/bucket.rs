@@ -23,7 +23,7 @@ use crate::{
 
 const FORMAT: u32 = 1;
 
-/// Two messages a letter, or more for a large event.
+/// A dead letter takes two messages, or more for a large event.
 const DEAD_MESSAGES: i64 = 100_000;
 const DEAD_BYTES: i64 = 256 << 20;
 
@@ -139,7 +139,7 @@ fn entry<T: Message + Default>(message: StreamMessage) -> Result<Entry<T>, Fault
     Ok(Entry { value, revision: message.sequence })
 }
 
-/// Whether text from outside can stand in a key without changing its shape.
+/// Whether untrusted text is safe to use as one token of a key.
 pub(crate) fn is_token(text: &str) -> bool {
     (1..=200).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
 }

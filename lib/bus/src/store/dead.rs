@@ -27,7 +27,7 @@ impl Bus {
 }
 
 impl DeadLetters<'_> {
-    /// The same for a repeat of the event, which therefore makes no second letter.
+    /// A repeat of the event gets the same id, so it makes no second dead letter.
     pub(crate) fn id_of(queue: &Queue, route: &str, event: &Event) -> String {
         format!("{:016x}", xxh3_64(format!("{} {route} {}", queue.id(), event.id).as_bytes()))
     }
@@ -69,7 +69,7 @@ impl DeadLetters<'_> {
         Ok(self.0.dead().next(&format!("head.*.*.{id}"), 0).await?.map(|entry| entry.value))
     }
 
-    /// The oldest letter beyond the place `after`, with its own place. Places start above 0.
+    /// The oldest letter with a stream sequence above `after`, and that sequence. Pass 0 to start at the beginning.
     pub async fn next(self, route: Option<&str>, after: u64) -> Result<Option<(u64, Letter)>, Fault> {
         if route.is_some_and(|route| !is_token(route)) {
             return Ok(None);
@@ -95,7 +95,7 @@ impl DeadLetters<'_> {
         self.0.dead().purge(&format!("part.{}.*", letter.id)).await
     }
 
-    /// How many there are of each queue and route.
+    /// The number of dead letters for each queue and route.
     pub async fn counts(self) -> Result<HashMap<(Queue, String), u64>, Fault> {
         let mut counts = HashMap::new();
         for key in self.0.dead().keys("head.>").await? {

@@ -8,7 +8,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::{Put, bucket::is_token};
 use crate::{Bus, Fault, Request, UnitId, nats::Expect};
 
-/// A notification normally comes first.
+/// Only a fallback: a notification normally triggers the poll sooner.
 const POLL: Duration = Duration::from_secs(5);
 /// How many requests an owner holds in memory.
 const MAX_HELD: usize = 64;
@@ -54,9 +54,9 @@ fn key(inbox: &UnitId, id: &str) -> String {
 pub(crate) struct Inbox {
     bus: Bus,
     polled: watch::Receiver<Vec<(u64, Request)>>,
-    /// What `pending` last gave, so that finishing a request leaves a later one of the same id.
+    /// The revisions and ids that `pending` last returned, so that `finish` does not remove a newer request of that id.
     given: Vec<(u64, String)>,
-    /// Revisions that a poll begun earlier may still show.
+    /// The revisions of finished requests, which a poll that began earlier may still return.
     finished: HashSet<u64>,
     emptied: watch::Sender<()>,
     _poller: AbortOnDropHandle<()>,

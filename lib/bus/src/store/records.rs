@@ -28,7 +28,7 @@ impl Records<'_> {
         Ok(entry.map(|entry| Record { value: entry.value, revision: entry.revision }))
     }
 
-    /// Writes only if the record is at `revision`, 0 meaning absent. Gives the new revision, or None if it was not.
+    /// Writes only if the record is at `revision`, 0 meaning absent. Returns the new revision, or None on a conflict.
     pub async fn swap(self, name: &str, revision: u64, value: impl Into<Bytes>) -> Result<Option<u64>, Fault> {
         match self.0.state().put(&key(name), &value.into(), Expect::Subject(revision)).await? {
             Put::At(revision) => Ok(Some(revision)),
@@ -37,12 +37,12 @@ impl Records<'_> {
         }
     }
 
-    /// A record that holds a message. One that is absent reads as the default.
+    /// Reads a record as a protobuf message. An absent record reads as the default.
     pub async fn read<M: Message + Default>(self, name: &str) -> Result<M, Fault> {
         Ok(self.decoded(name).await?.0)
     }
 
-    /// Changes such a record. `edit` runs again if someone else changed it meanwhile.
+    /// Edits a protobuf record. `edit` runs again if another writer changed the record meanwhile.
     pub async fn update<M, T>(self, name: &str, mut edit: impl FnMut(&mut M) -> T) -> Result<T, Fault>
     where
         M: Message + Default + Clone + PartialEq,

@@ -1,4 +1,4 @@
-//! Gives updates their documents, with one query for each batch and collection.
+//! Looks up the documents of updates, with one query for each batch and collection.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -25,7 +25,7 @@ pub(super) struct Lookups {
     warned: HashSet<Arc<Namespace>>,
 }
 
-/// The updates of one collection: where they are in the batch.
+/// The updates of one collection, as indexes into the batch.
 struct Group {
     namespace: Arc<Namespace>,
     places: Vec<usize>,
@@ -33,13 +33,13 @@ struct Group {
 
 impl Lookups {
     pub(super) fn new(mongo: Mongo, watch: &Watch) -> Self {
-        // Under a pipeline only MongoDB may supply documents, or they would hold what the stages take out.
+        // With a pipeline only MongoDB may look up documents. Our own look-up would return fields that it removes.
         let documents = if watch.stages.is_empty() { watch.documents } else { Documents::None };
         let by_server = watch.documents == Documents::Lookup && !watch.stages.is_empty();
         Self { mongo, documents, by_server, size: BatchSize::new(64, 1000), warned: HashSet::new() }
     }
 
-    /// Completes the first changes, as many as memory allows and at least one, and says how many.
+    /// Looks up documents for a prefix of the changes: as many as memory allows, and at least one. Returns its length.
     pub(super) async fn complete(&mut self, changes: &mut [Change]) -> Result<usize> {
         if self.by_server {
             let updates = changes.iter_mut().filter(|change| change.event.op == Op::Update);
@@ -72,7 +72,7 @@ impl Lookups {
         drop(answers);
         self.size.observe(found.len(), bytes);
         found.sort_unstable_by_key(|(place, _)| *place);
-        // Laying changes over a document may copy it, and a batch may hold many updates of one large document.
+        // Applying an update to a document may copy it, and a batch may hold many updates of one large document.
         let (mut held, time) = (0, self.mongo.last_read_time());
         for (place, document) in found.into_iter().take_while(|(place, _)| *place < end) {
             if held > BATCH_BYTES {

@@ -1,8 +1,8 @@
-//! Notices that a deployment was restored from a snapshot or rebuilt, so that what was read is no longer in its history.
+//! Detects that a deployment was restored from a snapshot or rebuilt, so that its history lacks what was already read.
 //!
 //! A cluster time cannot show this, because MongoDB resumes from any time that its oplog spans. So the reader remembers
-//! things that it saw, and looks for them again before it opens a cursor. All were committed by a majority, so no
-//! election or rollback can remove them.
+//! an oplog entry, an event and an election term, and checks them before it opens a cursor. All were committed by a
+//! majority, so no election or rollback can remove them.
 
 use std::sync::Arc;
 
@@ -15,7 +15,7 @@ use crate::{
     deployment::{Term, unless_refused},
 };
 
-/// What was seen of a deployment's history up to some position. The default is nothing, which fits any history.
+/// What was seen of a deployment's history up to some position. The default is empty, and matches any history.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct History {
     /// The time of an oplog entry near the position, if the user may read the oplog.
@@ -69,7 +69,7 @@ impl History {
             return Ok(false);
         };
         if next.is_some() && next != self.entry {
-            // The new entry may already be from a restored server.
+            // Check the old entry once more, because the new one may already come from a restored server.
             if let Some(entry) = self.entry {
                 check_entry(mongo, entry).await?;
             }
@@ -133,13 +133,13 @@ impl History {
     }
 }
 
-/// An entry that is older than the whole oplog proves nothing.
+/// Checks that the oplog still has the entry at `time`. An entry older than the whole oplog proves nothing, and passes.
 async fn check_entry(mongo: &Mongo, time: u64) -> Result<()> {
-    // A quiet source's last change leaves the oplog in time. If it reads a secondary, it must not need a primary then.
+    // An idle source's last change ages out of the oplog. A source that reads a secondary must not need a primary then.
     if mongo.first_entry_from(time, false).await? == Some(time) || mongo.history_start(false).await? > time {
         return Ok(());
     }
-    // A secondary may lag, so only the primary's answer counts against the entry.
+    // A secondary may lag, so only the primary can show that the entry is missing.
     match mongo.first_entry_from(time, true).await? {
         None => Err(behind(time)),
         Some(found) if found > time && mongo.history_start(true).await? <= time => Err(Error::history_replaced()),
@@ -164,7 +164,7 @@ async fn check_event(mongo: &Mongo, deployment: &Deployment, event: &LastEvent) 
     }
 }
 
-/// A shard that leaves a cluster takes its events with it. False if the user may not read the cluster's log.
+/// Whether a shard was removed since then, taking its events with it. False if the user may not read the changelog.
 async fn shard_was_removed(mongo: &Mongo, since_millis: i64) -> Result<bool> {
     let filter = rawdoc! {"what": "removeShard", "time": {"$gte": bson::DateTime::from_millis(since_millis)}};
     let find = rawdoc! {"find": "changelog", "filter": filter, "limit": 1};

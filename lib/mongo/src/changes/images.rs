@@ -17,7 +17,7 @@ pub(super) fn are_awaited(watch: &Watch, deployment: &Deployment) -> bool {
     looks_up && !watch.post_images && watch.read == Read::ChangeStream && deployment.has_images()
 }
 
-/// True too if the user may not see the collections' options.
+/// Whether any watched collection keeps images. Also true if the user may not see the collections' options.
 pub(super) async fn are_kept(mongo: &Mongo, watch: &Watch) -> Result<bool> {
     let Some(collections) = unless_refused(mongo.collections_in(&watch.namespaces).await)? else { return Ok(true) };
     let mut watched = collections.iter().filter(|(db, info)| watch.covers(db, &info.name));

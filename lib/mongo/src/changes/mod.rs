@@ -29,10 +29,10 @@ use crate::{Error, ErrorKind, Mongo, Result};
 pub struct Changes {
     replies: mpsc::Receiver<Result<Batch>>,
     _reader: AbortOnDropHandle<()>,
-    /// What is left of the reply in hand, and that reply without its changes.
+    /// The changes left from the current reply. `end` holds the rest of that reply.
     pending: VecDeque<Change>,
     end: Option<Result<Batch>>,
-    /// As of the last batch that was given out.
+    /// The history as of the last batch that was returned.
     history: History,
     from_collection: bool,
     lookups: Lookups,
@@ -57,7 +57,7 @@ pub struct Change {
     pub position: Position,
     /// MongoDB's own event or oplog entry, if [`Watch::raw`] asks for it.
     pub raw: Option<Doc>,
-    /// If the update's document was looked up: a cluster time after which no change is in that document.
+    /// Set if the update's document was looked up: the document reflects no change later than this cluster time.
     pub looked_up_at: Option<u64>,
 }
 
@@ -67,7 +67,7 @@ impl Changes {
         Self::start(mongo, watch, from, History::default()).await
     }
 
-    /// Opens where a batch ended. History is also lost if the deployment has been restored or rebuilt since.
+    /// Opens where a batch ended. Also fails with lost history if the deployment has been restored or rebuilt since.
     pub async fn resume(mongo: &Mongo, watch: Watch, from: Position, history: History) -> Result<Self> {
         Self::start(mongo, watch, Some(from), history).await
     }

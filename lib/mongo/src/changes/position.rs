@@ -1,7 +1,7 @@
-//! A place in a deployment's history, which either reader can start from under any filter.
+//! A position in a deployment's history. The change stream and oplog readers can both start from it, under any filter.
 //!
-//! Readers always resume by cluster time and then pass over what the position says was read. MongoDB's own resumption
-//! by token fails once the filter or the scope has changed.
+//! Readers always resume by cluster time and then skip what the position says was read. MongoDB's own resumption by
+//! token fails once the filter or the scope has changed.
 
 use std::{fmt, str::FromStr};
 
@@ -16,7 +16,7 @@ pub struct Position {
     read: Read,
 }
 
-/// A token and a count of operations can be compared, so each reader goes on exactly where the other stopped.
+/// Which events of one cluster time were read. Tokens and counts compare, so either reader can resume the other.
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Read {
     Nothing,
@@ -55,7 +55,7 @@ impl Position {
         matches!(self.read, Read::Millis(_)) && version >> 32 == self.time >> 32 && millis < self.millis()
     }
 
-    /// A position cannot lie in the future: documents are read as of it.
+    /// Caps the position at the deployment's current time, since documents are read as of the position.
     pub fn no_later_than(self, deployment: &Deployment) -> Self {
         if self.time > deployment.time { Self::after(deployment.time) } else { self }
     }
@@ -90,7 +90,7 @@ impl Position {
         self.start().saturating_sub(1)
     }
 
-    /// Whether moving here from `from` may pass over unread changes. Within one second only the wall clock can tell:
+    /// Whether moving here from `from` may skip unread changes. Within one second only the wall clock can tell:
     /// `last_change` is the time of the last change read before `from`.
     pub fn may_skip(&self, from: &Self, last_change: Option<i64>) -> bool {
         if self.is_past(from.time, last_change.unwrap_or(0).max(from.millis())) {

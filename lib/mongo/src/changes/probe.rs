@@ -18,7 +18,7 @@ use crate::{
 /// MongoDB refuses a lost position as soon as it has read one oplog entry. A stream that takes longer than this is
 /// scanning for its first event.
 const REFUSED_WITHIN: Duration = Duration::from_secs(5);
-/// The same for each step of the search for the oldest time, which only words an error.
+/// The same limit for each step of the search for the oldest time, which is used only in an error message.
 const SEARCH_STEP: Duration = Duration::from_secs(1);
 
 /// None if the oplog reaches back to `position`. Otherwise the earliest whole second that the watch can be read from.
@@ -64,7 +64,7 @@ async fn is_lost(
         return Ok(false);
     }
     let Ok(found) = timeout(limit, first_time_from(mongo, deployment, scope, time)).await else {
-        // A server that is down is slow too.
+        // A timeout may also mean that the server is down, so check that it answers.
         return mongo.deployment().await.map(|_| false);
     };
     match found {

@@ -20,10 +20,10 @@ pub(super) struct Reader {
     pub(super) mongo: Mongo,
     pub(super) deployment: Deployment,
     pub(super) watch: Watch,
-    /// After everything that was pushed or passed over.
+    /// The position after everything that was pushed or skipped.
     pub(super) position: Position,
     pub(super) batch_size: BatchSize,
-    /// Splitting costs MongoDB work on every event, so it begins with the first event that needs it.
+    /// Whether MongoDB splits large events. That costs it work on every event, so it is off until an event needs it.
     pub(super) split: bool,
     /// The token of the `invalidate` that closed the last cursor, if the next must start after it.
     pub(super) invalidated_at: Option<RawDocumentBuf>,
@@ -153,7 +153,7 @@ impl Reader {
         Ok(())
     }
 
-    /// `key` stands for the namespace in the reader's own form, which `parse` reads the first time that it is seen.
+    /// The cached name for `key`, a namespace in the reader's own encoding. `parse` decodes it on a cache miss.
     pub(super) fn name(&mut self, key: &[u8], parse: impl FnOnce() -> Option<(String, String)>) -> Option<Name> {
         if let Some(name) = self.names.get(key) {
             return Some(name.clone());
@@ -189,8 +189,8 @@ impl Reader {
     }
 
     pub(super) fn push(&mut self, mut change: Change) {
-        // On a replica set these have a cluster time to themselves, and not even the other reader may repeat them.
-        // Another shard may use the same time. Only a change stream reads those, and its token prevents a repeat.
+        // On a replica set no other event shares this cluster time, so move past it and neither reader can repeat it.
+        // In a sharded cluster another shard may share it, but the change stream's token prevents a repeat.
         if !self.deployment.sharded && matches!(change.event.op, Op::Drop | Op::Rename | Op::DropDatabase) {
             change.position = Position::after(change.position.time());
         }
@@ -202,20 +202,20 @@ impl Reader {
         }
     }
 
-    /// Notes that nothing watched is left before `position`.
+    /// Advances to `position`, before which no watched change is left.
     pub(super) fn pass(&mut self, position: Position) {
         if !self.position.includes(&position) {
             self.position = position;
         }
     }
 
-    /// Whether to open the cursor again with another batch size. Never within the cluster time that it began at: a
-    /// transaction is read again from its start, so one of small and large documents would never be got through.
+    /// Whether to reopen the cursor with another batch size. Never within the cluster time that it began at: reopening
+    /// rereads a transaction from its start, so one that mixes small and large documents would never finish.
     pub(super) fn resize(&mut self, count: usize, reply: &Reply) -> bool {
         self.position.time() > self.cursor_start && self.batch_size.observe(count, reply.0.as_bytes().len())
     }
 
-    /// Hands over what was pushed, once the caller has taken the batch before it.
+    /// Sends what was pushed as one batch, and waits until the caller has taken it.
     pub(super) async fn flush(&mut self) {
         self.working = true;
         self.note_events();
@@ -223,7 +223,7 @@ impl Reader {
         let changes = std::mem::replace(&mut self.changes, Vec::with_capacity(capacity));
         let (position, history) = (self.position.clone(), self.history.clone());
         let complete = self.complete.max(position.complete());
-        // The receiver goes only together with this task.
+        // Sending cannot fail: dropping the receiver also aborts this task.
         let _ = self.batches.send(Ok(Batch { changes, position, history, complete })).await;
         let _ = self.batches.reserve().await;
     }

@@ -40,8 +40,8 @@ impl<'w> Scope<'w> {
     }
 }
 
-/// The `aggregate` command that opens the stream. `start` is the option that says where.
-/// With `split`, events over 16 MB come in fragments.
+/// The `aggregate` command that opens the stream. `start` is the option that sets its starting point. With `split`,
+/// events over 16 MB come in fragments.
 pub(super) fn command(
     watch: &Watch,
     deployment: &Deployment,
@@ -88,7 +88,7 @@ pub(super) fn command(
     rawdoc! {"aggregate": target, "pipeline": pipeline, "cursor": {"batchSize": i64::from(size)}}
 }
 
-/// May let through more than is watched. It is empty where it can be, since MongoDB pays for it on every event.
+/// The stream's `$match`, which may pass more than is watched. Empty if possible, since MongoDB runs it on every event.
 fn filter(watch: &Watch, scope: &Scope<'_>) -> RawDocumentBuf {
     let mut filter = RawDocumentBuf::new();
     let unwanted: RawArrayBuf = DOCUMENT_OPS.iter().filter(|op| !watch.ops.contains(op)).map(|op| op.name()).collect();

@@ -72,7 +72,7 @@ pub(super) fn is_on_collection(watch: &Watch) -> bool {
     watch.read == Read::ChangeStream && matches!(Scope::of(watch), Scope::Collection(..))
 }
 
-/// Moves the position to where MongoDB has looked. On a sharded cluster, another shard may have more events at that time.
+/// Moves the position to where MongoDB has scanned. Another shard may still have more events at that time.
 fn note_progress(reader: &mut Reader, reply: &Reply, count: usize) {
     let Some(token) = reply.progress() else { return };
     let Some(time) = position(&reply.0, token.into()).map(|progress| progress.time()) else { return };

@@ -17,7 +17,7 @@ pub struct Watch {
     /// At least one.
     pub namespaces: Vec<NamespacePattern>,
     pub ops: Vec<Op>,
-    /// Never captured, or Opgate would hear its own writes.
+    /// Never captured, or Opgate would read its own writes as changes.
     pub state_database: String,
     pub read: Read,
     pub documents: Documents,
@@ -62,7 +62,7 @@ impl Watch {
             namespaces.extend(route.matcher.bounds());
             ops.extend(&route.matcher.ops);
             if source.documents == Documents::Lookup && route.needs_post_images() {
-                // These show that an earlier update's document was no longer its own when it was looked up.
+                // These reveal that the document looked up for an earlier update had been replaced or deleted by then.
                 ops.extend([Op::Replace, Op::Delete]);
             }
             if hears_of_removals(route) || route.matcher.follow {
@@ -94,7 +94,7 @@ impl Watch {
         watch
     }
 
-    /// Adds the stages of the source's `pipeline`, and allows for the views that a survey found.
+    /// Adds the stages of the source's `pipeline`, and widens the scope if the survey found views.
     pub async fn prepare(&mut self, source: &Source, survey: &Survey) -> Result<()> {
         let extent = self.only_collection().unwrap_or((self.only_database().unwrap_or_default(), ""));
         self.stages = pipeline::stages(source, extent, true).await?;
@@ -124,7 +124,7 @@ impl Watch {
             && self.namespaces.iter().any(|pattern| pattern.matches(db, collection))
     }
 
-    /// Refuses, by name, what this deployment or this reader cannot give.
+    /// Fails if this deployment or this reader does not support one of the options, and names that option.
     pub(crate) fn check(&self, deployment: &Deployment) -> Result<()> {
         let refuse = |cause: String, fix| Err(Error::new(ErrorKind::Unsupported, cause, fix));
         let images = match self.documents {
@@ -147,7 +147,7 @@ impl Watch {
     }
 }
 
-/// An index acts on drops even where it ignores deletes.
+/// Whether the route needs drop events. An index acts on drops even where it ignores deletes.
 fn hears_of_removals(route: &Route) -> bool {
     route.sinks.iter().any(Sink::keeps_documents)
 }

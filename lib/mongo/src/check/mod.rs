@@ -1,4 +1,4 @@
-//! What only the deployment can say about a source's config: the checks behind `opgate validate --connect`.
+//! The checks of a source's config that need a connection, as run by `opgate validate --connect`.
 
 mod updates;
 
@@ -16,7 +16,7 @@ pub struct Finding {
     pub fix: String,
 }
 
-/// What the collections that a source names turned out to be.
+/// The result of inspecting the collections that a source names.
 #[derive(Debug, Default)]
 pub struct Survey {
     pub findings: Vec<Finding>,
@@ -44,7 +44,7 @@ async fn try_source(plan: &Plan, source: &Source, findings: &mut Vec<Finding>) -
     }
     watch.prepare(source, &survey).await?;
     let deployment = mongo.deployment().await?;
-    // A start in the past is left out: once the source has a checkpoint, it no longer counts.
+    // Ignore a `start` in the past: once the source has a checkpoint, it no longer applies.
     let now = Position::after(deployment.time.max(start.time()));
     Changes::open(&mongo, watch.clone(), Some(now)).await?;
     for route in plan.routes_of(&source.name) {
@@ -114,7 +114,7 @@ pub async fn survey(mongo: &Mongo, plan: &Plan, source: &Source) -> Result<Surve
 }
 
 impl Survey {
-    /// `is_read` if a backfill or a relation reads it, which is all that a view is good for.
+    /// Checks one collection. `is_read` is true if a backfill or a relation reads it, the only valid uses of a view.
     fn judge(&mut self, source: &Source, db: &str, found: &CollectionInfo, is_read: bool) {
         let name = format!("{db}.{}", found.name);
         match found.kind {

@@ -1,4 +1,4 @@
-//! Warns of routes whose query can miss an update, because the document may change or go before it is looked up.
+//! Warns of routes whose query can miss an update, because the document may change or be deleted before the look-up.
 
 use opgate_config::{Documents, Matcher, Read, Route};
 

@@ -1,10 +1,10 @@
-//! What a record is about: one document of one collection.
+//! The key of a record: one document of one collection.
 
 use bson::{RawBsonRef, RawDocument, raw::RawBinaryRef, spec::BinarySubtype};
 use opgate_event::Event;
 
-/// `db`, `collection` and the BSON `{_id: …}`, joined by the one byte that no name can hold. It is stored as binary,
-/// so that MongoDB neither interprets an id nor takes two different ones for equal.
+/// `db`, `collection` and the BSON `{_id: …}`, joined by NUL, which no name can hold. It is stored as binary, so that
+/// MongoDB neither interprets an id nor treats two different ones as equal.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Key(pub(super) Vec<u8>);
 

@@ -1,7 +1,7 @@
 //! The state database: what Opgate must remember about single documents.
 //!
-//! Every write names the version of the event that caused it and loses to a record with a higher one. Writes are
-//! therefore safe to repeat, and a late one from a former owner does no harm.
+//! Every write carries the version of the event that caused it, and is ignored if the record has a higher one. Writes
+//! are therefore safe to repeat, and a late one from a former owner does no harm.
 
 mod key;
 mod table;

@@ -67,7 +67,7 @@ impl Table {
         cursor.map_err(|error| self.error(error))
     }
 
-    /// Give each key once. After an error any of the writes may have been applied.
+    /// Each key must appear only once. After an error any of the writes may have been applied.
     pub async fn write(&self, writes: &[Write]) -> Result<(), StateError> {
         let (mut updates, mut deletes) = (Vec::new(), Vec::new());
         for write in writes {
@@ -126,7 +126,7 @@ impl Table {
     fn error(&self, error: Error) -> StateError {
         match (error.code, error.kind) {
             (Some(UNAUTHORIZED), _) => StateError::Forbidden { database: self.database.clone() },
-            // MongoDB's own words may quote a record's key.
+            // MongoDB's own message may quote a record's key.
             (Some(code), ErrorKind::Refused) => StateError::Unavailable(format!("MongoDB answered with error {code}")),
             _ => StateError::Unavailable(error.cause),
         }

@@ -8,14 +8,14 @@ use opgate_event::Value;
 use super::{Page, Segment, Store};
 use crate::Result;
 
-/// How many stored groups are remembered, so that each is judged once.
+/// How many stored groups are cached, so that each is matched against the filters only once.
 const REMEMBERED_GROUPS: usize = 200_000;
 
 #[derive(Clone, Debug)]
 pub struct Question {
-    /// In milliseconds.
+    /// The bucket size, in milliseconds.
     pub size: i64,
-    /// Buckets that start in it are counted.
+    /// Buckets that start in this range are counted.
     pub times: Range<i64>,
     pub group_by: Vec<String>,
     /// A dimension and the labels that it may have.
@@ -34,7 +34,7 @@ pub struct Answer {
 #[derive(Clone, Copy, Debug)]
 pub struct Row {
     pub slice: i64,
-    /// A place in [`Answer::groups`].
+    /// An index into [`Answer::groups`].
     pub group: usize,
     pub count: i64,
 }
@@ -65,7 +65,7 @@ struct Sum<'q> {
     question: &'q Question,
     answer: Answer,
     places: HashMap<Vec<String>, usize>,
-    /// For a stored group, its place in the answer, unless it is filtered out.
+    /// For each stored group, its index in the answer, or None if it is filtered out.
     judged: HashMap<Vec<u8>, Option<usize>>,
     page: Page,
     /// The counts of the current page, by group and slot.

@@ -22,7 +22,7 @@ pub struct Page {
 /// What is added to the count of one bucket and group. It is negative for documents that left.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Cell {
-    /// A place in a list of groups, each of which is a document from dimension to label.
+    /// An index into a list of groups, each of which is a document from dimension to label.
     pub group: usize,
     pub slot: u8,
     pub count: i64,

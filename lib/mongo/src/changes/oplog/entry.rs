@@ -63,7 +63,7 @@ impl<'a> Entry<'a> {
         self.command() == Some(b"applyOps") && (flag("partialTxn") || flag("prepare"))
     }
 
-    /// The time of the entry before, if this one commits a transaction that began earlier.
+    /// The time of the transaction's previous entry, if this one commits a transaction that began earlier.
     pub(super) fn continues(&self) -> Option<u64> {
         // A retryable write links its entries too, but each of those stands alone.
         let stands_alone = self.grouping.and_then(Value::as_i64) == Some(1);
@@ -75,7 +75,7 @@ impl<'a> Entry<'a> {
         (string(self.kind?)? == b"c").then(|| Some(self.object?.fields().next()?.0))?
     }
 
-    /// Pushes its events. `raw` holds the entry.
+    /// Pushes the entry's events to the reader. `raw` is the document that holds the entry.
     pub(super) fn emit(&self, reader: &mut Reader, raw: &Doc, commit: &mut Commit) -> Result<()> {
         if self.command() != Some(b"applyOps") {
             return self.emit_one(reader, raw, commit);

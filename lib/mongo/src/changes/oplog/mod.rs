@@ -33,7 +33,7 @@ pub(super) async fn read(reader: &mut Reader) -> Result<()> {
     let size = reader.batch_size.get() as u32;
     let cursor = reader.mongo.tail("local", query::command(&reader.watch, &reader.position, size), size, true).await;
     let mut replies = ReadAhead::new(cursor.map_err(|error| error.needing("the role `read` on `local`"))?);
-    // MongoDB silently starts at the oldest entry left. Asking once the cursor is open leaves it no time to roll.
+    // MongoDB silently starts at the oldest entry left. Check once the cursor is open, so no rollover is missed.
     if reader.mongo.history_start(true).await? > reader.position.start() {
         return Err(Error::history_lost());
     }
@@ -64,7 +64,7 @@ async fn read_entry(reader: &mut Reader, raw: &Doc) -> Result<()> {
     }
     let mut commit = Commit { time, wall_time: entry.wall_time(), count: 0 };
     if let Some(previous) = entry.continues() {
-        // Only the times of a long transaction's entries are held, and then one entry at a time.
+        // To bound memory, hold only the times of a long transaction's entries, and fetch one entry at a time.
         for time in chain(reader, previous).await? {
             let earlier = fetch(reader, time, false).await?;
             Entry::of(earlier.value()).emit(reader, &earlier, &mut commit)?;

@@ -108,7 +108,7 @@ impl<'a> Description<'a> {
 }
 
 impl Step<'_> {
-    /// A field's name that holds a dot, or that looks like a place in an array.
+    /// Whether this is a field name that holds a dot, or that looks like an array index.
     fn is_ambiguous(self, depth: usize) -> bool {
         let Self::Field(name) = self else { return false };
         let is_number = matches!(name, b"0" | [b'1'..=b'9', ..]) && name.iter().all(u8::is_ascii_digit);
