@@ -55,7 +55,7 @@ fn main() -> ExitCode {
     })
 }
 
-/// Writes a result to stdout. A reader that has seen enough, such as `head`, is no failure.
+/// Writes a result to stdout. A broken pipe, as when `head` exits early, is not an error.
 fn print(text: &str) -> anyhow::Result<()> {
     match std::io::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),

@@ -7,7 +7,7 @@ use opgate_event::Event;
 use opgate_script::{FindError, ScriptError};
 
 pub struct Slot {
-    /// A step turns it away by setting `excluded`.
+    /// A step excludes the event by setting its `excluded`.
     pub event: Event,
     pub failure: Option<Failure>,
 }
@@ -40,7 +40,7 @@ pub fn hold_back_followers(slots: &mut [Slot]) {
     }
 }
 
-/// `step` says which, as in "step 2 (map)".
+/// `step` is the step's name in messages, such as "step 2 (map)".
 pub fn step_fault(step: &str, cause: impl std::fmt::Display, fix: &str) -> Fault {
     Fault::new(format!("{step}: {cause}")).fix(fix)
 }

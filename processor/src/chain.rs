@@ -23,12 +23,12 @@ pub struct Chain {
 #[derive(Debug)]
 pub struct Processed {
     pub event: Event,
-    /// Places in the route's `sinks`. A delete that fails still goes to the mirrors, so both this and `failure` can be set.
+    /// Indexes into the route's `sinks`. A failed delete still goes to the mirrors, so `failure` can be set too.
     pub sinks: Vec<usize>,
     pub failure: Option<Failure>,
 }
 
-/// What a step has beside its options.
+/// The runtime state of one step.
 struct Link {
     /// For messages.
     name: String,
@@ -89,7 +89,7 @@ impl Chain {
     fn takes(&self, step: &Step, slot: &Slot) -> bool {
         let event = &slot.event;
         match step {
-            // It gates whatever reaches a sink: even a delete can create the index that the call was to set up.
+            // Every event that reaches a sink waits: even a delete can create the index that the call should set up.
             Step::CallOnce(_) => {
                 slot.failure.is_none()
                     && event.purpose() != Purpose::Verify
@@ -124,7 +124,7 @@ impl Chain {
         }
     }
 
-    /// A mirror takes a removal as it is. If nothing else gets it, a transform could only fail on it.
+    /// Whether anything reads the payload. Mirrors ignore it on a removal, so a transform for them could only fail.
     fn payload_is_read(&self, event: &Event) -> bool {
         !event.op.is_removal()
             || self.route.recipients(event).any(|sink| !self.route.sinks[sink].mirrors())
@@ -137,7 +137,7 @@ impl Chain {
         }
         if let Some(Failure::DeadLetter(_)) = failure {
             if event.purpose() == Purpose::Verify {
-                // The index must learn that the document cannot be judged, or it would call its copy an extra.
+                // Tell the sink that the document cannot be verified, or it would report its copy as an extra.
                 event.location.get_or_insert_default().skip = true;
                 failure = None;
             } else if event.op.is_removal() && !event.replayed {

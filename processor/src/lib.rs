@@ -1,4 +1,4 @@
-//! Runs the steps of each route, and passes what is left of each event to the route's sinks.
+//! Runs the steps of each route, and passes the resulting events to the route's sinks.
 
 mod batch;
 mod chain;
@@ -20,7 +20,7 @@ pub fn serve(bus: Bus) -> Serving {
 struct Processor;
 
 struct RouteWorker {
-    /// The route's place in the plan.
+    /// The route's index in the plan.
     route: usize,
     chain: Chain,
 }

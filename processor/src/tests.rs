@@ -35,7 +35,7 @@ async fn run(steps: &str, event: Event) -> Processed {
     Chain::offline(&plan.routes[0]).run(vec![event]).await.remove(0)
 }
 
-/// The sinks that get it, whether as a removal, and whether it is a dead letter.
+/// `expected` is the sinks that get the event, whether it is excluded, and whether it is a dead letter.
 async fn check(steps: &str, op: Op, expected: (&[usize], bool, bool)) {
     let Processed { event, sinks, failure } = run(steps, event(op, rawdoc! {"_id": 1})).await;
     assert_eq!((&sinks[..], event.excluded, failure.is_some()), expected, "{op} through {steps}");

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::names::index_name;
 
-/// Enough to find one copy of a document.
+/// The location of one copy of a document.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Address {
     pub index: String,
@@ -46,7 +46,7 @@ pub struct Layout {
     id: Option<Template>,
     routing: Option<Template>,
     parent: Option<Template>,
-    /// A step may choose the place.
+    /// Whether a step may choose the address.
     pub scripted: bool,
     /// Top-level fields that the sink leaves out, or writes itself.
     reserved: Vec<String>,
@@ -134,12 +134,12 @@ impl Layout {
         Ok(parent.map(bounded_id))
     }
 
-    /// Whether a document's key is not enough to tell its place.
+    /// Whether a document's address depends on more than its key.
     pub fn is_movable(&self) -> bool {
         self.scripted || self.templates().any(Template::depends_on_document)
     }
 
-    /// Whether the place depends on the change itself, so that reading the document cannot tell it.
+    /// Whether the address depends on the change itself, so that it cannot be computed from the document.
     pub fn places_by_change(&self) -> bool {
         let mut parts = self.templates().flat_map(Template::parts);
         parts.any(|part| matches!(part, Part::Placeholder { root: "id" | "op" | "time" | "version", .. }))
@@ -177,7 +177,7 @@ impl Layout {
         self.scripted || self.index_of(namespace).map_or_else(by_prefix, |own| own == index)
     }
 
-    /// A name or a wildcard that takes in every index that the sink can write to.
+    /// A name or a wildcard that matches every index that the sink can write to.
     pub fn pattern(&self) -> String {
         let prefix = self.index.prefix();
         match self.index.as_literal() {
@@ -188,7 +188,7 @@ impl Layout {
     }
 }
 
-/// A delete as the templates see it: what the document was stands in for the document.
+/// The event with its pre-image as its document if it has none, so that templates can render a delete.
 pub fn as_it_was(event: &Event) -> Event {
     Event { document: event.document.clone().or_else(|| event.before.clone()), ..event.clone() }
 }
@@ -205,7 +205,7 @@ pub fn add_field(object: &mut Vec<u8>, name: &str, value: &str) {
     object.push(b'}');
 }
 
-/// The same for every document of a collection.
+/// Whether this part of a template is the same for every document of a collection.
 fn is_fixed(part: Part<'_>) -> bool {
     matches!(part, Part::Literal(_) | Part::Placeholder { root: "db" | "collection" | "source", .. })
 }

@@ -1,7 +1,7 @@
 //! Keeps Elasticsearch and OpenSearch indexes equal to their routes.
 //!
-//! [`layout`] decides what an event means, [`write`] carries that out, and [`repair`] holds the jobs that judge an
-//! index as a whole. Those touch only what [`scope`] shows to be this sink's own.
+//! [`layout`] decides what an event means, [`write`] carries that out, and [`repair`] holds the jobs that work on a
+//! whole index. Those jobs touch only what [`scope`] shows to be this sink's own.
 
 mod cluster;
 mod layout;
@@ -63,7 +63,7 @@ impl Worker for Publisher {
             [event] if !event.op.is_document() => self.alone(event).await.map(|outcome| vec![outcome]),
             _ => self.documents(events).await,
         };
-        // What fails a whole call is never one event's fault.
+        // A failure of the whole call is never one event's fault.
         outcomes.unwrap_or_else(|failure| {
             events.iter().map(|_| Outcome::Failed(Failure::Outage(failure.fault().clone()))).collect()
         })
@@ -106,7 +106,7 @@ impl Publisher {
     }
 }
 
-/// A cancelled reindex sends no event, so its indexes are looked after on a timer.
+/// A cancelled reindex sends no event, so its indexes are cleaned up on a timer.
 async fn tidy(sink: Arc<Sink>) {
     loop {
         tokio::time::sleep(Duration::from_secs(1)).await;

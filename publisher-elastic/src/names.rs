@@ -7,7 +7,7 @@ const FORBIDDEN: &str = "\\/*?\"<>| ,#:";
 
 /// Lower-cases, and replaces what a name cannot hold. A valid name stays as it is.
 ///
-/// Names that begin with a dot belong to the server, so one is kept only if `dotted` says that the config spells it.
+/// Names that begin with a dot belong to the server. One is allowed only if the config has the dot (`dotted`).
 pub fn index_name(wanted: &str, dotted: bool) -> String {
     let allowed = |c: char| if FORBIDDEN.contains(c) || c.is_control() { '_' } else { c };
     let mut name: String = wanted.to_lowercase().chars().map(allowed).collect();
@@ -23,7 +23,7 @@ pub fn index_name(wanted: &str, dotted: bool) -> String {
     name
 }
 
-/// The name that an index made by a reindex answers to. Any other name is its own.
+/// The alias of an index that a reindex created. Any other name is returned unchanged.
 pub fn served_name(index: &str) -> &str {
     let is_stamp = |stamp: &str| stamp.len() == 16 && stamp.bytes().all(|byte| byte.is_ascii_digit());
     index.rsplit_once("--r").filter(|(_, stamp)| is_stamp(stamp)).map_or(index, |(name, _)| name)

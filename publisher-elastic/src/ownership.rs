@@ -1,7 +1,7 @@
 //! Makes an index ready for a collection's documents.
 //!
-//! Before its first write a collection is recorded as feeding the index. That record is what shows an index to be
-//! shared, and what keeps apart two collections whose names become the same index name.
+//! Before its first write, a collection records a claim on the index. The claims show whether an index is shared, and
+//! detect two collections whose names are normalized to the same index name.
 
 use std::{
     collections::HashMap,
@@ -16,7 +16,7 @@ use opgate_proto::bus::{IndexClaim, IndexJobs};
 
 use crate::{repair::rebuild, sink::Sink};
 
-/// How soon an index that someone deleted is created from `create` again.
+/// How long a prepared index is cached. After this, an index that someone deleted is created again from `create`.
 const TRUSTED_FOR: Duration = Duration::from_secs(10);
 const REMEMBERED: usize = 10_000;
 
@@ -27,7 +27,7 @@ pub struct Prepared(Mutex<HashMap<IndexFor, (u64, Instant)>>);
 type IndexFor = (String, Arc<Namespace>);
 
 impl Sink {
-    /// Claims `index` for the event's collection, and creates it if it is missing. A collision is `DeadLetter`.
+    /// Claims `index` for the event's collection, and creates it if it is missing. A name collision is a dead letter.
     pub async fn prepare(&self, jobs: &IndexJobs, index: &str, event: &Event) -> Result<(), Failure> {
         let cache = || self.prepared.0.lock().unwrap_or_else(PoisonError::into_inner);
         let key = (index.to_owned(), event.namespace.clone());
@@ -79,7 +79,7 @@ impl Sink {
         })
     }
 
-    /// Names that are the same as written are meant to be shared. Those that only became the same are not.
+    /// Collections may share an index if their templates give one name. Names equal only after normalizing collide.
     fn collides(&self, ours: &IndexClaim, theirs: &IndexClaim) -> bool {
         let still_writes_here = self.plan.route_by_id(&theirs.route).is_some_and(|route| {
             let here =

@@ -1,4 +1,4 @@
-//! What a sink keeps on the bus, and asks of its source.
+//! The records that a sink keeps on the bus, and the requests that it sends to its source.
 
 use std::collections::BTreeMap;
 
@@ -43,7 +43,7 @@ impl Sink {
         Ok(names.iter().filter_map(|name| name.strip_prefix(CLAIMS)).map(str::to_owned).collect())
     }
 
-    /// The documents' events, from `version` on, that became dead letters on their way to this sink or at it.
+    /// The document events from `version` on that became dead letters anywhere in this sink's route.
     pub fn dead_events(&self, version: u64) -> impl Stream<Item = Result<Event, Failure>> + '_ {
         let letters = self.bus.dead_letters();
         stream::try_unfold(0, move |mut after| async move {

@@ -1,4 +1,4 @@
-//! Which indexes hold nothing but this sink's documents. Where that is in doubt, the answer is that they do not.
+//! Decides which indexes hold only this sink's documents. When in doubt, an index counts as shared.
 
 use std::collections::BTreeMap;
 
@@ -17,7 +17,7 @@ pub struct Scope {
 }
 
 impl Scope {
-    /// From either of its markers.
+    /// `marker` is the scan's start or finish event.
     pub async fn of(sink: &Sink, marker: &Event) -> Result<Self, Failure> {
         let listed = marker.details.as_ref().and_then(|details| details.value().get("namespaces"));
         let scanned: Vec<_> = (listed.into_iter().flat_map(|list| list.items()))
@@ -69,7 +69,7 @@ impl Sink {
         Ok(claimed)
     }
 
-    /// Says who else writes to an index, under any of its names. `feeders` are the collections that this sink puts there.
+    /// Describes who else writes to an index, under any of its names. `feeders` are this sink's collections in it.
     pub async fn sharer(&self, index: &str, feeders: &[Namespace]) -> Result<Option<String>, Failure> {
         let behind = self.cluster.resolve(index).await?;
         if behind.len() > 1 {
@@ -81,14 +81,14 @@ impl Sink {
         }
         for name in &names {
             let claims = self.claims(name).await?;
-            // The config counts as well as the claims: what another tool wrote for a route was never claimed.
+            // Check the config as well as the claims: documents that another tool wrote for a route have no claim.
             for (route, sink, options) in self.other_sinks() {
                 let claimed = claims.iter().any(|claim| claim.route == route.id && claim.sink == sink.id);
                 if (claimed || would_write(route, options, feeders, name)) && self.shares_cluster(options).await {
                     return Ok(Some(format!("it is shared with `{}/{}`", route.name, sink.name)));
                 }
             }
-            // A route that another has replaced leaves claims on the same collections.
+            // A replaced route leaves its claims behind. Ignore those on collections that this route covers.
             let is_configured = |route: &str, sink: &str| {
                 self.plan.route_by_id(route).and_then(|route| route.sink_by_id(sink)).is_some()
             };
@@ -137,7 +137,7 @@ pub fn named_by(route: &Route) -> Vec<Namespace> {
 fn would_write(route: &Route, options: &Elastic, ours: &[Namespace], index: &str) -> bool {
     let Ok(layout) = Layout::new(route, options) else { return true };
     let common = ours.iter().filter(|namespace| route.matcher.covers(&namespace.db, &namespace.collection));
-    // A wildcard stands for the collections that it matches, which is exact where the name does not use that part.
+    // Treat a wildcard as a literal name. This is exact when the index name does not use that part.
     let bounds = route.matcher.bounds().into_iter().map(|pattern| {
         let (db, collection) = pattern.parts();
         Namespace { source: route.source.clone(), db: db.into(), collection: collection.into() }

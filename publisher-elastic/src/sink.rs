@@ -1,4 +1,4 @@
-//! One `elastic` sink, with all that it is connected to.
+//! One `elastic` sink, with its connections.
 
 use std::sync::{Arc, atomic::AtomicU64};
 
@@ -22,7 +22,7 @@ pub struct Sink {
     pub cluster: Cluster,
     /// Where each document's copies are. Only with `deletes: stateful`.
     pub locations: Option<Table>,
-    /// An update comes without its document only if a delete follows.
+    /// The source looks documents up, so an update lacks its document only if a delete follows.
     pub looks_up: bool,
     pub prepared: Prepared,
     /// The highest version that this replica has written.
@@ -68,13 +68,13 @@ impl Sink {
         Namespace { source: self.route.source.clone(), db: db.to_owned(), collection: collection.to_owned() }
     }
 
-    /// Changes with the options that decide where documents go. A scan that spans such a change proves nothing.
+    /// A hash of the options that decide where documents go. A scan is not trusted if this changed while it ran.
     pub fn fingerprint(&self) -> u64 {
         xxh3_64(encode_placement(&self.route.source_id, self.options()).as_bytes())
     }
 }
 
-/// What a fingerprint is the hash of. Fingerprints are stored with running backfills and reindexes, so this text is a
+/// The text that a fingerprint hashes. Fingerprints are stored with running backfills and reindexes, so this text is a
 /// stored format: every word in it must stay as it is, whatever the types and fields are called.
 fn encode_placement(source_id: &str, options: &Elastic) -> String {
     let text = |text: &EnvString| format!("Text(#{:08x})", xxh3_64(text.written().as_bytes()) as u32);

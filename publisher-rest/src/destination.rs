@@ -17,7 +17,7 @@ pub struct Address {
     pub url: Url,
 }
 
-/// An event's requests, or the outcome that it has without any.
+/// An event's requests, or its outcome if it causes none.
 pub type Addresses<'d> = Result<Cow<'d, [Address]>, Outcome>;
 
 pub enum Destination {
@@ -62,7 +62,7 @@ impl Destination {
         }
     }
 
-    /// One answer for each event.
+    /// One result for each event.
     pub async fn addresses(&self, events: &[Event]) -> Vec<Addresses<'_>> {
         let mut chosen = match self {
             Self::Scripted(target) => target.choose(events).await.into_iter(),
@@ -82,7 +82,7 @@ impl Destination {
 }
 
 impl Target {
-    /// One answer for each event that is delivered.
+    /// One result for each event that is delivered.
     async fn choose(&self, events: &[Event]) -> Vec<Addresses<'static>> {
         let calls = events.iter().filter(|event| crate::is_delivered(event)).map(Call::event).collect();
         let answers = self.script.evaluate(calls, self.finder.as_ref()).await.into_iter();
@@ -103,7 +103,7 @@ impl Target {
         read.collect()
     }
 
-    /// All are checked before any is sent.
+    /// Reads the script's result. Every request is checked before any is sent.
     fn read(&self, answer: Value<'_>) -> Result<Vec<Address>, Fault> {
         let items = if answer.is_array() { answer.items().take(MAX_REQUESTS + 1).collect() } else { vec![answer] };
         if items.len() > MAX_REQUESTS {

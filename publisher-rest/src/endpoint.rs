@@ -1,4 +1,4 @@
-//! Sends one request, with the sink's headers, signature, pace and time limit.
+//! Sends one request, with the sink's headers, signature, rate limit and timeout.
 
 use std::time::Duration;
 
@@ -16,7 +16,7 @@ use crate::{
     signature::Signer,
 };
 
-/// An answer is read only so that its connection can be used again, which is not worth more than this.
+/// A response body is read only so that its connection can be reused. Beyond this size that is not worth it.
 const MAX_ANSWER_BYTES: usize = 64 << 10;
 const MAX_CONNECT_TIME: Duration = Duration::from_secs(10);
 
@@ -41,7 +41,7 @@ impl Endpoint {
         let client = opgate_http::client(&options.tls)?
             .retry(reqwest::retry::never())
             .timeout(options.timeout)
-            // Shorter than the whole, so that a host that never answers counts as an outage, not as the event's fault.
+            // Shorter than `timeout`, so that an unreachable host counts as an outage, not as the event's fault.
             .connect_timeout(MAX_CONNECT_TIME.min(options.timeout * 3 / 4))
             .build()
             .map_err(|error| Fault::new(format!("cannot set up HTTP: {error}")).fix("check the files in `tls`"))?;

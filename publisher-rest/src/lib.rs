@@ -1,4 +1,4 @@
-//! Runs the `rest` sink, and every sink that needs no client and so writes by itself, such as `log`.
+//! Runs the `rest` sink, and every sink that needs no client and so has its own `write`, such as `log`.
 //!
 //! For a call from the runner, `destination` says which requests each event causes, `request` groups them and writes
 //! their bodies, `endpoint` sends them, and `reply` says what each answer means. The runner does all retrying.
@@ -58,7 +58,7 @@ impl Worker for Sink {
     fn limits(&self) -> Limits {
         match self {
             Self::Webhook(webhook) => webhook.limits(),
-            // One call at a time, on the owner, so that the events are in one place and in order.
+            // One call at a time, on the queue's owner, so that one process writes all the events in order.
             Self::Direct(..) => Limits { max_events: 256, max_bytes: 1 << 20, concurrency: 1, shareable: false },
         }
     }
@@ -78,7 +78,7 @@ impl Worker for Sink {
     }
 }
 
-/// Whether the outside world hears of it. The rest is for the sinks that mirror a route.
+/// Whether the event is sent to the outside. The other events are for the sinks that mirror a route.
 fn is_delivered(event: &Event) -> bool {
     event.purpose() == Purpose::Deliver && !event.excluded && !event.op.is_marker()
 }

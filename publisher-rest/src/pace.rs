@@ -18,7 +18,7 @@ impl Pace {
         Self { interval: rate.per / rate.requests.get(), next: Mutex::new(Instant::now()) }
     }
 
-    /// Takes the next free turn and waits for it.
+    /// Reserves the next free time slot and waits for it.
     pub async fn turn(&self) {
         sleep_until(self.reserve(Instant::now())).await;
     }
@@ -31,7 +31,7 @@ impl Pace {
     }
 }
 
-/// The turns of two seconds. More calls would only wait, and hold up a pause or a shutdown.
+/// The number of requests allowed in two seconds. More calls would only wait, and delay a pause or a shutdown.
 pub fn useful_concurrency(rate: Rate) -> usize {
     (2.0 * f64::from(rate.requests.get()) / rate.per.as_secs_f64()).ceil() as usize
 }

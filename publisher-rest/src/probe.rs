@@ -10,7 +10,7 @@ use crate::{
     webhook::Webhook,
 };
 
-/// Sends `HEAD /` with no credentials, which sets no webhook off. Any answer shows that the host and its TLS work.
+/// Sends `HEAD /` with no credentials, which triggers no webhook. Any answer shows that the host and its TLS work.
 pub async fn probe(written: &EnvString, tls: &Tls) -> Result<(), Fault> {
     let resolved = written.resolve().map_err(Fault::new)?;
     let url = check_url(&resolved).map_err(|error| {
@@ -25,7 +25,7 @@ pub async fn probe(written: &EnvString, tls: &Tls) -> Result<(), Fault> {
     request.await.map(drop).map_err(|error| reply::unreachable(&label, &error))
 }
 
-/// Whether the sink could start here: its variables are set, and its secrets and TLS files are sound.
+/// Checks that the sink could start here: its variables are set, and its secrets and TLS files are valid.
 pub fn check_options(options: &Rest) -> Result<(), Fault> {
     Webhook::open(String::new(), options, None).map(drop)
 }

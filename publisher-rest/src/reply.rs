@@ -34,7 +34,7 @@ pub fn of_status(label: &Label, method: &Method, status: StatusCode, wait: Optio
             Outcome::Failed(Failure::DeadLetter(fault("redirects are not followed; set `url` to the final address")))
         }
         401 | 407 => Outcome::Failed(Failure::Outage(fault("check the credentials in `headers` and `secret`"))),
-        // For every request it is refused credentials, and waited out; for one alone it is about that event.
+        // If every request gets 403, that is an outage. If only one event does, it becomes a dead letter.
         403 => Outcome::Failed(Failure::Retry(fault(
             "check the credentials in `headers` and `secret`, and what they may do",
         ))),
@@ -87,7 +87,7 @@ pub fn unreachable(label: &Label, error: &reqwest::Error) -> Fault {
     Fault::new(format!("{what} {label}: {cause}")).fix(fix)
 }
 
-/// In TLS 1.3 a server refuses a client's certificate only after the connection seems to stand.
+/// In TLS 1.3 a server refuses a client's certificate only after the connection seems to be established.
 fn is_about_certificates(cause: &str) -> bool {
     cause.contains("fatal alert") && (cause.contains("Certificate") || cause.contains("UnknownCA"))
 }

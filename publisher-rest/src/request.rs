@@ -44,7 +44,7 @@ pub fn group<'a>(events: &[Event], addresses: &'a [Addresses<'_>], batched: bool
     let (mut latest_to, mut latest_of) = (HashMap::new(), HashMap::new());
     for (part, address) in parts {
         let previous = latest_of.entry(events[part.event].document_hash()).or_insert(0);
-        // Joining a request that goes out before the document's previous one would overtake it.
+        // Do not join a request that is sent before the document's previous one, or its events would be reordered.
         let joinable =
             |at: &usize| *at >= *previous && has_body(&address.method) && requests[*at].parts.len() < events.len();
         *previous = latest_to.get(address).copied().filter(joinable).unwrap_or_else(|| {
@@ -62,7 +62,7 @@ pub fn has_body(method: &Method) -> bool {
 }
 
 impl Request<'_> {
-    /// Decided by the sink and by what the request holds, so a repeat has the same id and no other request does.
+    /// A hash of the sink and the request's events, so a retry has the same id and no other request does.
     pub fn id(&self, sink: &str, events: &[Event]) -> String {
         let link = |chain: u128, part: &Part| {
             let linked = [chain.to_le_bytes(), events[part.event].id.0.to_le_bytes()];

@@ -14,7 +14,7 @@ use crate::{
     request::{self, Part, Request},
 };
 
-/// A batch stops growing here, counted as BSON. A larger event goes alone.
+/// The size limit of a batch, counted as BSON. A larger event is sent alone.
 const MAX_BATCH_BYTES: usize = 4 << 20;
 
 pub struct Webhook {
@@ -33,7 +33,7 @@ impl Webhook {
             max_events: options.batch.unwrap_or(1),
             max_bytes: MAX_BATCH_BYTES,
             concurrency: options.rate_limit.map_or(usize::MAX, pace::useful_concurrency).min(options.concurrency),
-            // A rate is kept by one process.
+            // The rate limit is enforced within one process, so other replicas must not help.
             shareable: options.rate_limit.is_none(),
         };
         let (destination, endpoint) = (Destination::open(options, finder)?, Endpoint::open(options)?);
@@ -86,7 +86,7 @@ impl Webhook {
 struct Outcomes<'e> {
     events: &'e [Event],
     outcomes: Vec<Outcome>,
-    /// By document, its first event that will be tried again. Its later ones must wait for that.
+    /// For each document, its first event that will be retried. The document's later events must wait for it.
     waiting: HashMap<u64, usize>,
 }
 
@@ -101,13 +101,13 @@ impl Outcomes<'_> {
             let first = self.waiting.entry(self.events[at].document_hash()).or_insert(at);
             *first = at.min(*first);
         }
-        // Of an event's several requests, one that is to be repeated decides.
+        // If an event has several requests, a failure that needs a retry overrides the other outcomes.
         if repeats || self.outcomes[at] == Outcome::Done {
             self.outcomes[at] = outcome.clone();
         }
     }
 
-    /// An event that is held back shares the outcome of the one that it waits for.
+    /// Whether the event may be sent. One that is held back gets the outcome of the event that it waits for.
     fn may_send(&mut self, at: usize) -> bool {
         if self.waiting.is_empty() {
             return true;
@@ -117,7 +117,7 @@ impl Outcomes<'_> {
                 self.outcomes[at] = self.outcomes[first].clone();
                 false
             }
-            // One URL's refusal does not keep an event from its other URLs.
+            // If one URL refuses an event, it is still sent to its other URLs.
             _ => !matches!(self.outcomes[at], Outcome::Failed(Failure::Outage(_)) | Outcome::Failed(Failure::Retry(_))),
         }
     }

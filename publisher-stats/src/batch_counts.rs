@@ -10,7 +10,7 @@ use crate::transaction::{Attempt, Session};
 
 /// A segment this small is merged whenever its page is written.
 const SMALL: i64 = 2048;
-/// How much one batch may read to merge. What it leaves, later ones merge.
+/// How many bytes one batch may read to merge. Later batches merge the rest.
 const MERGE_BUDGET: i64 = 16 << 20;
 
 #[derive(Default)]
@@ -30,8 +30,8 @@ impl BatchCounts {
         }
     }
 
-    /// Stores the counts as part of the open transaction, merged with those of their pages' segments that are not
-    /// much larger. A page so holds a few segments of doubling sizes, and a cell is rewritten only a few times.
+    /// Stores the counts as part of the open transaction, merged with those of their pages' segments that are not much
+    /// larger. So a page holds a few segments of doubling sizes, and a cell is rewritten only a few times.
     pub async fn save(mut self, session: &mut Session) -> Attempt<()> {
         self.pages.retain(|_, counts| counts.values().any(|count| *count != 0));
         if self.pages.is_empty() {

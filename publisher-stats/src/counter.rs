@@ -26,7 +26,7 @@ pub struct Counter {
     session: Session,
     source: SourceName,
     options: Stats,
-    /// Whether updates have no document, so that their changes must move it.
+    /// Whether updates come without a document, so that a document's new bucket is computed from the changes.
     by_changes: bool,
     /// In milliseconds.
     sizes: Vec<i64>,
@@ -77,7 +77,7 @@ impl Counter {
             return Ok(());
         }
         let mut head = Head::take(&mut self.session, &self.source).await?;
-        // Only what adds to a count needs an entry. Saying where a document belongs is safe to repeat.
+        // Only an event that adds to a count needs a ledger entry. Setting a document's bucket is idempotent.
         let mirrors = self.mirrors();
         let adds = |event: &Event| !mirrors && event.op != Op::Read;
         let changes = work.iter().filter(|(event, _)| adds(event));
@@ -113,7 +113,7 @@ impl Counter {
         Ok(())
     }
 
-    /// What the event makes of a document's record, if it changes it.
+    /// The document's record after the event. None if the event does not change it.
     fn successor(&self, old: Option<&Member>, event: &Event, effect: &Effect, head: &Head) -> Option<Member> {
         // A scan reads documents as they are now, but gives them the version of the stream, which may have gone back.
         let scan_start = head.scan_start(job(event)).filter(|_| event.op == Op::Read);
@@ -124,7 +124,7 @@ impl Counter {
         match effect {
             _ if old.is_some_and(is_newer) => None,
             Effect::Place(placement) if self.mirrors() || placement.kept.is_some() => {
-                // With no time field a document belongs to its last change, which being read again is not.
+                // With no time field, a document counts at the time of its last change. A read is not a change.
                 let stays = |old: &&Member| event.op == Op::Read && self.options.time.is_none() && old.time != 0;
                 let time = old.filter(stays).map_or(placement.time, |old| old.time);
                 Some(Member {
@@ -160,12 +160,12 @@ impl Counter {
             }
             Op::ScanFinished => head.scan_start(job).map(|start| (start, i64::MAX)),
             _ => {
-                // A drop that comes again spares what was counted after it, such as the reads at its own version.
+                // A repeated drop keeps what was counted after it, such as the reads at its own version.
                 let is_new = ledger::enter(&mut self.session, &mut head.coverage, &entry).await?[0];
                 Some((head.sequence, order.version - i64::from(!is_new)))
             }
         };
-        // That was only a look: the event is entered once the sweep is complete.
+        // Abort, because this only read the state. The event is recorded once the sweep is complete.
         self.session.abort().await;
         let Some((before, newest)) = sweep else { return Ok(()) };
         self.sweep(scope, before, newest, order).await?;
@@ -178,7 +178,7 @@ impl Counter {
     }
 
     /// Removes the members in `scope` that were last written before the sequence `before`, and whose version is at most
-    /// `newest`. It takes a transaction for each few.
+    /// `newest`. Each `SWEPT_AT_ONCE` members take one transaction.
     async fn sweep(&mut self, mut scope: Document, before: i64, newest: i64, order: Order) -> Attempt<()> {
         scope.extend(doc! {"stamp": {"$lt": before}, "version": {"$lte": newest}, "counted": {"$exists": true}});
         let store = &self.session.store;
@@ -193,7 +193,7 @@ impl Counter {
             let (mut members, mut batch_counts) =
                 (Members::load(&mut self.session, keys.iter(), false).await?, BatchCounts::default());
             for key in &keys {
-                // Checked again inside the transaction, in case this is a former owner that has just woken.
+                // Check again inside the transaction, in case this process is a former owner that was paused.
                 if let Some(old) = members.get(key).filter(|old| old.stamp < before) {
                     members.set(key, Member::gone(old.order.max(order), head.sequence), &mut batch_counts);
                 }
@@ -209,7 +209,7 @@ impl Counter {
     }
 }
 
-/// The scan that the event belongs to, or nothing.
+/// The job of the scan that the event belongs to, or an empty string.
 fn job(event: &Event) -> &str {
     event.recipients.as_ref().map_or("", |recipients| &recipients.job)
 }
@@ -221,7 +221,7 @@ fn scope(event: &Event) -> Option<Document> {
         Op::ScanStarted | Op::ScanFinished => Some(doc! {}),
         Op::Drop => Some(own),
         Op::DropDatabase => Some(doc! {"db": &event.namespace.db}),
-        // The collection of the new name, if there was one, is overwritten with no drop.
+        // A rename overwrites any collection that has the new name, and MongoDB reports no drop for it.
         Op::Rename => {
             let name = |path| event.details.as_ref()?.value().at(path)?.as_str().map(String::from);
             Some(doc! {"$or": [own, {"db": name("to.db"), "collection": name("to.collection")}]})

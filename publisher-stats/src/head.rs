@@ -1,4 +1,4 @@
-//! The one document that every transaction of a sink writes first, which puts them in a single order.
+//! The head: the one document that every transaction of a sink writes first, which serializes them.
 
 use bson::{DateTime, Document, doc};
 use opgate_event::Value;
@@ -22,7 +22,7 @@ pub struct Head {
     source: SourceName,
 }
 
-/// Tells a source that was renamed from one that is another deployment.
+/// Distinguishes a renamed source from a different deployment.
 #[derive(Clone, PartialEq)]
 pub struct SourceName {
     pub name: String,
@@ -74,7 +74,7 @@ impl Head {
         Ok(session.commit().await?)
     }
 
-    /// A repeat keeps the first start, because the reads that followed it may not be repeated.
+    /// A repeated marker keeps the first start, because the reads that followed it may not be repeated.
     pub fn start_scan(&mut self, job: &str) {
         if self.scan_start(job).is_none() {
             self.scans.push((job.to_owned(), self.sequence));

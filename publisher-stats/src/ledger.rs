@@ -5,7 +5,7 @@
 //! ones are known by a range of versions.
 //!
 //! The id that is stored is [`Event::change_id`], which a switch of readers does not alter. An event that has none is
-//! stored under its own id, as all were in the first release, so both are looked for.
+//! stored under its own id, as every event was in the first release, so both ids are looked up.
 
 use std::collections::HashSet;
 
@@ -18,7 +18,7 @@ use opgate_mongo::{
 
 use crate::transaction::{Attempt, LEDGER, Session};
 
-/// Ids are stored for one to two of these, in milliseconds.
+/// In milliseconds. Ids are kept for one to two periods.
 const PERIOD: i64 = 5 * 60 * 1000;
 
 /// All but the last field are versions.
@@ -28,7 +28,7 @@ pub struct Coverage {
     pub first: i64,
     /// Every change from `first` up to here, and not including it, has been counted or has become a dead letter.
     pub floor: i64,
-    /// The highest in the ledger.
+    /// The highest version in the ledger.
     pub high: i64,
     /// What `high` was when the floor was last raised.
     pub next_floor: i64,
@@ -37,14 +37,14 @@ pub struct Coverage {
 
 #[derive(Clone, Copy)]
 pub struct Entry {
-    /// The one to store comes first.
+    /// The change id, which is stored, and the event's own id.
     ids: [u128; 2],
     version: i64,
     replayed: bool,
 }
 
 impl Entry {
-    /// A rejection is entered under an id of its own, so that the dead letter's replay can still count.
+    /// A dead letter is recorded under a different id, so that its replay can still be counted.
     pub fn of(event: &Event, rejected: bool) -> Self {
         let ids = [event.change_id().unwrap_or(event.id), event.id].map(|id| if rejected { !id.0 } else { id.0 });
         Self { ids, version: version(event), replayed: event.replayed }
@@ -55,18 +55,18 @@ pub fn version(event: &Event) -> i64 {
     i64::try_from(event.version).unwrap_or(i64::MAX)
 }
 
-/// When what only a late repeat could need is removed.
+/// The expiry time for a record that is kept only to detect a late repeat.
 pub fn expiry() -> DateTime {
     DateTime::now().saturating_add_duration(RETIRED_FOR)
 }
 
 impl Coverage {
-    /// Whether it comes out of order, from a dead letter or a `seek` to before the start, so that no range covers it.
+    /// Whether the entry is out of order, so that no range covers it: a replay, or a `seek` to before the start.
     fn is_stray(&self, entry: &Entry) -> bool {
         entry.replayed || entry.version < self.first
     }
 
-    /// Answers with the new floor, if it is time for one.
+    /// Raises the floor and returns it, if a period has passed.
     pub fn raise_floor(&mut self, now: i64) -> Option<i64> {
         (now - self.floor_raised >= PERIOD).then(|| {
             (self.floor, self.next_floor, self.floor_raised) = (self.next_floor, self.high, now);
@@ -75,7 +75,7 @@ impl Coverage {
     }
 }
 
-/// Whether each entry is new. The new ones are entered, as part of the open transaction.
+/// Returns whether each entry is new, and records the new ones as part of the open transaction.
 pub async fn enter(session: &mut Session, coverage: &mut Coverage, entries: &[Entry]) -> Attempt<Vec<bool>> {
     let name = session.store.collection(LEDGER);
     if coverage.first == i64::MAX {
@@ -129,8 +129,8 @@ pub async fn enter(session: &mut Session, coverage: &mut Coverage, entries: &[En
     Ok(is_new)
 }
 
-/// Removes the ids that a committed range has made needless. Those from before its start are kept for good, since
-/// nothing else shows that they were counted.
+/// Removes the ids that the committed range now covers. Ids from before its start are kept for ever, since nothing else
+/// shows that they were counted.
 pub async fn prune(session: &Session, Coverage { first, floor, .. }: Coverage) -> Attempt<()> {
     let ledger = session.collection(&session.store.collection(LEDGER));
     let needless = doc! {"high": {"$gte": first, "$lt": floor}, "expires": {"$exists": false}};

@@ -19,9 +19,9 @@ const MAX_KEPT_DEPTH: usize = 100;
 
 pub enum Effect {
     None,
-    /// The event, or its document, belongs here.
+    /// The event, or its document, counts at this time and in this group.
     Place(Placement),
-    /// An update that has no document changes these parts of where its document belongs.
+    /// An update with no document changes its document's time or some of its labels.
     Move(Move),
     /// The document no longer counts.
     Remove,
@@ -37,7 +37,7 @@ pub struct Placement {
 }
 
 pub struct Move {
-    /// None if it stays.
+    /// None if the time does not change.
     pub time: Option<i64>,
     /// The labels that the update set.
     pub group: RawDocumentBuf,
@@ -101,13 +101,13 @@ fn movement(options: &Stats, event: &Event) -> Result<Move, Fault> {
 }
 
 impl Move {
-    /// The time and the group of a document that had these. None if the update leaves out a part that `old` lacks.
+    /// The new time and group, given the old ones. None if neither the update nor `old` supplies a needed part.
     pub fn apply(&self, options: &Stats, old: Option<(i64, &RawDocument)>) -> Option<(i64, RawDocumentBuf)> {
         let mut group = DocBuilder::new();
         for (name, _) in &options.dimensions {
             match Value::from(&*self.group).get(name) {
                 Some(label) => group.push(name, label),
-                // A dimension that is newer than the record stays out of it.
+                // A dimension that was added to the config after the record was written is left out.
                 None => Value::from(old?.1).get(name).into_iter().for_each(|label| group.push(name, label)),
             }
         }

@@ -15,19 +15,19 @@ use crate::{
 /// The bytes of a [`opgate_mongo::state::Key`].
 pub type Key = Vec<u8>;
 
-/// With neither `counted` nor `kept` it marks a document that left, which a late event must not bring back.
+/// With neither `counted` nor `kept` this is a tombstone, which stops a late event from restoring the document.
 pub struct Member {
-    /// That of the newest event applied.
+    /// The order of the newest event applied.
     pub order: Order,
     /// The head's sequence when it was written.
     pub stamp: i64,
     pub time: i64,
     pub counted: Option<Counted>,
-    /// Read back only on request.
+    /// Loaded only with `with_kept`.
     pub kept: Option<RawDocumentBuf>,
 }
 
-/// Where an event stands among the changes of its document.
+/// An event's position among the changes of its document.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Order {
     pub version: i64,
@@ -46,8 +46,8 @@ impl Order {
     }
 }
 
-/// Stored, and not worked out again, so that a document leaves the very cells that it entered, whatever the config
-/// says by then.
+/// The cells in which a document is counted. They are stored, so that the same cells are decremented later even if the
+/// config has changed.
 pub struct Counted {
     pub group: RawDocumentBuf,
     pub sizes: Vec<i64>,
@@ -88,7 +88,7 @@ impl Members {
         self.changed.get(key).or_else(|| self.stored.get(key))
     }
 
-    /// Moves the document's count too.
+    /// Replaces a member, and moves the document's count to its new cells.
     pub fn set(&mut self, key: &Key, member: Member, batch_counts: &mut BatchCounts) {
         for (member, count) in [(self.get(key), -1), (Some(&member), 1)] {
             if let Some(Member { time, counted: Some(counted), .. }) = member {

@@ -9,7 +9,7 @@ use mongodb::{
 use opgate_event::Value;
 use opgate_mongo::statistics::{FORMAT, Store};
 
-/// The sink's head, and the sessions of its latest writers.
+/// The collection that holds the sink's head, and the sessions of its latest writers.
 pub const POSITION: &str = "position";
 pub const LEDGER: &str = "seen";
 pub const MEMBERS: &str = "records";
@@ -20,7 +20,7 @@ pub struct Session {
     pub store: Store,
     database: Database,
     session: ClientSession,
-    /// Of the client that the session belongs to.
+    /// The generation of the client that the session belongs to.
     generation: u64,
 }
 
@@ -42,7 +42,7 @@ impl Session {
     }
 
     /// Ends the sessions of other writers. One that was killed or frozen inside a transaction would otherwise hold the
-    /// head until MongoDB gives up on it, a minute later. This only saves time: exactness does not rest on it.
+    /// head until MongoDB gives up on it, a minute later. This only saves time: exactness does not depend on it.
     pub async fn displace_others(&self) -> Attempt<()> {
         let others = self.register().await?;
         // An empty list would mean every session of the user.
@@ -53,7 +53,7 @@ impl Session {
         Ok(())
     }
 
-    /// Answers with the other sessions that were registered.
+    /// Registers this session, and returns the other registered sessions.
     async fn register(&self) -> Result<Vec<Bson>> {
         let own = Bson::from(self.session.id());
         let push =
@@ -89,12 +89,12 @@ impl Session {
         }
     }
 
-    /// For what is done outside a transaction.
+    /// A collection, for use outside a transaction.
     pub fn collection(&self, name: &str) -> Collection<RawDocumentBuf> {
         self.database.collection(name)
     }
 
-    /// Answers with the document as it is afterwards.
+    /// Returns the document after the update.
     pub async fn upsert(&mut self, name: &str, id: &str, update: Document) -> Result<Option<RawDocumentBuf>> {
         let collection = self.collection(name);
         let upsert = collection.find_one_and_update(doc! {"_id": id}, update).upsert(true);

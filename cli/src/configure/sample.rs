@@ -6,18 +6,18 @@ use bson::rawdoc;
 use opgate_config::{NamespacePattern, Plan, Route, Sample, Source, closest};
 use opgate_mongo::{Finding, Mongo, Result, connect_source, is_internal, read_stages};
 
-/// From each collection, unless they are over `MAX_BYTES` together.
+/// How many documents to sample from each collection. Sampling stops early at `MAX_BYTES`.
 const DOCUMENTS: i32 = 1000;
 const MAX_BYTES: usize = 64 << 20;
-/// For each route. A wildcard can cover thousands.
+/// How many collections to sample for each route. A wildcard can cover thousands.
 const MAX_COLLECTIONS: usize = 20;
-/// For each collection. To sample a view, MongoDB runs all of it.
+/// The time limit for one collection. To sample a view, MongoDB has to run its whole pipeline.
 const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// `(db, collection)`
 type Name = (String, String);
 
-/// Warnings of namespaces that do not exist, and a sample for each of the source's routes.
+/// Returns warnings about namespaces that do not exist, and a sample for each of the source's routes.
 pub async fn sample_source(plan: &Plan, source: &Source) -> (Vec<Finding>, Vec<Sample>) {
     let (mut findings, mut samples) = (Vec::new(), Vec::new());
     if let Err(error) = try_source(plan, source, &mut findings, &mut samples).await {
@@ -60,7 +60,7 @@ async fn try_source(plan: &Plan, source: &Source, findings: &mut Vec<Finding>, o
     Ok(())
 }
 
-/// Random documents, as the source's `read` stages leave them.
+/// Reads random documents, and passes them through the source's `read` stages.
 async fn read_sample(
     mongo: &Mongo,
     source: &Source,
@@ -80,7 +80,7 @@ async fn read_sample(
     Ok(())
 }
 
-/// What the routes, their `lookup` steps and the relations name, each once.
+/// The distinct namespaces that the routes, their `lookup` steps and the relations name.
 fn named_namespaces(source: &Source, routes: &[&Route]) -> Vec<NamespacePattern> {
     let mut names: Vec<_> =
         source.relate.iter().flat_map(|each| [each.from.to_string(), each.to.to_string()]).collect();
@@ -97,9 +97,9 @@ fn named_namespaces(source: &Source, routes: &[&Route]) -> Vec<NamespacePattern>
 }
 
 struct Catalog {
-    /// All that the user may read.
+    /// Every database that the user may read.
     databases: Vec<String>,
-    /// Only of the databases that the config can mean.
+    /// The collections of only those databases that the config's patterns match.
     collections: Vec<Name>,
 }
 

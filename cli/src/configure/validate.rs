@@ -1,4 +1,4 @@
-//! `opgate validate`: the config alone, and with `--connect` everything that it names. It writes nowhere.
+//! `opgate validate` checks the config, and with `--connect` every server that it names. It writes nothing.
 
 use std::{path::Path, process::ExitCode};
 
@@ -11,7 +11,7 @@ use opgate_service::Usage;
 
 use super::sample::sample_source;
 
-/// What is checked, and what is found.
+/// The name of what is checked, and the future that returns the findings.
 type Check<'p> = (String, LocalBoxFuture<'p, Vec<Finding>>);
 
 pub async fn run(path: &Path, connect: bool, strict: bool) -> anyhow::Result<ExitCode> {

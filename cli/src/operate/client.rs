@@ -50,7 +50,7 @@ impl ClientFlags {
     }
 }
 
-/// A refused call as the command's error.
+/// Converts the status of a failed call into the command's error.
 pub fn refused(status: Status) -> anyhow::Error {
     match status.code() {
         Code::InvalidArgument => Usage::new(status.message()).into(),

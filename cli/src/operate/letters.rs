@@ -107,7 +107,7 @@ struct ForPrograms<'l> {
     event: Option<&'l RawValue>,
 }
 
-/// With `key` and `event` as JSON in place of text, and every digit kept.
+/// A dead letter for `--json`: `key` and `event` are embedded as JSON, not as strings, and keep every digit.
 fn for_programs(letter: &DeadLetter) -> serde_json::Result<ForPrograms<'_>> {
     let mut fields: serde_json::Map<_, _> = serde_json::from_value(serde_json::to_value(letter)?)?;
     fields.retain(|name, _| name != "key" && name != "event");

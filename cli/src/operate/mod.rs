@@ -93,7 +93,7 @@ impl Command {
 }
 
 async fn apply(config: &Path, dry_run: bool, force: bool, client: &ClientFlags) -> anyhow::Result<ExitCode> {
-    // Checked here too, since a long list of problems outgrows a gRPC status.
+    // Check on the client too, because a long list of problems does not fit in a gRPC status.
     let (bundle, _) = opgate_control::read_config(config)?;
     let files = bundle.files.into_iter().collect();
     let request = ApplyRequest { config: bundle.text, files, name: bundle.name, dry_run, force };

@@ -34,7 +34,7 @@ fn describe(status: &StatusResponse) -> String {
     )
 }
 
-/// In the order that events pass them.
+/// The rows of the status table, in the order that events pass through the stages.
 fn parts(status: &StatusResponse) -> Vec<(String, &Activity)> {
     let mut parts = Vec::new();
     for source in &status.sources {

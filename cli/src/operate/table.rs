@@ -1,6 +1,6 @@
 //! Text for a terminal.
 
-/// A longer cell pushes its own row aside, and widens no column.
+/// The maximum width of a column. A longer cell shifts the rest of its own row only.
 const WIDEST: usize = 100;
 
 /// Rows with their columns aligned.
@@ -16,7 +16,7 @@ pub fn table<const N: usize>(head: [&str; N], rows: Vec<[String; N]>) -> String 
     rows.iter().map(line).collect()
 }
 
-/// Causes can quote a sink's reply, which must not steer the terminal.
+/// Replaces control characters. A cause can quote a sink's reply, which must not send escape codes to the terminal.
 pub fn plain(text: &str) -> String {
     text.replace(char::is_control, " ")
 }

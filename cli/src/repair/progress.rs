@@ -1,4 +1,4 @@
-//! How far a job is, on stderr: a bar on a terminal, and a line now and then elsewhere.
+//! Shows a job's progress on stderr: a bar on a terminal, and otherwise a line every few seconds.
 
 use std::time::{Duration, Instant};
 
@@ -11,7 +11,8 @@ use crate::operate::{client::refused, table::plain};
 
 const LINE_EVERY: Duration = Duration::from_secs(5);
 
-/// Shows progress until the reply that has none, which is the result. `if_lost` says what a broken connection means.
+/// Shows progress, and returns the first reply without any, which is the result. `if_lost` is the advice to print if
+/// the connection breaks.
 pub async fn follow<R>(
     mut replies: Streaming<R>,
     if_lost: &str,

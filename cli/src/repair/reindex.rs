@@ -10,7 +10,7 @@ use crate::operate::{
     table::plain,
 };
 
-/// True if every sink ended as it was asked to.
+/// True if every sink switched to its new index, or with `--cancel` was cancelled.
 pub async fn run(request: ReindexRequest, client: &ClientFlags) -> anyhow::Result<bool> {
     let replies = client.connect().await?.reindex(request.clone()).await.map_err(refused)?.into_inner();
     let ReindexRequest { route, cancel } = request;

@@ -8,7 +8,7 @@ use crate::operate::{
     table::{plain, table},
 };
 
-/// True if the indexes are right now.
+/// True if no differences remain.
 pub async fn run(request: VerifyRequest, client: &ClientFlags) -> anyhow::Result<bool> {
     let replies = client.connect().await?.verify(request.clone()).await.map_err(refused)?.into_inner();
     let result = follow(replies, "run it again", |reply| {

@@ -38,7 +38,7 @@ pub async fn run(flags: Flags) -> anyhow::Result<ExitCode> {
     let nats = NatsFlags { nats: Some(private.url()), nats_creds: None, nats_ca: None };
     let work = async {
         let bus = Bus::connect(&nats, opgate_service::shutdown_signal()?).await?;
-        // The directory's lock shows that their holders are gone.
+        // We hold the data directory's lock, so the previous owners of the leases are gone.
         bus.evict_owners().await?;
         host.alone().serve(&bus, Box::pin(stages(bus.clone()))).await
     };

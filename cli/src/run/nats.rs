@@ -15,7 +15,7 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-/// Debian installs it outside a user's PATH.
+/// The second path is for Debian, which installs the server outside a user's PATH.
 const PROGRAMS: [&str; 2] = ["nats-server", "/usr/sbin/nats-server"];
 const INSTALL: &str = "`opgate run` needs `nats-server` 2.9 or later on PATH. Install it with `apt install nats-server`, \
     `brew install nats-server` or from https://github.com/nats-io/nats-server/releases; or name a running one with --nats";
@@ -36,7 +36,7 @@ struct Settings {
 
 struct Server {
     process: Child,
-    /// Ends the server when its stdin closes, which it does however this process ends.
+    /// A shell that stops the server when the shell's stdin closes. That happens however this process ends.
     watchdog: Option<Child>,
 }
 
@@ -64,7 +64,7 @@ impl PrivateNats {
         format!("nats://{}@127.0.0.1:{}", self.settings.token, self.settings.port)
     }
 
-    /// Starts the server again whenever it ends. Returns if that fails.
+    /// Restarts the server whenever it exits. Returns only if a restart fails.
     pub async fn keep_alive(&mut self) -> anyhow::Error {
         loop {
             drop(self.server.process.wait().await);
@@ -82,7 +82,7 @@ impl PrivateNats {
 
     pub async fn stop(mut self) {
         if let Some(mut watchdog) = self.server.watchdog.take() {
-            // Waiting closes its stdin.
+            // `wait` closes the watchdog's stdin, so the watchdog stops the server.
             drop(watchdog.wait().await);
             drop(timeout(EXIT_TIME, self.server.process.wait()).await);
         }
@@ -93,8 +93,8 @@ impl PrivateNats {
 impl Settings {
     async fn launch(&self) -> anyhow::Result<Server> {
         let (lock, log) = (self.lock_store().await?, self.directory.join("nats.log"));
-        // Each queue reserves its whole limit, so the store's own limit is put out of the way. The token comes through
-        // the environment, which other users cannot read.
+        // Each queue reserves its whole limit, so the store's own limit is set very high. The token comes through the
+        // environment, which other users cannot read.
         let config = "authorization { token: $OPGATE_NATS_TOKEN }\njetstream { store_dir: \".\", max_file_store: 1000000000000000 }\n";
         fs::write(self.directory.join("nats.conf"), config)?;
         let mut process = self.spawn(&lock, &File::create(&log)?)?;
@@ -113,7 +113,7 @@ impl Settings {
         Ok(Server { process, watchdog })
     }
 
-    /// The server holds this lock as its stdin, so the next one waits until it has really gone.
+    /// Locks the store. The server holds this lock as its stdin, so a new server waits until the old one has exited.
     async fn lock_store(&self) -> anyhow::Result<File> {
         let (lock, deadline) = (File::create(self.directory.join("nats.lock"))?, Instant::now() + EXIT_TIME);
         while lock.try_lock().is_err() {
@@ -131,7 +131,7 @@ impl Settings {
             command.args(["--config", "nats.conf", "--addr", "127.0.0.1", "--port", &self.port.to_string()]);
             command.current_dir(&self.directory).env("OPGATE_NATS_TOKEN", &self.token);
             command.stdin(lock.try_clone()?).stdout(Stdio::null()).stderr(log.try_clone()?);
-            // Ctrl-C must not reach it before the stages have saved their positions.
+            // Ctrl-C must not reach the server before the stages have saved their positions.
             #[cfg(unix)]
             command.process_group(0);
             match command.spawn() {

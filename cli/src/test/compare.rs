@@ -1,4 +1,4 @@
-//! Holds what the sinks would do to what a test expects, and shows the difference.
+//! Compares what the sinks would do with what a test expects, and shows the difference.
 
 use opgate_config::{DeadLetter, Expectation, Expected};
 use serde_json::{Value as Json, json};
@@ -39,7 +39,8 @@ fn wanted(expected: &Expected) -> Json {
     all
 }
 
-/// The act in the test's terms: only the keys that it gives, and its own words for what it describes rightly.
+/// The preview, reduced to the keys that the test gives. A value that matches is copied from the expectation, so that
+/// it does not show in the diff.
 fn seen(preview: &Preview, expected: Option<&Expected>) -> Json {
     let all = describe(preview);
     let Some(expected) = expected else { return all };
@@ -84,7 +85,7 @@ fn given(mut object: Json) -> Json {
     object
 }
 
-/// One text for equal values, whatever the order of their keys and the form of their numbers.
+/// Prints equal values identically, whatever the order of their keys and the form of their numbers.
 fn layout(results: impl Iterator<Item = Json>) -> String {
     let lines = |mut result: Json| {
         result.sort_all_objects();

@@ -1,4 +1,4 @@
-//! One event through the router, the steps and the sinks' own code, up to the point of sending.
+//! Runs one event through the router, the steps and the sinks' own code, but sends nothing.
 
 use opgate_bus::{Fault, Target};
 use opgate_config::{Plan, Route, Sink, SinkKind};

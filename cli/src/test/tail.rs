@@ -101,7 +101,7 @@ fn readable(event: &str) -> serde_json::Result<String> {
     for name in ["document", "before", "changes", "details", "raw", "cursor"] {
         lines.extend(bare(name).map(|value| format!("  {name:9}{value}")));
     }
-    // JSON leaves some control characters as they are, and a document must not be able to drive the terminal.
+    // JSON leaves some control characters unescaped, and a document must not send escape codes to the terminal.
     Ok(lines.iter().map(|line| plain(line) + "\n").collect::<String>() + "\n")
 }
 

@@ -35,7 +35,7 @@ pub async fn read(stream: &mut Stream<'_>, state: &Json) -> Result<(), Failure> 
     };
     let snapshot_after = unseal(&state["snapshot_after"])?;
     let needs_snapshot = saved.is_none() || snapshot_after.is_some();
-    // The position comes before the snapshot, so a write made meanwhile may be sent twice but cannot be missed.
+    // Take the position before the snapshot, so a write made meanwhile may be sent twice but cannot be missed.
     let position = saved.unwrap_or(Position::after(deployment.time));
     let mut cursor =
         ChangeCursor::from_state(&state["change_cursor"])?.unwrap_or(ChangeCursor::end_of(position.time()));
@@ -71,7 +71,7 @@ pub async fn read(stream: &mut Stream<'_>, state: &Json) -> Result<(), Failure> 
 }
 
 fn emit(stream: &mut Stream<'_>, event: &Event, cursor: ChangeCursor) -> Result<(), Failure> {
-    // A `*` in a collection's name is a wildcard to the reader.
+    // The reader treats a `*` in a collection's name as a wildcard, so skip events of other collections.
     if event.namespace.collection != stream.name() && event.renamed_to().is_none_or(|to| to.collection != stream.name())
     {
         return Ok(());

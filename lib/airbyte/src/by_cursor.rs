@@ -15,13 +15,13 @@ use crate::{
     stream::Stream,
 };
 
-/// How many ids that share the last cursor value a state lists.
+/// The most ids that a state lists for the last cursor value.
 const MAX_TIES: usize = 1000;
 
 /// How far a stream has been read. Each value is the only field, `v`, of its document.
 ///
-/// A later write may have the last cursor value and a *lower* `_id`, so the ids read at that value are listed. Only
-/// when there are too many does a `floor` stand for all those up to it.
+/// A later write may have the last cursor value and a *lower* `_id`, so the ids read at that value are listed. If there
+/// are too many, `floor` is set, and every id up to it counts as read.
 struct ReadPosition {
     cursor: Doc,
     floor: Option<Doc>,
@@ -34,7 +34,7 @@ pub async fn read(stream: &mut Stream<'_>, field: &str, state: &Json) -> Result<
     let mut mark = ReadPosition::load(stream, field, state).await?;
     report_unusable(stream, field).await?;
     let mut stages = vec![rawdoc! {"$match": on(field, rawdoc! {"$not": {"$type": "array"}})}];
-    // Null sorts first, and a missing field with it, so rows without a cursor are read while there is no later mark.
+    // Null and missing fields sort first, so rows without a cursor are read only until the position passes null.
     if let Some(from) = mark.as_ref().map(|mark| held(&mark.cursor)).filter(|from| !from.is_null()) {
         let from = DocBuilder::new().with("$literal", from).finish();
         stages.push(rawdoc! {"$match": {"$expr": {"$gte": [format!("${field}"), from]}}});
@@ -89,7 +89,7 @@ impl ReadPosition {
         Self { cursor, floor: None, ties: Vec::new() }
     }
 
-    /// Moves on to a row, unless it has been read. Rows come in order.
+    /// Advances to a row, and returns false if it has already been read. Rows must come in order.
     fn advance(&mut self, value: Value<'_>, id: Value<'_>) -> bool {
         if compare(value, held(&self.cursor)).is_ne() {
             *self = Self::at(hold(value));
@@ -107,7 +107,7 @@ impl ReadPosition {
         true
     }
 
-    /// `cursor` is for people to read and to change; `read` holds it exactly, with the ids.
+    /// The state to save. `cursor` is for people to read and edit; `read` holds the exact value, with the ids.
     fn state(&self, field: &str) -> Json {
         let mut read = DocBuilder::new().with("cursor", held(&self.cursor));
         read.array("floor", self.floor.iter().map(held));
@@ -147,7 +147,7 @@ impl ReadPosition {
     }
 }
 
-/// For a cursor in plain JSON, when no document shows the field's type.
+/// Guesses the type of a plain JSON cursor from the field's name, when no document shows the type.
 fn kind_by_name(field: &str) -> Kind {
     let name = field.to_lowercase();
     if ["time", "date", "_at", "ts"].iter().any(|hint| name.contains(hint)) { Kind::DateTime } else { Kind::Int64 }

@@ -11,14 +11,14 @@ use crate::{
     stream::Stream,
 };
 
-/// The last state names no `_id`, so a sync that is given it reads everything again.
+/// The final state holds no `_id`, so the next sync reads everything again.
 pub async fn full_refresh(stream: &mut Stream<'_>, state: &Json) -> Result<(), Failure> {
     let from = unseal(&state["refresh_after"])?;
     scan(stream, from, 0, None, |key| json!({"refresh_after": key})).await?;
     stream.save(json!({"refresh_after": null}))
 }
 
-/// Emits the documents after the key `from`, no older than the cluster time `as_of`. `state` is given a sealed key.
+/// Emits the documents after the key `from`, no older than the cluster time `as_of`. `state` gets the encoded key.
 pub async fn scan(
     stream: &mut Stream<'_>,
     from: Option<Doc>,

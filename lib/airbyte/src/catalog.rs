@@ -22,7 +22,7 @@ pub struct ConfiguredStream {
     pub mode: Mode,
     /// Whether its `cursor_field` is [`CURSOR`].
     pub names_cursor: bool,
-    /// What the catalog promises of each field.
+    /// The type that the catalog declares for each field.
     pub types: HashMap<Vec<u8>, FieldType>,
 }
 
@@ -44,7 +44,7 @@ pub async fn discover(database: &Database) -> Result<Vec<Json>, Failure> {
         let progress = |read| {
             if reported.elapsed() >= REPORT_EVERY {
                 reported = Instant::now();
-                // A closed stdout fails the catalog's own message.
+                // Ignore the error: if stdout is closed, writing the catalog fails too.
                 let _ = log("INFO", &format!("`{}`: looked for fields in {read} documents", collection.name));
             }
         };

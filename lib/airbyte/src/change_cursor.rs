@@ -8,7 +8,7 @@ use serde_json::Value as Json;
 
 use crate::{failure::Failure, input::damaged};
 
-/// A second has 2^31 numbers, and a cluster time 2^13. A larger transaction takes numbers of the times after it.
+/// A second has 2^31 numbers, and a cluster time 2^13. A larger transaction uses the numbers of later times.
 const SECOND_BITS: u32 = 31;
 const INCREMENT_BITS: u32 = 13;
 
@@ -26,7 +26,7 @@ impl ChangeCursor {
         Self(first_of(time).max(self.0.saturating_add(1)))
     }
 
-    /// As text, since Airbyte does not keep every digit of a number in a state.
+    /// Stores the number as a string, because Airbyte does not keep every digit of a number in a state.
     pub fn to_state(self) -> Json {
         self.0.to_string().into()
     }

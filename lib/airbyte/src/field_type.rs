@@ -14,7 +14,7 @@ pub enum FieldType {
 }
 
 impl FieldType {
-    /// For a name that `$type` gives. What JSON has no type for is a string.
+    /// Maps a type name from `$type`. A type that JSON lacks becomes a string.
     pub fn of_bson(name: &str) -> Self {
         match name {
             "bool" => Self::Boolean,
@@ -44,7 +44,7 @@ impl FieldType {
         })
     }
 
-    /// The type of a field that holds both.
+    /// The type of a field that holds values of both types.
     pub fn merge(self, other: Self) -> Self {
         match (self, other) {
             _ if self == other => self,

@@ -29,7 +29,7 @@ pub fn read(path: &Path) -> Result<Json, Failure> {
     serde_json::from_str(&text).map_err(|error| refuse(&format_args!("it is not JSON: {error}")))
 }
 
-/// The last state of a stream, or null. `all` is a list of state messages, one such, or an object by stream name.
+/// The stream's last state, or null. `all` is a list of state messages, one message, or an object by stream name.
 pub fn state_of(all: &Json, stream: &ConfiguredStream) -> Result<Json, Failure> {
     let messages = match all {
         Json::Array(messages) => messages,
@@ -55,7 +55,7 @@ pub fn state_of(all: &Json, stream: &ConfiguredStream) -> Result<Json, Failure> 
     if state.is_null() || state.is_object() { Ok(state) } else { Err(damaged()) }
 }
 
-/// BSON as opaque text, since Airbyte keeps neither the order of keys nor every digit of the JSON in a state.
+/// Encodes BSON as base64, because Airbyte keeps neither the key order nor every digit of the JSON in a state.
 pub fn seal(document: &Doc) -> Json {
     STANDARD.encode(document.as_bytes()).into()
 }

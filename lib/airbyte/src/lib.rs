@@ -68,14 +68,14 @@ impl Airbyte {
             Self::Read { config, catalog, state } => read(&config, &catalog, state.as_deref()).await,
         };
         let Err(failure) = outcome else { return Ok(ExitCode::SUCCESS) };
-        // With stdout closed, stderr is all that is left.
+        // If stdout is closed, the error still reaches stderr below.
         let _ = trace_error(&failure, None);
         eprintln!("error: {failure}");
         Ok(ExitCode::from(if matches!(failure, Failure::Input(_)) { 2 } else { 1 }))
     }
 }
 
-/// The protocol wants a refused connection as an answer, with exit status 0.
+/// The protocol reports a failed connection as a status message, with exit status 0.
 async fn check(config: &Path) -> Result<(), Failure> {
     let attempt = async { Database::open(config).await?.check().await };
     let status = match attempt.await {
@@ -133,7 +133,7 @@ async fn sync(mut stream: Stream<'_>, configured: &ConfiguredStream, state: &Jso
             configured.name
         ))),
         Mode::Cursor(field) => by_cursor::read(&mut stream, field, state).await,
-        // A collection can have a field of that name itself, and a stream that was read by it goes on that way.
+        // A collection can have its own `_ab_cdc_cursor` field. A stream that was read by that field still is.
         Mode::Changes if configured.names_cursor && state["cursor_field"] == catalog::CURSOR => {
             by_cursor::read(&mut stream, catalog::CURSOR, state).await
         }

@@ -15,7 +15,7 @@ use crate::{
     messages::now,
 };
 
-/// What the `_ab_cdc_` fields say of a record.
+/// The values of a record's `_ab_cdc_` fields.
 #[derive(Clone, Copy)]
 pub struct Stamp {
     /// When the change happened, in epoch milliseconds.
@@ -24,7 +24,7 @@ pub struct Stamp {
     pub is_delete: bool,
 }
 
-/// Appends one line, and says whether a value had to be made null. The record's `meta` names those.
+/// Appends one line, and returns whether any value was replaced by null. The record's `meta` lists those fields.
 pub fn write(out: &mut Vec<u8>, stream: &ConfiguredStream, document: Value<'_>, stamp: Option<Stamp>) -> bool {
     out.extend_from_slice(br#"{"type":"RECORD","record":{"stream":"#);
     json::string(out, &stream.name);
@@ -62,7 +62,7 @@ pub fn write(out: &mut Vec<u8>, stream: &ConfiguredStream, document: Value<'_>, 
     !nulled.is_empty()
 }
 
-/// Writes null, and returns false, for a value that the promised type cannot hold.
+/// Writes a value as its declared type. If it does not fit that type, writes null and returns false.
 fn write_as(out: &mut Vec<u8>, value: Value<'_>, promised: Option<FieldType>) -> bool {
     let kind = value.kind();
     let is_empty = matches!(kind, Kind::Null | Kind::Undefined);
@@ -92,7 +92,7 @@ fn write_as(out: &mut Vec<u8>, value: Value<'_>, promised: Option<FieldType>) ->
         (Some(FieldType::String), _) => json::string(out, &text(value)),
         _ => {
             out.extend_from_slice(b"null");
-            // Discovery takes an empty string for no value, whatever the field's type.
+            // Discovery treats an empty string as null, whatever the field's type, so this loses nothing.
             return value.as_str().is_some_and(|text| text.is_empty());
         }
     }

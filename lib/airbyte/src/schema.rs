@@ -12,9 +12,9 @@ use serde_json::{Map, Value as Json, json};
 
 use crate::field_type::FieldType;
 
-/// How many values that are not empty decide a field's type.
+/// How many non-empty values are used to infer a field's type.
 const TYPED_VALUES: u64 = 10_000;
-/// More names than this are data, not a schema.
+/// With more distinct field names than this, the names are data and not a schema.
 const MAX_FIELDS: usize = 100_000;
 const BATCH: u32 = 5000;
 
@@ -34,7 +34,7 @@ pub struct Field {
 }
 
 impl Schema {
-    /// Reads every document, or a random sample. `progress` hears how many have been read.
+    /// Reads every document, or a random sample. `progress` is called with the number read so far.
     pub async fn discover(
         mongo: &Mongo,
         db: &str,

@@ -1,4 +1,4 @@
-//! The connector's config, and the database that it leads to.
+//! The connector's config, and the database that it connects to.
 
 use std::path::Path;
 
@@ -69,7 +69,7 @@ impl Settings {
         Ok(format!("mongodb://{credentials}{addresses}/{query}{}", options.join("&")))
     }
 
-    /// A form that is left blank gives an empty string, which counts as absent.
+    /// A blank field in Airbyte's form gives an empty string, which counts as absent.
     fn text(&self, key: &str) -> Result<Option<String>, Failure> {
         match &self.0[key] {
             Json::Null => Ok(None),

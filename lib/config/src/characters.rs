@@ -28,8 +28,8 @@ fn is_separate_accent(c: char) -> bool {
     matches!(c, '\u{300}'..='\u{36f}')
 }
 
-/// What was probably pasted into `text` by accident, and the text without it. Curly quotes count only where the text
-/// is `plain`: they were meant as its quotes.
+/// Returns a description of what was probably pasted into `text` by accident, and the cleaned text. Curly quotes count
+/// only in a `plain` (unquoted) scalar, where they were meant as its quotes.
 pub fn pasted(text: &str, plain: bool) -> Option<(&'static str, String)> {
     let joiners_are_stray = text.chars().all(|c| c.is_ascii() || is_blank(c));
     let visible = text.chars().filter(|c| !(is_invisible(*c) || joiners_are_stray && is_joiner(*c)));
@@ -52,13 +52,13 @@ pub fn shape(text: &str) -> String {
     text.chars().take(40).map(|c| if c.is_ascii_digit() { '9' } else { c }).collect()
 }
 
-/// For a message: one short line, with escapes for what cannot be seen.
+/// Formats text for a message: one short line, with invisible characters escaped.
 pub fn shown(text: &str) -> String {
     let ellipsis = if text.chars().nth(MAX_SHOWN).is_some() { "…" } else { "" };
     escaped(text.chars().take(MAX_SHOWN)) + ellipsis
 }
 
-/// In double quotes, which YAML, JSON and mongosh read alike.
+/// Puts text in double quotes, in a form that YAML, JSON and mongosh all read the same way.
 pub fn quoted(text: &str) -> String {
     escaped(serde_json::Value::from(text).to_string().chars())
 }

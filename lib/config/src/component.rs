@@ -31,7 +31,7 @@ macro_rules! registry {
         }
 
         impl $kinds {
-            /// The keys of a list's item: one for each kind, after those that may stand beside it.
+            /// The keys that a list item may have: any shared key, such as `name`, and then one for each kind.
             pub(crate) const KEYS: &[crate::grammar::Key] =
                 &[$($beside,)? $($(#[$only])? optional($module::KEYS.name, Shape::Section(&$module::KEYS), $summary),)*];
 
@@ -42,7 +42,7 @@ macro_rules! registry {
                 }
             }
 
-            /// The options under a kind's key, and what that kind makes of them.
+            /// Reads the options under a kind's key. Returns the raw fields, and the checked options if they are valid.
             pub(crate) fn read<'c>(options: &Field<'c>, steps: &[Step]) -> Option<(Fields<'c>, Option<Self>)> {
                 $($(#[$only])? if options.key == $module::KEYS.name {
                     let fields = options.section(&$module::KEYS)?;

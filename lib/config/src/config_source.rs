@@ -1,4 +1,4 @@
-//! A config as it is stored: its text and scripts as written, and the values of the variables that are no secrets.
+//! A config as it is stored: its text and scripts as written, and the values of its non-secret variables.
 
 mod variables;
 
@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Problem, Problems, check};
 
-/// For the config and its scripts together, which are stored in one NATS message.
+/// The size limit for the config and its scripts together, which are stored in one NATS message.
 pub(crate) const MAX_BYTES: usize = 512 * 1024;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -23,8 +23,8 @@ pub struct ConfigSource {
     pub text: String,
     /// The text of each `file:`, by the name that the config gives it.
     pub files: BTreeMap<String, String>,
-    /// What [`Self::resolve`] found. None is a variable that was not set, so that its default applies. A variable that
-    /// is not listed is read from this process's environment.
+    /// The values from [`Self::resolve`]. None is a variable that was not set, so that its default applies. A variable
+    /// that is not listed is read from this process's environment.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub values: BTreeMap<String, Option<String>>,
     #[serde(skip)]
@@ -71,7 +71,7 @@ impl std::fmt::Debug for ConfigSource {
     }
 }
 
-/// A text file of at most 512 KiB, as any editor saves it: UTF-8 or marked UTF-16, with any line ending.
+/// Reads a text file of at most 512 KiB: UTF-8, or UTF-16 with a byte order mark, with any line ending.
 pub fn read_text(path: &Path) -> io::Result<String> {
     let mut bytes = Vec::new();
     File::open(path)?.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;

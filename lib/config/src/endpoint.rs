@@ -31,7 +31,7 @@ pub fn check_url(text: &str) -> Result<Url, UrlError> {
     Ok(format!("{scheme}://{authority}").parse()?)
 }
 
-/// An entry of `allow_hosts`: `api.example.com`, `*.example.com` for any host below that, either with a `:port`.
+/// An entry of `allow_hosts`: `api.example.com`, or `*.example.com` for any subdomain. Either may have a `:port`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct AllowedHost {
     host: Host,
@@ -68,7 +68,7 @@ impl FromStr for AllowedHost {
     }
 }
 
-/// The keys of Standard Webhooks secrets, `whsec_` and base64, divided by spaces. None if one is malformed.
+/// Decodes space-separated Standard Webhooks secrets (`whsec_` and base64) into keys. None if one is malformed.
 pub fn signing_keys(secrets: &str) -> Option<Vec<Vec<u8>>> {
     let key = |secret: &str| {
         let encoded = secret.strip_prefix("whsec_").unwrap_or(secret).trim_end_matches('=');

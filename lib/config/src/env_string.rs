@@ -4,7 +4,7 @@ use std::fmt;
 
 use opgate_event::Template;
 
-/// Text whose variables are resolved by the service that needs it. `$${` stands for a literal `${`.
+/// A string whose variables are resolved by the service that needs it. `$${` stands for a literal `${`.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct EnvString(String);
 
@@ -36,7 +36,7 @@ impl EnvString {
         self.expand(|(name, default)| value_of((name, default)).ok_or_else(|| ResolveError::Unset(name.to_owned())))
     }
 
-    /// A URL as written, up to its path and without credentials: what a message may say of an endpoint.
+    /// A URL as written, without its path and credentials. This is the part that a message may show.
     pub fn origin(&self) -> String {
         let named = self.expand(|(name, _)| Ok(format!("${{{name}}}"))).map_or_else(|_| self.clone(), Self).to_string();
         let host = named.find("://").map_or(0, |end| end + 3);
@@ -53,7 +53,7 @@ impl EnvString {
         names
     }
 
-    /// The variables that keep it from resolving.
+    /// The variables that have no default and are not set.
     pub(crate) fn unset(&self) -> Vec<String> {
         self.required().into_iter().filter(|name| value_of((name, None)).is_none()).collect()
     }
@@ -70,7 +70,7 @@ impl EnvString {
         concealed
     }
 
-    /// The text with each variable replaced by what `value` makes of it.
+    /// The text with each variable replaced by the result of `value`.
     pub fn expand(
         &self,
         mut value: impl FnMut(Variable<'_>) -> Result<String, ResolveError>,
@@ -115,7 +115,7 @@ pub(crate) fn or_default(value: Option<String>, default: Option<&str>) -> Option
     value.filter(|value| !value.is_empty() || default.is_none()).or(default.map(str::to_owned))
 }
 
-/// As written, without the credentials of a URL. Not for a password or a key on its own.
+/// Shows the text as written, without a URL's credentials. Do not use it on a bare password or key.
 impl fmt::Display for EnvString {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Some((scheme, rest)) = self.0.split_once("://") else { return f.write_str(&self.0) };
@@ -147,7 +147,7 @@ impl EnvTemplate {
         &self.text
     }
 
-    /// Judged by what is written, defaults included, so that every service agrees.
+    /// Decided from the template as written, defaults included, so that every service gets the same answer.
     pub fn depends_on_document(&self) -> bool {
         self.depends_on_document
     }

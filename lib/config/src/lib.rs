@@ -1,8 +1,8 @@
-//! Parses a config and checks it into a [`Plan`]. Checking does no I/O but read files and the environment.
+//! Parses a config and checks it into a [`Plan`]. Its only I/O is reading files and the environment.
 //!
-//! A [`ConfigSource`] is the text as the user wrote it, and is what gets stored. Checking compiles every pattern, template,
-//! query and script, and reports all problems at once. Values that may be secret stay [`EnvString`] until a service
-//! resolves them.
+//! A [`ConfigSource`] is the text as the user wrote it, and is what gets stored. Checking compiles every pattern,
+//! template, query and script, and reports all problems at once. Values that may be secret stay [`EnvString`] until a
+//! service resolves them.
 
 mod characters;
 mod check;

@@ -25,8 +25,8 @@ impl Problem {
         Self { file: file.to_owned(), line: 0, column: 0, message: message.into(), help: help.into() }
     }
 
-    /// The first no-break space that stands where YAML or TOML needs a real one. Look for it once a file has been
-    /// refused: text pasted from a web page has them, and what they lead to cannot be understood by looking.
+    /// Finds the first no-break space where YAML or TOML needs a plain one. Call it once a file has failed to parse:
+    /// text pasted from a web page often has them, and the errors that they cause are hard to see.
     pub fn of_no_break_space(file: &str, text: &str) -> Option<Self> {
         text.lines().zip(1..).find_map(|(written, line)| {
             let before = &written[..written.find('\u{a0}')?];

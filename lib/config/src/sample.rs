@@ -13,21 +13,21 @@ use crate::{
     warning::SUPPRESS,
 };
 
-/// For each path, to bound the memory that a collection with arbitrary keys takes.
+/// The most field names kept for each path. This bounds memory on a collection with arbitrary keys.
 const MAX_NAMES: usize = 1000;
 
-/// That a route's documents have a field, or that the field can equal a value.
+/// A route's assumption that its documents have a field, or that the field can equal a value.
 #[derive(Clone, Debug)]
 pub(crate) struct Assumption {
     pub route: String,
-    /// Where it is written, with no message.
+    /// Its position in the config, as a `Problem` with no message.
     pub place: Problem,
     pub path: String,
     /// None if only the field is assumed.
     pub value: Option<Bson>,
     /// The value's text, or that inside its Extended JSON, with no variable resolved.
     pub written: Option<String>,
-    /// What was said of it without a sample.
+    /// The warning that it got without a sample.
     pub warning: Option<Warning>,
     /// Whether a sample can disprove that warning.
     pub is_guess: bool,
@@ -43,11 +43,11 @@ pub struct Sample {
 
 #[derive(Default)]
 struct Seen {
-    /// Of the values, and of their elements.
+    /// The types of the values, and of their elements.
     kinds: Vec<Kind>,
     /// The number of fields of each subdocument.
     sizes: BTreeSet<usize>,
-    /// Where the path led nowhere: at which of its parts, and the names that were there.
+    /// For documents that lack the path: the depth of the missing part, and the field names found at that depth.
     other_names: BTreeSet<(usize, String)>,
 }
 
@@ -73,7 +73,7 @@ impl Warnings {
         Sample { route: route.to_owned(), documents: 0, fields }
     }
 
-    /// Adds what the sample contradicts, and takes back the guesses that it disproves.
+    /// Adds warnings for what the sample contradicts, and removes the guesses that it disproves.
     pub fn revise(&mut self, sample: &Sample) {
         let (mut settled, mut added) = (BTreeSet::new(), Vec::new());
         for assumption in self.assumptions.iter().filter(|each| each.route == sample.route && sample.documents > 0) {
@@ -86,7 +86,7 @@ impl Warnings {
             let found = found.map(|(message, help)| Warning(Problem { message, help, ..assumption.place.clone() }));
             match &assumption.warning {
                 None => added.extend(found),
-                // The sample knows a value's type better, but the guess knows what a missing field was meant to be.
+                // For a wrong type the sample's warning is better. For a missing field the guess explains more.
                 Some(guess)
                     if assumption.is_guess && (is_confirmed || found.is_some() && assumption.value.is_some()) =>
                 {
@@ -124,7 +124,7 @@ impl Seen {
         self.sizes.extend(value.is_document().then(|| value.fields().count()));
     }
 
-    /// The kinds that say what the field is for.
+    /// The types seen, except null and array, which do not show the field's real type.
     fn value_kinds(&self) -> Vec<Kind> {
         self.kinds.iter().copied().filter(|kind| !matches!(kind, Kind::Null | Kind::Array)).collect()
     }

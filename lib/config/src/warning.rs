@@ -1,4 +1,4 @@
-//! What a config may say, but probably does not mean.
+//! Warnings about settings that are valid but probably mistakes.
 
 use std::{fmt, ops::Deref};
 
@@ -7,15 +7,15 @@ use crate::{Problem, sample::Assumption};
 /// A line that holds this comment gets no warning.
 pub(crate) const SUPPRESS: &str = "# nowarn";
 
-/// Prints as one line, with the place, the cause and the fix.
+/// Prints as one line, with the position, the cause and the fix.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Warning(pub Problem);
 
-/// In the order of the file. Any two lists are equal, because a warning is no part of what a plan means.
+/// In the order of the file. Any two lists compare equal, because warnings do not affect what a plan does.
 #[derive(Clone, Debug, Default)]
 pub struct Warnings {
     pub(crate) list: Vec<Warning>,
-    /// What only a [`Sample`](crate::Sample) can check.
+    /// The assumptions that only a [`Sample`](crate::Sample) can check.
     pub(crate) assumptions: Vec<Assumption>,
 }
 

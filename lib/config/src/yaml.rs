@@ -1,4 +1,4 @@
-//! YAML as a tree that remembers where each node was written, within limits of depth and of what aliases expand to.
+//! Parses YAML into a tree that records each node's position. Depth and alias expansion are limited.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -10,7 +10,7 @@ use serde_saphyr::granit_parser::{Event, Marker, Parser, ScalarStyle};
 use crate::{Problem, problem::QUOTING, shell};
 
 const MAX_DEPTH: usize = 64;
-/// With aliases expanded: the bytes of each scalar, and `NODE_WEIGHT` for each node.
+/// The size limit with aliases expanded, counting the bytes of each scalar and `NODE_WEIGHT` for each node.
 const MAX_WEIGHT: usize = 8 << 20;
 const NODE_WEIGHT: usize = 16;
 const AS_IN_MONGOSH: &str = "write `query: |` and indent the query below it, to have it read as in mongosh";
@@ -44,7 +44,7 @@ impl Node {
         Self { line, column, value: Value::Scalar { text: "".into(), plain: true }, offset: None, weight: 0, height: 0 }
     }
 
-    /// A node that is not in the file, reported at the place of this one.
+    /// A node that is not in the file, reported at the position of this one.
     pub fn holding(&self, value: Value) -> Self {
         Self { value, offset: None, ..*self }
     }
@@ -88,7 +88,7 @@ impl Node {
     }
 }
 
-/// The file's one document, if its syntax allows. Problems that leave it readable are only added to `problems`.
+/// Parses the file's one document. None after a fatal problem; others are only added to `problems`.
 pub fn parse(file: &str, text: &str, problems: &mut Vec<Problem>) -> Option<Node> {
     let mut builder = Builder { file, problems, anchors: HashMap::new(), open: Vec::new(), root: None };
     match builder.read(text.trim_start_matches('\u{feff}')) {
@@ -103,7 +103,7 @@ struct Builder<'b> {
     file: &'b str,
     problems: &'b mut Vec<Problem>,
     anchors: HashMap<usize, Node>,
-    /// The collections that have begun and not ended: where, their anchor, and their nodes so far.
+    /// The lists and mappings that are still open: the position, the anchor and the nodes so far of each.
     open: Vec<(Marker, usize, Vec<Node>)>,
     root: Option<Node>,
 }
@@ -223,7 +223,7 @@ impl Builder<'_> {
     }
 }
 
-/// For a syntax error in a query: its spelling as YAML, if it is right as mongosh's syntax.
+/// The help for a YAML syntax error in a query. If the query is valid in mongosh, it shows the YAML form.
 fn query_help(text: &str, error: &Marker) -> String {
     let respelt = || {
         let (before, _) = text.get(..error.byte_offset()?)?.rsplit_once("query:")?;

@@ -18,7 +18,7 @@ pub(crate) enum Edit<'a> {
 #[derive(Clone, Copy)]
 pub(crate) struct Step<'a> {
     pub name: &'a [u8],
-    /// It is a position in an array. Before MongoDB 6.1, a change stream cannot tell one from a field named `3`.
+    /// The name is an array index. Before MongoDB 6.1, a change stream cannot tell one from a field named `3`.
     pub is_position: bool,
 }
 

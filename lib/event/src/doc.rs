@@ -27,7 +27,7 @@ impl Doc {
         Self(self.0.slice_ref(inner.as_bytes()))
     }
 
-    /// Unlike the methods of [`RawDocument`], it does not read the document, which may not be in this core's cache.
+    /// Unlike [`RawDocument`]'s methods, this does not read the document's memory, which may not be in the CPU cache.
     #[inline]
     pub fn as_bytes(&self) -> &[u8] {
         &self.0

@@ -18,8 +18,8 @@ pub struct Event {
     pub time: i64,
     /// The cluster time, `seconds << 32 | increment`.
     pub version: u64,
-    /// The change's place in its transaction or oplog entry, from 1. Both readers give the same. It is 0 for an event
-    /// that is not a change, or if it is not known.
+    /// The change's index in its transaction or oplog entry, from 1. It is the same from the change stream and the
+    /// oplog. It is 0 for an event that is not a change, or if it is not known.
     pub ordinal: u32,
     pub document: Option<Doc>,
     pub before: Option<Doc>,
@@ -31,10 +31,10 @@ pub struct Event {
     pub location: Option<Box<Location>>,
     /// None means every sink whose route matches.
     pub recipients: Option<Arc<Recipients>>,
-    /// The route turned the event away. It skips the remaining steps and reaches only the sinks that mirror the
-    /// route, which remove the document, or act on the collection event.
+    /// The route excluded the event. It skips the remaining steps and reaches only the sinks that mirror the route,
+    /// which remove the document, or act on the collection event.
     pub excluded: bool,
-    /// It comes from a dead letter, so it may be late.
+    /// The event is a replayed dead letter, so it may be out of order.
     pub replayed: bool,
     /// The span of the stage that has the event, or 0 if it is not sampled. The trace's id is the event's.
     pub span: u64,
@@ -76,7 +76,7 @@ impl Event {
         }
     }
 
-    /// Equal for all events of one document, whatever its shard key. A collision only orders two documents' events.
+    /// Equal for all events of one document, whatever its shard key. A collision only serializes two documents.
     pub fn document_hash(&self) -> u64 {
         let seed = xxh3_64_with_seed(self.namespace.collection.as_bytes(), xxh3_64(self.namespace.db.as_bytes()));
         let Some(id) = self.document_id() else { return seed };
@@ -125,7 +125,7 @@ impl Event {
         size_of::<Self>() + own.into_iter().chain([payload]).flatten().map(|doc| doc.as_bytes().len()).sum::<usize>()
     }
 
-    /// Whether its recipients, if it has one, includes the sink with these ids.
+    /// Whether the event is for the sink with these ids. An event with no `recipients` is for every sink.
     pub fn is_for(&self, route: &str, sink: &str) -> bool {
         self.recipients
             .as_ref()

@@ -135,7 +135,7 @@ impl Decimal {
         })
     }
 
-    /// The exponent and the coefficient once that has all 34 digits. Not for zero.
+    /// The exponent and the coefficient, scaled to 34 digits. The number must not be zero.
     fn magnitude(self) -> (i32, i128) {
         let missing = DECIMAL_DIGITS - 1 - self.coefficient.abs().ilog10();
         (self.exponent - missing as i32, self.coefficient.abs() * 10_i128.pow(missing))

@@ -63,7 +63,7 @@ impl Op {
         matches!(self, Op::Delete | Op::Drop | Op::DropDatabase | Op::Rename)
     }
 
-    /// Whether it is Opgate's own message to a scan's recipients, which no user sees.
+    /// Whether it is an internal marker for the start or end of a scan. Users never see these.
     pub fn is_marker(self) -> bool {
         matches!(self, Op::ScanStarted | Op::ScanFinished)
     }

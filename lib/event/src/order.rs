@@ -11,7 +11,7 @@ pub fn compare(a: Value<'_>, b: Value<'_>) -> Ordering {
     compare_at(a, b, 0)
 }
 
-/// Kinds with one rank compare by value.
+/// The sort rank of a type. Types with the same rank compare by value.
 pub fn rank(kind: Kind) -> u8 {
     match kind {
         Kind::MinKey => 0,

@@ -12,10 +12,10 @@ use crate::{
 /// MongoDB itself pads an array with no more nulls than this.
 const MAX_PADDING: usize = 1_500_000;
 
-/// Lays an update's changes over a document that was read later, so that it shows what the update wrote.
+/// Applies an update's changes to a document that was read later, so that it shows what the update wrote.
 ///
 /// An edit inside an array is left out, because the elements may have moved since. So is one whose parent is no longer
-/// a document. Every array in the result is thus one that MongoDB held: the stored one, or one that the update set whole.
+/// a document. Every array in the result is thus one that MongoDB held: the stored one, or one that the update set.
 ///
 /// When nothing has overwritten the changes, which is usual, the document is shared and not copied.
 pub fn overlay(document: &Doc, changes: &RawDocument) -> Doc {
@@ -27,7 +27,7 @@ pub fn overlay(document: &Doc, changes: &RawDocument) -> Doc {
     root.applied_to(document, changes)
 }
 
-/// Makes every edit, and creates the parents that are missing. Given the document before an update, it gives the one after.
+/// Applies every edit, and creates missing parents. Given the document before an update, it returns the one after.
 pub fn apply_changes(document: &Doc, changes: &RawDocument) -> Doc {
     Node::of(changes.into()).applied_to(document, changes)
 }
@@ -61,7 +61,7 @@ impl<'a> Node<'a> {
     fn keep_fields_of(&mut self, current: Value<'_>) {
         let stored: HashMap<_, _> = current.fields().filter(|(name, _)| self.children.contains_key(name)).collect();
         self.children.retain(|name, child| match (child.edit, stored.get(name)) {
-            // The parent was an array then. If it has this field now, it was more likely a document all along.
+            // The name looks like an array index. Keep the edit only if the parent now has a field of that name.
             (_, None) if child.is_position => false,
             (Some(Edit::Set(_) | Edit::Remove), _) => true,
             (None, Some(&inner)) if inner.is_document() => {

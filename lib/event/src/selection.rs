@@ -18,7 +18,7 @@ pub struct Selection {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
     Selected,
-    /// A delete or a collection event with no document to judge. It passes.
+    /// A delete or a collection event that has no document to match. It is delivered, whatever the query says.
     NoDocument,
     Excluded,
     /// The query has no answer for this event.
@@ -26,11 +26,11 @@ pub enum Verdict {
 }
 
 impl Selection {
-    /// An id of 24 hex digits stands for the ObjectId too. With `follow`, the caller knows which deletes it wants.
+    /// An id of 24 hex digits matches the ObjectId too. With `follow`, the caller decides which deletes to deliver.
     pub fn new(query: Option<Query>, ids: &[Bson], follow: bool) -> Self {
         let object_ids = ids.iter().filter_map(|id| ObjectId::parse_str(id.as_str()?).ok()).map(Bson::from);
         let holders = ids.iter().cloned().chain(object_ids).map(|id| RawDocumentBuf::try_from(bson::doc! {"v": id}));
-        // An id that BSON cannot hold is no document's, but it still makes this a selection by id.
+        // An id that BSON cannot hold matches no document, but the list of ids must not become empty.
         let operand = |holder: RawDocumentBuf| Operand::new(Value::from(&*holder).get("v").unwrap_or(Value::NULL));
         let impossible = || bson::rawdoc! {"v": bson::RawBson::Undefined};
         let mut ids: Vec<_> = holders.map(|holder| operand(holder.unwrap_or_else(|_| impossible()))).collect();
@@ -38,7 +38,7 @@ impl Selection {
         Self { query, ids, follow, reads_changes: true }
     }
 
-    /// Judges an update on its document alone. This is for a query on fields that a pipeline computes, since the
+    /// Matches an update against its document alone. This is for a query on fields that a pipeline computes, since the
     /// update's changes hold the values from before the pipeline.
     pub fn without_changes(self) -> Self {
         Self { reads_changes: false, ..self }
@@ -91,7 +91,7 @@ fn judge_update(query: &Query, event: &Event, reads_changes: bool) -> Answer {
     if shows(document, changes) {
         return stored;
     }
-    // A source's `pipeline` may also make the document differ from the changes, and what it lets match must match.
+    // A source's `pipeline` may also make the document differ from the changes, so a match on the document counts.
     if stored == Ok(true) && !edits_an_array(changes) {
         return stored;
     }

@@ -112,7 +112,7 @@ impl Template {
         std::iter::once(Part::Literal(&self.head)).chain(tail).filter(|part| *part != Part::Literal(""))
     }
 
-    /// Whether two events of one document can give different text: it uses more than the namespace and the `_id`.
+    /// Whether two events of one document can render differently, because more than the namespace and `_id` is used.
     pub fn depends_on_document(&self) -> bool {
         self.tail.iter().any(|(placeholder, _)| !placeholder.is_stable())
     }

@@ -1,4 +1,4 @@
-//! Random runs of updates to one document, judged and laid over its later states.
+//! Property tests of matching and overlays, on random updates to one document.
 
 use bson::{Bson, Document, RawDocumentBuf, bson, doc};
 use proptest::{
@@ -57,7 +57,7 @@ fn raw(state: &Bson) -> Doc {
     RawDocumentBuf::try_from(state.as_document().unwrap()).unwrap().into()
 }
 
-/// Every array and document is where one of the states had it. An array is exactly as it was there.
+/// Whether each part of `value` is at the same path in one of the states. An array must be identical to that state's.
 fn is_from(value: Value<'_>, states: [Option<Value<'_>>; 2]) -> bool {
     if !value.is_document() {
         return states.contains(&Some(value));

@@ -1,6 +1,6 @@
 //! Reading raw BSON without copying it.
 //!
-//! MongoDB stores keys and strings that are not UTF-8, at which the `bson` crate's readers stop. These do not.
+//! MongoDB can store keys and strings that are not UTF-8. The `bson` crate's readers fail on those, and these do not.
 
 use std::{borrow::Cow, fmt};
 
@@ -13,9 +13,9 @@ pub fn get<'a>(document: &'a RawDocument, path: &str) -> Option<Value<'a>> {
     Value::from(document).at(path)
 }
 
-/// One BSON value. Its length is known to suit its kind, so no accessor can fail on it.
+/// One BSON value. Its length has been checked against its type, so no accessor can fail on it.
 ///
-/// `==` compares kind and bytes; [`crate::compare`] compares as MongoDB does.
+/// `==` compares type and bytes; [`crate::compare`] compares as MongoDB does.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Value<'a> {
     kind: Kind,

@@ -1,4 +1,4 @@
-//! Turns a monstache 6 config into Opgate YAML, with a note for all that will differ.
+//! Turns a monstache 6 config into Opgate YAML, with a note for each difference.
 
 mod notes;
 mod routes;
@@ -15,7 +15,7 @@ use serde_json::json;
 use self::{notes::Notes, selection::Selection, settings::Settings};
 
 pub struct Imported {
-    /// It may not be valid: what is wrong in the TOML, such as a script's syntax, is easiest to mend in the YAML.
+    /// The config, which may be invalid. A mistake in the TOML, such as a script's syntax, is easiest to fix here.
     pub yaml: String,
     /// What will behave differently. The YAML has them as comments too.
     pub notes: String,

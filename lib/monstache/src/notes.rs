@@ -1,4 +1,4 @@
-//! What an import has to tell: each key that was not carried over, and each difference in behaviour.
+//! The notes of an import: each key that was not carried over, and each difference in behaviour.
 
 use std::{collections::BTreeSet, fmt};
 
@@ -7,7 +7,7 @@ use regex::Regex;
 
 use super::settings::{DeleteStrategy, Settings};
 
-/// Keys, divided by spaces, and why they have no counterpart.
+/// Space-separated monstache keys, and why Opgate has no equivalent.
 const REASONS: &[(&str, &str)] = &[
     (
         "resume resume-name resume-strategy resume-write-unsafe",
@@ -84,7 +84,7 @@ pub struct Notes {
 }
 
 impl Notes {
-    /// All that can be told from the keys alone.
+    /// The notes that follow from the settings alone.
     pub fn of(settings: &Settings) -> Self {
         let mut notes = Self::default();
         notes.other_keys(settings);
@@ -120,7 +120,7 @@ impl Notes {
         }
     }
 
-    /// Keys that have a counterpart, but not with the values or the company that they have here.
+    /// Notes the keys that have an equivalent, but not with these values or together with these other keys.
     fn unused_keys(&mut self, settings: &Settings) {
         let has_api_key = !settings.elasticsearch_api_key.is_empty();
         let (collections, databases) = (settings.dropped_collections, settings.dropped_databases);
@@ -201,7 +201,7 @@ impl Notes {
     }
 }
 
-/// The calls of `_` in a script that the sandbox cannot serve.
+/// The Underscore functions that a script calls and the sandbox lacks.
 fn lacking_underscore(script: &str) -> Vec<String> {
     let call = Regex::new(r"(?:^|[^\w$.])_\s*(?:\.\s*(\w+)|\()").expect("a valid regex");
     let exists = |name: &&str| Script::compile(&format!("module.exports = _.{name};"), Limits::default()).is_ok();

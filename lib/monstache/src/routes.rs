@@ -1,7 +1,7 @@
 //! Divides monstache's namespaces among routes, so that each collection is in exactly one.
 //!
-//! Collections that a key names share a route if they are treated alike. Wide routes take the rest, and exclude the
-//! named ones by regex: with `stop`, a later route's index would remove what an earlier one wrote.
+//! Collections that the TOML names share a route if they are treated alike. Wildcard routes take the rest, and exclude
+//! the named ones by regex. With `stop` instead, a later route's index would remove what an earlier one wrote.
 
 use serde_json::{Value, json};
 
@@ -108,7 +108,7 @@ fn wide_routes(selection: &Selection, notes: &mut Notes) -> Vec<Route> {
     routes
 }
 
-/// A share of a wide route's namespaces, which is read or is not.
+/// A subset of a wildcard route's namespaces, which is either backfilled or not.
 struct Part<'s> {
     include: Option<&'s str>,
     without: Vec<&'s str>,
@@ -140,7 +140,7 @@ fn parts<'s>(selection: &Selection<'s>, notes: &mut Notes) -> Vec<Part<'s>> {
     parts
 }
 
-/// `namespace` is a collection, or the scope of a wide route.
+/// `namespace` is a collection, or the scope of a wildcard route.
 fn treatment(selection: &Selection, namespace: &str, follows: bool, backfill: bool) -> Treatment {
     let settings = selection.settings;
     let steps_of = |kind: &'static str, scripts: &[Script]| {
@@ -149,7 +149,7 @@ fn treatment(selection: &Selection, namespace: &str, follows: bool, backfill: bo
         global.chain(own).map(|script| json!({kind: {"script": script.script}})).collect::<Vec<_>>()
     };
     let sink = sink::elastic(settings, namespace, follows);
-    // A sink that ignores deletes does not mirror its route, so it hears of drops only if `ops` has them.
+    // A sink that ignores deletes does not mirror its route, so it gets drops only if `ops` has them.
     let needs_drops = settings.delete_strategy == DeleteStrategy::Ignore && sink["on_drop"] == "delete";
     let ops = match (follows, needs_drops) {
         (false, _) => Some(json!(["read"])),

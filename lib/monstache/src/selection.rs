@@ -11,7 +11,7 @@ pub struct Selection<'s> {
     pub settings: &'s Settings,
     /// `""`, `db` or `db.collection`.
     pub streams: Vec<&'s str>,
-    /// Those that close no cycle.
+    /// The relations that do not form a cycle.
     pub relations: Vec<&'s Relate>,
 }
 
@@ -47,7 +47,7 @@ impl<'s> Selection<'s> {
         names.filter(|name| name.contains('.') && seen.insert(*name)).collect()
     }
 
-    /// Whether monstache hears of a collection's changes.
+    /// Whether monstache watches a collection's changes.
     pub fn is_watched(&self, namespace: &str) -> bool {
         let covers = |stream: &&str| ["", database(namespace), namespace].contains(stream);
         !self.settings.disable_change_events && self.streams.iter().any(covers) && self.passes_regexes(namespace)
@@ -68,13 +68,13 @@ impl<'s> Selection<'s> {
         self.relations.iter().any(|relate| relate.with_namespace == namespace)
     }
 
-    /// Its changes only set relations off, and are not indexed themselves.
+    /// Whether a collection's changes only trigger relations, and are not indexed themselves.
     pub fn is_only_a_trigger(&self, namespace: &str) -> bool {
         let mut own = self.relations.iter().filter(|relate| relate.namespace == namespace).peekable();
         own.peek().is_some() && own.all(|relate| !relate.keep_src)
     }
 
-    /// The pipeline for a collection or a database: the global one wins outright.
+    /// The pipeline for a collection or a database. A global pipeline overrides all others.
     pub fn pipeline(&self, namespace: &str) -> Option<&'s Script> {
         let named = |name: &str| self.settings.pipeline.iter().find(|pipeline| pipeline.namespace == name);
         let of_database =

@@ -91,7 +91,7 @@ pub struct Mapping {
 pub struct Script {
     /// Empty for all.
     pub namespace: String,
-    /// Once read, the text of `path` too.
+    /// The script's source. If `path` is given, it is loaded from that file.
     pub script: String,
     path: String,
     pub routing: bool,
@@ -181,7 +181,7 @@ impl TryFrom<i64> for DeleteStrategy {
     }
 }
 
-/// A value as Opgate's config has to spell it to mean the same.
+/// Escapes a value so that it means the same in Opgate's config.
 pub fn spelt(value: &str) -> String {
     value.replace("${", "$${").replace(VARIABLE, "${")
 }

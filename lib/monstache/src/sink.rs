@@ -7,7 +7,7 @@ use super::{
     settings::{DeleteStrategy, Settings, given, spelt},
 };
 
-/// `namespace` is a collection, or the scope of a wide route. A route that does not follow changes only reads.
+/// `namespace` is a collection, or the scope of a wildcard route. Without `follows`, the route only backfills.
 pub fn elastic(settings: &Settings, namespace: &str, follows: bool) -> Value {
     let text = |value: &str| given(value).map(spelt);
     let url = match &settings.elasticsearch_urls[..] {
@@ -52,7 +52,7 @@ fn is_routed(settings: &Settings, namespace: &str) -> bool {
     by_script.chain(&settings.routing_namespaces).any(|routed| routed.is_empty() || routed == namespace)
 }
 
-/// Where the one setting cannot say what monstache's four do, the index is kept.
+/// If Opgate's `on_drop` cannot express monstache's four drop settings, the index is kept.
 fn deletes_on_drop(settings: &Settings, namespace: &str) -> bool {
     let (include, exclude) = (&settings.namespace_drop_regex, &settings.namespace_drop_exclude_regex);
     let selected = match namespace.contains('.') {

@@ -1,4 +1,4 @@
-//! The sources. Opgate has one stream and one pipeline for each, so every pipeline of monstache's gets its own.
+//! The sources. An Opgate source has one stream and one pipeline, so each monstache pipeline gets its own source.
 
 use serde_json::{Map, Value, json};
 
@@ -64,8 +64,8 @@ fn start(settings: &Settings) -> Option<String> {
     jiff::Timestamp::from_second(seconds).ok().map(|time| time.to_string())
 }
 
-/// monstache runs a pipeline only on the stream and the direct read that are named exactly as it is, and tells it that
-/// name. Opgate asks a source's script about everything, so the script is wrapped.
+/// monstache runs a pipeline only on the stream and the direct read with exactly its namespace, and passes it that
+/// name. Opgate calls a source's script for every namespace, so the script is wrapped.
 fn stages(selection: &Selection, pipeline: &Script) -> String {
     let name = pipeline.namespace.as_str();
     let listed = selection.settings.change_stream_namespaces.iter().any(|stream| stream == name);

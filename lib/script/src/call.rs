@@ -8,7 +8,7 @@ use rquickjs::{Ctx, Function, Object, Value, function::This};
 
 use crate::values::{Element, Realm};
 
-/// Making one copies no document.
+/// The arguments of one script call. Creating it copies no document.
 #[derive(Clone, Debug)]
 pub struct Call(Signature);
 
@@ -36,7 +36,7 @@ impl Call {
         Self(Signature::Pipeline { namespace, change_stream })
     }
 
-    /// Where the find helpers look unless told otherwise.
+    /// The default namespace of the find helpers.
     pub(crate) fn namespace(&self) -> &Arc<Namespace> {
         match &self.0 {
             Signature::Event(event) => &event.namespace,

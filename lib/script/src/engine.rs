@@ -23,7 +23,7 @@ const TURN: Duration = Duration::from_millis(50);
 const MAX_STACK: usize = 1 << 20;
 const MAX_MESSAGE_CHARS: usize = 500;
 
-/// What a caller wants to know of a script's result.
+/// A type that a script's result can be converted to.
 pub trait Answer: Sized + Send + 'static {
     fn of<'js>(value: Value<'js>, call: &Call, realm: &Realm) -> rquickjs::Result<Self>;
 }
@@ -44,7 +44,7 @@ impl Answer for Payload {
 pub struct Engines(Vec<(Weak<Source>, Engine)>);
 
 impl Engines {
-    /// Answers at least one call, and more until the turn is over.
+    /// Runs at least one call, and more until `TURN` has passed.
     pub fn take_turn<A: Answer>(
         &mut self,
         source: &Arc<Source>,
@@ -79,7 +79,7 @@ impl Engines {
     }
 }
 
-/// Loads the script. What its top level would find in MongoDB cannot be known, so one that asks passes.
+/// Loads the script to check it. There is no MongoDB here, so a script whose top level queries it always passes.
 pub fn check(source: &Source) -> Result<(), ScriptError> {
     let mut engine = Engine::new(source);
     engine.host.silent.set(true);
@@ -92,7 +92,7 @@ struct Engine {
     context: Context,
     realm: Rc<Realm>,
     host: Rc<Host>,
-    /// The use of memory past which cycles are collected. QuickJS alone does not see the documents that they hold.
+    /// Run the garbage collector above this memory use. QuickJS's own trigger does not count the documents' bytes.
     collect_at: usize,
 }
 
@@ -143,7 +143,7 @@ impl Engine {
         answer.ok_or(ScriptError::Undefined)
     }
 
-    /// An outage or a passed limit decides the result, whatever the script made of the exception.
+    /// An outage or an exceeded limit decides the result, even if the script caught the exception.
     fn within_limits<T>(&self, now: Instant, work: impl FnOnce(&Ctx) -> rquickjs::Result<T>) -> Result<T, ScriptError> {
         let meter = &self.realm.meter;
         meter.begin_call(now);

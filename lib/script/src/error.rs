@@ -28,7 +28,7 @@ pub enum ScriptError {
 }
 
 impl ScriptError {
-    /// Whether it is no fault of the script or the event, so that the call must be repeated later.
+    /// Whether neither the script nor the event is at fault, so that the call must be retried later.
     pub fn is_outage(&self) -> bool {
         matches!(self, Self::Outage(_))
     }

@@ -1,4 +1,4 @@
-//! The one way in which a script reaches the outside: reading its source.
+//! A script's only access to the outside: queries on its source.
 
 use std::pin::Pin;
 

@@ -34,7 +34,7 @@ fn run<'js>(ctx: &Ctx<'js>, source: &str) -> Result<Value<'js>> {
         loaded.finish::<()>()?;
         return module.get("default");
     }
-    // As statements, `function (doc) {…}` would be blamed for having no name, wherever its mistake is.
+    // Parsed as statements, `function (doc) {…}` would fail for having no name, which hides the real mistake.
     let is_anonymous = source.trim_start().strip_prefix("function").is_some_and(|rest| rest.trim().starts_with('('));
     if is_anonymous { Err(ctx.throw(not_an_expression)) } else { evaluate(ctx, source) }
 }

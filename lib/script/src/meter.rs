@@ -1,4 +1,4 @@
-//! Holds one engine to its limits of memory and CPU time.
+//! Enforces one engine's limits on memory and CPU time.
 
 use std::{
     cell::Cell,
@@ -14,7 +14,7 @@ use crate::{Limits, ScriptError};
 
 /// Reading the CPU clock is a system call, so calls that follow each other this closely share one reading.
 const CLOCK_SLACK: Duration = Duration::from_millis(1);
-/// QuickJS looks at the time only every 10,000 steps, which is rarely if each step copies megabytes.
+/// An allocation this large also checks the time. QuickJS checks only every 10,000 steps, too rarely for large copies.
 const SLOW_ALLOCATION: usize = 64 << 10;
 
 pub struct Meter {
@@ -22,7 +22,7 @@ pub struct Meter {
     used: Cell<usize>,
     /// The wall clock and the thread's CPU clock when the call began.
     began: Cell<(Instant, Duration)>,
-    /// Off while the engine is set up, when QuickJS would not survive a failed allocation.
+    /// False while the engine is set up, because QuickJS would not survive a failed allocation then.
     armed: Cell<bool>,
     breach: Cell<Option<Breach>>,
 }
@@ -50,7 +50,7 @@ impl Meter {
         self.armed.set(false);
     }
 
-    /// The limit that was passed, if one was. It stays passed, whatever the script catches.
+    /// The limit that was exceeded, if any. This stays set even if the script catches the exception.
     pub fn breach(&self) -> Option<ScriptError> {
         let (wall, cpu) = self.began.get();
         let allowed = self.limits.timeout.saturating_add(CLOCK_SLACK);
@@ -71,7 +71,7 @@ impl Meter {
         self.limits.max_memory.saturating_sub(self.used.get())
     }
 
-    /// Whether this many more bytes may be held. A refusal ends the call.
+    /// Whether this many more bytes may be allocated. If not, the call fails.
     pub fn admits(&self, bytes: usize) -> bool {
         if !self.armed.get() {
             return true;

@@ -142,7 +142,7 @@ async fn check_types(source: &str, document: &Document, expected: Document) {
 #[tokio::test]
 async fn a_moved_value_keeps_its_type() {
     let mut values = every_type();
-    // It holds a date beyond what a `Date` can, which keeps its type but is clamped.
+    // Remove the date that is out of range for a `Date`. It would keep its type, but be clamped.
     values.get_array_mut("v").unwrap().remove(5);
     values.extend(doc! {"hex": HEX, "int": 2, "double": 2.0, "long": 3_000_000_000_i64, "wide": 3e9});
     // All in one document, so that equal values of different types meet.

@@ -9,7 +9,7 @@ use tokio::{runtime::Handle, sync::oneshot};
 
 use crate::engine::Engines;
 
-/// Well above what QuickJS may use of it, which leaves room for converting the deepest value.
+/// Well above QuickJS's own stack limit, to leave room for converting the deepest value.
 const STACK: usize = 8 << 20;
 
 type Job = Box<dyn FnOnce(&mut Engines) + Send>;

@@ -1,7 +1,7 @@
 //! `call_once`: one request that must succeed before any event goes on.
 //!
-//! A record on the bus says whether it has. The replica that makes the call claims the record and keeps renewing it, so
-//! the call is made twice only if that replica dies between the endpoint's answer and the write.
+//! A record on the bus says whether it has succeeded. The replica that makes the call claims the record and keeps
+//! renewing it, so the call is made twice only if that replica dies between the endpoint's answer and the write.
 
 use std::{
     error::Error,
@@ -22,7 +22,7 @@ use crate::{
 const FORMAT: u32 = 1;
 const TIMEOUT: Duration = Duration::from_secs(30);
 const RENEWAL: Duration = Duration::from_secs(1);
-/// A claim that has not been renewed for this long has lost its maker.
+/// If a claim is not renewed for this long, its holder is assumed dead.
 const ABANDONED: Duration = Duration::from_secs(6);
 const POLL: Duration = Duration::from_millis(100);
 

@@ -55,7 +55,7 @@ pub fn values_at<'a>(value: Value<'a>, path: &str, out: &mut Vec<Value<'a>>) {
     }
 }
 
-/// Each value of the field with the place of its document, in order.
+/// Each value of the field with the index of its document, sorted by value.
 pub struct Index<'a>(Vec<(Value<'a>, usize)>);
 
 impl<'a> Index<'a> {
@@ -69,7 +69,7 @@ impl<'a> Index<'a> {
         Self(entries)
     }
 
-    /// The places of the documents that have this value, ascending.
+    /// The indexes of the documents that have this value, ascending.
     pub fn find(&self, value: Value) -> impl Iterator<Item = usize> {
         let start = self.0.partition_point(|entry| compare(entry.0, value).is_lt());
         let end = self.0.partition_point(|entry| compare(entry.0, value).is_le());

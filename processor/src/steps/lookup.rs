@@ -28,7 +28,7 @@ pub async fn full_document(step: &str, finder: &Arc<dyn Finder>, slots: Vec<&mut
             let with_id: Vec<Doc> = places.map(|at| found[at].clone()).collect();
             let stored =
                 event.key.as_ref().and_then(|key| document_key::select(&with_id, key, event.changes.as_deref()));
-            // As the source does it: what the update wrote stays visible, even if it has been overwritten since.
+            // Like the source, apply the update's changes, so that they show even if they were overwritten since.
             event.document =
                 stored.map(|stored| event.changes.as_ref().map_or_else(|| stored.clone(), |new| overlay(stored, new)));
         }

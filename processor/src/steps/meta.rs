@@ -6,7 +6,7 @@ use super::scripts::Misuse;
 
 const META: &str = "_meta_monstache";
 
-/// Makes this the event's document, less the field, whose settings join the event's location.
+/// Sets the event's document, without `_meta_monstache`. That field's settings go into the event's location.
 pub fn replace_document(event: &mut Event, document: Doc) -> Result<(), Misuse> {
     let Some(meta) = document.value().get(META) else {
         event.document = Some(document);
@@ -40,7 +40,7 @@ fn read(meta: Value, location: &mut Location) -> Result<(), Misuse> {
                 location.version = Some(version.ok_or_else(wrong)?);
             }
             b"skip" => location.skip = value.as_bool() != Some(false) && value.as_i64() != Some(0),
-            // Scripts written for monstache set these, which have no effect on a write that replaces the whole.
+            // Scripts written for monstache set these. They have no effect on a write that replaces the whole document.
             b"type" | b"retryOnConflict" => {}
             _ => {
                 let cause = format!("`{META}` has the unknown key `{:.40}`", String::from_utf8_lossy(name));

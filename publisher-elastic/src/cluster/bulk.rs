@@ -11,7 +11,7 @@ use super::{
 };
 use crate::layout::{Address, Put};
 
-/// A request is closed once it holds this much, which is under the 10 MB of the smallest hosted clusters.
+/// A new request is started at this size, which is under the 10 MB limit of the smallest hosted clusters.
 const REQUEST_BYTES: usize = 8 << 20;
 
 /// Actions in order. Those on one document and shard are applied in that order.
@@ -28,7 +28,7 @@ struct Request {
 
 #[derive(Clone, Copy)]
 pub enum Version<'v> {
-    /// The write loses only to a higher version.
+    /// The write is applied unless the index holds a higher version.
     AtLeast(u64),
     /// A step chose the number and its `version_type`.
     Chosen(i64, &'v str),
@@ -108,7 +108,7 @@ impl Bulk {
         lines
     }
 
-    /// One item for each action. When a request fails, the later ones fail with it unsent, to keep the order.
+    /// Returns one item for each action. If a request fails, later ones are not sent and fail too, to keep the order.
     pub async fn send(self, cluster: &Cluster) -> Vec<Item> {
         let total = self.requests.iter().map(|request| request.actions).sum();
         let mut items = Vec::with_capacity(total);

@@ -1,4 +1,4 @@
-//! Reads documents back: by place, which sees every write, and by search, which needs a refresh first.
+//! Reads documents back: by address, which sees every write, and by search, which needs a refresh first.
 
 use opgate_bus::{Failure, Fault};
 use reqwest::Method;
@@ -69,7 +69,7 @@ struct Hits {
 }
 
 impl Cluster {
-    /// What is at each place now, in the index whose name ends in `suffix`.
+    /// The current copy at each address. `suffix` is added to the index's name.
     pub async fn get(&self, places: &[&Address], suffix: &str, source: bool) -> Result<Vec<Option<Hit>>, Failure> {
         #[derive(Deserialize)]
         struct Answer {

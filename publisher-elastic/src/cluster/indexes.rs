@@ -27,7 +27,7 @@ impl Cluster {
         }
     }
 
-    /// Leaves an index that exists as it is.
+    /// Creates an index. If it already exists, it is left unchanged.
     pub async fn create(&self, name: &str, definition: &Value) -> Result<(), Failure> {
         let body = Some(("application/json", definition.to_string().into()));
         let reply = self.send(Method::PUT, &[name], "", body).await?;
@@ -40,7 +40,7 @@ impl Cluster {
         Ok(self.json(Method::GET, &[name, "_alias"], "expand_wildcards=all", None).await?.unwrap_or_default())
     }
 
-    /// What would create another index like this one: its mappings, and the settings that a user chooses.
+    /// The body that would create another index like this one: its mappings, and the settings that a user chooses.
     pub async fn definition(&self, name: &str) -> Result<Value, Failure> {
         let found: Option<Map<String, Value>> = self.json(Method::GET, &[name], "", None).await?;
         let Some((_, mut index)) = found.into_iter().flatten().next() else { return Ok(json!({})) };
@@ -52,7 +52,7 @@ impl Cluster {
         Ok(json!({"settings": index["settings"], "mappings": index["mappings"]}))
     }
 
-    /// A wildcard passes over a hidden index, unless it matches one of its aliases.
+    /// A wildcard skips a hidden index, unless it matches one of the index's aliases.
     pub async fn set_hidden(&self, index: &str, hidden: bool) -> Result<(), Failure> {
         let body = json!({"index.hidden": hidden.then_some(true)});
         self.json::<Value>(Method::PUT, &[index, "_settings"], "", Some(&body)).await.map(drop)

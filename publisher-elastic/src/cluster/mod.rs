@@ -30,7 +30,7 @@ pub struct Cluster {
 }
 
 enum Credentials {
-    /// Or those in the URL.
+    /// No credentials, except any in the URL.
     None,
     Basic(String, Option<String>),
     ApiKey(header::HeaderValue),
@@ -81,7 +81,7 @@ impl Cluster {
         about["cluster_uuid"].as_str().filter(|uuid| *uuid != "_na_").map(str::to_owned)
     }
 
-    /// None if the server has no such thing.
+    /// Sends a request and parses the JSON reply. None on a 404.
     async fn json<T: DeserializeOwned>(
         &self,
         method: Method,
@@ -143,7 +143,7 @@ pub async fn probe(options: &Elastic) -> Result<(), Fault> {
         let node = Cluster::new(&Elastic { urls: vec![url.clone()], ..options.clone() })?;
         let answered = node.send(Method::GET, &[], "", None).await.and_then(|reply| match reply.status {
             200 => reply.parse::<Value>()?.get("version").map(drop).ok_or_else(not_a_cluster),
-            // Known to the cluster, and merely without the `monitor` privilege, which writing does not need.
+            // The cluster knows the user, who only lacks the `monitor` privilege. Writing does not need it.
             403 if !refusal::error_in(&reply).kind.is_empty() => Ok(()),
             _ => Err(refusal::of_request(&reply)),
         });

@@ -1,4 +1,4 @@
-//! Reads the server's errors: whose fault each is, and what can be said without quoting a document.
+//! Classifies the server's errors, and describes them without quoting a document.
 
 use opgate_bus::{Failure, Fault};
 use serde::Deserialize;
@@ -13,7 +13,7 @@ pub struct ServerError {
     pub reason: Option<String>,
 }
 
-/// Reasons that begin so name fields and settings. Any other may quote a value.
+/// Reasons with these prefixes name only fields and settings. Any other reason may quote a value.
 const QUOTABLE: [&str; 8] = [
     "failed to parse field [",
     "object mapping for [",
@@ -76,7 +76,7 @@ pub(super) fn of_bulk(reply: &Reply) -> Failure {
         || Fault::new(format!("the cluster answered {} {}", reply.status, error.summary()).trim_end().to_owned());
     match reply.status {
         413 => Failure::SplitBatch(fault().fix("make the document smaller, or raise `http.max_content_length`")),
-        // A 400 with no error in it comes from something else, such as a TLS port spoken to in plain HTTP.
+        // A 400 with no error body is not about the documents. One cause is plain HTTP sent to a TLS port.
         400 if !error.kind.is_empty() => Failure::SplitBatch(fault().fix("check the id and version that a step set")),
         500 => Failure::Retry(fault().fix("see the cluster's log")),
         _ => of_request(reply),

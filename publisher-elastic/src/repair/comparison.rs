@@ -1,8 +1,8 @@
 //! Compares the index with a scan of the source, while writes go on.
 //!
-//! A scan can read a state that the index has not been sent yet, so a difference is only a suspicion. The tailer sends
-//! every change that the scan could have seen before it sends `scan_finished`. A suspect that no write has reached by
-//! then has really drifted, and one that a write has reached was replaced whole.
+//! A scan can read a state that the index has not been sent yet, so a difference may be temporary. The tailer sends
+//! every change that the scan could have seen before it sends `scan_finished`. A copy that differed and has not been
+//! written by then has really drifted. One that has been written was replaced whole.
 
 use std::io;
 
@@ -33,11 +33,11 @@ pub struct Comparison {
     pub job: String,
     checked: u64,
     unchecked: u64,
-    /// Some copies could be checked only for being there.
+    /// For some copies, only their presence could be checked.
     shallow: bool,
     suspects: DiskSetDiff<Suspect>,
     extras: Extras,
-    /// A write could not be noted, so the result would be wrong.
+    /// A write could not be recorded, so the result would be wrong.
     broken: Option<io::Error>,
 }
 
@@ -51,7 +51,7 @@ struct Suspect {
     id: Vec<u8>,
 }
 
-/// Some documents of the scan, beside what the index holds for them now.
+/// Some documents of the scan, with what the index holds for them now.
 pub struct Sample<'e> {
     compared: Vec<Compared<'e>>,
     /// For each document that cannot be compared, the ids that its copy may have.
@@ -125,7 +125,7 @@ impl Comparison {
             .await
             .unwrap_or_else(|error| Err(io::Error::other(error)))
             .map_err(file_failure)?;
-        // A delete by hand leaves a tombstone one above the version that it removed.
+        // A manual delete leaves a tombstone whose version is one above the deleted document's.
         let (mut keys, mut ceiling) = (Vec::new(), marker.version + 1);
         for suspect in suspects {
             let Suspect { found, place, db, collection, id } = suspect.map_err(file_failure)?;
@@ -158,13 +158,13 @@ impl Comparison {
 }
 
 pub(super) fn list(report: &mut VerifyReport, kind: &str, Address { index, id, routing }: Address) {
-    // Each kind gets its share, so that many of one do not hide the others.
+    // Limit each kind separately, so that many of one kind do not hide the others.
     if report.drift.len() < 3 * LISTED && report.drift.iter().filter(|drift| drift.kind == kind).count() < LISTED {
         report.drift.push(Drift { kind: kind.to_owned(), index, id, routing: routing.unwrap_or_default() });
     }
 }
 
-/// None if the copy is there, but its content says nothing about what was sent.
+/// Whether the copy matches. None if it exists, but its content cannot be compared with what was sent.
 fn agrees(sink: &Sink, put: &Put, hit: Option<&Hit>) -> Option<bool> {
     let Some(hit) = hit else { return Some(false) };
     let source = hit.source.as_ref().filter(|_| put.pipeline.is_none())?.get().as_bytes();

@@ -47,7 +47,8 @@ async fn obstacle(sink: &Sink, index: &str, gone: &Namespace) -> Result<Option<S
     if let Some(other) = claimed.find(|namespace| namespace != gone) {
         return Ok(Some(format!("`{other}` feeds it too")));
     }
-    // A pattern, with the dropped collection's name in each part that the index name is made from.
+    // Check whether the route's patterns send other collections here. Wildcards that the index name uses are replaced
+    // by the dropped collection's names.
     for pattern in sink.route.matcher.bounds() {
         let part = |root, written: &'_ str, own: &'_ str| {
             if written.contains('*') && sink.layout.index_uses(root) { own.to_owned() } else { written.to_owned() }

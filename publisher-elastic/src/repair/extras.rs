@@ -18,7 +18,7 @@ use crate::{layout::Address, scope::Scope, sink::Sink, write::places_in};
 
 pub struct Extras {
     copies: DiskSetDiff<Address>,
-    /// A document that could not be compared has a copy that cannot be named.
+    /// Some document could not be compared, and the id of its copy is unknown.
     blind: bool,
 }
 
@@ -31,13 +31,13 @@ impl Extras {
         self.copies.clear(fingerprint(place))
     }
 
-    /// Whatever has one of a document's ids may be its copy.
+    /// Keeps every copy with one of these ids from being reported, since any may belong to the document.
     pub fn spare(&mut self, ids: &[String]) -> io::Result<()> {
         self.blind |= ids.is_empty();
         ids.iter().try_for_each(|id| self.copies.clear(Fingerprint(xxh3_64(id.as_bytes()), 0)))
     }
 
-    /// With no write in flight. A repair deletes them here, which is in order with the changes before and after.
+    /// Runs with no write in flight. A repair deletes the extras here, so the deletes are in order with other changes.
     pub async fn report(
         mut self,
         sink: &Sink,
@@ -74,7 +74,7 @@ impl Extras {
         }
     }
 
-    /// The candidates: all of an index that is the sink's own, and of any other what the sink's records name.
+    /// Collects the candidates: every copy in an index that only this sink writes, and elsewhere the recorded copies.
     async fn gather(&mut self, sink: &Sink, scope: &Scope, report: &mut VerifyReport) -> Result<(), Failure> {
         let mut by_records = BTreeSet::new();
         for index in scope.indexes.keys() {

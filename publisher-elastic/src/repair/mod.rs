@@ -1,4 +1,4 @@
-//! The jobs that judge an index as a whole. Each acts on an event that is handled alone, so no write is in flight.
+//! The jobs that work on a whole index. Each acts on an event that is handled alone, so no write is in flight.
 
 mod comparison;
 mod drop;

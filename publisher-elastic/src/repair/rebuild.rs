@@ -33,7 +33,7 @@ pub async fn start(sink: &Sink, marker: &Event) -> Result<(), Failure> {
         let fault = Fault::new("with `deletes: ignore` the index keeps deleted documents, which a new one would lack");
         return give_up(sink, job, Failure::Denied(fault.fix("apply another `deletes` first, if they may go"))).await;
     }
-    // Asked again at the end, when all the indexes are known. Asking now saves filling one in vain.
+    // This is checked again at the end, when all indexes are known. Checking now avoids filling an index in vain.
     for namespace in named_by(&sink.route) {
         let Some(index) = sink.layout.index_of(&namespace) else { continue };
         let checked = sink.sharer(&index, &[namespace]).await.and_then(|reason| refuse_if(&index, reason));
@@ -58,7 +58,7 @@ pub async fn create(sink: &Sink, rebuild: &Rebuild, index: &str) -> Result<(), F
             Some(definition) => definition.clone(),
             None => sink.cluster.definition(index).await?,
         };
-        // An alias or a wildcard would show it half full, so both wait for the switch.
+        // Searches must not see a half-full index, so it stays hidden and without aliases until the switch.
         definition.as_object_mut().and_then(|definition| definition.remove("aliases"));
         if definition["settings"].is_null() || definition["settings"].is_object() {
             definition["settings"]["index.hidden"] = json!(true);
@@ -71,7 +71,8 @@ pub async fn create(sink: &Sink, rebuild: &Rebuild, index: &str) -> Result<(), F
     }
 }
 
-/// The new index rejected these documents. If the old one has any of them, a switch would lose it, so the rebuild ends.
+/// Called when the new index rejects documents. If the old index has any of them, a switch would lose it, so this ends
+/// the rebuild and returns false.
 pub async fn survives(sink: &Sink, rebuild: &Rebuild, places: &[&Address], fault: &Fault) -> Result<bool, Failure> {
     if sink.cluster.get(places, "", false).await?.iter().all(Option::is_none) {
         return Ok(true);
@@ -152,7 +153,7 @@ pub async fn tidy(sink: &Sink) -> Result<(), Failure> {
         .map(drop)
 }
 
-/// A write that was in flight when its rebuild was abandoned may have brought a new index back.
+/// A write that was in flight when its rebuild was abandoned may have recreated the new index, so remove it.
 pub async fn after_writing(sink: &Sink, before: &IndexJobs) -> Result<(), Failure> {
     let Some(rebuild) = filling(before) else { return Ok(()) };
     let goes_on = |now: Rebuild| now.job == rebuild.job && now.phase() <= Phase::Switched;
@@ -180,7 +181,7 @@ fn refuse_if(index: &str, obstacle: Option<String>) -> Result<(), Failure> {
     })
 }
 
-/// Waits out what passes. Anything else ends the rebuild, so that it never holds up the old index.
+/// Returns a transient failure for a retry. Any other ends the rebuild, so that it never blocks the old index.
 async fn give_up(sink: &Sink, job: &str, failure: Failure) -> Result<(), Failure> {
     if failure.is_transient() {
         return Err(failure);

@@ -11,11 +11,11 @@ use serde::{Serialize, de::DeserializeOwned};
 /// 16 MB of fingerprints.
 const FINGERPRINTS_IN_MEMORY: u64 = 1 << 20;
 
-/// The hash of a thing, and of one variant of it. Variant 0 stands for them all.
+/// The hash of an item, and the hash of one variant of it. Variant 0 matches every variant.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Fingerprint(pub u64, pub u64);
 
-/// Takes candidates and clearances in any order, and gives back the candidates that were never cleared.
+/// Candidates are added and cleared in any order. The result is the candidates that were never cleared.
 pub struct DiskSetDiff<T> {
     candidates: BufWriter<File>,
     cleared: BufWriter<File>,
@@ -41,7 +41,7 @@ impl<T: Serialize + DeserializeOwned> DiskSetDiff<T> {
         mark.write(&mut self.cleared)
     }
 
-    /// Blocks for as long as it takes to read the files, once for each million clearances.
+    /// Blocks while it reads the files, which it does once for each million cleared fingerprints.
     pub fn remaining(self) -> io::Result<impl Iterator<Item = io::Result<T>>> {
         self.in_passes_of(FINGERPRINTS_IN_MEMORY)
     }

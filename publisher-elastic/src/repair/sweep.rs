@@ -21,7 +21,7 @@ use crate::{
     write::{places_in, stored_places},
 };
 
-/// September 2001. A lower version is no cluster time, so neither Opgate nor monstache wrote that document.
+/// September 2001. A lower version is not a cluster time, so neither Opgate nor monstache wrote that document.
 const OLDEST_CLUSTER_TIME: u64 = 1_000_000_000 << 32;
 /// A cancelled backfill never ends, so only the latest few are remembered.
 const REMEMBERED: usize = 8;
@@ -87,7 +87,7 @@ struct Sweep<'s> {
     /// The documents that became dead letters, and the ids of their copies.
     spared_keys: HashSet<Key>,
     spared_ids: HashSet<String>,
-    /// Some dead letter's copy cannot be named.
+    /// The id of some dead letter's copy is unknown.
     blind: bool,
 }
 
@@ -149,7 +149,7 @@ impl Sweep<'_> {
     }
 
     async fn by_versions(&self, index: &str) -> Result<usize, Failure> {
-        // Whoever wrote a document in this snapshot had claimed the index before, so the check comes second.
+        // Open the snapshot first. Anyone who wrote to it had already claimed the index, so the check sees them.
         let mut scroll = self.sink.cluster.scroll(index, None).await?;
         let obstacle = match self.scope.obstacle(self.sink, index).await? {
             None if self.sink.layout.scripted => Some("a step may skip documents or choose their versions".into()),

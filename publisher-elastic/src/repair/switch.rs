@@ -1,4 +1,4 @@
-//! Puts rebuilt indexes in the place of the old ones. Safe to repeat from any point.
+//! Replaces the old indexes with the rebuilt ones. Safe to repeat from any point.
 
 use std::{collections::HashMap, time::Duration};
 
@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 use crate::{cluster::Aliases, names::served_name, sink::Sink};
 use opgate_bus::Failure;
 
-/// For the searches that had already chosen an old index when its aliases moved.
+/// Time to finish for searches that had already chosen an old index when its aliases moved.
 const GRACE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
@@ -17,7 +17,7 @@ pub struct Switched {
     pub notes: Vec<String>,
 }
 
-/// No write is in flight, so the old and the new indexes hold the same throughout.
+/// No write is in flight, so the old and the new indexes hold the same documents throughout.
 pub async fn switch(sink: &Sink, suffix: &str) -> Result<Switched, Failure> {
     let cluster = &sink.cluster;
     let configured = sink.options().create.as_ref().and_then(|create| create["aliases"].as_object().cloned());
@@ -31,7 +31,7 @@ pub async fn switch(sink: &Sink, suffix: &str) -> Result<Switched, Failure> {
                 moves.extend(aliases.keys().map(|alias| json!({"remove": {"index": old, "alias": alias}})));
                 carried.extend(aliases);
                 if old == name {
-                    // An alias cannot share its name with an index, so that index goes in the same request.
+                    // An alias cannot share its name with an index, so that index is removed in the same request.
                     carried.remove(&name);
                     takeovers.extend([json!({"remove_index": {"index": old}}), add(&new, &name, json!({}))]);
                 } else if served_name(&old) == name {
@@ -51,7 +51,7 @@ pub async fn switch(sink: &Sink, suffix: &str) -> Result<Switched, Failure> {
         cluster.change_aliases(moves).await?;
         tokio::time::sleep(GRACE).await;
     }
-    // Searches may be using the new indexes by now, so there is no giving up.
+    // Searches may be using the new indexes by now, so any failure is retried as an outage.
     retire(sink, takeovers, &mut switched).await.map_err(|failure| Failure::Outage(failure.fault().clone()))?;
     Ok(switched)
 }

@@ -30,7 +30,7 @@ impl Verifier {
         self.session().is_some()
     }
 
-    /// Lets go of a verify that was cancelled or replaced.
+    /// Drops the state of a verify that was cancelled or replaced.
     pub fn follow(&self, jobs: &IndexJobs) {
         self.session().take_if(|session| !is_wanted(jobs, &session.job));
     }

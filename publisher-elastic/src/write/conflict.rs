@@ -1,9 +1,9 @@
 //! Makes sure that a version conflict hides no change.
 //!
 //! A conflict nearly always means that a newer state is there. But monstache adds up to 2 to the cluster time, and
-//! takes some versions from its own clock, so a higher version can also hold an older state. The two look alike, so
-//! the document is read again. That reading is newer than whatever won the conflict, and may be written over exactly
-//! that version and no later one.
+//! takes some versions from its own clock, so a higher version can also hold an older state. The two cases look alike,
+//! so the document is read again. That read is newer than whatever won the conflict, so it may overwrite that version,
+//! but no later one.
 
 use std::{collections::HashSet, sync::atomic::Ordering::Relaxed};
 
@@ -56,7 +56,7 @@ pub async fn settle(sink: &Sink, jobs: &IndexJobs, changes: &mut [Change<'_>]) -
     rewrite(sink, &reread, ceiling).await
 }
 
-/// Has the documents read again, and written even over versions up to `ceiling`.
+/// Asks for the documents to be read again. The results overwrite versions up to `ceiling`.
 pub async fn rewrite(sink: &Sink, keys: &[Key], ceiling: u64) -> Result<(), Failure> {
     sink.reread(keys, &format!("{NOTE}{ceiling}")).await
 }

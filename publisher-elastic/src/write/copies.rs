@@ -1,7 +1,7 @@
 //! Finds the copies that a change makes obsolete, by each delete strategy.
 //!
-//! With `stateful`, a place is recorded before it is written to and forgotten only after its delete, so the record
-//! always lists at least the copies that exist.
+//! With `stateful`, an address is recorded before the write and removed only after the delete, so the record always
+//! lists at least the copies that exist.
 
 use std::collections::{HashMap, HashSet};
 
@@ -19,17 +19,17 @@ use crate::{
     sink::Sink,
 };
 
-/// Empty when keys alone tell the places.
+/// The copies of a batch's documents. Empty when every address follows from the key.
 #[derive(Default)]
 pub struct Copies(HashMap<Key, Document>);
 
 #[derive(Default)]
 struct Document {
-    /// Where it is, once the changes so far have been applied.
+    /// The document's addresses once the changes so far have been applied.
     current: Vec<Address>,
-    /// Wherever it was or will be.
+    /// Every address that it had or will have.
     all: Vec<Address>,
-    /// Its record must be written: it has a new place, or a scan has vouched for it.
+    /// Its record must be written, because it has a new address or a scan has just read it.
     unsaved: bool,
     version: u64,
     /// A search found several copies, and `delete_protection` forbids a guess.
@@ -45,7 +45,7 @@ pub fn places_in(record: &RawDocument) -> Vec<Address> {
     bson::deserialize_from_slice::<Stored>(record.as_bytes()).unwrap_or_default().places
 }
 
-/// The recorded places of the events' documents; none unless the sink is `stateful`.
+/// The recorded addresses of the events' documents. Empty unless the sink is `stateful`.
 pub async fn stored_places(sink: &Sink, events: &[&Event]) -> Result<HashMap<Key, Vec<Address>>, Failure> {
     let Some(table) = &sink.locations else { return Ok(HashMap::new()) };
     let keys: Vec<_> = events.iter().filter_map(|event| Key::of(event)).collect();
@@ -77,10 +77,10 @@ impl Copies {
         Ok(copies)
     }
 
-    /// Looks up by id the documents that are to go and have no record.
+    /// Searches by id for the documents that are to be removed and have no record.
     async fn search(&mut self, sink: &Sink, changes: &[Change<'_>]) -> Result<(), Failure> {
         let (layout, stateless) = (&sink.layout, sink.locations.is_none());
-        // By pattern; and whether only the indexes that the sink has claimed count.
+        // Grouped by index pattern, and by whether only the indexes that the sink has claimed count.
         let mut searches = HashMap::<(String, bool), Vec<(String, Key)>>::new();
         for Change { event, .. } in changes.iter().filter(|change| matches!(change.intent, Intent::Remove)) {
             let Some((id, key)) = layout.id(&as_it_was(event)).ok().zip(Key::of(event)) else { continue };
@@ -89,7 +89,7 @@ impl Copies {
                 Some(pattern) => (pattern, false),
                 None => (layout.pattern(), true),
             };
-            // With records, only a copy from before they were kept can lack one.
+            // With `stateful`, only a copy written before records were kept can lack a record.
             if stateless || (event.op == Op::Delete && !pattern.1 && !self.0.contains_key(&key)) {
                 searches.entry(pattern).or_default().push((id, key));
             }
@@ -128,7 +128,7 @@ impl Copies {
         Key::of(event).and_then(|key| self.0.get(&key)).map_or(&[], |document| &document.current)
     }
 
-    /// The copies to delete for a change. Call it for each in order.
+    /// The copies to delete for a change. Call it for each change in order.
     pub fn supersede(&mut self, sink: &Sink, change: &mut Change<'_>) -> Vec<Address> {
         let event = change.event;
         let by_key = || sink.layout.place(&as_it_was(event)).ok().filter(|_| !must_search(sink));
@@ -169,14 +169,14 @@ impl Copies {
         }
     }
 
-    /// Before the writes.
+    /// Records the new addresses. Call it before the writes.
     pub async fn remember(&self, sink: &Sink) -> Result<(), Failure> {
         let Some(table) = &sink.locations else { return Ok(()) };
         let unsaved = self.0.iter().filter(|(_, document)| document.unsaved);
         Ok(table.write(&unsaved.map(|(key, d)| record(key, d.version, &d.all)).collect::<Vec<_>>()).await?)
     }
 
-    /// After the writes.
+    /// Removes the addresses of deleted copies from the records. Call it after the writes.
     pub async fn forget(mut self, sink: &Sink, changes: &[Change<'_>]) -> Result<(), Failure> {
         let Some(table) = &sink.locations else { return Ok(()) };
         let in_doubt = changes.iter().filter(|c| matches!(c.progress, Progress::Outdated(_) | Progress::Failed(_)));

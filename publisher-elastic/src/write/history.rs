@@ -10,7 +10,7 @@ pub struct History {
     entries: Vec<Entry>,
     /// The highest version that the entries hold.
     newest: u64,
-    /// The events are not known to have come that far, so the next one at that version may be a repeat.
+    /// The events may not have reached `newest` yet, so the next one at that version may be a repeat.
     behind: bool,
 }
 
@@ -26,7 +26,7 @@ struct Entry {
 pub struct Moment {
     pub version: u64,
     pub seconds: i64,
-    /// It was read, not changed.
+    /// The event is a read, not a change.
     pub read: bool,
     /// The same event came earlier in its batch, as when a stage before this one has crashed.
     pub again: bool,
@@ -39,14 +39,14 @@ impl History {
         Self { entries, newest: version, behind: true }
     }
 
-    /// The document was removed. Its history goes too, unless that is from after the removal.
+    /// Clears the history because the document was removed, unless the history is newer than the removal.
     pub fn end(&mut self, version: u64) {
         if self.advance(version) {
             self.entries.clear();
         }
     }
 
-    /// False if the entries are already past this version. The highest stands for one that cannot be compared.
+    /// False if the entries are already past this version. `u64::MAX` stands for a version that cannot be compared.
     fn advance(&mut self, version: u64) -> bool {
         self.behind = version < self.newest;
         if version != u64::MAX {
@@ -72,8 +72,8 @@ impl History {
         // Applying it drops the null fields, which no patch can express.
         let mut new = Tree::empty();
         new.apply(Tree::parse(body).unwrap_or_else(Tree::empty));
-        // The changes of a transaction share a version, so a repeat of one shows only in a state that was already
-        // reached that second. The entries after it go, and return as the rest of the transaction repeats.
+        // The changes of a transaction share a version, so a repeat is detected by a state that was already reached in
+        // that second. The later entries are dropped, and come back as the rest of the transaction repeats.
         let this_second = self.entries.iter().rev().take_while(|entry| entry.ts == ts).count();
         let (mut state, mut reached) = (Tree::empty(), None);
         for (position, entry) in self.entries.iter().enumerate() {

@@ -61,7 +61,7 @@ impl<'e> Change<'e> {
             Ok(intent) => (intent, Progress::Untouched),
             Err(fault) => (Intent::Keep, Progress::Failed(Failure::DeadLetter(fault))),
         };
-        // The sweep spares only what is at or above its backfill's start, also if a `seek` has gone back since.
+        // The sweep deletes versions below its backfill's start, so never write lower, even after a `seek` back.
         let floor = jobs.backfills.iter().find(|backfill| backfill.job == job_of(event)).map_or(0, |b| b.started);
         Self { event, version: event.version.max(floor), intent, progress }
     }
@@ -135,7 +135,7 @@ async fn prepare_indexes(sink: &Sink, jobs: &IndexJobs, changes: &mut [Change<'_
         let event = change.event;
         let index = match &change.intent {
             Intent::Put(put) => Some(put.place.index.clone()),
-            // A versioned delete creates a missing index, which must not come about without its mappings.
+            // A versioned delete creates a missing index, so prepare the index first to give it its mappings.
             Intent::Remove if !sink.layout.scripted => sink.layout.index_of(&event.namespace),
             Intent::Remove | Intent::Keep | Intent::Unknown => None,
         };

@@ -36,7 +36,7 @@ impl Histories {
         }
         let hits = sink.cluster.get(&places, "", true).await?;
         let mut found: Vec<_> = keys.into_iter().zip(hits).filter_map(|(key, hit)| Some((key, hit?))).collect();
-        // Of a document's copies, the newest is read last.
+        // Sort so that a document's newest copy is inserted last, and wins.
         found.sort_by_key(|(_, hit)| hit.version);
         for (key, hit) in found {
             histories.insert(key, History::stored(hit.source.as_ref().map_or("", |s| s.get()), hit.version, options));
@@ -48,7 +48,7 @@ impl Histories {
     pub fn extend(&mut self, sink: &Sink, change: &mut Change<'_>) {
         let Some(options) = &sink.options().patches else { return };
         let Some(history) = Key::of(change.event).and_then(|key| self.by_key.get_mut(&key)) else { return };
-        // A version that a step chose is on another scale, and cannot show a repeat.
+        // A version that a step chose is not a cluster time, so it cannot be used to detect a repeat.
         let version = if change.chosen_version().is_some() { u64::MAX } else { change.version };
         let again = !self.seen.insert(change.event.id.0);
         let moment = Moment { version, seconds: change.event.time / 1000, read: change.event.op == Op::Read, again };

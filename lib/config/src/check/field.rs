@@ -1,4 +1,4 @@
-//! Walks the tree's mappings and lists, holding each to its section of the grammar.
+//! Walks the YAML tree's mappings and lists, and checks each against its section of the grammar.
 
 use super::Checker;
 use crate::{
@@ -81,7 +81,7 @@ impl<'c> Field<'c> {
     pub fn entries(&self) -> Option<Vec<(Self, Self)>> {
         let entry = |(key, value): &(Node, Node)| {
             let name = key.text().unwrap_or_default();
-            // An empty value is reported at its key; the parser may place it on the next line.
+            // An empty value is reported at its key, because the parser may give it a position on the next line.
             let value = if value.is_null() { key.standing_in("") } else { value.clone() };
             (self.child(name, key.clone()), self.child(name, value))
         };
@@ -119,7 +119,7 @@ impl<'c> Field<'c> {
         Some(fields)
     }
 
-    /// For an item such as `- log` or `- rest: {…}`: its options, under the name of its kind, and the item itself.
+    /// Reads an item such as `- log` or `- rest: {…}`. Returns the field that holds its options, and the item itself.
     pub fn kind(&self, section: &'static Section) -> Option<(Self, Option<Fields<'c>>)> {
         let kinds = || section.keys.iter().filter(|key| matches!(key.shape, Shape::Section(_))).map(|key| key.name);
         if let Some(bare) = self.node.text() {
@@ -157,7 +157,7 @@ impl<'c> Fields<'c> {
         self.given(name).is_some()
     }
 
-    /// If so, a key that seems to be missing may only be misspelt, which has been reported.
+    /// If true, a key that seems to be missing may only be misspelt, which has already been reported.
     pub fn has_unknown_keys(&self) -> bool {
         matches!(&self.whole.node.value, Value::Map(entries) if entries.len() > self.given.len())
     }
@@ -179,7 +179,7 @@ impl<'c> Fields<'c> {
         self.given(name).map_or(Some(None), |field| read(field).map(Some))
     }
 
-    /// A key that is required or has a default.
+    /// Reads a key that is required or has a default.
     pub fn read<T>(&self, name: &str, read: impl FnOnce(&Field<'c>) -> Option<T>) -> Option<T> {
         read(&self.get(name)?)
     }
@@ -204,7 +204,7 @@ impl<'c> Fields<'c> {
         self.get(name)?.count(most)
     }
 
-    /// `values` stand in the order of the grammar's choices.
+    /// `values` must be in the order of the grammar's choices.
     pub fn choice<T: Copy>(&self, name: &str, values: &[T]) -> Option<T> {
         let Shape::Choice(choices) = self.key(name)?.shape else { unreachable!("`{name}` is not a choice") };
         Some(values[self.get(name)?.choice(choices)?])

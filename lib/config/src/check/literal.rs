@@ -26,7 +26,7 @@ pub const WRAPPERS: &[&str] = &[
     "$dbPointer",
 ];
 
-/// What becomes of `${VAR}` in strings.
+/// Whether `${VAR}` in strings is resolved or kept as written.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Variables {
     Resolved,
@@ -62,7 +62,7 @@ impl Field<'_> {
 
     fn wrapped(&self, wrapper: &str, value: &Self, variables: Variables) -> Option<Bson> {
         let mut json = self.json(variables)?;
-        // `{$numberLong: 5}` and `{$date: 0}` are plain to a reader, though the standard wants digits in quotes.
+        // Accept `{$numberLong: 5}` and `{$date: 0}`, though the standard requires the digits in quotes.
         if let Some(digits) = value.node.text().filter(|_| json[wrapper].is_number()) {
             if wrapper.starts_with("$number") {
                 json[wrapper] = digits.into();
@@ -70,7 +70,7 @@ impl Field<'_> {
                 json[wrapper] = serde_json::json!({"$numberLong": digits});
             }
         }
-        // So is a date that has no time, or no zone.
+        // Also accept a date that has no time, or no zone.
         if let Some(time) = json["$date"].as_str().and_then(shell::instant) {
             json["$date"] = time.to_string().into();
         }

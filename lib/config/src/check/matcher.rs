@@ -40,7 +40,7 @@ fn pattern(field: &Field) -> Option<Pattern> {
     field.lint_pattern();
     Pattern::new(&field.string()?).map_or_else(
         |error| {
-            // The lines above the last repeat the pattern, with its variables resolved.
+            // Show only the error's last line: the others repeat the pattern, with its variables resolved.
             let error = error.to_string();
             let cause = error.lines().last().unwrap_or_default().trim_start_matches("error: ");
             let help = r"write it in single quotes, as in '^shop\.orders_\d+$'; there is no look-around";

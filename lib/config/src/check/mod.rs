@@ -1,5 +1,5 @@
-//! Turns a YAML tree into a [`Plan`]. A reader that meets a problem records it and gives None; its caller reads the
-//! remaining keys before it gives up too, so that one pass finds every problem.
+//! Turns a YAML tree into a [`Plan`]. A function that finds a problem records it and returns None. Its caller reads the
+//! remaining keys before it returns None too, so that one pass finds every problem.
 
 pub(crate) mod field;
 pub(crate) mod literal;
@@ -35,12 +35,12 @@ use crate::{
     yaml::{self, Node},
 };
 
-/// A config that has more than this is not one, and the rest would only bury the first.
+/// A file with more problems than this is probably not a config, and the rest would only hide the first.
 const MAX_PROBLEMS: usize = 200;
 
 struct Checker<'b> {
     bundle: &'b ConfigSource,
-    /// Where to read script files that the bundle lacks.
+    /// Where to read script files that the `ConfigSource` does not hold.
     directory: Option<&'b Path>,
     /// This process runs every service, so the variables of connections must be set too.
     needs_variables: bool,
@@ -55,7 +55,7 @@ pub fn plan(bundle: &ConfigSource, needs_variables: bool) -> Result<Plan, Proble
     Checker { needs_variables, ..Checker::new(bundle, None) }.check()
 }
 
-/// A tail's query, in Extended JSON or as in mongosh. `name` stands for the file in messages.
+/// Reads a tail's query, in Extended JSON or mongosh syntax. Messages show `name` as the file name.
 pub fn read_query(name: &str, text: &str) -> Result<(Query, Warnings), Problems> {
     let bundle = ConfigSource::from_text(name, text);
     let checker = Checker::new(&bundle, None);
@@ -127,7 +127,7 @@ impl<'b> Checker<'b> {
     }
 }
 
-/// What the config names, whether or not the rest of each is right, so that one mistake is reported once.
+/// The names that the config defines, even in parts that are invalid, so that one mistake is reported once.
 #[derive(Default)]
 pub(crate) struct Names {
     sources: Vec<String>,
@@ -138,7 +138,7 @@ pub(crate) struct Names {
     routes: Vec<String>,
     /// `route/sink`
     sinks: Vec<String>,
-    /// A route or a sink was too wrong to tell its name.
+    /// The name of some route or sink could not be read.
     incomplete: bool,
 }
 

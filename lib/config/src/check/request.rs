@@ -1,9 +1,9 @@
-//! Reads the options that everything which speaks HTTP has. No message shows a URL or a header's value.
+//! Reads the options that all HTTP sinks and steps share. No message shows a URL or a header's value.
 
 use super::{Field, Fields, field::all, scalar::UNKNOWN};
 use crate::{EnvString, METHODS, Tls, UrlError, check_url, grammar::TLS_FILES};
 
-/// They describe one request, so Opgate has to set them.
+/// These headers differ for each request, so Opgate has to set them.
 const RESERVED_HEADERS: [&str; 7] = [
     "content-length",
     "transfer-encoding",
@@ -16,7 +16,7 @@ const RESERVED_HEADERS: [&str; 7] = [
 
 pub fn url(field: &Field) -> Option<EnvString> {
     let (text, outline) = field.outline()?;
-    // What follows a variable may still belong to the host, so only the scheme before one can be judged.
+    // Text after a variable may still be part of the host, so only the scheme before it can be checked.
     let verdict = match outline.split_once(UNKNOWN) {
         Some((before, _)) if !before.contains("://") => Ok(()),
         Some((before, _)) if before.matches('/').count() < 3 => check_url(&format!("{}host", scheme(before))).map(drop),

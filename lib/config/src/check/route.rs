@@ -1,4 +1,4 @@
-//! Reads a route, and holds its match, steps and sinks to each other.
+//! Reads a route, and checks that its match, steps and sinks are consistent.
 
 use opgate_event::Op;
 
@@ -72,7 +72,7 @@ fn warn_of_unjudged_deletes(query: &Field, route: &Route) {
     );
 }
 
-/// An update without its document would fail the match and so leave a mirror, or have nothing to put in an index.
+/// An update without its document would fail the match and be removed from a mirror, or leave nothing to index.
 fn needs_documents(fields: &Fields, route: &Route) {
     let Route { matcher, source, steps, .. } = route;
     let Some(sink) = route.sinks.iter().find(|sink| sink.keeps_documents()) else { return };
@@ -125,7 +125,7 @@ fn sinks(route: &Fields, ops: Option<&[Op]>, steps: &[Step]) -> Option<Vec<Sink>
     if sinks.is_empty() { list.fail("`sinks` is empty", "add one, such as `- log: {}`") } else { Some(sinks) }
 }
 
-/// A mirror that missed one kind of change would drift from its collection in silence.
+/// A mirror that missed one kind of change would silently drift from its collection.
 fn needs_every_change(item: &Field, sink: &Sink, ops: &[Op], way_out: &str) {
     let missing: Vec<_> = DEFAULT_OPS.iter().filter(|op| !ops.contains(op)).map(|op| op.name()).collect();
     if !missing.is_empty() {

@@ -31,7 +31,7 @@ impl Field<'_> {
         Some(self.outline()?.0)
     }
 
-    /// The text, and what it comes to with each variable's default, or else [`UNKNOWN`].
+    /// The text, and its expansion with each variable replaced by its default, or else by [`UNKNOWN`].
     pub fn outline(&self) -> Option<(EnvString, String)> {
         let text = self.usable(EnvString::new(self.verbatim()?))?;
         match text.expand(|(_, default)| Ok(default.filter(|text| !text.is_empty()).unwrap_or(UNKNOWN).to_owned())) {
@@ -43,7 +43,7 @@ impl Field<'_> {
         }
     }
 
-    /// Reports each of its variables that is needed now and is not set.
+    /// Reports each variable in `text` that this process needs and that is not set.
     pub fn usable(&self, text: EnvString) -> Option<EnvString> {
         self.checker.bundle.note_secret(&self.path, &text);
         let unset = if self.checker.needs_variables { text.unset() } else { Vec::new() };
@@ -121,7 +121,7 @@ impl Field<'_> {
         choices.iter().position(|choice| *choice == value).or_else(refuse)
     }
 
-    /// It becomes part of NATS subjects and stream names.
+    /// Reads a name. Its characters are limited because it becomes part of NATS subjects and stream names.
     pub fn name(&self) -> Option<String> {
         let name = self.verbatim()?;
         let is_name = name.chars().all(|c| c.is_ascii_alphanumeric() || c == '-' || c == '_');

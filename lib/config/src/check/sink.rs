@@ -1,4 +1,4 @@
-//! Reads a sink's name, and leaves its options to its kind.
+//! Reads a sink's name. The module of its kind reads its options.
 
 use super::Field;
 use crate::{Sink, SinkKind, Step, grammar::route::SINK};

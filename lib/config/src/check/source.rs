@@ -8,7 +8,7 @@ use crate::{
     problem::suggest,
 };
 
-/// All that MongoDB allows after `$changeStream`.
+/// The stages that MongoDB allows after `$changeStream`.
 const STREAM_STAGES: [&str; 8] =
     ["$match", "$project", "$addFields", "$set", "$unset", "$redact", "$replaceRoot", "$replaceWith"];
 

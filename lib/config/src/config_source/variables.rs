@@ -24,14 +24,14 @@ pub(super) struct Uses {
 }
 
 impl ConfigSource {
-    /// Checks the config, and gives it with the value of every variable that shaped the plan. Any process makes the
-    /// same plan of the result. A variable that only secrets use is never among the values.
+    /// Checks the config, and returns a copy with the value of every variable that shaped the plan. Every process
+    /// builds the same plan from that copy. A variable that only secrets use is never among the values.
     pub fn resolve(&self) -> Result<(Self, Plan), Problems> {
         let (plan, Uses { values, .. }) = self.trace();
         Ok((Self { values, ..self.clone() }, plan?))
     }
 
-    /// The variables without which the config does not check.
+    /// The unset variables that make the check fail.
     pub fn unset_variables(&self) -> Vec<String> {
         self.trace().1.unset.into_iter().collect()
     }
@@ -42,7 +42,7 @@ impl ConfigSource {
         self.trace().1.secrets
     }
 
-    /// A setting counts as a secret from here on, unless [`Self::resolve_setting`] is called for it.
+    /// Records a setting as a secret. It stays one unless [`Self::resolve_setting`] is later called for it.
     pub(crate) fn note_secret(&self, path: &str, text: &EnvString) {
         self.record(|uses| {
             let required = text.required();

@@ -102,7 +102,7 @@ impl Shape {
     }
 }
 
-/// Every section once, each after the first that refers to it.
+/// Every section once, each after the first section that refers to it.
 fn sections() -> Vec<&'static Section> {
     let (mut found, mut pending) = (Vec::<&Section>::new(), vec![&root::CONFIG]);
     while let Some(section) = pending.pop() {

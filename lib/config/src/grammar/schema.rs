@@ -4,7 +4,7 @@ use serde_json::{Map, Value, json};
 
 use super::{Key, Section, Shape, root::CONFIG, sections};
 
-/// It describes shapes. Rules that join several keys are left to [`Plan::check`](crate::Plan::check).
+/// The schema describes only shapes. Rules about several keys are left to [`Plan::check`](crate::Plan::check).
 pub fn schema() -> Value {
     let mut definitions: Map<_, _> = sections().iter().skip(1).map(|part| (part.name.into(), section(part))).collect();
     let variable = json!({"description": "`${VAR}` or `${VAR:-default}`", "type": "string", "pattern": r"\$\{.+\}"});

@@ -1,4 +1,4 @@
-//! The ids under which sources, routes and sinks are stored. An id is the first name, and a rename keeps it.
+//! The ids under which sources, routes and sinks are stored. An id is the original name, and survives a rename.
 
 use std::collections::HashMap;
 
@@ -57,7 +57,7 @@ impl Plan {
         Some((route, route.sink_by_id(sink)?))
     }
 
-    /// A [`Route::address`] as users know it.
+    /// Converts a [`Route::address`] to the `route/sink` names that users know.
     pub fn name_of(&self, address: &str) -> String {
         self.sink_at(address).map_or(address.to_owned(), |(route, sink)| format!("{}/{}", route.name, sink.name))
     }
@@ -68,7 +68,7 @@ impl Route {
         self.sinks.iter().find(|sink| sink.id == id)
     }
 
-    /// `route/sink` by ids, which is how an event's recipients names a sink.
+    /// `route/sink` by ids, which is how a sink is listed in an event's recipients.
     pub fn address(&self, sink: &Sink) -> String {
         format!("{}/{}", self.id, sink.id)
     }

@@ -11,13 +11,13 @@ use super::{NamespacePattern, Route, Sink};
 
 pub const DEFAULT_OPS: [Op; 5] = [Op::Insert, Op::Update, Op::Replace, Op::Delete, Op::Read];
 
-/// Has a namespace or a namespace regex, or both; all that is given must hold.
+/// Has a namespace, a namespace regex or both. An event must satisfy every condition that is given.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Matcher {
     pub namespaces: Vec<NamespacePattern>,
     pub namespace_regex: Option<Pattern>,
     pub exclude_regex: Option<Pattern>,
-    /// From [`Plan::watch`](super::Plan::watch): watched whatever the three above say.
+    /// Namespaces added by [`Plan::watch`](super::Plan::watch). The three fields above do not apply to them.
     pub added: Vec<NamespacePattern>,
     /// Sorted, with `all` spelt out.
     pub ops: Vec<Op>,
@@ -44,7 +44,7 @@ impl Matcher {
         }
         let name = format!("{db}.{collection}");
         if collection.is_empty() {
-            // The exclusion is tried on a name that no collection has, so it holds only if it takes them all.
+            // Try the exclusion on a name that no collection has, so it matches only if it excludes them all.
             return self.namespace_regex.as_ref().is_none_or(|pattern| pattern.may_match_from(&name))
                 && self.exclude_regex.as_ref().is_none_or(|pattern| !pattern.is_match(&format!("{name}\0")));
         }
@@ -52,12 +52,12 @@ impl Matcher {
             && self.exclude_regex.as_ref().is_none_or(|pattern| !pattern.is_match(&name))
     }
 
-    /// The namespaces that are listed, in the config or since.
+    /// The namespaces that the config lists, and those added since.
     pub fn listed(&self) -> impl Iterator<Item = &NamespacePattern> {
         self.namespaces.iter().chain(&self.added)
     }
 
-    /// Patterns that between them hold every namespace that it covers. A regex such as `^shop\.` narrows them to
+    /// Patterns that together include every namespace that the route covers. A regex such as `^shop\.` narrows them to
     /// its database; any other gives `*.*`.
     pub fn bounds(&self) -> Vec<NamespacePattern> {
         let by_regex = self.namespace_regex.as_ref().filter(|_| self.namespaces.is_empty()).map(Pattern::bounds);
@@ -68,7 +68,7 @@ impl Matcher {
         self.ops.contains(&op)
     }
 
-    /// Whether `ops` and `changed` hold.
+    /// Whether the event satisfies `ops` and `changed`.
     pub fn wants(&self, event: &Event) -> bool {
         // With no list of changes, any path may have been touched.
         let changes = event.changes.as_ref().filter(|_| event.op == Op::Update && !self.changed.is_empty());
@@ -82,7 +82,7 @@ impl Route {
         self.matcher.query.is_some() && self.matcher.has_op(Op::Update) && !self.sinks.iter().all(Sink::mirrors)
     }
 
-    /// Whether it judges updates on more than `_id` and the one top-level field that `changed` makes each of them write.
+    /// Whether the query on updates reads more than `_id` and the one top-level field that `changed` requires.
     pub fn needs_post_images(&self) -> bool {
         let is_known = |path: &[String]| {
             path.first().is_some_and(|first| first == "_id") || (path.len() == 1 && path == self.matcher.changed)

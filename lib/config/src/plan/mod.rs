@@ -33,7 +33,7 @@ pub struct Plan {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Route {
     pub name: String,
-    /// What it is stored under. See [`Plan::assign_ids`].
+    /// The key of its stored state. See [`Plan::assign_ids`].
     pub id: String,
     /// The name of one of the plan's sources.
     pub source: String,
@@ -114,12 +114,12 @@ impl Route {
         self.sinks.iter().find(|sink| sink.name == name)
     }
 
-    /// Whether this sink of it is scanned again when changes alone would leave it stale.
+    /// Whether the route is scanned again for this sink when changes alone would leave the sink stale.
     pub fn rescans(&self, sink: &Sink) -> bool {
         sink.keeps_documents() && self.matcher.has_op(opgate_event::Op::Read)
     }
 
-    /// False only if no collection can belong to both.
+    /// False only if no collection can belong to both routes.
     pub fn may_overlap(&self, other: &Self) -> bool {
         let theirs = other.matcher.bounds();
         self.matcher.bounds().iter().any(|own| theirs.iter().any(|pattern| own.may_overlap(pattern)))

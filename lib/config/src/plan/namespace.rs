@@ -50,7 +50,7 @@ impl NamespacePattern {
     }
 }
 
-/// Taking each middle piece at its first place is enough, so no name can make this backtrack.
+/// Wildcard matching. The first occurrence of each middle piece is enough, so no name can cause backtracking.
 fn fits(pattern: &str, name: &str) -> bool {
     let Some((first, rest)) = pattern.split_once('*') else { return pattern == name };
     let (middle, last) = rest.rsplit_once('*').unwrap_or(("", rest));

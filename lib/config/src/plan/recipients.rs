@@ -5,7 +5,7 @@ use opgate_event::{Event, Op};
 use super::{Route, Sink};
 
 impl Route {
-    /// Places in `sinks`.
+    /// The indexes in `sinks` of the sinks that get this event.
     pub fn recipients<'a>(&'a self, event: &'a Event) -> impl Iterator<Item = usize> + 'a {
         let gets = |sink: &Sink| sink.gets(event.op, event.excluded) && event.is_for(&self.id, &sink.id);
         self.sinks.iter().enumerate().filter(move |(_, sink)| gets(sink)).map(|(place, _)| place)
@@ -13,7 +13,7 @@ impl Route {
 }
 
 impl Sink {
-    /// Whether it has a use for this kind of event, when the route took it or, if `excluded`, turned it away.
+    /// Whether the sink gets this kind of event. `excluded` means that the route's match or steps excluded it.
     pub fn gets(&self, op: Op, excluded: bool) -> bool {
         match op {
             Op::ScanStarted | Op::ScanFinished => self.needs.scan_markers,

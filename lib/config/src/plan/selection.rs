@@ -1,4 +1,4 @@
-//! How a route's `query` and `ids` judge the events of its source.
+//! How a route's `query` and `ids` select the events of its source.
 
 use bson::Bson;
 use opgate_event::{Query, Selection};
@@ -20,7 +20,7 @@ impl Plan {
 
 impl Pipeline {
     /// Whether the stream stages may compute a field that the query reads. A script's stages are not known until it
-    /// runs, so it is enough that it names a stage that computes.
+    /// runs, so the answer is yes if its source mentions any computing stage.
     fn may_compute(&self, query: &Query) -> bool {
         match self {
             Self::Script(script) => COMPUTING_STAGES.iter().any(|stage| script.source().contains(stage)),

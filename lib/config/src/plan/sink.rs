@@ -5,20 +5,20 @@ pub use crate::sinks::*;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sink {
     pub name: String,
-    /// What it is stored under. See [`Plan::assign_ids`](super::Plan::assign_ids).
+    /// The key of its stored state. See [`Plan::assign_ids`](super::Plan::assign_ids).
     pub id: String,
     pub kind: SinkKind,
-    /// What `kind` needs, kept here because it is asked for each event.
+    /// A copy of `kind.needs()`, which is read for every event.
     pub needs: Needs,
 }
 
 impl Sink {
-    /// Whether it keeps documents' states, as every mirror does and an index that ignores deletes.
+    /// Whether the sink stores documents' states. Every mirror does, and so does an index that ignores deletes.
     pub fn keeps_documents(&self) -> bool {
         self.mirrors() || self.needs.documents
     }
 
-    /// Whether it holds exactly what its route selects, and so must hear of deletes and of documents that leave.
+    /// Whether the sink holds exactly what its route selects. It then needs deletes, and documents that stop matching.
     pub fn mirrors(&self) -> bool {
         self.needs.mirror.is_some()
     }

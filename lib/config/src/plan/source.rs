@@ -8,7 +8,7 @@ use crate::EnvString;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Source {
     pub name: String,
-    /// What it is stored under. See [`Plan::assign_ids`](super::Plan::assign_ids).
+    /// The key of its stored state. See [`Plan::assign_ids`](super::Plan::assign_ids).
     pub id: String,
     pub uri: EnvString,
     pub read: Read,

@@ -7,7 +7,7 @@ pub struct Test {
     pub name: String,
     /// Its line in the config.
     pub line: usize,
-    /// Complete: the source is filled in, and so is the key, from the document's `_id`.
+    /// With the source filled in, and the key taken from the document's `_id` unless it was given.
     pub event: Event,
     /// Every route and sink here exists. A sink that is left out must get nothing.
     pub expect: Vec<Expectation>,
@@ -38,6 +38,6 @@ pub struct Expected {
 pub enum DeadLetter {
     /// `true` or `false`
     Is(bool),
-    /// There is one, and its cause contains this text.
+    /// A dead letter is expected, and its cause must contain this text.
     Containing(String),
 }

@@ -44,7 +44,7 @@ fn wrapper(name: &str) -> Option<&'static str> {
     name.rsplit('.').find_map(|part| Some(CONSTRUCTORS.iter().find(|(known, _)| *known == part)?.1))
 }
 
-/// The value that a call makes, or why it makes none.
+/// The value that a constructor call produces, or an error message.
 pub fn call(at: &Node, name: &str, arguments: &[Node]) -> Result<Node, String> {
     let unreadable = || format!("`{name:.40}(…)` is not a value that a query can hold");
     let wrapper = wrapper(name).ok_or_else(unreadable)?;

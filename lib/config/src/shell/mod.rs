@@ -18,14 +18,14 @@ const MAX_DEPTH: usize = 128;
 const METHODS: [&str; 6] = [".find", ".findOne", ".countDocuments", ".count", ".aggregate", ".watch"];
 
 pub struct SyntaxError {
-    /// An empty node at the place of the error.
+    /// An empty node at the position of the error.
     pub at: Node,
     pub cause: String,
 }
 
 type Parsed<T = Node> = Result<T, SyntaxError>;
 
-/// A mapping or a list. The outer braces may be left out, and `db.orders.find(…)` may stand around it.
+/// Parses a mapping or a list. The outer braces are optional, and it may be wrapped in `db.orders.find(…)`.
 pub fn query(text: &str, start: &Node) -> Parsed {
     let mut scanner = Scanner::new(text, start);
     scanner.skip_code_fence();
@@ -124,7 +124,7 @@ fn values(scanner: &mut Scanner, close: char, depth: usize) -> Parsed<Vec<Node>>
     scanner.expect(close).map(|()| items)
 }
 
-/// A tree as flow YAML, which mongosh's syntax reads alike.
+/// Prints a tree as flow YAML, which means the same in mongosh's syntax.
 pub fn spelling(node: &Node) -> String {
     match &node.value {
         Value::Scalar { text, plain: true } => shown(text),

@@ -75,7 +75,7 @@ impl<'t> Scanner<'t> {
         self.advance(end.unwrap_or(self.rest.len()))
     }
 
-    /// What may be a function's name, without its `new`, and a scanner that has read it. This one stays where it is.
+    /// Looks ahead for a function's name, skipping `new`. Returns a scanner positioned after it, and the name.
     pub fn try_call_name(&self) -> (Self, &'t str) {
         let mut after = self.clone();
         let name = match after.word(true) {

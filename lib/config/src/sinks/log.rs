@@ -1,4 +1,4 @@
-//! The `log` sink: the one place where documents reach a log, because the user asked for it.
+//! The `log` sink. Only this sink writes documents to a log, because the user asked for it.
 
 use opgate_event::json::{self, Format};
 

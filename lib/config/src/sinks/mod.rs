@@ -16,10 +16,10 @@ registry! {
 
 /// A sink's checked options, and all that shared code may ask of it.
 ///
-/// Every service links this crate, so a sink that needs a network client leaves out `write`, `preview` and `probe`,
-/// and has them in its [`Publisher`].
+/// Every service links this crate, so a sink that needs a network client leaves out `write`, `preview` and `probe`, and
+/// implements them in its [`Publisher`].
 pub trait SinkType {
-    /// None after it has reported a problem. `steps` are the route's.
+    /// Reads the options. Returns None after reporting a problem. `steps` are the route's steps.
     fn read(fields: &Fields, steps: &[Step]) -> Option<Self>
     where
         Self: Sized;
@@ -28,34 +28,34 @@ pub trait SinkType {
         Needs::default()
     }
 
-    /// Whether both write to one place outside Opgate. A renamed sink is recognized by it.
+    /// Whether both sinks write to the same external destination. This is how a renamed sink is recognized.
     fn has_same_destination(&self, _other: &SinkKind) -> bool {
         false
     }
 
-    /// Whether both also write an event there in the same form, though credentials or speed may differ.
+    /// Whether both sinks also write events there in the same form. Credentials and speed may differ.
     fn has_same_output(&self, _other: &SinkKind) -> bool {
         false
     }
 
-    /// Where it keeps documents. A hash of it is stored, and the sink is scanned again when that changes.
+    /// Where the sink keeps documents. A hash of this is stored, and a change causes a rescan.
     fn location(&self) -> &str {
         ""
     }
 
-    /// What goes wrong with an update on a source with `documents: none`, for a warning. `skipped` is a step that the
-    /// update passes with no document, and `is_fetched` says that some step then fetches one.
+    /// The text of a warning about what an update loses on a source with `documents: none`. `skipped` is a step that
+    /// the update skips because it has no document. `is_fetched` is true if some step fetches the document.
     fn loss_without_documents(&self, _skipped: Option<&Step>, _is_fetched: bool) -> Option<String> {
         None
     }
 
     /// Delivers events, in order and one call at a time. It may block. A failure applies to all of them, so
-    /// [`Failure::SplitBatch`] is the way to refuse one. `name` is `route/sink`.
+    /// [`Failure::SplitBatch`] is the way to isolate one bad event. `name` is `route/sink`.
     fn write(&self, name: &str, _events: &[&Event]) -> Result<(), Failure> {
         Err(Fault::new(format!("sink `{name}` cannot run in this service")).into())
     }
 
-    /// The JSON that it would write, for `opgate test`. An error is the cause of a dead letter.
+    /// The JSON that the sink would write, for `opgate test`. An error is the cause of a dead letter.
     fn preview(&self, event: &Event) -> Result<Vec<u8>, Fault> {
         let mut body = Vec::new();
         json::body(&mut body, event, Format::Plain);
@@ -72,17 +72,17 @@ pub trait SinkType {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Needs {
     pub publisher: Publisher,
-    /// Set if it holds exactly what its route selects. The text is the option that turns that off, for messages.
+    /// Set if the sink holds exactly what its route selects. The text is the option that turns this off, for messages.
     pub mirror: Option<&'static str>,
-    /// It keeps each document's state even if it is no mirror, so it needs whole documents, and rescans.
+    /// The sink stores each document's state even if it is not a mirror, so it needs whole documents and rescans.
     pub documents: bool,
-    /// It hears of drops and renames that its route's `ops` leave out, even if it is no mirror.
+    /// The sink gets drops and renames that its route's `ops` leave out, even if it is not a mirror.
     pub drops: bool,
-    /// It hears when a scan starts and finishes.
+    /// The sink gets an event when a scan starts and when it finishes.
     pub scan_markers: bool,
-    /// It takes part in `opgate verify` and `opgate reindex`.
+    /// The sink takes part in `opgate verify` and `opgate reindex`.
     pub repairs: bool,
-    /// It connects to the state database.
+    /// The sink connects to the state database.
     pub state: bool,
 }
 

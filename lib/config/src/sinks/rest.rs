@@ -61,7 +61,7 @@ pub struct Rest {
     pub concurrency: usize,
     pub timeout: Duration,
     pub rate_limit: Option<Rate>,
-    /// Each signs every request; there are two during a rotation.
+    /// Every request is signed with each secret. There are two during a rotation.
     pub secrets: Vec<EnvString>,
     pub tls: Tls,
 }

@@ -11,7 +11,7 @@ pub(super) static KEYS: Section = Section {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Filter {
     pub script: Script,
-    /// Empty if it applies to all.
+    /// Empty if the step applies to all namespaces.
     pub namespaces: Vec<NamespacePattern>,
 }
 

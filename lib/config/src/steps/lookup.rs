@@ -16,7 +16,7 @@ pub(super) static KEYS: Section = Section {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Lookup {
-    /// `from` up to its first dot. None, if it has no dot, means the event's database.
+    /// The part of `from` before its first dot. None if there is no dot, which means the event's database.
     pub db: Option<String>,
     pub collection: String,
     pub local_field: String,

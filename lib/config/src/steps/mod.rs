@@ -15,7 +15,7 @@ registry! {
 
 /// A step's checked options, and all that shared code may ask of it.
 pub trait StepType {
-    /// None after it has reported a problem. `earlier` are the route's steps before it.
+    /// Reads the options. Returns None after reporting a problem. `earlier` are the route's steps before this one.
     fn read(fields: &Fields, earlier: &[Step]) -> Option<Self>
     where
         Self: Sized;
@@ -26,17 +26,17 @@ pub trait StepType {
         None
     }
 
-    /// Whether it can alter a document or turn it away, judging by the document.
+    /// Whether the step can alter or exclude a document, depending on the document's contents.
     fn shapes_documents(&self) -> bool {
         false
     }
 
-    /// Whether it gives an update the document that it lacks.
+    /// Whether the step fetches the document for an update that has none.
     fn fetches_documents(&self) -> bool {
         false
     }
 
-    /// Whether it can choose where an index keeps a document.
+    /// Whether the step can choose where an index keeps a document.
     fn may_relocate(&self) -> bool {
         false
     }

@@ -1,4 +1,4 @@
-//! What a sound config comes to.
+//! The plans that valid configs produce.
 
 use std::time::Duration;
 

@@ -40,7 +40,7 @@ fn check_all(table: &str, judge: impl Fn(&str, &str) -> Result<(), String>) {
     assert!(failed.is_empty(), "{}", failed.join("\n"));
 }
 
-/// With nothing expected there must be no warning, and otherwise exactly one, which says it.
+/// If `expected` is empty there must be no warning. Otherwise there must be exactly one, which contains it.
 fn says(warnings: &[String], expected: &str) -> Result<(), String> {
     match warnings {
         [] if expected.is_empty() => Ok(()),

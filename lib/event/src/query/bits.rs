@@ -33,7 +33,7 @@ impl BitTest {
         }
     }
 
-    /// Every bit beyond `bytes` has the value of `sign`.
+    /// Bits beyond the end of `bytes` have the value of `sign`.
     fn holds(&self, bytes: &[u8], sign: bool) -> bool {
         let is_wanted = |&position: &usize| bit(bytes, position).unwrap_or(sign) == self.wanted;
         if self.every { self.positions.iter().all(is_wanted) } else { self.positions.iter().any(is_wanted) }

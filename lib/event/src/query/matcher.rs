@@ -15,12 +15,12 @@ pub enum Condition {
     All(Vec<Condition>),
     Any(Vec<Condition>),
     Not(Box<Condition>),
-    /// Some value at the path passes. An empty path, inside `$elemMatch`, means the element itself.
+    /// Some value at the path passes the test. An empty path, inside `$elemMatch`, means the element itself.
     Field(Vec<String>, Test),
 }
 
 pub enum Test {
-    /// Passes for the orderings of the value against the operand that the function accepts.
+    /// Compares the value with the operand, and passes if the function accepts the ordering.
     Compare(Operand, fn(Ordering) -> bool),
     /// The operands are sorted.
     In(Vec<Operand>, Vec<Pattern>),
@@ -32,9 +32,9 @@ pub enum Test {
     },
     Bits(BitTest),
     Size(usize),
-    /// `$elemMatch` with operators, which judge each element.
+    /// `$elemMatch` with operators, which are applied to each element.
     Element(Box<Condition>),
-    /// `$elemMatch` with a query, which judges each element that has fields.
+    /// `$elemMatch` with a query, which is applied to each element that has fields.
     ElementFields(Box<Condition>),
 }
 
@@ -110,7 +110,7 @@ impl Test {
         any(array.fields().map(|(position, item)| self.in_item(position, item, path)))
     }
 
-    /// What one element adds to the answer for its array. The path's next name can be its field, or its position.
+    /// Tests one element of an array. The path's next name can be a field of the element, or its index.
     pub fn in_item(&self, position: &[u8], item: Value<'_>, path: &[String]) -> Answer {
         let Some((name, rest)) = path.split_first() else {
             return match self {

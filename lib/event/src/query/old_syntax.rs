@@ -9,7 +9,7 @@ const NOTHING_TO_REPEAT: i32 = 109;
 const UNICODE_ESCAPE: i32 = 137;
 const HYPHEN_BESIDE_CLASS: i32 = 150;
 
-/// What can run a pattern that PCRE2 refused with `error`. None if the pattern was never valid.
+/// An engine for a pattern that PCRE2 refused with `error`. None if the pattern was never valid.
 pub fn engine(pattern: &str, flags: &str, mut error: pcre2::Error) -> Option<Engine> {
     let mut text = pattern.to_owned();
     while let Some(corrected) = correct(&text, &error) {

@@ -16,7 +16,7 @@ pub struct Pattern {
     engine: Engine,
     /// PCRE2's error, if the pattern loaded only because an earlier release accepted its syntax.
     pub refusal: Option<String>,
-    /// A stored regular expression matches if it is this same one.
+    /// The pattern and its options. A stored regular expression matches if both are identical.
     source: (Vec<u8>, Vec<u8>),
 }
 

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{Value, compare};
 
-/// An index of queries by a value that each requires, such as the 7 of `{tenant: 7, total: {$gt: 0}}`.
+/// Indexes queries by a value that each requires, such as the 7 of `{tenant: 7, total: {$gt: 0}}`.
 pub struct QueryIndex {
     /// The queries that require no particular value.
     always: Vec<usize>,
@@ -18,7 +18,7 @@ pub struct QueryIndex {
 struct Field {
     path: Vec<String>,
     members: Vec<usize>,
-    /// Sorted, each with a query that asks for it.
+    /// The required values, sorted, each with the number of a query that requires it.
     values: Vec<(Operand, usize)>,
 }
 
@@ -26,7 +26,7 @@ struct Field {
 type Requirement<'q> = (&'q [String], &'q [Operand]);
 
 impl QueryIndex {
-    /// Each query comes with a number of the caller's. None is a query that may match anything.
+    /// The caller gives each query a number. None is a query that may match anything.
     pub fn new<'q>(queries: impl IntoIterator<Item = (usize, Option<&'q Query>)>) -> Self {
         let required = |query: Option<&'q Query>| query.map_or(Vec::new(), |query| requirements(&query.condition));
         let queries: Vec<_> = queries.into_iter().map(|(number, query)| (number, required(query))).collect();
@@ -56,7 +56,7 @@ impl QueryIndex {
         !self.fields.is_empty()
     }
 
-    /// Visits, once each and in no order, at least every query that matches. With no document, all of them.
+    /// Calls `visit` once for each query that may match, in no particular order. With no document, that is every query.
     pub fn candidates(&self, document: Option<Value<'_>>, mut visit: impl FnMut(usize)) {
         self.always.iter().copied().for_each(&mut visit);
         for field in &self.fields {
@@ -69,7 +69,7 @@ impl QueryIndex {
 }
 
 impl Field {
-    /// A missing value counts as null. None if the path meets an array, and so may have many.
+    /// The one value at the path; a missing value counts as null. None if the path meets an array, which has many.
     fn only_value<'d>(&self, document: Value<'d>) -> Option<Value<'d>> {
         self.path
             .iter()

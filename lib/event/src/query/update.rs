@@ -1,4 +1,4 @@
-//! Judges a query on an update without its document: on what it wrote, and on its key.
+//! Evaluates a query on an update that has no document, from the update's changes and its key.
 
 use super::{answer::Answer, matcher::Test};
 use crate::{
@@ -34,7 +34,7 @@ pub fn answer(path: &[String], test: &Test, changes: Value<'_>, key: Value<'_>) 
 
 fn evidence<'a>(path: &[String], test: &Test, steps: impl Iterator<Item = Step<'a>>, edit: Edit<'_>) -> Evidence {
     let (mut steps, mut rest) = (steps.peekable(), path);
-    // The query names the position of an array's element, or it reads every element and the edit is to just one.
+    // `by_position`: the query names the array index. `one_of_many`: it reads every element, and only one was edited.
     let (mut by_position, mut one_of_many) = (false, false);
     let mut in_element = false;
     let answer = loop {

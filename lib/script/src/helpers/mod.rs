@@ -20,15 +20,15 @@ const MAX_LOG_CHARS: usize = 8192;
 /// A finder, and the runtime that its futures need.
 pub type Access = (Arc<dyn Finder>, Handle);
 
-/// What the helpers and their engine tell each other.
+/// State that the helpers share with their engine.
 #[derive(Default)]
 pub struct Host {
     pub access: RefCell<Option<Access>>,
-    /// That of the current call.
+    /// The namespace of the current call.
     pub namespace: RefCell<Arc<Namespace>>,
     pub outage: RefCell<Option<String>>,
     pub searched: Cell<bool>,
-    /// Checking a config prints nothing of the script's.
+    /// Suppresses `console` output while a config is checked.
     pub silent: Cell<bool>,
 }
 

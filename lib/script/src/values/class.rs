@@ -1,6 +1,6 @@
 //! The QuickJS classes whose objects are [`View`]s, and the calls into QuickJS that rquickjs does not wrap.
 //!
-//! Every object of these classes owns one boxed view as its opaque pointer, from its making until `finalize`. QuickJS
+//! Every object of these classes owns one boxed view as its opaque pointer, from its creation until `finalize`. QuickJS
 //! passes the callbacks live objects of these classes only, and only borrows the values that it passes.
 
 use std::{ffi::c_int, ptr::NonNull};
@@ -67,7 +67,7 @@ impl Classes {
     }
 }
 
-/// What the script has read from or put in a field.
+/// The value that the script has read from a field or assigned to it.
 pub fn held<'js>(ctx: &Ctx<'js>, view: &View, at: usize) -> Option<Value<'js>> {
     let value = view.fields.borrow()[at].state.value()?;
     // SAFETY: the view holds a reference, so the value is alive.
@@ -119,7 +119,7 @@ unsafe fn view_of(object: JSValue) -> *mut View {
     unsafe { qjs::JS_GetAnyOpaque(object, &mut 0).cast() }
 }
 
-/// Runs a callback's work, and answers as QuickJS expects: 1, 0, or -1 with an exception set.
+/// Runs a callback's work, and returns what QuickJS expects: 1, 0, or -1 with an exception set.
 unsafe fn answer(raw: *mut qjs::JSContext, object: JSValue, work: impl FnOnce(&Ctx, &View) -> Result<bool>) -> c_int {
     // SAFETY: QuickJS passed the callback a live context, and a live object of a class of ours.
     unsafe {

@@ -1,4 +1,4 @@
-//! What stands behind a document's object: its bytes, and what the script has read, set and deleted.
+//! The state behind a document's JavaScript object: its bytes, and what the script has read, set and deleted.
 
 use std::{
     cell::{Cell, RefCell},
@@ -14,7 +14,7 @@ use super::{Element, Realm};
 /// Up to this many fields, comparing names beats hashing them.
 const SEARCHED_IN_ORDER: usize = 64;
 
-/// One outermost document. It is a copy, so that a script that keeps it holds no more than it is charged for.
+/// One top-level document. It is a copy, so a script that keeps it retains only the memory that it is charged for.
 pub struct Buffer {
     pub realm: Rc<Realm>,
     bytes: Vec<u8>,

@@ -39,7 +39,7 @@ impl Realm {
         })?;
         scalars.prop("toString", print.clone())?;
         scalars.prop("toJSON", print)?;
-        // Arithmetic and comparison call this. Any other scalar answers with itself, so that `toString` is used.
+        // Arithmetic and comparison call this. Any scalar but a decimal returns itself, so that `toString` is used.
         let own = realm.clone();
         let number = Function::new(ctx.clone(), move |ctx: Ctx<'js>, this: This<Value<'js>>| {
             let decimal = own.scalar(&this).filter(|scalar| scalar.kind() == Kind::Decimal128);
@@ -57,7 +57,7 @@ impl Realm {
         read::value(ctx, &buffer, buffer.root(), 0)
     }
 
-    /// A value that the script computed, and that equals the one at its place in `original`, gets that one's type.
+    /// Converts a result to BSON. A computed value that equals the one at the same path in `original` gets its type.
     pub fn payload(&self, value: &Value, original: Option<Element>) -> Result<Payload> {
         write::payload(self, value, original, write::Ids::Typed)
     }

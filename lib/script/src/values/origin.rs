@@ -10,7 +10,7 @@
 use bson::spec::ElementType as Kind;
 use rquickjs::Value;
 
-/// The same value, marked as read from this type. Not for NaN, which QuickJS recognises by its whole tag.
+/// The same value, tagged with the BSON type that it came from. Not for NaN, which QuickJS detects by its whole tag.
 #[cfg(target_pointer_width = "64")]
 pub fn mark(value: Value<'_>, kind: Kind) -> Value<'_> {
     let ctx = value.ctx().clone();

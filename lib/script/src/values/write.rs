@@ -13,7 +13,7 @@ use super::{
 
 /// Room for the largest event: a document, its pre-image and its changes.
 const MAX_BYTES: usize = 64 << 20;
-/// How many fields of an original are searched for one that is not in its old place.
+/// How many fields of the original document are searched for a field that has changed position.
 const MAX_SEARCHED: usize = 64;
 
 /// What becomes of an ObjectId that the script has moved.
@@ -30,7 +30,7 @@ pub fn payload(realm: &Realm, value: &Value, original: Option<Element>, ids: Ids
     RawDocumentBuf::from_bytes(writer.out).map(|holder| Payload(holder.into())).map_err(|_| Error::Unknown)
 }
 
-/// Each method that writes a value answers with its BSON type.
+/// Each method that writes a value returns its BSON type.
 struct Writer<'a, 'js> {
     ctx: &'a Ctx<'js>,
     realm: &'a Realm,
@@ -106,7 +106,7 @@ impl<'js> Writer<'_, 'js> {
         }
     }
 
-    /// A document that the script has touched. Only an object can have changed by being read.
+    /// Writes a document that the script has accessed. A field that was only read is copied, unless it is an object.
     fn edited(&mut self, view: &View) -> Result<Kind> {
         self.container(|writer| {
             let count = view.fields.borrow().len();
@@ -162,7 +162,7 @@ impl<'js> Writer<'_, 'js> {
         }
     }
 
-    /// QuickJS may append to a string in place, and the longer text is then an id no more.
+    /// QuickJS may append to a string in place, so the text may no longer be a valid id.
     fn object_id(&mut self, text: &[u8]) -> Kind {
         match str::from_utf8(text).ok().and_then(|hex| ObjectId::parse_str(hex).ok()) {
             Some(id) => self.put(Kind::ObjectId, &id.bytes()),
@@ -181,7 +181,7 @@ impl<'js> Writer<'_, 'js> {
     }
 
     fn string(&mut self, text: &[u8]) -> Kind {
-        // Half of a surrogate pair is no UTF-8.
+        // Half of a surrogate pair is not valid UTF-8.
         let text = std::str::from_utf8(text).map_or_else(|_| String::from_utf8_lossy(text), Into::into);
         self.out.extend_from_slice(&(text.len() as u32 + 1).to_le_bytes());
         self.out.extend_from_slice(text.as_bytes());
@@ -203,7 +203,7 @@ impl<'js> Writer<'_, 'js> {
         Ok(())
     }
 
-    /// Answers with the place of the type, which is known once the value is written.
+    /// Returns the offset of the type byte, which is filled in once the value is written.
     fn begin_field(&mut self, name: &[u8]) -> Result<usize> {
         if name.contains(&0) {
             return Err(self.refuse("a field's name holds a NUL character"));

@@ -100,7 +100,7 @@ fn judge(status: &Status) -> (fn(Fault) -> Failure, &'static str) {
     let about_size =
         ["larger than", "too large", "exceeds maximum size"].iter().any(|text| status.message().contains(text));
     match status.code() {
-        // A status that has a source was made here, from a broken connection, and not by the plugin.
+        // A status with a `source` comes from the client, after a broken connection, and not from the plugin.
         _ if status.source().is_some() => (Failure::Outage, RUNNING),
         Code::ResourceExhausted | Code::OutOfRange if about_size => {
             (Failure::SplitBatch, "raise its largest message size")

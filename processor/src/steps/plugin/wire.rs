@@ -1,4 +1,4 @@
-//! Events as a plugin gets them, and its results laid onto them.
+//! Converts events for a plugin, and applies the plugin's results to them.
 
 use bson::RawBson;
 use opgate_event::{
@@ -71,7 +71,7 @@ fn relocate(old: &mut Location, new: PluginLocation) {
     };
 }
 
-/// Whether the fields of every container fill it exactly. Later stages would stop in silence at malformed bytes.
+/// Whether the fields of every container fill it exactly. Later stages would silently stop at malformed bytes.
 fn is_whole(value: Value, depth: usize) -> bool {
     let filled = || value.fields().map(|(name, inner)| name.len() + inner.bytes().len() + 2).sum::<usize>() + 5;
     !(value.is_document() || value.is_array())

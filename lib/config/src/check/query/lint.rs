@@ -56,14 +56,14 @@ impl<'l> Lint<'l> {
         self.field.checker.assumptions.borrow_mut().extend(self.assumptions);
     }
 
-    /// For a query that does not compile: a hint often names the cause better than the compiler can.
+    /// Reports the hints as errors, for a query that does not compile. They often explain it better than the compiler.
     pub fn explain_error(self) {
         for (node, hint) in self.hints.iter().filter(|(_, hint)| !hint.is_guess) {
             self.at(node).report(&hint.message, &hint.help);
         }
     }
 
-    /// `parent` is the path of the array whose elements the query judges, or empty.
+    /// `parent` is the path of the array whose elements the query is matched against, or empty.
     pub fn query(&mut self, query: &Node, parent: &str) {
         for (key, value) in self.sound_entries(query) {
             match key.text().unwrap_or_default() {
@@ -94,7 +94,7 @@ impl<'l> Lint<'l> {
         if !is_operators(condition) {
             return self.operand(path, "", condition, true);
         }
-        // Beside `$type`, the type of a value is a choice.
+        // If the condition has `$type`, the author chose the value's type on purpose.
         let check_type = condition.entries().iter().all(|(key, _)| key.text() != Some("$type"));
         for (key, operand) in self.sound_entries(condition) {
             match key.text().unwrap_or_default() {
@@ -159,7 +159,7 @@ impl<'l> Lint<'l> {
         }
     }
 
-    /// A mapping's entries, without those whose key has a hint, since their values would only repeat it.
+    /// A mapping's entries, except those whose key gets a hint. Checking their values would report the mistake twice.
     fn sound_entries<'n>(&mut self, mapping: &'n Node) -> Vec<&'n (Node, Node)> {
         let (mut sound, mut seen, mut cut_at) = (Vec::new(), HashSet::new(), 0);
         for entry @ (key, value) in mapping.entries() {
@@ -188,12 +188,12 @@ impl<'l> Lint<'l> {
         sound
     }
 
-    /// The parser gives `~` for a value that is left out, too.
+    /// Whether the source really has a `~`. The parser also gives `~` for a missing value.
     fn is_tilde(&self, node: &Node) -> bool {
         self.source(node).is_none_or(|source| source.starts_with('~'))
     }
 
-    /// Records that the documents have `path`, with values like `value`, and any hint that doubts it.
+    /// Records the assumption that documents have `path`, with values like `value`, and any hint against it.
     fn note(&mut self, node: &Node, path: &str, value: Option<Bson>, hint: Option<Hint>) {
         if let (Scope::Route(route), false) = (self.scope, path.contains("${")) {
             let warning = hint.as_ref().map(|hint| Warning(self.at(node).problem(&hint.message, &hint.help)));

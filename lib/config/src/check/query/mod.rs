@@ -28,7 +28,7 @@ const PCRE_SPELLINGS: &str = r"write it for PCRE2, as in `[\w.-]`, `\x{e9}` and 
 pub struct Hint {
     message: String,
     help: String,
-    /// It is right as written if the documents have that name or that type, which a sample can show.
+    /// The query is correct if the documents really have that name or type, which a sample can show.
     is_guess: bool,
 }
 
@@ -66,7 +66,7 @@ impl Field<'_> {
         }
     }
 
-    /// The mapping that a query comes to, from a string, a `$match` stage or a pipeline of those.
+    /// The query as a mapping, whether it was written as a string, a `$match` stage or a list of such stages.
     fn conditions(&self) -> Option<Node> {
         let node = match self.node.text().map(|text| shell::query(text, &self.node)) {
             None => self.node.clone(),
@@ -112,7 +112,7 @@ impl Field<'_> {
                 lint.query(&query, "");
                 lint.warn();
             } else if !stage.contains_key("$unset") {
-                // It may add fields to the event.
+                // This stage may add fields to the event.
                 scope = Scope::Stage;
             }
         }

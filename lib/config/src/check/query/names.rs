@@ -12,7 +12,7 @@ use crate::{
     yaml::Node,
 };
 
-/// What stands before a document's field in MongoDB's change event, and in Opgate's event.
+/// The prefixes of a document's fields in MongoDB's change event, and in Opgate's event.
 const DOCUMENT: [&str; 5] =
     ["fullDocument.", "changeEvent.fullDocument.", "document.", "event.document.", "e.document."];
 const CHANGES: [&str; 3] = ["updateDescription.updatedFields.", "updatedFields.", "changes.updated."];
@@ -60,7 +60,7 @@ fn comment(name: &str) -> Hint {
     Hint::new(format!("`{}` is read as a field's name", shown(name)), "in YAML, begin a comment with `#`")
 }
 
-/// A key that YAML found no value for, so that it asks for null. `source` is the file from the key on.
+/// The hint for a key with no value, which the query reads as null. `source` is the file from the key on.
 pub fn without_value(key: &Node, source: Option<&str>) -> Hint {
     let text = key.text().unwrap_or_default();
     if is_comment(text) {
@@ -131,7 +131,7 @@ pub fn of_subdocument(path: &str, node: &Node) -> Option<Hint> {
     })
 }
 
-/// A field of the event where the document is judged, or the other way round.
+/// The hint for an event's field in a query on the document, or a document's field in a query on the event.
 pub fn of_event_field(path: &str, value: &Node, scope: Scope) -> Option<Hint> {
     let (name, root) = (shown(path), path.split('.').next()?);
     match scope {
@@ -179,7 +179,7 @@ fn in_place_of_event_field(path: &str, value: &Node, in_tail: bool) -> Option<St
     })
 }
 
-/// The ops that a condition on `operationType` allows. None if it names something else, as a field of the user's may.
+/// The ops that a condition on `operationType` allows. None if a value is not an op: the field may be the user's own.
 fn ops(condition: &Node) -> Option<Vec<&'static str>> {
     let (operator, operand) =
         condition.entries().first().map_or(("", condition), |(key, operand)| (key.text().unwrap_or_default(), operand));

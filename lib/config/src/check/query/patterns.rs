@@ -28,7 +28,7 @@ impl<'t> Literal<'t> {
         self.written.ends_with("/i") || self.pattern.contains(['^', '$', '*', '+', '[', '\\', '|', '('])
     }
 
-    /// As the operand of `operator`.
+    /// The hint for this literal as the operand of `operator`.
     pub fn hint(&self, operator: &str) -> Hint {
         let (pattern, options) = (quoted(&self.pattern), quoted(&self.options));
         let operators = match self.options.is_empty() {
@@ -49,7 +49,7 @@ impl<'t> Literal<'t> {
     }
 }
 
-/// The text of `$regex` if `in_query`, and otherwise of a key such as `namespace_regex`.
+/// Checks the text of `$regex` if `in_query`, and otherwise of a key such as `namespace_regex`.
 pub fn of_pattern(node: &Node, in_query: bool) -> Option<Hint> {
     let Some(text) = node.text() else {
         let (_, pattern) = node.entries().first()?.1.entries().first()?;
@@ -70,7 +70,7 @@ pub fn of_pattern(node: &Node, in_query: bool) -> Option<Hint> {
     }
 }
 
-/// A backslash that the quotes have used up, or one too many.
+/// The hint for a backslash that double quotes have consumed, or that was doubled by mistake.
 pub fn of_escapes(pattern: &str) -> Option<Hint> {
     if pattern.contains('\u{8}') {
         let help = format!("write `{}`", quoted(&pattern.replace('\u{8}', r"\b")));

@@ -10,7 +10,7 @@ use crate::{
     yaml::Node,
 };
 
-/// In a field whose name has one of these, `10.50` is a number.
+/// If a field's name contains one of these, a value such as `10.50` is meant as a number.
 const AMOUNTS: [&str; 8] = ["price", "total", "amount", "cost", "fee", "balance", "rate", "discount"];
 const MONTHS: [&str; 12] = ["Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec"];
 
@@ -140,7 +140,7 @@ impl Operand<'_> {
         let bare = before_comment.trim_end_matches([',', ';', ' ']);
         let digits = shape(text).trim_start_matches('9').replace("_999", "").replace(",999", "").is_empty();
         Some(match text {
-            // `NO` and `ON` are left out, as the codes of a country and a province.
+            // `NO` and `ON` get no hint, because they are the codes of a country and a province.
             "yes" | "Yes" | "YES" | "on" | "On" => Hint::guess(message, help("true")),
             "no" | "No" | "off" | "Off" | "OFF" => Hint::guess(message, help("false")),
             "None" | "undefined" | "nil" => Hint::new(message, help("null")),
@@ -167,7 +167,7 @@ impl Operand<'_> {
             false => !AMOUNTS.iter().any(|amount| name.contains(amount)),
         };
         let loses_zero = form.contains(".9") && written.ends_with('0') && zero_matters;
-        // JSON and mongosh have these spellings for numbers alone, since their text is always in quotes.
+        // Warn only in YAML. JSON and mongosh always quote text, so there these forms are meant as numbers.
         let changed_by_yaml = self.source.is_some()
             && (loses_zero || form.contains("9e9") || form.contains("9E9") || written.starts_with("0x"));
         let number = self.value.to_string();
@@ -178,7 +178,7 @@ impl Operand<'_> {
     }
 }
 
-/// Any string counts as true here.
+/// The hint for a string such as `"false"`, since `$exists` treats any string as true.
 pub fn of_exists(operand: &Node) -> Option<Hint> {
     let text = operand.text()?;
     let word = text.trim_matches(|c: char| is_blank(c) || !c.is_ascii_alphanumeric()).to_lowercase();
@@ -217,7 +217,7 @@ pub fn uncut<'s>(node: &Node, source: &'s str) -> Option<&'s str> {
     Some(whole).filter(|whole| whole.len() > text.len())
 }
 
-/// How to write a value as a `kind`. `text` is what is `written`, with its variables resolved.
+/// How to write a value so that it has the type `kind`. `text` is `written` with its variables resolved.
 pub fn spelling_as(kind: Kind, written: &str, text: &str) -> Option<String> {
     let is_variable = written != text;
     let wrapped = |wrapper: &str, text: &str| format!("{{{wrapper}: {}}}", quoted(text));
