@@ -93,12 +93,14 @@ impl Audit {
     }
 
     /// The changes that were overtaken, or that come after the one that their document ends on.
-    pub fn missed(&self, written: &[Vec<Op>]) -> Vec<(usize, usize)> {
+    pub fn missed(&self, written: &[Vec<Op>]) -> Vec<((usize, usize), &'static str)> {
         let unseen = written.iter().enumerate().flat_map(|(id, ops)| {
             let seen = self.documents.get(id).filter(|seen| !seen.event_ids.is_empty());
-            (seen.map_or(0, |seen| seen.last + 1)..ops.len()).map(move |change| (id, change))
+            let (next, arrived) = seen.map_or((0, 0), |seen| (seen.last + 1, seen.event_ids.len()));
+            let how = move |change| if change < arrived { "an older change came after it" } else { "it never came" };
+            (next..ops.len()).map(move |change| ((id, change), how(change)))
         });
-        self.overtaken.iter().flatten().copied().chain(unseen).collect()
+        self.overtaken.iter().flatten().map(|change| (*change, "a later change came first")).chain(unseen).collect()
     }
 
     pub fn has(&self, document: usize) -> bool {

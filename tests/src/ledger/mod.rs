@@ -55,7 +55,7 @@ impl Ledger {
     }
 
     /// The document and the number of each change that has not reached the sink, or came after a later one.
-    pub fn missed(&self, sink: &str) -> Vec<(usize, usize)> {
+    pub fn missed(&self, sink: &str) -> Vec<((usize, usize), &'static str)> {
         let books = self.books();
         books.sinks[sink].missed(&books.written)
     }

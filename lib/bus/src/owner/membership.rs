@@ -16,7 +16,7 @@ pub(crate) struct Member {
 
 impl Member {
     pub(super) async fn join(bus: &Bus, role: Role) -> Result<(Self, Lease), Fault> {
-        let id = format!("{:012x}_{}", now_ms(), bus.name);
+        let id = member_id(now_ms(), role, &bus.name);
         let lease = Lease::acquire(bus, format!("member.{}.{id}", role.name()), Report::default()).await?;
         let lease = lease.ok_or_else(|| Fault::new("another replica has this one's name"))?;
         bus.notify().await;
@@ -31,6 +31,11 @@ pub(super) fn members(keys: &[String], role: Role) -> Vec<Arc<str>> {
     ids.sort_unstable();
     let current = |(at, id): &(usize, &&str)| !ids[at + 1..].iter().any(|later| process(later) == process(id));
     ids.iter().enumerate().filter(current).map(|(_, id)| Arc::from(*id)).collect()
+}
+
+/// Work is addressed to this id, so it must differ between the stages of one process, which all join at once.
+fn member_id(joined: i64, role: Role, process: &str) -> String {
+    format!("{joined:012x}-{}_{process}", role.name())
 }
 
 fn process(member: &str) -> &str {
@@ -65,6 +70,13 @@ mod tests {
             assert_eq!(quotas.iter().sum::<usize>(), units);
             assert!(quotas[0] - quotas[members - 1] <= 1, "{quotas:?}");
         }
+    }
+
+    #[test]
+    fn stages_that_join_together_in_one_process_have_different_ids() {
+        let [rest, elastic] = [Role::Rest, Role::Elastic].map(|role| member_id(7, role, "host-1-ab"));
+        assert_ne!(rest, elastic);
+        assert_eq!(process(&rest), "host-1-ab");
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! Whether the gaps that status showed cover the changes that a webhook missed.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashMap};
 
 use anyhow::{Context, Result};
 use bson::{Document, Timestamp};
@@ -23,7 +23,7 @@ impl Gaps {
 
     /// Gives how many changes the webhook missed. Their times are MongoDB's own, read from `since` on.
     pub async fn cover(&self, ledger: &Ledger, webhook: &str, shop: &Database, since: Timestamp) -> Result<usize> {
-        let mut missed: HashSet<_> = ledger.missed(webhook).into_iter().collect();
+        let mut missed: HashMap<_, _> = ledger.missed(webhook).into_iter().collect();
         let (count, spans) = (missed.len(), self.spans(webhook));
         let orders = shop.collection::<Document>("orders");
         let mut changes = orders.watch().start_at_operation_time(since).await?.with_type::<Document>();
@@ -37,10 +37,10 @@ impl Gaps {
                 "document": change["fullDocument"],
                 "changes": {"updated": change["updateDescription"]["updatedFields"]},
             });
-            let is_missed = ledger.identify(&event).is_some_and(|change| missed.remove(&change));
+            let Some(how) = ledger.identify(&event).and_then(|change| missed.remove(&change)) else { continue };
             assert!(
-                !is_missed || spans.iter().any(|(from, to)| (from..=to).contains(&&time)),
-                "`{webhook}` missed {event} of {}, or got it out of order, and no gap covers that: {:#?}",
+                spans.iter().any(|(from, to)| (from..=to).contains(&&time)),
+                "`{webhook}` missed {event} of {} ({how}), and no gap covers that: {:#?}",
                 Time::from_millisecond(time)?,
                 self.0
             );
