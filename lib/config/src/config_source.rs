@@ -67,7 +67,10 @@ impl PartialEq for ConfigSource {
 /// Leaves the text out, since it may hold a password.
 impl std::fmt::Debug for ConfigSource {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Bundle").field("name", &self.name).field("files", &self.files.keys()).finish_non_exhaustive()
+        f.debug_struct("ConfigSource")
+            .field("name", &self.name)
+            .field("files", &self.files.keys())
+            .finish_non_exhaustive()
     }
 }
 

@@ -56,7 +56,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_lapsed_tenure_runs_nothing_and_cannot_be_revived() {
+    fn a_lapsed_lease_runs_nothing_and_cannot_be_revived() {
         let later = Instant::now() + Duration::from_secs(3600);
         assert_eq!(LeaseDeadline::until(later).guard(async { 1 }).now_or_never(), Some(1));
         let lapsed = LeaseDeadline::until(Instant::now());

@@ -130,7 +130,7 @@ impl<W: Worker> Dispatcher<W> {
         let Finished { work, outcomes, replica, helper_failed } = joined.map_err(Fault::new)?;
         self.load.entry(replica.clone()).and_modify(|load| *load -= 1);
         if let Some(helper) = replica.filter(|_| helper_failed) {
-            tracing::debug!(unit = %self.session.unit, %helper, "a helper gave no answer, so its piece ran here");
+            tracing::debug!(unit = %self.session.unit, %helper, "a helper gave no answer, so its batch ran here");
             self.avoided.retain(|_, until| *until > Instant::now());
             self.avoided.insert(helper, Instant::now() + AVOID_FOR);
         }

@@ -42,24 +42,24 @@ pub(super) struct CircuitBreaker {
     /// Failures in a row, where all the batches in flight together count as one.
     streak: u32,
     streak_at: u64,
-    /// Set when the breaker has tripped ("closed" here means blocking): one batch goes at a time, not before this time.
-    closed: Option<Instant>,
+    /// Set when the breaker has tripped: one batch goes at a time, not before this time.
+    tripped: Option<Instant>,
     probe: Option<u64>,
 }
 
 impl CircuitBreaker {
-    pub fn is_closed(&self) -> bool {
-        self.closed.is_some()
+    pub fn is_tripped(&self) -> bool {
+        self.tripped.is_some()
     }
 
     /// When the next batch may go. None until the probe in flight has ended.
     pub fn opens(&self, now: Instant) -> Option<Instant> {
-        self.closed.map_or(Some(now), |at| self.probe.is_none().then_some(at))
+        self.tripped.map_or(Some(now), |at| self.probe.is_none().then_some(at))
     }
 
     pub fn send(&mut self) -> u64 {
         self.sent += 1;
-        if self.is_closed() {
+        if self.is_tripped() {
             self.probe = Some(self.sent);
         }
         self.sent
@@ -77,14 +77,14 @@ impl CircuitBreaker {
             self.accepted = self.accepted.max(work);
         }
         if accepted && !outage && work > self.streak_at {
-            (self.streak, self.closed) = (0, None);
+            (self.streak, self.tripped) = (0, None);
         }
     }
 
     pub fn outage(&mut self, work: u64, retry_after: Option<Duration>, now: Instant) {
         self.lengthen_streak(work);
         self.fresh_failure = self.sent;
-        self.close(retry_after, now);
+        self.trip(retry_after, now);
     }
 
     pub fn judge(&mut self, work: u64, attempts: &mut Attempts, events: usize, now: Instant) -> Verdict {
@@ -97,7 +97,7 @@ impl CircuitBreaker {
             self.lengthen_streak(work);
         }
         if !works && self.streak >= STREAK {
-            self.close(None, now);
+            self.trip(None, now);
         }
         attempts.solo_failures += u32::from(works && events == 1);
         let pause = backoff::after(attempts.failures, if works { RETRY_PAUSE } else { backoff::LONGEST });
@@ -115,8 +115,8 @@ impl CircuitBreaker {
         }
     }
 
-    fn close(&mut self, at_least: Option<Duration>, now: Instant) {
+    fn trip(&mut self, at_least: Option<Duration>, now: Instant) {
         let asked = at_least.unwrap_or_default().min(LONGEST_RETRY_AFTER);
-        self.closed = self.closed.max(Some(now + backoff::after(self.streak, backoff::LONGEST).max(asked)));
+        self.tripped = self.tripped.max(Some(now + backoff::after(self.streak, backoff::LONGEST).max(asked)));
     }
 }

@@ -105,7 +105,7 @@ impl<M> Window<M> {
     }
 
     pub fn is_retrying(&self) -> bool {
-        self.breaker.is_closed() || !self.retry_queue.is_empty()
+        self.breaker.is_tripped() || !self.retry_queue.is_empty()
     }
 
     pub fn ready(&self) -> usize {
@@ -151,10 +151,10 @@ impl<M> Window<M> {
     pub fn take(&mut self, max_events: usize, max_bytes: usize, now: Instant) -> Option<WorkBatch> {
         self.breaker.opens(now).filter(|opens| *opens <= now)?;
         let group = if self.end.is_some() {
-            (!self.breaker.is_closed()).then(|| self.fresh(max_events, max_bytes))?
+            (!self.breaker.is_tripped()).then(|| self.fresh(max_events, max_bytes))?
         } else if let Some((_, group)) = self.interrupted.pop_first() {
             Some(group)
-        } else if self.breaker.is_closed() {
+        } else if self.breaker.is_tripped() {
             // An event that has not failed yet is a better test of whether the sink works.
             self.fresh(max_events, max_bytes).or_else(|| self.due(now))
         } else {
@@ -190,7 +190,7 @@ impl<M> Window<M> {
         self.started = self.started.max(number + 1);
         match std::mem::replace(&mut self.slot(number).state, State::InFlight) {
             State::Waiting(event) => event,
-            State::InFlight | State::Settled(..) => unreachable!("an event is in one piece at a time"),
+            State::InFlight | State::Settled(..) => unreachable!("an event is in one batch at a time"),
         }
     }
 

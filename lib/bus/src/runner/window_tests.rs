@@ -48,7 +48,7 @@ fn run(seed: u64, count: usize, mut sink: impl FnMut(&[Event], Duration) -> Vec<
         {
             let mut others = flying.iter().flat_map(|other| &other.events);
             let shared = others.any(|other| work.events.iter().any(|event| event.namespace == other.namespace));
-            assert!(!shared, "seed {seed}: a document is in two pieces");
+            assert!(!shared, "seed {seed}: a document is in two batches");
             flying.push(work);
         }
         if !flying.is_empty() {
@@ -118,7 +118,7 @@ fn only_the_culprit_of_a_failing_request_becomes_a_dead_letter() {
 }
 
 #[test]
-fn outcomes_that_differ_within_a_piece_lose_nothing_and_end_on_the_newest() {
+fn outcomes_that_differ_within_a_batch_lose_nothing_and_end_on_the_newest() {
     for seed in SEEDS {
         let (mut random, fault) = (fastrand::Rng::with_seed(seed), Fault::new("flaky"));
         let mut outcome = |event: &Event| match random.u8(..20) {

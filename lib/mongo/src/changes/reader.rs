@@ -53,7 +53,7 @@ pub(super) struct Name {
 /// A cursor whose next reply is already on its way while the last one is decoded.
 pub(super) struct ReadAhead {
     replies: mpsc::Receiver<Result<Option<Reply>>>,
-    _pump: AbortOnDropHandle<()>,
+    _task: AbortOnDropHandle<()>,
 }
 
 impl Reader {
@@ -232,7 +232,7 @@ impl Reader {
 impl ReadAhead {
     pub(super) fn new(mut cursor: Cursor) -> Self {
         let (sender, replies) = mpsc::channel(1);
-        let pump = tokio::spawn(async move {
+        let task = tokio::spawn(async move {
             while let Ok(room) = sender.reserve().await {
                 let reply = cursor.next_reply().await;
                 let more = matches!(reply, Ok(Some(_)));
@@ -242,7 +242,7 @@ impl ReadAhead {
                 }
             }
         });
-        Self { replies, _pump: AbortOnDropHandle::new(pump) }
+        Self { replies, _task: AbortOnDropHandle::new(task) }
     }
 
     pub(super) async fn next(&mut self) -> Result<Option<Reply>> {
