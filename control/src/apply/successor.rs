@@ -103,14 +103,17 @@ fn note_moves(record: &mut Deployment, old: &Plan, new: &Plan) {
         // A new route may replace a removed one that shares a collection with it.
         let is_replaced = |before: &&Route| new.route_by_id(&before.id).is_none() && before.may_overlap(route);
         let replaced = || old.routes.iter().filter(is_replaced).collect();
-        for before in old.route_by_id(&route.id).map_or_else(replaced, |same| vec![same]) {
+        let predecessors: Vec<_> = old.route_by_id(&route.id).map_or_else(replaced, |same| vec![same]);
+        // It starts at the earliest of their positions, so its own source's counts too as soon as another's does.
+        let has_moved = predecessors.iter().any(|before| before.source_id != route.source_id);
+        for before in predecessors {
             // If the route's last move is still pending, it resumes from where the source before that move stopped.
             let pending = record.moved.iter().filter(|moved| moved.route == before.id);
             let mut origins: Vec<_> = pending.map(|moved| (moved.from.clone(), moved.left_at)).collect();
             if before.id == route.id && before.source_id == route.source_id {
                 continue;
             }
-            origins.extend((before.source_id != route.source_id).then(|| (before.source_id.clone(), revision)));
+            origins.extend(has_moved.then(|| (before.source_id.clone(), revision)));
             moves.extend(origins.into_iter().map(|(from, left_at)| Moved {
                 route: route.id.clone(),
                 from,

@@ -96,8 +96,9 @@ impl Deployed {
         let mut chosen = having.next().unwrap_or(&self.revisions[self.revisions.len() - 1]);
         for later in having {
             let sinks = queue.sink_in(&chosen.plan).zip(queue.sink_in(&later.plan));
-            let gives_way =
-                sinks.is_some_and(|((_, old), (_, new))| chosen.is_superseded(queue) || old.has_same_output(new));
+            // A sink that was removed and put back must let its replacement deliver in between.
+            let gives_way = self.first_of_run(queue, later).number <= chosen.number
+                && sinks.is_some_and(|((_, old), (_, new))| chosen.is_superseded(queue) || old.has_same_output(new));
             if chosen.number >= written && !gives_way {
                 break;
             }
@@ -106,11 +107,23 @@ impl Deployed {
         chosen
     }
 
+    /// The oldest revision from which every one up to `revision` has the queue.
+    pub(super) fn first_of_run<'d>(&'d self, queue: &Queue, revision: &'d Revision) -> &'d Revision {
+        let before = self.revisions.iter().rev().skip_while(|later| later.number >= revision.number);
+        before.take_while(|earlier| earlier.has(queue)).last().unwrap_or(revision)
+    }
+
     /// The plan for a queue's reader under that revision. Its MongoDB connections come from the newest revision, so
     /// that a corrected `uri` helps at once.
     pub(crate) fn plan_for(&self, queue: &Queue, revision: &Revision) -> Arc<Plan> {
         if revision.number == self.revision() {
             return self.plan.clone();
+        }
+        if matches!(queue, Queue::Sink(..)) && revision.is_superseded(queue) {
+            let is_put_back = |later: &&Revision| later.number > revision.number && later.has(queue);
+            if let Some(later) = self.revisions.iter().find(is_put_back) {
+                return self.plan_for(queue, later);
+            }
         }
         let mut plan = Plan { state: self.plan.state.clone(), ..Plan::clone(&revision.plan) };
         for source in &mut plan.sources {

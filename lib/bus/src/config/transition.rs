@@ -81,9 +81,10 @@ impl Session {
     /// an earlier revision, and for the removed sinks that `queue` may have replaced.
     pub(crate) async fn wait_for_predecessors(&self, queue: &Queue, outputs: &[Queue]) -> Result<(), Fault> {
         let (began, mut waiting) = (Instant::now(), None);
+        let added = self.deployed.first_of_run(queue, self.deployed.revision_for(queue, self.revision));
         for revision in self.deployed.earlier().iter().filter(|revision| revision.number < self.revision) {
             let writers = outputs.iter().filter_map(|output| revision.writer(output));
-            let replaced = self.deployed.replaced_by(queue, revision).into_iter().map(UnitId::Queue);
+            let replaced = self.deployed.replaced_by(queue, added, revision).into_iter().map(UnitId::Queue);
             for unit in writers.chain(replaced).filter(|unit| *unit != self.unit).collect::<Vec<_>>() {
                 while !self.bus.has_finished(&self.deployed, &unit, revision).await? {
                     if began.elapsed() > QUIET_WAIT && waiting.is_none() {
@@ -104,9 +105,8 @@ impl Session {
 impl Deployed {
     /// The sinks of `revision` that may write to the same endpoint as the later-added sink of `queue`. They had been
     /// removed by the time it was added, are of the same kind, and share a collection with it.
-    fn replaced_by(&self, queue: &Queue, revision: &Revision) -> Vec<Queue> {
-        let first = self.revisions().iter().find_map(|first| Some((first, queue.sink_in(&first.plan)?)));
-        let Some((first, (route, sink))) = first.filter(|(first, _)| first.number > revision.number) else {
+    fn replaced_by(&self, queue: &Queue, added: &Revision, revision: &Revision) -> Vec<Queue> {
+        let Some((route, sink)) = queue.sink_in(&added.plan).filter(|_| added.number > revision.number) else {
             return Vec::new();
         };
         let alike = revision.plan.routes.iter().filter(|old| old.may_overlap(route));
@@ -114,6 +114,6 @@ impl Deployed {
             let same_kind = old_route.sinks.iter().filter(|old| old.kind.name() == sink.kind.name());
             same_kind.map(move |old| Queue::sink(old_route, old))
         });
-        sinks.filter(|old| !first.has(old)).collect()
+        sinks.filter(|old| !added.has(old)).collect()
     }
 }

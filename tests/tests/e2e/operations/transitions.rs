@@ -261,3 +261,41 @@ async fn a_dead_letter_of_the_match_is_replayed_where_its_route_has_moved() {
     opgate.cli(&["dead-letters", "replay", "--route", "orders"]).await.success();
     arrive(&shop.hook, &[("/orders", 1..2)]).await;
 }
+
+#[tokio::test]
+async fn a_route_that_replaces_two_starts_where_the_one_that_was_behind_stopped() {
+    let shop = Shop::open().await;
+    let config = |behind_uri: &str, routes: &[(&str, &str)]| {
+        let (uri, database, url) = (shop.mongo.uri(), shop.database.name(), shop.hook.url());
+        let route = |(name, source): &(&str, &str)| {
+            let sinks = format!("[{{rest: {{url: '{url}/{name}'}}}}]");
+            format!("  - {{name: {name}, source: {source}, match: {{namespace: {database}.orders}}, sinks: {sinks}}}\n")
+        };
+        let routes = String::from_iter(routes.iter().map(route));
+        format!("sources: {{ahead: {{uri: '{uri}'}}, behind: {{uri: '{behind_uri}'}}}}\nroutes:\n{routes}")
+    };
+    let two = [("one", "ahead"), ("other", "behind")];
+    let opgate = Opgate::run(&config(shop.mongo.uri(), &two)).await;
+    apply(&opgate, &config(&format!("{}&noSuchOption=1", shop.mongo.uri()), &two), &[]).await;
+    shop.insert(0..5).await;
+    arrive(&shop.hook, &[("/one", 0..5)]).await;
+    apply(&opgate, &config(shop.mongo.uri(), &[("both", "behind")]), &[]).await.success();
+    arrive(&shop.hook, &[("/one", 0..5), ("/both", 0..5)]).await;
+}
+
+#[tokio::test]
+async fn a_sink_that_is_replaced_and_put_back_keeps_the_order_of_its_backlog() {
+    let (shop, nats) = (Shop::open().await, Nats::start().await);
+    let [tailer, _router] = ["tailer", "router"].map(|stage| Opgate::stage(stage, &nats).spawn());
+    let control = Opgate::control(&shop.config(&[("a", "")]), &nats).start().await;
+    for (id, next) in [(0, "b"), (1, "a")] {
+        shop.insert([id]).await;
+        tailer_has_read(&tailer, id as u64 + 1).await;
+        apply(&control, &shop.config(&[(next, "")]), &[]).await.success();
+    }
+    shop.insert([2]).await;
+    shows(&control, "/routes/0/sinks/0/publisher/queue_batches", 2).await;
+    let _publisher = Opgate::stage("publisher-rest", &nats).spawn();
+    shop.hook.wait_events(3).await;
+    assert_eq!(arrivals(&shop.hook), [("/a".into(), 0), ("/b".into(), 1), ("/a".into(), 2)]);
+}

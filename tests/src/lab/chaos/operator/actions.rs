@@ -118,7 +118,9 @@ impl Site {
     fn edit_freely(&mut self, random: &mut Rng) {
         self.config.edit(Edit::RenameRoute, random);
         for _ in 0..3 {
-            self.config.edit(Edit::ALL[random.usize(..Edit::ALL.len())], random);
+            let edit = Edit::ALL[random.usize(..Edit::ALL.len())];
+            eprintln!("{:>25}{edit:?}", "");
+            self.config.edit(edit, random);
         }
     }
 
