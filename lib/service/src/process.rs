@@ -1,6 +1,6 @@
 //! The allocator, the runtime and the signals of a process.
 
-use std::{fmt, num::NonZeroUsize, process::ExitCode, time::Duration};
+use std::{fmt, num::NonZeroUsize, process::ExitCode};
 
 use tokio_util::sync::CancellationToken;
 
@@ -16,7 +16,9 @@ pub fn start(threads: Option<NonZeroUsize>, main: impl Future<Output = anyhow::R
     let outcome = builder.enable_all().build().map_err(anyhow::Error::from).and_then(|runtime| {
         let outcome = runtime.block_on(main);
         crate::spans::flush();
-        runtime.shutdown_timeout(Duration::from_secs(1));
+        // The process is about to end. Shutting the runtime down first would drop its tasks one by one, and the
+        // MongoDB driver panics when one of its own outlives another.
+        std::mem::forget(runtime);
         outcome
     });
     outcome.unwrap_or_else(|error| {
