@@ -55,8 +55,9 @@ impl Release {
 
         copy_dependencies(&target.join("debug"));
         let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
-        // `--examples` gives dependencies the features that they have in tests, so the copied ones are used.
-        cargo.args(["build", "--workspace", "--bins", "--examples", "--locked", "--target-dir"]).arg(&target);
+        // These give dependencies the features that they have in today's tests, so the copied ones are used.
+        cargo.args(["build", "--workspace", "--bins", "--examples", "--features", "tokio/test-util"]);
+        cargo.args(["--locked", "--target-dir"]).arg(&target);
         let status = cargo.current_dir(source).env("CARGO_INCREMENTAL", "0").status().unwrap();
         assert!(status.success(), "the release {} does not build", self.commit);
 
