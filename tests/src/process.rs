@@ -148,7 +148,11 @@ impl Drop for Process {
             if !lines.is_empty() {
                 eprintln!("--- {}", self.name);
             }
-            lines[lines.len().saturating_sub(25)..].iter().for_each(|line| eprintln!("{line:.400}"));
+            // A Go server's trace is long, and its first lines give the cause.
+            let crash = lines.iter().position(|line| line.starts_with("panic: ") || line.starts_with("fatal error: "));
+            let tail = lines.len().saturating_sub(25);
+            let head = crash.filter(|&crash| crash < tail).map_or(&[][..], |crash| &lines[crash..tail.min(crash + 16)]);
+            head.iter().chain(&lines[tail..]).for_each(|line| eprintln!("{line:.400}"));
         }
         fail_on_panic(&self.name, &logs);
     }

@@ -68,7 +68,7 @@ impl Bus {
         };
         let mut heard = client.subscribe(NOTIFY).await.map_err(crate::nats::failed)?;
         let bus = Self {
-            nats: Nats { client, connection: connection.subscribe() },
+            nats: Nats::new(client, connection.subscribe()),
             name,
             deployed: watch::Sender::new(Err(Deployed::missing())),
             reporters: Arc::default(),

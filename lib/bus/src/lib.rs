@@ -9,6 +9,7 @@
 mod backoff;
 mod bus;
 mod config;
+mod created;
 mod launch;
 mod log;
 mod nats;

@@ -1,6 +1,6 @@
 //! The JetStream calls that the bus makes, with their errors turned into faults.
 
-use std::{fmt, time::Duration};
+use std::{fmt, sync::Arc, time::Duration};
 
 use async_nats::{
     Client, HeaderMap, Request,
@@ -18,7 +18,10 @@ use bytes::Bytes;
 use serde_json::{Value, json};
 use tokio::sync::watch;
 
-use crate::Fault;
+use crate::{
+    Fault,
+    created::{self, CreatedStreams},
+};
 
 const TIMEOUT: Duration = Duration::from_secs(4);
 
@@ -27,6 +30,7 @@ pub(crate) struct Nats {
     pub client: Client,
     /// Changes whenever the connection is lost or made.
     pub connection: watch::Receiver<()>,
+    created: Arc<CreatedStreams>,
 }
 
 /// What must hold for a message to be stored.
@@ -47,6 +51,10 @@ pub(crate) enum Published {
 }
 
 impl Nats {
+    pub fn new(client: Client, connection: watch::Receiver<()>) -> Self {
+        Self { client, connection, created: Arc::default() }
+    }
+
     /// After an error the message may or may not be stored.
     pub async fn publish(&self, subject: String, payload: Bytes, expect: Expect) -> Result<Published, Fault> {
         let mut request = Request::new().payload(payload);
@@ -86,6 +94,33 @@ impl Nats {
 
     /// Like [`Self::call`], but returns the server's error for the caller to inspect.
     pub async fn ask(&self, method: String, body: Value) -> Result<Result<Value, jetstream::Error>, Fault> {
+        if let Some(stream) = created::stream_used_by(&method, &body)
+            && let Err(error) = self.until_created(stream).await?
+        {
+            return Ok(Err(error));
+        }
+        if let Some(stream) = method.strip_prefix("STREAM.DELETE.") {
+            self.created.forget(stream);
+        }
+        self.ask_now(&method, body).await
+    }
+
+    /// Waits for a stream that is being created. Returns the server's error if there is no such stream.
+    async fn until_created(&self, stream: &str) -> Result<Result<(), jetstream::Error>, Fault> {
+        if self.created.has(stream) {
+            return Ok(Ok(()));
+        }
+        for _ in 0..100 {
+            match self.ask_now(&format!("STREAM.INFO.{stream}"), Value::Null).await? {
+                Ok(info) if self.created.record(stream, &info) => return Ok(Ok(())),
+                Ok(_) => tokio::time::sleep(TIMEOUT / 100).await,
+                Err(error) => return Ok(Err(error)),
+            }
+        }
+        Err(failed(format!("the stream {stream} is still being created")))
+    }
+
+    async fn ask_now(&self, method: &str, body: Value) -> Result<Result<Value, jetstream::Error>, Fault> {
         let request = Request::new().payload(if body.is_null() { Bytes::new() } else { body.to_string().into() });
         let reply = self.request(format!("$JS.API.{method}"), request).await?;
         Ok(match serde_json::from_slice(&reply).map_err(failed)? {

@@ -47,3 +47,27 @@ async fn credentials_in_the_nats_url_are_used_and_never_shown() {
     assert_eq!(shop.ids(1).await, [1]);
     assert!(running.stop().await.success() && !running.logs().contains("-word"), "{}", running.logs());
 }
+
+/// NATS 2.9 crashes if a stream is read while it is being created. That takes a moment, so this checks the rule that
+/// prevents it, in the server's trace.
+#[tokio::test]
+async fn replicas_that_start_together_read_no_stream_before_it_is_created() {
+    let (shop, nats) = (Shop::open().await, Nats::with_arguments(&["--trace"]).await);
+    let replicas = [(); 3].map(|()| Opgate::new(&shop.config(&[("orders", "")])).nats(&nats).spawn());
+    for replica in &replicas {
+        replica.ready().await;
+    }
+    let trace = nats.node(0).logs();
+    let (mut created, mut reads) = (Vec::new(), 0);
+    for call in trace.lines().filter_map(|line| line.split_once("PUB $JS.API.STREAM.")?.1.split(' ').next()) {
+        match call.rsplit_once('.') {
+            Some(("CREATE", stream)) => created.push(stream),
+            Some(("MSG.GET" | "MSG.DELETE" | "PURGE" | "UPDATE", stream)) => {
+                assert!(created.contains(&stream), "{call} came before the stream was created");
+                reads += 1;
+            }
+            _ => {}
+        }
+    }
+    assert!(reads > 0);
+}
