@@ -35,6 +35,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    opgate_script::host_workers();
     let command = Command::parse();
     let threads = if let Command::Run(flags) = &command { flags.service.threads } else { None };
     opgate_service::start(threads, async {

@@ -18,6 +18,7 @@ struct Flags {
 }
 
 fn main() -> ExitCode {
+    opgate_script::host_workers();
     let command = Flags::command().mut_arg("nats", |nats| nats.required(true));
     let flags = Flags::from_arg_matches(&command.get_matches()).unwrap_or_else(|error| error.exit());
     flags.service.log.install();

@@ -6,6 +6,9 @@ use opgate_bus::{Failure, Fault};
 use opgate_event::Event;
 use opgate_script::{FindError, ScriptError};
 
+/// Why a step cannot use a result: the cause and the fix.
+pub type Misuse = (String, &'static str);
+
 pub struct Slot {
     /// A step excludes the event by setting its `excluded`.
     pub event: Event,

@@ -2,13 +2,12 @@
 
 use std::sync::Arc;
 
-use opgate_bus::{Bus, Fault};
+use opgate_bus::{Bus, Failure, Fault};
 use opgate_config::{Filter, Map, Plan, Route, Step, Transform};
 use opgate_event::{Event, Op, Purpose};
 use opgate_script::{Finder, Found, Search};
 
 use crate::{
-    Failure,
     batch::{self, Slot},
     steps::{self, CallOnce, Plugin},
 };

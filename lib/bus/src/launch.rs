@@ -34,6 +34,7 @@ struct StageFlags {
 }
 
 pub fn main(name: &'static str, serve: fn(Bus) -> Serving) -> ExitCode {
+    opgate_script::host_workers();
     let command = StageFlags::augment_args(clap::Command::new(name))
         .version(env!("CARGO_PKG_VERSION"))
         .about("One stage of Opgate. Start any number; each takes its config from the bus.")

@@ -1,74 +1,40 @@
 //! The arguments of one call, for each signature that scripts have.
 
-use std::{rc::Rc, sync::Arc};
+use std::sync::Arc;
 
 use bson::{DateTime, RawBson, RawDocumentBuf, rawdoc};
-use opgate_event::{Doc, DocBuilder, Event, Namespace};
-use rquickjs::{Ctx, Function, Object, Value, function::This};
+use bytes::Bytes;
+use opgate_event::{Doc, DocBuilder, Event, Namespace, Value as Element};
 
-use crate::values::{Element, Realm};
+use crate::wire::{Arguments, Signature};
 
-/// The arguments of one script call. Creating it copies no document.
+/// The arguments of one script call.
 #[derive(Clone, Debug)]
-pub struct Call(Signature);
-
-#[derive(Clone, Debug)]
-enum Signature {
-    Event(Box<Event>),
-    Document { namespace: Arc<Namespace>, document: Option<Doc>, changes: Option<Doc> },
-    Pipeline { namespace: Arc<Namespace>, change_stream: bool },
-}
+pub struct Call(pub(crate) Arguments);
 
 impl Call {
     /// `event => …`
     pub fn event(event: &Event) -> Self {
-        Self(Signature::Event(Box::new(event.clone())))
+        Self::new(Signature::Event, &event.namespace, event_document(event).into_bytes().into(), Bytes::new())
     }
 
     /// `(doc, ns, updateDesc) => …`, with the document as `this` too.
     pub fn document(event: &Event) -> Self {
-        let Event { namespace, document, changes, .. } = event;
-        Self(Signature::Document { namespace: namespace.clone(), document: document.clone(), changes: changes.clone() })
+        let document = event.document.clone().map(Doc::into_bytes).unwrap_or_default();
+        let changes = event.changes.as_ref().map(|changes| renamed(changes, |names| names.1).into_bytes());
+        Self::new(Signature::Document, &event.namespace, document, changes.unwrap_or_default().into())
     }
 
     /// `(ns, changeStream) => …`
     pub fn pipeline(namespace: Arc<Namespace>, change_stream: bool) -> Self {
-        Self(Signature::Pipeline { namespace, change_stream })
+        let signature = if change_stream { Signature::StreamPipeline } else { Signature::ReadPipeline };
+        Self::new(signature, &namespace, Bytes::new(), Bytes::new())
     }
 
-    /// The default namespace of the find helpers.
-    pub(crate) fn namespace(&self) -> &Arc<Namespace> {
-        match &self.0 {
-            Signature::Event(event) => &event.namespace,
-            Signature::Document { namespace, .. } | Signature::Pipeline { namespace, .. } => namespace,
-        }
-    }
-
-    /// The value that the result is likely to be an edited copy of.
-    pub(crate) fn original(&self) -> Option<Element<'_>> {
-        match &self.0 {
-            Signature::Document { document, .. } => document.as_ref().map(Doc::value),
-            Signature::Event(_) | Signature::Pipeline { .. } => None,
-        }
-    }
-
-    pub(crate) fn apply<'js>(&self, function: &Function<'js>, realm: &Rc<Realm>) -> rquickjs::Result<Value<'js>> {
-        let ctx: &Ctx<'js> = function.ctx();
-        match &self.0 {
-            Signature::Event(event) => function.call((realm.document(ctx, event_document(event).into_bytes())?,)),
-            Signature::Document { namespace, document, changes } => {
-                let document = match document {
-                    Some(document) => realm.document(ctx, document.as_bytes().to_vec())?,
-                    None => Value::new_null(ctx.clone()),
-                };
-                let description = match changes {
-                    Some(changes) => realm.document(ctx, renamed(changes, |names| names.1).into_bytes())?,
-                    None => Object::new(ctx.clone())?.into_value(),
-                };
-                function.call((This(document.clone()), document, namespace.to_string(), description))
-            }
-            Signature::Pipeline { namespace, change_stream } => function.call((namespace.to_string(), *change_stream)),
-        }
+    fn new(signature: Signature, Namespace { db, collection, .. }: &Namespace, subject: Bytes, changes: Bytes) -> Self {
+        let namespace =
+            [db.as_str(), if collection.is_empty() { "" } else { "." }, collection.as_str()].concat().into();
+        Self(Arguments { signature: signature.into(), namespace, subject, changes })
     }
 }
 

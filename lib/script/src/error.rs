@@ -10,7 +10,7 @@ pub struct CompileError {
     pub line: Option<usize>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, serde::Serialize, serde::Deserialize)]
 pub enum ScriptError {
     #[error("the script threw {message}{}", line.map(|line| format!(" (line {line})")).unwrap_or_default())]
     Threw { message: String, line: Option<usize> },
@@ -25,12 +25,16 @@ pub enum ScriptError {
     /// Reported even if the script caught the exception, because its answer rests on a read that never happened.
     #[error("a script's find helper could not read MongoDB: {0}")]
     Outage(String),
+    #[error("the script's process ended unexpectedly ({0})")]
+    Crashed(String),
+    #[error("cannot start a worker for scripts: {0}")]
+    NoWorker(String),
 }
 
 impl ScriptError {
     /// Whether neither the script nor the event is at fault, so that the call must be retried later.
     pub fn is_outage(&self) -> bool {
-        matches!(self, Self::Outage(_))
+        matches!(self, Self::Outage(_) | Self::NoWorker(_))
     }
 
     pub fn fix(&self) -> &'static str {
@@ -41,6 +45,8 @@ impl ScriptError {
             Self::Undefined => "return a value on every path; an arrow function returns an object as `e => ({…})`",
             Self::NoFunction => "write a function expression, assign one to `module.exports`, or `export default` one",
             Self::Outage(_) => "check that the source is reachable and that its user may read the collection",
+            Self::Crashed(_) => "look for very deep or very large values, and check that the machine has free memory",
+            Self::NoWorker(_) => "check the limits on open files, processes and memory",
         }
     }
 

@@ -21,7 +21,7 @@ pub struct Search {
     pub max_bytes: usize,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, serde::Serialize, serde::Deserialize)]
 pub enum FindError {
     /// The same search may succeed later.
     #[error("{0}")]

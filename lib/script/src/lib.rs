@@ -1,22 +1,25 @@
 //! The QuickJS sandbox and its value conversions.
 //!
-//! A [`Script`] is checked source. Running it sends a batch of [`Call`]s to one of a few threads, each of which keeps
-//! an engine for the script. A script has no files, network or environment: only a [`Finder`] reaches outside.
+//! A [`Script`] is checked source. Running it sends a batch of [`Call`]s to a worker, which keeps an engine for the
+//! script. A worker is a child process, because only a process can be stopped whatever it is doing. A script has no
+//! files, network or environment: only a [`Finder`] reaches outside.
 
 mod call;
-mod engine;
+mod child;
 mod error;
 mod finder;
-mod forms;
-mod helpers;
-mod meter;
+mod limits;
+mod pool;
 mod script;
+mod share;
 #[cfg(test)]
 mod tests;
-mod threads;
-mod values;
+mod wire;
+mod worker;
 
 pub use call::Call;
+pub use child::host_workers;
 pub use error::{CompileError, ScriptError};
 pub use finder::{FindError, Finder, Found, Search};
-pub use script::{Limits, Script};
+pub use limits::Limits;
+pub use script::Script;

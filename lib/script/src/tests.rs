@@ -311,3 +311,30 @@ async fn an_outage_cannot_be_caught_but_a_bad_query_can() {
     let (answer, searches) = search("d => pipe([{$out: 'x'}])", Ok(vec![])).await;
     assert!(answer.unwrap_err().to_string().contains("only reads") && searches.is_empty());
 }
+
+/// Counts its searches, and never answers.
+struct Silent(tokio::sync::watch::Sender<usize>);
+
+impl Finder for Silent {
+    fn aggregate(&self, _: Search) -> Found<'_> {
+        self.0.send_modify(|count| *count += 1);
+        Box::pin(std::future::pending())
+    }
+}
+
+#[tokio::test]
+async fn scripts_whose_calls_never_end_do_not_keep_another_from_running() {
+    let finder = Arc::new(Silent(Default::default()));
+    let call = || vec![Call::document(&event(&doc! {}))];
+    let mut waiting = tokio::task::JoinSet::new();
+    for _ in 0..10 {
+        let script = Script::compile("d => find({})", SMALL).unwrap();
+        for _ in 0..10 {
+            let (script, finder, call) = (script.clone(), finder.clone() as Arc<dyn Finder>, call());
+            waiting.spawn(async move { script.test(call, Some(&finder)).await });
+        }
+    }
+    finder.0.subscribe().wait_for(|searches| *searches >= 10).await.unwrap();
+    assert_eq!(Script::compile("d => true", SMALL).unwrap().test(call(), None).await, [Ok(true)]);
+    assert!(*finder.0.borrow() < 100, "each call got a worker of its own");
+}

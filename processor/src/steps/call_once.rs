@@ -8,16 +8,13 @@ use std::{
     time::{Duration, Instant},
 };
 
-use opgate_bus::{Bus, Fault};
+use opgate_bus::{Bus, Failure, Fault};
 use reqwest::{Client, Method, header::CONTENT_TYPE};
 use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
 use xxhash_rust::xxh3::xxh3_128;
 
-use crate::{
-    Failure,
-    batch::{self, Slot},
-};
+use crate::batch::{self, Slot};
 
 const FORMAT: u32 = 1;
 const TIMEOUT: Duration = Duration::from_secs(30);

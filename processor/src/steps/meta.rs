@@ -2,7 +2,7 @@
 
 use opgate_event::{Doc, DocBuilder, Event, Location, Value, text};
 
-use super::scripts::Misuse;
+use crate::batch::Misuse;
 
 const META: &str = "_meta_monstache";
 

@@ -2,17 +2,12 @@
 
 use std::sync::Arc;
 
+use opgate_bus::Failure;
 use opgate_event::{Event, Payload, type_name};
 use opgate_script::{Call, Finder, Script, ScriptError};
 
 use super::meta;
-use crate::{
-    Failure,
-    batch::{self, Slot},
-};
-
-/// Why a result cannot be used: the cause and the fix.
-pub type Misuse = (String, &'static str);
+use crate::batch::{self, Misuse, Slot};
 
 pub async fn transform(
     step: &str,

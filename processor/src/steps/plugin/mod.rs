@@ -5,7 +5,7 @@ mod wire;
 
 use std::{error::Error, time::Duration};
 
-use opgate_bus::Fault;
+use opgate_bus::{Failure, Fault};
 use opgate_config::EnvString;
 use opgate_event::Purpose;
 use opgate_proto::v1::{PluginResult, ProcessRequest, plugin_client::PluginClient};
@@ -14,10 +14,7 @@ use tonic::{
     transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity},
 };
 
-use crate::{
-    Failure,
-    batch::{self, Slot},
-};
+use crate::batch::{self, Slot};
 
 const MAX_RESPONSE_BYTES: usize = 128 << 20;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);

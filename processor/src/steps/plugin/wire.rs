@@ -8,7 +8,7 @@ use opgate_event::{
 use opgate_proto::v1::{PluginEvent, PluginLocation, PluginResult, plugin_result::Document};
 
 use super::json::parse;
-use crate::steps::{meta, scripts::Misuse};
+use crate::{batch::Misuse, steps::meta};
 
 const FIX: &str = "correct the plugin, then replay the dead letter";
 

@@ -5,6 +5,7 @@ mod joins;
 mod plugin;
 mod scripts;
 mod values;
+mod workers;
 
 use bson::Document;
 use mongodb::{Collection, Database};

@@ -9,27 +9,36 @@ use std::{
     sync::Arc,
 };
 
-use opgate_event::Namespace;
 use rquickjs::{Array, Ctx, Exception, Function, IntoJs, Object, Result, Value};
-use tokio::runtime::Handle;
 
-use crate::{FindError, Finder, values::Realm};
+use super::{parent::Parent, values::Realm};
+use crate::{
+    finder::FindError,
+    wire::{self, Reply, SearchResult},
+};
 
 const MAX_LOG_CHARS: usize = 8192;
 
-/// A finder, and the runtime that its futures need.
-pub type Access = (Arc<dyn Finder>, Handle);
-
 /// State that the helpers share with their engine.
-#[derive(Default)]
 pub struct Host {
-    pub access: RefCell<Option<Access>>,
-    /// The namespace of the current call.
-    pub namespace: RefCell<Arc<Namespace>>,
+    pub parent: Arc<Parent>,
+    /// The `db.collection` of the current call.
+    namespace: RefCell<Vec<u8>>,
     pub outage: RefCell<Option<String>>,
     pub searched: Cell<bool>,
     /// Suppresses `console` output while a config is checked.
     pub silent: Cell<bool>,
+}
+
+impl Host {
+    pub fn new(parent: Arc<Parent>) -> Self {
+        let (namespace, outage, searched, silent) = Default::default();
+        Self { parent, namespace, outage, searched, silent }
+    }
+
+    pub fn set_namespace(&self, namespace: &[u8]) {
+        namespace.clone_into(&mut self.namespace.borrow_mut());
+    }
 }
 
 pub fn install<'js>(ctx: &Ctx<'js>, realm: &Rc<Realm>, host: &Rc<Host>) -> Result<()> {
@@ -37,7 +46,7 @@ pub fn install<'js>(ctx: &Ctx<'js>, realm: &Rc<Realm>, host: &Rc<Host>) -> Resul
     let own = host.clone();
     let log = move |line: String| {
         if !own.silent.get() {
-            tracing::info!("console: {}", line.chars().take(MAX_LOG_CHARS).collect::<String>());
+            let _ = own.parent.send(Reply::Log(line.chars().take(MAX_LOG_CHARS).collect()));
         }
     };
     native.set("log", Function::new(ctx.clone(), log)?)?;
@@ -68,19 +77,24 @@ fn find<'js>(request: &Value<'js>, realm: &Rc<Realm>, host: &Host) -> Result<Arr
         return Err(fail("the call has already failed"));
     }
     let request = realm.query(request)?;
-    let search = search::parse(&request, &host.namespace.borrow(), realm.meter.room()).map_err(|why| fail(&why))?;
-    let (finder, tokio) = host.access.borrow().clone().ok_or_else(|| fail("there is no MongoDB to search here"))?;
-    let documents = tokio.block_on(finder.aggregate(search)).map_err(|error| match error {
-        FindError::Outage(cause) => {
+    let namespace = String::from_utf8_lossy(&host.namespace.borrow()).into_owned();
+    let search = search::parse(&request, &namespace, realm.meter.room()).map_err(|why| fail(&why))?;
+    let result = host.parent.send(Reply::Search(search)).and_then(|()| host.parent.receive());
+    let SearchResult { documents, error } = result?;
+    match wire::unpack_error(error.as_deref())? {
+        Some(FindError::Outage(cause)) => {
             host.outage.replace(Some(cause));
-            fail("MongoDB cannot be read")
+            return Err(fail("MongoDB cannot be read"));
         }
-        FindError::Refused(cause) => fail(&cause),
-        FindError::TooLarge => fail("the documents found do not fit in `max_memory`; use `limit` or `select`"),
-    })?;
+        Some(FindError::Refused(cause)) => return Err(fail(&cause)),
+        Some(FindError::TooLarge) => {
+            return Err(fail("the documents found do not fit in `max_memory`; use `limit` or `select`"));
+        }
+        None => {}
+    }
     let found = Array::new(ctx.clone())?;
-    for (at, document) in documents.into_iter().enumerate() {
-        found.set(at, realm.document(ctx, document.as_bytes().to_vec())?)?;
+    for (at, document) in documents.iter().enumerate() {
+        found.set(at, realm.document(ctx, document.to_vec())?)?;
     }
     Ok(found)
 }

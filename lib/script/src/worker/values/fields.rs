@@ -9,7 +9,7 @@ use std::{
 use bson::spec::ElementType as Kind;
 use rquickjs::{Error, Result, qjs::JSValue};
 
-use super::{Element, Realm};
+use super::realm::{Element, Realm};
 
 /// Up to this many fields, comparing names beats hashing them.
 const SEARCHED_IN_ORDER: usize = 64;

@@ -5,10 +5,10 @@ use opgate_event::Payload;
 use rquickjs::{Coerced, Ctx, Error, Exception, Object, Result, Value, atom::PredefinedAtom, function::This};
 
 use super::{
-    Element, MAX_DEPTH, Realm,
-    class::{self, Builtin},
     fields::{State, View},
+    objects::{self, Builtin},
     origin, read,
+    realm::{Element, MAX_DEPTH, Realm},
 };
 
 /// Room for the largest event: a document, its pre-image and its changes.
@@ -82,7 +82,7 @@ impl<'js> Writer<'_, 'js> {
             })?;
             return Ok(Kind::Array);
         }
-        match class::builtin(object) {
+        match objects::builtin(object) {
             Some(Builtin::Date) => Ok(match object.as_value().get::<Coerced<f64>>()?.0 {
                 millis if millis.is_nan() => Kind::Null,
                 millis => match original_of(Kind::DateTime).filter(|&old| read::millis(old) == millis) {
@@ -114,7 +114,7 @@ impl<'js> Writer<'_, 'js> {
                 let fields = view.fields.borrow();
                 let (name, state) = (view.name(&fields[at]), fields[at].state);
                 let original = fields[at].original.map(|span| view.buffer.at(span));
-                let held = class::held(writer.ctx, view, at);
+                let held = objects::held(writer.ctx, view, at);
                 match (state, held.filter(|held| held.is_object() || matches!(state, State::Assigned(_))), original) {
                     (_, Some(value), _) if !is_omitted(&value) => {
                         let kind_at = writer.begin_field(name)?;

@@ -6,33 +6,25 @@
 
 mod class;
 mod fields;
+mod objects;
 mod origin;
 mod read;
+mod realm;
 mod write;
 
 use std::rc::Rc;
 
 use bson::spec::ElementType as Kind;
 use opgate_event::Payload;
-/// A BSON value, as opposed to a JavaScript one.
-pub use opgate_event::Value as Element;
 use rquickjs::{Ctx, Exception, Function, Object, Result, Value, function::This};
 
-use crate::meter::Meter;
-
-/// MongoDB stores 180 levels at most. The limit also ends the conversion of a value that holds itself.
-const MAX_DEPTH: usize = 200;
-
-/// What the conversions need to know of one engine.
-pub struct Realm {
-    pub meter: Rc<Meter>,
-    classes: class::Classes,
-}
+pub use self::realm::{Element, Realm};
+use super::meter::Meter;
 
 impl Realm {
     pub fn install<'js>(ctx: &Ctx<'js>, meter: Rc<Meter>) -> Result<Rc<Self>> {
         let scalars = Object::new(ctx.clone())?;
-        let realm = Rc::new(Self { meter, classes: class::Classes::register(ctx, &scalars)? });
+        let realm = Rc::new(Self { meter, classes: realm::Classes::register(ctx, &scalars)? });
         let own = realm.clone();
         let print = Function::new(ctx.clone(), move |ctx: Ctx<'js>, this: This<Value<'js>>| {
             own.scalar(&this).map(opgate_event::text).ok_or_else(|| Exception::throw_type(&ctx, "not a BSON value"))

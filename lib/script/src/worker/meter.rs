@@ -10,7 +10,7 @@ use std::{
 use rquickjs::allocator::{Allocator, RustAllocator};
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::{Limits, ScriptError};
+use crate::{error::ScriptError, limits::Limits};
 
 /// Reading the CPU clock is a system call, so calls that follow each other this closely share one reading.
 const CLOCK_SLACK: Duration = Duration::from_millis(1);

@@ -6,9 +6,9 @@ use bson::spec::ElementType as Kind;
 use rquickjs::{Ctx, Exception, Result, Value};
 
 use super::{
-    Element, MAX_DEPTH, class,
     fields::{Buffer, View},
-    origin,
+    objects, origin,
+    realm::{Element, MAX_DEPTH},
 };
 
 /// Every whole number up to this is a JavaScript number.
@@ -34,11 +34,11 @@ pub fn value<'js>(ctx: &Ctx<'js>, buffer: &Rc<Buffer>, element: Element, depth: 
         Kind::Int64 => Value::new_big_int(ctx.clone(), element.as_i64().unwrap_or(0)),
         Kind::Boolean => Ok(Value::new_bool(ctx.clone(), element.as_bool() == Some(true))),
         Kind::Null => Ok(Value::new_null(ctx.clone())),
-        Kind::DateTime => class::new_date(ctx, millis(element)),
+        Kind::DateTime => objects::new_date(ctx, millis(element)),
         Kind::Array if depth == MAX_DEPTH => Err(Exception::throw_range(ctx, "the document is nested too deeply")),
         Kind::Array => {
             let items = element.items().map(|item| value(ctx, buffer, item, depth + 1));
-            class::new_array(ctx, &items.collect::<Result<Vec<_>>>()?)
+            objects::new_array(ctx, &items.collect::<Result<Vec<_>>>()?)
         }
         _ => buffer.realm.classes.object(ctx, View::new(buffer, element)?),
     }

@@ -1,13 +1,14 @@
-//! Checks what a find helper asks for, and makes it a [`Search`].
+//! Checks what a find helper asks for, and makes it a [`SearchRequest`].
 
-use bson::{Bson, Document, RawDocumentBuf};
-use opgate_event::{Namespace, Payload};
+use bson::{Bson, Document};
+use opgate_event::Payload;
 
 use super::hex;
-use crate::Search;
+use crate::wire::SearchRequest;
 
 /// `request` is `{stages, options}`. The error is what the helper throws.
-pub fn parse(request: &Payload, default: &Namespace, max_bytes: usize) -> Result<Search, String> {
+pub fn parse(request: &Payload, namespace: &str, max_bytes: usize) -> Result<SearchRequest, String> {
+    let (db, collection) = namespace.split_once('.').unwrap_or((namespace, ""));
     let request = request.value().as_document().and_then(|request| Document::try_from(request).ok());
     let mut request = request.ok_or("the query holds text that is not valid UTF-8")?;
     let option = |name: &str, default: &str| match request.get_document("options").ok().and_then(|all| all.get(name)) {
@@ -15,7 +16,7 @@ pub fn parse(request: &Payload, default: &Namespace, max_bytes: usize) -> Result
         None if !default.is_empty() => Ok(default.to_owned()),
         _ => Err(format!("the helper's options need a `{name}`, as a string")),
     };
-    let (db, collection) = (option("database", &default.db)?, option("collection", &default.collection)?);
+    let (db, collection) = (option("database", db)?, option("collection", collection)?);
     let stages = request.get_array_mut("stages").map_err(|_| "`pipe` takes an array of stages")?;
     let pipeline = stages.iter_mut().map(|stage| {
         let stage = stage.as_document_mut().ok_or("each stage must be an object")?;
@@ -23,7 +24,7 @@ pub fn parse(request: &Payload, default: &Namespace, max_bytes: usize) -> Result
             return Err("`pipe` only reads: remove `$out` and `$merge`".to_owned());
         }
         hex::widen_stage(stage);
-        RawDocumentBuf::try_from(&*stage).map_err(|_| "the query cannot be written as BSON".to_owned())
+        stage.to_vec().map_err(|_| "the query cannot be written as BSON".to_owned())
     });
-    Ok(Search { db, collection, pipeline: pipeline.collect::<Result<_, _>>()?, max_bytes })
+    Ok(SearchRequest { db, collection, pipeline: pipeline.collect::<Result<_, _>>()?, max_bytes: max_bytes as u64 })
 }
