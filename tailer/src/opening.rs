@@ -29,7 +29,7 @@ pub(crate) async fn open(writer: &mut SourceWriter) -> Result<Opened, Fault> {
         return Err(Fault::new(&error.cause).fix(&error.fix));
     }
     let mut watch = Watch::of_source(&plan, &source);
-    watch.prepare(&source, &survey).await.map_err(fault)?;
+    watch.prepare(&source, !survey.views.is_empty()).await.map_err(fault)?;
     if watch.documents == Documents::None && source.relate.iter().any(|relation| relation.from_field != "_id") {
         watch.documents = Documents::Lookup;
     }

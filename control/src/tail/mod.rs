@@ -11,7 +11,7 @@ use opgate_event::{
     Event, Undecided,
     json::{self, Format},
 };
-use opgate_mongo::{Change, Changes, Error, ErrorKind, History, Mongo, Position, Survey, Watch};
+use opgate_mongo::{Change, Changes, Error, ErrorKind, History, Mongo, Position, Watch};
 use opgate_proto::v1::{TailRequest, TailResponse};
 use tokio::sync::Semaphore;
 use tonic::Status;
@@ -51,7 +51,7 @@ impl Control {
             source_id: source.id.clone(),
             ..watch
         };
-        watch.prepare(source, &Survey::default()).await.map_err(status)?;
+        watch.prepare(source, false).await.map_err(status)?;
         let replies = open(opgate_mongo::connect_source(source).await.map_err(status)?, watch, after, filter).await?;
         let stopping = stream::once(async move {
             drop(permit);

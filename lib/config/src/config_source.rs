@@ -3,15 +3,16 @@
 mod variables;
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     fs::File,
     io::{self, Read},
     path::Path,
+    sync::{Arc, Mutex, PoisonError},
 };
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Problem, Problems, check};
+use crate::{EnvString, ResolveError, env_string};
 
 /// The size limit for the config and its scripts together, which are stored in one NATS message.
 pub(crate) const MAX_BYTES: usize = 512 * 1024;
@@ -27,30 +28,50 @@ pub struct ConfigSource {
     /// that is not listed is read from this process's environment.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub values: BTreeMap<String, Option<String>>,
+    /// Set only on the copy that [`Self::trace`] checks.
     #[serde(skip)]
-    uses: variables::Recorder,
+    uses: Option<Arc<Mutex<Uses>>>,
+}
+
+#[derive(Default)]
+struct Uses {
+    values: BTreeMap<String, Option<String>>,
+    /// Those among `values` that have neither a value nor a default.
+    unset: BTreeSet<String>,
+    /// By the path of the setting, its variables that have no default.
+    secrets: BTreeMap<String, Vec<String>>,
 }
 
 impl ConfigSource {
-    /// Fails if the config or one of its scripts cannot be read, and then reports its other problems as well.
-    pub fn read(path: impl AsRef<Path>) -> Result<Self, Problems> {
-        let path = path.as_ref();
-        let name = path.display().to_string();
-        let text = read_text(path).map_err(|cause| {
-            let help = match cause.kind() {
-                io::ErrorKind::NotFound => "name the config with `-c FILE`, or create one with `opgate init`",
-                _ => "a config is a YAML file in UTF-8; `opgate init` writes one",
-            };
-            Problem::of_file(&name, format!("cannot read the config: {cause}"), help)
-        })?;
-        let mut bundle = Self::from_text(name, text);
-        bundle.files = check::script_files(&bundle, path.parent().unwrap_or(Path::new("")))?;
-        Ok(bundle)
-    }
-
     /// A config that names no script files.
     pub fn from_text(name: impl Into<String>, text: impl Into<String>) -> Self {
         Self { name: name.into(), text: text.into(), files: BTreeMap::new(), values: BTreeMap::new(), uses: None }
+    }
+
+    /// Records a setting as a secret. It stays one unless [`Self::resolve_setting`] is later called for it.
+    pub(crate) fn note_secret(&self, path: &str, text: &EnvString) {
+        self.record(|uses| {
+            let required = text.required();
+            uses.secrets.extend((!required.is_empty()).then(|| (path.to_owned(), required)));
+        });
+    }
+
+    pub(crate) fn resolve_setting(&self, path: &str, text: &EnvString) -> Result<String, ResolveError> {
+        self.record(|uses| drop(uses.secrets.remove(path)));
+        text.expand(|(name, default)| {
+            let value = self.values.get(name).cloned().unwrap_or_else(|| std::env::var(name).ok());
+            self.record(|uses| drop(uses.values.insert(name.to_owned(), value.clone())));
+            env_string::or_default(value, default).ok_or_else(|| {
+                self.record(|uses| uses.unset.extend([name.to_owned()]));
+                ResolveError::Unset(name.to_owned())
+            })
+        })
+    }
+
+    fn record(&self, note: impl FnOnce(&mut Uses)) {
+        if let Some(uses) = &self.uses {
+            note(&mut uses.lock().unwrap_or_else(PoisonError::into_inner));
+        }
     }
 
     pub(crate) fn size(&self) -> usize {

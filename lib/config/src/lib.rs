@@ -20,6 +20,7 @@ mod steps;
 #[cfg(test)]
 mod tests;
 mod tls;
+mod tree;
 mod warning;
 mod yaml;
 

@@ -10,28 +10,11 @@ use crate::{
     characters::{quoted, shown},
     check::spelling_as,
     problem::closest,
-    warning::SUPPRESS,
+    warning::{Assumption, SUPPRESS},
 };
 
 /// The most field names kept for each path. This bounds memory on a collection with arbitrary keys.
 const MAX_NAMES: usize = 1000;
-
-/// A route's assumption that its documents have a field, or that the field can equal a value.
-#[derive(Clone, Debug)]
-pub(crate) struct Assumption {
-    pub route: String,
-    /// Its position in the config, as a `Problem` with no message.
-    pub place: Problem,
-    pub path: String,
-    /// None if only the field is assumed.
-    pub value: Option<Bson>,
-    /// The value's text, or that inside its Extended JSON, with no variable resolved.
-    pub written: Option<String>,
-    /// The warning that it got without a sample.
-    pub warning: Option<Warning>,
-    /// Whether a sample can disprove that warning.
-    pub is_guess: bool,
-}
 
 /// What some of a route's documents hold at the paths that it names.
 #[derive(Default)]
@@ -83,7 +66,7 @@ impl Warnings {
                 None => (None, true),
                 Some(value) => (seen.mismatch(assumption, value), seen.holds_only(value)),
             };
-            let found = found.map(|(message, help)| Warning(Problem { message, help, ..assumption.place.clone() }));
+            let found = found.map(|(message, help)| Warning(Problem { message, help, ..assumption.position.clone() }));
             match &assumption.warning {
                 None => added.extend(found),
                 // For a wrong type the sample's warning is better. For a missing field the guess explains more.

@@ -2,7 +2,9 @@
 
 use std::{fmt, ops::Deref};
 
-use crate::{Problem, sample::Assumption};
+use bson::Bson;
+
+use crate::Problem;
 
 /// A line that holds this comment gets no warning.
 pub(crate) const SUPPRESS: &str = "# nowarn";
@@ -17,6 +19,23 @@ pub struct Warnings {
     pub(crate) list: Vec<Warning>,
     /// The assumptions that only a [`Sample`](crate::Sample) can check.
     pub(crate) assumptions: Vec<Assumption>,
+}
+
+/// A route's assumption that its documents have a field, or that the field can equal a value.
+#[derive(Clone, Debug)]
+pub(crate) struct Assumption {
+    pub route: String,
+    /// Its position in the config, as a `Problem` with no message.
+    pub position: Problem,
+    pub path: String,
+    /// None if only the field is assumed.
+    pub value: Option<Bson>,
+    /// The value's text, or that inside its Extended JSON, with no variable resolved.
+    pub written: Option<String>,
+    /// The warning that it got without a sample.
+    pub warning: Option<Warning>,
+    /// Whether a sample can disprove that warning.
+    pub is_guess: bool,
 }
 
 impl Warnings {

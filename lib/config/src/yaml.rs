@@ -1,92 +1,16 @@
-//! Parses YAML into a tree that records each node's position. Depth and alias expansion are limited.
+//! Parses YAML into a tree. Depth and alias expansion are limited.
 
-use std::{
-    collections::{HashMap, HashSet},
-    rc::Rc,
-};
+use std::collections::{HashMap, HashSet};
 
 use serde_saphyr::granit_parser::{Event, Marker, Parser, ScalarStyle};
 
-use crate::{Problem, problem::QUOTING, shell};
+use crate::{Problem, problem::QUOTING, shell, tree::{Node, Value}};
 
 const MAX_DEPTH: usize = 64;
 /// The size limit with aliases expanded, counting the bytes of each scalar and `NODE_WEIGHT` for each node.
 const MAX_WEIGHT: usize = 8 << 20;
 const NODE_WEIGHT: usize = 16;
 const AS_IN_MONGOSH: &str = "write `query: |` and indent the query below it, to have it read as in mongosh";
-
-#[derive(Clone)]
-pub struct Node {
-    pub line: usize,
-    pub column: usize,
-    pub value: Value,
-    /// In bytes from the start of the file, for a scalar that YAML read.
-    pub offset: Option<usize>,
-    weight: usize,
-    height: usize,
-}
-
-#[derive(Clone)]
-pub enum Value {
-    /// A `plain` scalar has no quotes, so it may stand for a number, a boolean or null.
-    Scalar {
-        text: Rc<str>,
-        plain: bool,
-    },
-    List(Rc<[Node]>),
-    /// Keys are scalars and distinct, and `<<` has been merged.
-    Map(Rc<[(Node, Node)]>),
-}
-
-impl Node {
-    /// A null.
-    pub fn at(line: usize, column: usize) -> Self {
-        Self { line, column, value: Value::Scalar { text: "".into(), plain: true }, offset: None, weight: 0, height: 0 }
-    }
-
-    /// A node that is not in the file, reported at the position of this one.
-    pub fn holding(&self, value: Value) -> Self {
-        Self { value, offset: None, ..*self }
-    }
-
-    pub fn standing_in(&self, text: &str) -> Self {
-        self.holding(Value::Scalar { text: text.into(), plain: true })
-    }
-
-    pub fn quoted(&self, text: &str) -> Self {
-        self.holding(Value::Scalar { text: text.into(), plain: false })
-    }
-
-    pub fn list(&self, items: Vec<Self>) -> Self {
-        self.holding(Value::List(items.into()))
-    }
-
-    pub fn map(&self, entries: Vec<(Self, Self)>) -> Self {
-        self.holding(Value::Map(entries.into()))
-    }
-
-    /// Empty unless it is a list.
-    pub fn items(&self) -> &[Self] {
-        if let Value::List(items) = &self.value { items } else { &[] }
-    }
-
-    /// Empty unless it is a mapping.
-    pub fn entries(&self) -> &[(Self, Self)] {
-        if let Value::Map(entries) = &self.value { entries } else { &[] }
-    }
-
-    pub fn is_plain(&self) -> bool {
-        matches!(self.value, Value::Scalar { plain: true, .. })
-    }
-
-    pub fn text(&self) -> Option<&str> {
-        if let Value::Scalar { text, .. } = &self.value { Some(text) } else { None }
-    }
-
-    pub fn is_null(&self) -> bool {
-        matches!(&self.value, Value::Scalar { text, plain: true } if matches!(&**text, "" | "~" | "null" | "Null" | "NULL"))
-    }
-}
 
 /// Parses the file's one document. None after a fatal problem; others are only added to `problems`.
 pub fn parse(file: &str, text: &str, problems: &mut Vec<Problem>) -> Option<Node> {
@@ -119,9 +43,9 @@ impl Builder<'_> {
                     false if line.contains("query:") || self.is_in_query() => query_help(text, error.marker()),
                     false => format!("check the indentation and the brackets; {QUOTING}"),
                 };
-                self.problem(place(error.marker()), &format!("invalid YAML: {}", error.kind()), &help)
+                self.problem(position(error.marker()), &format!("invalid YAML: {}", error.kind()), &help)
             })?;
-            let at = place(&span.start);
+            let at = position(&span.start);
             if event.tag().is_some_and(|tag| tag.is_custom()) {
                 self.problems.push(self.problem(at, "YAML tags such as `!name` are not supported", QUOTING));
             }
@@ -158,7 +82,7 @@ impl Builder<'_> {
 
     fn close(&mut self, is_map: bool) -> Result<(), Problem> {
         let Some((start, anchor, nodes)) = self.open.pop() else { return Ok(()) };
-        let (line, column) = place(&start);
+        let (line, column) = position(&start);
         let weight = nodes.iter().fold(NODE_WEIGHT, |sum, node| sum.saturating_add(node.weight));
         if weight > MAX_WEIGHT {
             return Err(self.problem(
@@ -233,6 +157,6 @@ fn query_help(text: &str, error: &Marker) -> String {
     format!("{}; or {AS_IN_MONGOSH}", respelt().unwrap_or_else(|| "check the brackets and the quotes".to_owned()))
 }
 
-fn place(marker: &Marker) -> (usize, usize) {
+fn position(marker: &Marker) -> (usize, usize) {
     (marker.line(), marker.col() + 1)
 }

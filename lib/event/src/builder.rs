@@ -1,6 +1,6 @@
 //! Writing raw BSON from values that are copied byte for byte.
 
-use bson::{RawDocumentBuf, spec::ElementType as Kind};
+use bson::{RawBson, RawDocumentBuf, spec::ElementType as Kind};
 
 use crate::Value;
 
@@ -73,5 +73,14 @@ impl DocBuilder {
 impl Default for DocBuilder {
     fn default() -> Self {
         Self::new()
+    }
+}
+
+impl Value<'_> {
+    /// A copy in the `bson` crate's type, with invalid UTF-8 in a string replaced.
+    pub fn to_raw_bson(self) -> RawBson {
+        let holder = DocBuilder::new().with("v", self).finish();
+        let element = holder.iter_elements().flatten().next();
+        element.and_then(|element| element.value_utf8_lossy().ok()).unwrap_or(RawBson::Null)
     }
 }

@@ -29,7 +29,4 @@ pub use query::{Answer, Query, QueryError, QueryIndex, Undecided, type_name};
 pub use selection::{Selection, Verdict};
 pub use template::{Part, RenderError, Template, TemplateError};
 pub use text::{bounded_id, date_text, id_text, text};
-pub use value::{Fields, Value, get};
-
-/// The deepest nesting that is followed. MongoDB stores at most 200 levels.
-pub const MAX_DEPTH: usize = 256;
+pub use value::{Fields, MAX_DEPTH, Value, get};

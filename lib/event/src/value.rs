@@ -2,11 +2,12 @@
 //!
 //! MongoDB can store keys and strings that are not UTF-8. The `bson` crate's readers fail on those, and these do not.
 
-use std::{borrow::Cow, fmt};
+use std::borrow::Cow;
 
-use bson::{RawBson, RawDocument, spec::ElementType as Kind};
+use bson::{RawDocument, spec::ElementType as Kind};
 
-use crate::{DocBuilder, json};
+/// The deepest nesting that is followed. MongoDB stores at most 200 levels.
+pub const MAX_DEPTH: usize = 256;
 
 /// The value at a dotted path. A number in the path indexes an array.
 pub fn get<'a>(document: &'a RawDocument, path: &str) -> Option<Value<'a>> {
@@ -109,6 +110,11 @@ impl<'a> Value<'a> {
         (self.kind == Kind::String).then(|| String::from_utf8_lossy(self.string_bytes()))
     }
 
+    /// The bytes of a string, with no check that they are UTF-8.
+    pub fn as_raw_str(self) -> Option<&'a [u8]> {
+        (self.kind == Kind::String).then(|| self.string_bytes())
+    }
+
     pub fn as_bool(self) -> Option<bool> {
         (self.kind == Kind::Boolean).then(|| self.bytes[0] != 0)
     }
@@ -131,13 +137,6 @@ impl<'a> Value<'a> {
     /// The subtype and the data.
     pub fn as_binary(self) -> Option<(u8, &'a [u8])> {
         (self.kind == Kind::Binary).then(|| self.binary())
-    }
-
-    /// A copy in the `bson` crate's type, with invalid UTF-8 in a string replaced.
-    pub fn to_raw_bson(self) -> RawBson {
-        let holder = DocBuilder::new().with("v", self).finish();
-        let element = holder.iter_elements().flatten().next();
-        element.and_then(|element| element.value_utf8_lossy().ok()).unwrap_or(RawBson::Null)
     }
 
     pub(crate) fn array<const N: usize>(self) -> [u8; N] {
@@ -181,12 +180,6 @@ impl<'a> Value<'a> {
 impl<'a> From<&'a RawDocument> for Value<'a> {
     fn from(document: &'a RawDocument) -> Self {
         Self { kind: Kind::EmbeddedDocument, bytes: document.as_bytes() }
-    }
-}
-
-impl fmt::Debug for Value<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&json::to_string(*self, json::Format::Extended))
     }
 }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use bson::{RawDocument, rawdoc};
 use opgate_config::NamespacePattern;
 
-use crate::{Mongo, Result, is_internal};
+use crate::{Mongo, Result};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CollectionInfo {
@@ -20,6 +20,13 @@ pub enum CollectionKind {
     Collection,
     View,
     TimeSeries,
+}
+
+/// Whether a collection belongs to MongoDB itself, or is where `$out` collects its result before renaming it.
+pub fn is_internal(db: &str, collection: &str) -> bool {
+    matches!(db, "admin" | "config" | "local")
+        || collection.starts_with("system.")
+        || collection.starts_with("tmp.agg_out.")
 }
 
 impl Mongo {

@@ -10,17 +10,18 @@ use std::{
 };
 
 use bson::{RawDocumentBuf, raw::cstr};
+use futures::future::BoxFuture;
 use mongodb::{
     Client,
-    error::ErrorKind as Driver,
+    error::{ErrorKind as Driver, Result as DriverResult},
     options::{ClientOptions, SelectionCriteria},
 };
-use tokio::runtime;
+use tokio::{runtime, time::Instant};
 
 use crate::{
     Error, ErrorKind, Result,
-    deadline::{Misses, NoAnswer, Tag},
-    error::FOREIGN_CLUSTER_TIME,
+    deadline::{Misses, Tag},
+    error::{FOREIGN_CLUSTER_TIME, NoAnswer},
 };
 
 /// A deployment. Cloning it shares its connections.
@@ -99,7 +100,7 @@ impl Mongo {
         db: &str,
         mut command: RawDocumentBuf,
         server: Option<SelectionCriteria>,
-    ) -> mongodb::error::Result<RawDocumentBuf> {
+    ) -> DriverResult<RawDocumentBuf> {
         let (database, tag) = (self.client().database(db), Tag::new(false));
         command.append(cstr!("comment"), tag.comment.as_str());
         let mut action = database.run_raw_command(command);
@@ -107,6 +108,30 @@ impl Mongo {
             action = action.selection_criteria(server);
         }
         self.wait_for(Some(&tag), action.as_raw()).await
+    }
+
+    /// Waits for a short request that was made with [`Self::client`], under a deadline.
+    pub fn wait<'a, T: Send + 'a>(
+        &'a self,
+        request: impl IntoFuture<Output = DriverResult<T>, IntoFuture: Send + 'a>,
+    ) -> BoxFuture<'a, DriverResult<T>> {
+        // Without the box, the compiler cannot prove a caller's future `Send` for the driver's request builders.
+        Box::pin(self.wait_for(None, request.into_future()))
+    }
+
+    /// Waits for a request under a deadline. If it has a tag, the wait goes on while a server is running it.
+    pub(crate) async fn wait_for<T>(&self, tag: Option<&Tag>, request: impl Future<Output = DriverResult<T>>) -> DriverResult<T> {
+        let (generation, began) = (self.generation(), Instant::now());
+        let result = tokio::select! {
+            biased;
+            result = request => result,
+            () = self.0.misses.overdue(tag, began, || self.client()) => {
+                let waited = began.elapsed();
+                tracing::warn!(seconds = waited.as_secs(), "MongoDB did not answer a request; reconnecting");
+                Err(mongodb::error::Error::custom(NoAnswer(waited)))
+            }
+        };
+        result.inspect_err(|error| self.reconnect_if_needed(generation, error))
     }
 
     pub(crate) fn preference(&self) -> Option<SelectionCriteria> {
@@ -127,14 +152,10 @@ impl Mongo {
         self.0.last_read_time.fetch_max(time, Ordering::Relaxed);
     }
 
-    pub(crate) fn misses(&self) -> &Misses {
-        &self.0.misses
-    }
-
     /// Replaces the client after an error that it would not recover from. When one connection has gone silent, its idle
     /// ones may have too. And a client remembers the deployment's election term and signed cluster time, so it cannot
     /// talk to one that was restored or rebuilt.
-    pub(crate) fn reconnect_if_needed(&self, generation: u64, error: &mongodb::error::Error) {
+    fn reconnect_if_needed(&self, generation: u64, error: &mongodb::error::Error) {
         let is_needed = match &*error.kind {
             Driver::ServerSelection { message, .. } => message.contains("stale due to electionId"),
             Driver::Command(refusal) => FOREIGN_CLUSTER_TIME.contains(&refusal.code),

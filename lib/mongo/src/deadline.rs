@@ -13,16 +13,13 @@ use std::{
 };
 
 use bson::{oid::ObjectId, rawdoc};
-use futures::future::{BoxFuture, join_all};
+use futures::future::join_all;
 use mongodb::{
     Client, ServerInfo, ServerType,
-    error::Result,
     options::{SelectionCriteria, ServerAddress},
 };
 use opgate_event::Value;
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
-
-use crate::Mongo;
 
 const CHECK_EVERY: Duration = Duration::from_secs(4);
 /// How many checks in a row may fail to find a request.
@@ -41,10 +38,6 @@ pub(crate) struct Tag {
     /// The request tails a cursor, so MongoDB answers within a second unless it is scanning the oplog.
     tails: bool,
 }
-
-/// The error of a missed deadline.
-#[derive(Debug)]
-pub(crate) struct NoAnswer(pub(crate) Duration);
 
 /// When a deadline was last missed, and how many had been missed in a row by then.
 #[derive(Default)]
@@ -68,45 +61,18 @@ impl Tag {
     }
 }
 
-impl Mongo {
-    /// Waits for a short request that was made with [`Self::client`], under a deadline.
-    pub fn wait<'a, T: Send + 'a>(
-        &'a self,
-        request: impl IntoFuture<Output = Result<T>, IntoFuture: Send + 'a>,
-    ) -> BoxFuture<'a, Result<T>> {
-        // Without the box, the compiler cannot prove a caller's future `Send` for the driver's request builders.
-        Box::pin(self.wait_for(None, request.into_future()))
-    }
-
-    /// Waits for a request under a deadline. If it has a tag, the wait goes on while a server is running it.
-    pub(crate) async fn wait_for<T>(&self, tag: Option<&Tag>, request: impl Future<Output = Result<T>>) -> Result<T> {
-        let (generation, began) = (self.generation(), Instant::now());
-        let overdue = async {
-            sleep(CHECK_EVERY).await;
-            Box::pin(self.overdue(tag, began)).await;
-        };
-        let result = tokio::select! {
-            biased;
-            result = request => result,
-            () = overdue => {
-                let waited = began.elapsed();
-                tracing::warn!(seconds = waited.as_secs(), "MongoDB did not answer a request; reconnecting");
-                Err(mongodb::error::Error::custom(NoAnswer(waited)))
-            }
-        };
-        result.inspect_err(|error| self.reconnect_if_needed(generation, error))
-    }
-
+impl Misses {
     /// Returns when the request's deadline has passed.
-    async fn overdue(&self, tag: Option<&Tag>, began: Instant) {
-        let misses = || self.misses().0.lock().unwrap_or_else(PoisonError::into_inner);
+    pub(crate) async fn overdue(&self, tag: Option<&Tag>, began: Instant, client: impl Fn() -> Client) {
+        sleep(CHECK_EVERY).await;
+        let misses = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let recent = misses().filter(|(at, _)| began.saturating_duration_since(*at) < RETRY_WINDOW);
         let doublings = recent.map_or(0, |(_, count)| count.min(MAX_DOUBLINGS));
         let mut deadline = Deadline { doublings, tails: tag.is_some_and(|tag| tag.tails), ..Deadline::default() };
         loop {
             let next = Instant::now() + CHECK_EVERY;
             let yields = match tag {
-                Some(tag) => find_operation(&self.client(), tag, next).await,
+                Some(tag) => Box::pin(find_operation(&client(), tag, next)).await,
                 None => None,
             };
             if deadline.has_passed(yields) {

@@ -57,7 +57,7 @@ mod tests {
             [rawdoc! {"_id": 1, "to": {"zone": 1}}, rawdoc! {"_id": 1, "to": {"zone": 2}}, rawdoc! {"_id": 1}]
                 .map(Into::into)
                 .into();
-        assert_eq!(select(&documents, &key, changes.as_deref()), expected.map(|place| &documents[place]), "{key:?}");
+        assert_eq!(select(&documents, &key, changes.as_deref()), expected.map(|index| &documents[index]), "{key:?}");
     }
 
     #[test]

@@ -1,8 +1,8 @@
 //! The driver's errors as a cause and a fix, with no credentials and no document contents.
 
-use mongodb::error::{CommandError, ErrorKind as Driver, WriteFailure};
+use std::time::Duration;
 
-use crate::deadline::NoAnswer;
+use mongodb::error::{CommandError, ErrorKind as Driver, WriteFailure};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -16,6 +16,19 @@ pub struct Error {
     pub code: Option<i32>,
     detail: Option<Detail>,
 }
+
+/// What a check of a connection found.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Finding {
+    /// False for a warning: the source would run, though not as well as it could.
+    pub is_error: bool,
+    pub cause: String,
+    pub fix: String,
+}
+
+/// The error of a missed deadline.
+#[derive(Debug)]
+pub(crate) struct NoAnswer(pub(crate) Duration);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Detail {
@@ -92,6 +105,10 @@ impl Error {
             "history lost: MongoDB's oplog no longer reaches back to the position to read from",
             "start from a later time, and enlarge the oplog with `replSetResizeOplog`",
         )
+    }
+
+    pub(crate) fn ended() -> Self {
+        Self::new(ErrorKind::Unavailable, "the stream of changes has ended", "open it again")
     }
 
     pub fn history_replaced() -> Self {

@@ -17,13 +17,13 @@ pub mod state;
 pub mod statistics;
 
 pub use batch_size::BatchSize;
-pub use catalog::{CollectionInfo, CollectionKind};
-pub use changes::{Batch, Change, Changes, History, Position, PositionError, Watch, is_internal, oldest_if_lost};
-pub use check::{Finding, Survey, check_source, connect_source, first_position, survey};
+pub use catalog::{CollectionInfo, CollectionKind, is_internal};
+pub use changes::{Batch, Change, Changes, History, Position, PositionError, Watch, oldest_if_lost};
+pub use check::{Survey, check_source, connect_source, first_position, survey};
 pub use client::{Mongo, connect};
 pub use collection::{Collection, Page, after_key};
 pub use cursor::Cursor;
 pub use deployment::{Deployment, Identity};
-pub use error::{Error, ErrorKind, Result};
+pub use error::{Error, ErrorKind, Finding, Result};
 pub use finder::{finder, source_finder};
 pub use pipeline::read_stages;

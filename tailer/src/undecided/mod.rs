@@ -38,7 +38,7 @@ struct AuditedRoute {
 impl Auditor {
     pub(crate) fn new(context: &Context) -> Self {
         let mut paths = Vec::new();
-        let routes = context.routes().filter(|route| route.judges_updates());
+        let routes = context.routes().filter(|route| route.queries_updates());
         let routes = routes.map(|route| AuditedRoute::new(route, context.plan.selection(route), &mut paths)).collect();
         let has_documents = context.source.documents != Documents::None;
         Self { routes, is_changing: vec![false; paths.len()], paths, recent: Recent::default(), has_documents }

@@ -5,7 +5,7 @@ use crate::{
     Problem, Warning,
     grammar::{Key, Section, Shape},
     problem::{QUOTING, suggest},
-    yaml::{Node, Value},
+    tree::{Node, Value},
 };
 
 /// A value, and the key that it is under.
@@ -40,7 +40,7 @@ impl<'c> Field<'c> {
     }
 
     pub fn problem(&self, message: impl Into<String>, help: impl Into<String>) -> Problem {
-        let problem = Problem::of_file(&self.checker.bundle.name, message, help);
+        let problem = Problem::of_file(&self.checker.config.name, message, help);
         Problem { line: self.node.line, column: self.node.column, ..problem }
     }
 

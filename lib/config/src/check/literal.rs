@@ -4,7 +4,7 @@ use bson::{Bson, Document};
 use serde_json::Value as Json;
 
 use super::{Field, field::all};
-use crate::{shell, yaml::Value};
+use crate::{shell, tree::Value};
 
 /// The first keys of Extended JSON's wrappers. Any other key that begins with `$` is an operator.
 pub const WRAPPERS: &[&str] = &[

@@ -1,6 +1,7 @@
 //! Turns a YAML tree into a [`Plan`]. A function that finds a problem records it and returns None. Its caller reads the
 //! remaining keys before it returns None too, so that one pass finds every problem.
 
+mod checker;
 pub(crate) mod field;
 pub(crate) mod literal;
 mod matcher;
@@ -10,55 +11,54 @@ mod route;
 pub(crate) mod scalar;
 mod script;
 mod sink;
-pub(crate) mod source;
+mod source;
 mod step;
 mod test;
 
-use std::{
-    cell::{Cell, RefCell},
-    collections::{BTreeMap, HashSet},
-    path::Path,
-};
+use std::{collections::BTreeMap, io, path::Path};
 
 use bson::Bson;
+use checker::{Checker, MAX_PROBLEMS, Names};
 use field::{Field, Fields};
 use opgate_event::Query;
 pub use query::spelling_as;
 
-use crate::{
-    BusOptions, ConfigSource, Plan, Problem, Problems, State, Warning, Warnings,
-    config_source::MAX_BYTES,
-    grammar::root,
-    sample::Assumption,
-    shell,
-    warning::SUPPRESS,
-    yaml::{self, Node},
-};
+use crate::{BusOptions, ConfigSource, Plan, Problem, Problems, State, config_source::MAX_BYTES, grammar::root, read_text, shell, tree::Node, yaml};
 
-/// A file with more problems than this is probably not a config, and the rest would only hide the first.
-const MAX_PROBLEMS: usize = 200;
+impl Plan {
+    /// Does no I/O, and needs none of the variables that connections and credentials refer to.
+    pub fn check(config: &ConfigSource) -> Result<Self, Problems> {
+        Checker::new(config, None).check()
+    }
 
-struct Checker<'b> {
-    bundle: &'b ConfigSource,
-    /// Where to read script files that the `ConfigSource` does not hold.
-    directory: Option<&'b Path>,
-    /// This process runs every service, so the variables of connections must be set too.
-    needs_variables: bool,
-    files: RefCell<BTreeMap<String, String>>,
-    lacks_a_file: Cell<bool>,
-    problems: RefCell<Vec<Problem>>,
-    warnings: RefCell<Vec<Warning>>,
-    assumptions: RefCell<Vec<Assumption>>,
+    /// As [`Self::check`], for a process that runs every service: a variable that is not set is a problem too.
+    pub fn check_with_variables(config: &ConfigSource) -> Result<Self, Problems> {
+        Checker { needs_variables: true, ..Checker::new(config, None) }.check()
+    }
 }
 
-pub fn plan(bundle: &ConfigSource, needs_variables: bool) -> Result<Plan, Problems> {
-    Checker { needs_variables, ..Checker::new(bundle, None) }.check()
+impl ConfigSource {
+    /// Fails if the config or one of its scripts cannot be read, and then reports its other problems as well.
+    pub fn read(path: impl AsRef<Path>) -> Result<Self, Problems> {
+        let path = path.as_ref();
+        let name = path.display().to_string();
+        let text = read_text(path).map_err(|cause| {
+            let help = match cause.kind() {
+                io::ErrorKind::NotFound => "name the config with `-c FILE`, or create one with `opgate init`",
+                _ => "a config is a YAML file in UTF-8; `opgate init` writes one",
+            };
+            Problem::of_file(&name, format!("cannot read the config: {cause}"), help)
+        })?;
+        let mut config = Self::from_text(name, text);
+        config.files = script_files(&config, path.parent().unwrap_or(Path::new("")))?;
+        Ok(config)
+    }
 }
 
 /// Reads a tail's query, in Extended JSON or mongosh syntax. Messages show `name` as the file name.
 pub fn read_query(name: &str, text: &str) -> Result<(Query, Warnings), Problems> {
-    let bundle = ConfigSource::from_text(name, text);
-    let checker = Checker::new(&bundle, None);
+    let config = ConfigSource::from_text(name, text);
+    let checker = Checker::new(&config, None);
     let query = Field::root(&checker, Node::at(1, 1).quoted(text)).query(query::Scope::Tail);
     query.map(|query| (query, checker.take_warnings())).ok_or_else(|| Problems(checker.problems.take()))
 }
@@ -66,38 +66,24 @@ pub fn read_query(name: &str, text: &str) -> Result<(Query, Warnings), Problems>
 /// An id that is written as in mongosh, such as `ObjectId("…")`. None for a bare word or number.
 pub fn read_id(text: &str) -> Option<Bson> {
     let (node, taken) = shell::leading_value(text.trim(), &Node::at(1, 1)).ok()?;
-    let bundle = ConfigSource::from_text("", text);
-    let checker = Checker::new(&bundle, None);
+    let config = ConfigSource::from_text("", text);
+    let checker = Checker::new(&config, None);
     (taken == text.trim() && !node.is_plain()).then(|| Field::root(&checker, node).bson(literal::Variables::Kept))?
 }
 
 /// The text of every script file that the config names.
-pub fn script_files(bundle: &ConfigSource, directory: &Path) -> Result<BTreeMap<String, String>, Problems> {
-    let checker = Checker::new(bundle, Some(directory));
+fn script_files(config: &ConfigSource, directory: &Path) -> Result<BTreeMap<String, String>, Problems> {
+    let checker = Checker::new(config, Some(directory));
     match checker.check() {
         Err(problems) if checker.lacks_a_file.get() => Err(problems),
         _ => Ok(checker.files.take()),
     }
 }
 
-impl<'b> Checker<'b> {
-    fn new(bundle: &'b ConfigSource, directory: Option<&'b Path>) -> Self {
-        let files = RefCell::new(bundle.files.clone());
-        Self {
-            bundle,
-            directory,
-            needs_variables: false,
-            files,
-            lacks_a_file: Cell::default(),
-            problems: RefCell::default(),
-            warnings: RefCell::default(),
-            assumptions: RefCell::default(),
-        }
-    }
-
+impl Checker<'_> {
     fn check(&self) -> Result<Plan, Problems> {
-        let ConfigSource { name, text, .. } = self.bundle;
-        if self.bundle.size() > MAX_BYTES {
+        let ConfigSource { name, text, .. } = self.config;
+        if self.config.size() > MAX_BYTES {
             let message = "the config and its scripts are larger than the limit of 512KiB";
             return Err(Problem::of_file(name, message, "move large tables out of scripts and into MongoDB").into());
         }
@@ -114,32 +100,6 @@ impl<'b> Checker<'b> {
         plan.filter(|_| problems.is_empty()).ok_or(Problems(problems))
     }
 
-    fn take_warnings(&self) -> Warnings {
-        let lines = self.bundle.text.lines().zip(1..);
-        let suppressed: HashSet<_> = lines.filter(|(text, _)| text.contains(SUPPRESS)).map(|(_, line)| line).collect();
-        let (mut list, mut assumptions) = (self.warnings.take(), self.assumptions.take());
-        list.retain(|warning| !suppressed.contains(&warning.0.line));
-        assumptions.retain(|assumption| !suppressed.contains(&assumption.place.line));
-        list.sort();
-        list.dedup();
-        list.truncate(MAX_PROBLEMS);
-        Warnings { list, assumptions }
-    }
-}
-
-/// The names that the config defines, even in parts that are invalid, so that one mistake is reported once.
-#[derive(Default)]
-pub(crate) struct Names {
-    sources: Vec<String>,
-    /// The sources with `documents: none`.
-    without_documents: Vec<String>,
-    /// The sources with `before: true`.
-    with_before: Vec<String>,
-    routes: Vec<String>,
-    /// `route/sink`
-    sinks: Vec<String>,
-    /// The name of some route or sink could not be read.
-    incomplete: bool,
 }
 
 fn whole(config: &Fields) -> Option<Plan> {

@@ -47,13 +47,13 @@ pub fn route(item: &Field, names: &mut Names) -> Option<Route> {
         warn_without_documents(&fields.get("sinks")?, &route);
     }
     if let Some(query) = conditions?.given("query").filter(|_| !names.with_before.contains(&route.source)) {
-        warn_of_unjudged_deletes(query, &route);
+        warn_of_untested_deletes(query, &route);
     }
     Some(route)
 }
 
 /// Without a pre-image, a delete is delivered whatever the query says. Only a sink that keeps documents expects that.
-fn warn_of_unjudged_deletes(query: &Field, route: &Route) {
+fn warn_of_untested_deletes(query: &Field, route: &Route) {
     let Route { matcher, source, .. } = route;
     let selects = matcher.query.as_ref().is_some_and(|query| !query.source().is_empty());
     let Some(sink) = route.sinks.iter().find(|sink| !sink.keeps_documents()) else { return };
@@ -67,7 +67,7 @@ fn warn_of_unjudged_deletes(query: &Field, route: &Route) {
         (false, false) => format!("write `ops: [{}]`", others.join(", ")),
     };
     query.warn(
-        format!("a delete has no document for `query` to judge, so sink `{}/{}` gets every delete", route.name, sink.name),
+        format!("a delete has no document to test `query` on, so sink `{}/{}` gets every delete", route.name, sink.name),
         format!("{without_deletes}, or get only the matching deletes with `follow: true`, or with `before: true` on source `{source}`"),
     );
 }
@@ -77,7 +77,7 @@ fn needs_documents(fields: &Fields, route: &Route) {
     let Route { matcher, source, steps, .. } = route;
     let Some(sink) = route.sinks.iter().find(|sink| sink.keeps_documents()) else { return };
     let (lack, way_out) = if matcher.query.is_some() || matcher.script.is_some() {
-        ("its match cannot judge an update", "select with `full_document` and `filter` steps")
+        ("its match has no document to test on an update", "select with `full_document` and `filter` steps")
     } else if !route.rescans(sink) && !steps.iter().any(|step| step.fetches_documents()) {
         ("an update brings none", "add a `full_document` step")
     } else {

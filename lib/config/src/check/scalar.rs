@@ -9,7 +9,7 @@ use opgate_event::Template;
 
 use super::Field;
 use crate::{
-    EnvString, EnvTemplate, NamespacePattern, ResolveError,
+    Collection, EnvString, EnvTemplate, NamespacePattern, ResolveError,
     problem::{QUOTING, suggest},
 };
 
@@ -45,7 +45,7 @@ impl Field<'_> {
 
     /// Reports each variable in `text` that this process needs and that is not set.
     pub fn usable(&self, text: EnvString) -> Option<EnvString> {
-        self.checker.bundle.note_secret(&self.path, &text);
+        self.checker.config.note_secret(&self.path, &text);
         let unset = if self.checker.needs_variables { text.unset() } else { Vec::new() };
         for name in &unset {
             self.fail::<()>(
@@ -57,7 +57,7 @@ impl Field<'_> {
     }
 
     pub fn resolved(&self) -> Option<String> {
-        match self.checker.bundle.resolve_setting(&self.path, &self.text()?) {
+        match self.checker.config.resolve_setting(&self.path, &self.text()?) {
             Err(ResolveError::Unset(name)) => self.fail(
                 format!("`{}` needs the environment variable {name}, which is not set", self.key),
                 format!("set it for this command and for control, or write `${{{name}:-default}}`"),
@@ -144,6 +144,14 @@ impl Field<'_> {
         let help = |error| format!("{error}; write `db.collection`, or use `namespace_regex`");
         parsed.map_or_else(|error| self.invalid("a valid namespace", help(error)), Some)
     }
+
+pub fn collection(&self) -> Option<Collection> {
+    let pattern = self.namespace()?;
+    match pattern.db().zip(pattern.collection()) {
+        Some((db, collection)) => Some(Collection { db: db.to_owned(), collection: collection.to_owned() }),
+        None => self.invalid("one collection", "write `db.collection`, with no wildcard"),
+    }
+}
 
     pub fn template(&self) -> Option<EnvTemplate> {
         let (text, outline) = self.outline()?;

@@ -32,9 +32,9 @@ impl Fields<'_> {
         match Script::compile(&source, limits.unwrap_or_default()) {
             Ok(script) => limits.map(|_| script),
             Err(error) => {
-                let place = error.line.map(|line| format!(" at its line {line}")).unwrap_or_default();
+                let line = error.line.map(|line| format!(" at its line {line}")).unwrap_or_default();
                 let help = "write a function expression, assign one to `module.exports`, or use `export default`";
-                field.fail(format!("{what} does not compile{place}: {}", error.message), format!("{help}; {QUOTING}"))
+                field.fail(format!("{what} does not compile{line}: {}", error.message), format!("{help}; {QUOTING}"))
             }
         }
     }

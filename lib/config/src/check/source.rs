@@ -127,7 +127,7 @@ fn stage(field: &Field, on_stream: bool) -> Option<Document> {
 
 fn relation(item: &Field, earlier: &[Relation]) -> Option<Relation> {
     let fields = item.section(&root::RELATION)?;
-    let (from, to) = (fields.read("from", collection), fields.read("to", collection));
+    let (from, to) = (fields.read("from", Field::collection), fields.read("to", Field::collection));
     let (from_field, to_field) = (fields.read("from_field", Field::path), fields.read("to_field", Field::path));
     let relation = Relation { from: from?, from_field: from_field?, to: to?, to_field: to_field? };
     if leads(earlier, &relation.to, &relation.from) {
@@ -145,12 +145,4 @@ fn leads(relations: &[Relation], from: &Collection, to: &Collection) -> bool {
         pending.extend(next.filter(|next| seen.insert(next)));
     }
     seen.contains(to)
-}
-
-pub fn collection(field: &Field) -> Option<Collection> {
-    let pattern = field.namespace()?;
-    match pattern.db().zip(pattern.collection()) {
-        Some((db, collection)) => Some(Collection { db: db.to_owned(), collection: collection.to_owned() }),
-        None => field.invalid("one collection", "write `db.collection`, with no wildcard"),
-    }
 }

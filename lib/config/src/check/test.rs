@@ -6,7 +6,7 @@ use bson::{Bson, Document, RawDocumentBuf, doc};
 use opgate_event::{Doc, Event, EventId, Namespace, Op};
 
 use super::{Field, Fields, Names, field::all, literal::Variables, source};
-use crate::{DeadLetter, Expectation, Expected, Test, grammar::root, problem::suggest, yaml::Value};
+use crate::{DeadLetter, Expectation, Expected, Test, grammar::root, problem::suggest, tree::Value};
 
 pub fn test(item: &Field, names: &Names) -> Option<Test> {
     let fields = item.section(&root::TEST)?;

@@ -3,25 +3,10 @@
 //! A setting such as `namespace` shapes the plan, so it is resolved once and its variables' values are stored. A
 //! connection or a credential is a secret: only the service that connects resolves it.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::{Arc, Mutex, PoisonError},
-};
+use std::{collections::BTreeMap, sync::Arc};
 
-use super::ConfigSource;
-use crate::{EnvString, Plan, Problems, ResolveError, env_string};
-
-/// Set only on the copy that [`ConfigSource::trace`] checks.
-pub(super) type Recorder = Option<Arc<Mutex<Uses>>>;
-
-#[derive(Default)]
-pub(super) struct Uses {
-    values: BTreeMap<String, Option<String>>,
-    /// Those among `values` that have neither a value nor a default.
-    unset: BTreeSet<String>,
-    /// By the path of the setting, its variables that have no default.
-    secrets: BTreeMap<String, Vec<String>>,
-}
+use super::{ConfigSource, Uses};
+use crate::{Plan, Problems};
 
 impl ConfigSource {
     /// Checks the config, and returns a copy with the value of every variable that shaped the plan. Every process
@@ -42,26 +27,6 @@ impl ConfigSource {
         self.trace().1.secrets
     }
 
-    /// Records a setting as a secret. It stays one unless [`Self::resolve_setting`] is later called for it.
-    pub(crate) fn note_secret(&self, path: &str, text: &EnvString) {
-        self.record(|uses| {
-            let required = text.required();
-            uses.secrets.extend((!required.is_empty()).then(|| (path.to_owned(), required)));
-        });
-    }
-
-    pub(crate) fn resolve_setting(&self, path: &str, text: &EnvString) -> Result<String, ResolveError> {
-        self.record(|uses| drop(uses.secrets.remove(path)));
-        text.expand(|(name, default)| {
-            let value = self.values.get(name).cloned().unwrap_or_else(|| std::env::var(name).ok());
-            self.record(|uses| drop(uses.values.insert(name.to_owned(), value.clone())));
-            env_string::or_default(value, default).ok_or_else(|| {
-                self.record(|uses| uses.unset.extend([name.to_owned()]));
-                ResolveError::Unset(name.to_owned())
-            })
-        })
-    }
-
     fn trace(&self) -> (Result<Plan, Problems>, Uses) {
         let traced = Self { uses: Some(Arc::default()), ..self.clone() };
         let (plan, mut found) = (Plan::check(&traced), Uses::default());
@@ -69,11 +34,6 @@ impl ConfigSource {
         (plan, found)
     }
 
-    fn record(&self, note: impl FnOnce(&mut Uses)) {
-        if let Some(uses) = &self.uses {
-            note(&mut uses.lock().unwrap_or_else(PoisonError::into_inner));
-        }
-    }
 }
 
 #[cfg(test)]

@@ -1,6 +1,6 @@
 //! The grammar as the tables of docs/config.md.
 
-use super::{Key, Section, Shape, sections};
+use super::{Key, Section, Shape, root::sections};
 
 /// Markdown: a heading and a table for each section of the schema.
 pub fn reference() -> String {

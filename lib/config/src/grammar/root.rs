@@ -140,3 +140,15 @@ pub static RESULT: Section = Section {
         optional("dead_letter", Any, "`true`, or text that the dead letter's cause contains."),
     ],
 };
+
+/// Every section once, each after the first section that refers to it.
+pub(super) fn sections() -> Vec<&'static Section> {
+    let (mut found, mut pending) = (Vec::<&Section>::new(), vec![&CONFIG]);
+    while let Some(section) = pending.pop() {
+        if !found.iter().any(|known| known.name == section.name) {
+            found.push(section);
+            pending.extend(section.keys.iter().rev().filter_map(|key| key.shape.section()));
+        }
+    }
+    found
+}

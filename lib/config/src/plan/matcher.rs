@@ -7,7 +7,7 @@ use opgate_event::{Event, Op, Query, touches};
 use opgate_script::Script;
 use regex::Regex;
 
-use super::{NamespacePattern, Route, Sink};
+use super::NamespacePattern;
 
 pub const DEFAULT_OPS: [Op; 5] = [Op::Insert, Op::Update, Op::Replace, Op::Delete, Op::Read];
 
@@ -73,21 +73,6 @@ impl Matcher {
         // With no list of changes, any path may have been touched.
         let changes = event.changes.as_ref().filter(|_| event.op == Op::Update && !self.changed.is_empty());
         self.has_op(event.op) && changes.is_none_or(|changes| self.changed.iter().any(|path| touches(changes, path)))
-    }
-}
-
-impl Route {
-    /// Whether a sink can miss an update that the query cannot decide. A mirror cannot, since it ends on the last state.
-    pub fn judges_updates(&self) -> bool {
-        self.matcher.query.is_some() && self.matcher.has_op(Op::Update) && !self.sinks.iter().all(Sink::mirrors)
-    }
-
-    /// Whether the query on updates reads more than `_id` and the one top-level field that `changed` requires.
-    pub fn needs_post_images(&self) -> bool {
-        let is_known = |path: &[String]| {
-            path.first().is_some_and(|first| first == "_id") || (path.len() == 1 && path == self.matcher.changed)
-        };
-        self.judges_updates() && !self.matcher.query.iter().flat_map(Query::paths).all(is_known)
     }
 }
 

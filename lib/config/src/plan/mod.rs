@@ -18,7 +18,7 @@ pub use source::*;
 pub use step::*;
 pub use test::*;
 
-use crate::{ConfigSource, EnvString, Problems, Warnings};
+use crate::{EnvString, Warnings};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Plan {
@@ -70,16 +70,6 @@ pub enum WatchError {
 }
 
 impl Plan {
-    /// Does no I/O, and needs none of the variables that connections and credentials refer to.
-    pub fn check(bundle: &ConfigSource) -> Result<Self, Problems> {
-        crate::check::plan(bundle, false)
-    }
-
-    /// As [`Self::check`], for a process that runs every service: a variable that is not set is a problem too.
-    pub fn check_with_variables(bundle: &ConfigSource) -> Result<Self, Problems> {
-        crate::check::plan(bundle, true)
-    }
-
     pub fn source(&self, name: &str) -> Option<&Source> {
         self.sources.iter().find(|source| source.name == name)
     }

@@ -8,7 +8,7 @@ impl Route {
     /// The indexes in `sinks` of the sinks that get this event.
     pub fn recipients<'a>(&'a self, event: &'a Event) -> impl Iterator<Item = usize> + 'a {
         let gets = |sink: &Sink| sink.gets(event.op, event.excluded) && event.is_for(&self.id, &sink.id);
-        self.sinks.iter().enumerate().filter(move |(_, sink)| gets(sink)).map(|(place, _)| place)
+        self.sinks.iter().enumerate().filter(move |(_, sink)| gets(sink)).map(|(index, _)| index)
     }
 }
 

@@ -1,9 +1,9 @@
 //! How a route's `query` and `ids` select the events of its source.
 
 use bson::Bson;
-use opgate_event::{Query, Selection};
+use opgate_event::{Op, Query, Selection};
 
-use super::{Pipeline, Plan, Route};
+use super::{Pipeline, Plan, Route, Sink};
 
 /// The stages of a change stream that can give a field a new value.
 const COMPUTING_STAGES: [&str; 5] = ["$set", "$addFields", "$project", "$replaceRoot", "$replaceWith"];
@@ -15,6 +15,21 @@ impl Plan {
         let is_computed = pipeline.zip(matcher.query.as_ref()).is_some_and(|(stages, query)| stages.may_compute(query));
         let selection = Selection::new(matcher.query.clone(), &matcher.ids, matcher.follow);
         if is_computed { selection.without_changes() } else { selection }
+    }
+}
+
+impl Route {
+    /// Whether a sink can miss an update that the query cannot decide. A mirror cannot, since it ends on the last state.
+    pub fn queries_updates(&self) -> bool {
+        self.matcher.query.is_some() && self.matcher.has_op(Op::Update) && !self.sinks.iter().all(Sink::mirrors)
+    }
+
+    /// Whether the query on updates reads more than `_id` and the one top-level field that `changed` requires.
+    pub fn needs_post_images(&self) -> bool {
+        let is_known = |path: &[String]| {
+            path.first().is_some_and(|first| first == "_id") || (path.len() == 1 && path == self.matcher.changed)
+        };
+        self.queries_updates() && !self.matcher.query.iter().flat_map(Query::paths).all(is_known)
     }
 }
 

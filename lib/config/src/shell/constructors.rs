@@ -4,7 +4,7 @@ use jiff::{Timestamp, civil::DateTime, tz::TimeZone};
 
 use crate::{
     characters::shape,
-    yaml::{Node, Value},
+    tree::{Node, Value},
 };
 
 /// Each name, with the Extended JSON key of what it makes.

@@ -6,24 +6,16 @@ mod constructors;
 mod scanner;
 
 pub use constructors::{instant, is_constructor};
-use scanner::Scanner;
+use scanner::{Parsed, Scanner, SyntaxError};
 
 use crate::{
     characters::{quoted, shown},
-    yaml::{Node, Value},
+    tree::{Node, Value},
 };
 
 const MAX_DEPTH: usize = 128;
 /// The methods whose first argument is a query or a pipeline.
 const METHODS: [&str; 6] = [".find", ".findOne", ".countDocuments", ".count", ".aggregate", ".watch"];
-
-pub struct SyntaxError {
-    /// An empty node at the position of the error.
-    pub at: Node,
-    pub cause: String,
-}
-
-type Parsed<T = Node> = Result<T, SyntaxError>;
 
 /// Parses a mapping or a list. The outer braces are optional, and it may be wrapped in `db.orders.find(…)`.
 pub fn query(text: &str, start: &Node) -> Parsed {
@@ -58,7 +50,7 @@ fn value(scanner: &mut Scanner, depth: usize) -> Parsed {
     if depth > MAX_DEPTH {
         return scanner.fail(format!("it is nested deeper than {MAX_DEPTH} levels"));
     }
-    let at = scanner.place();
+    let at = scanner.position();
     if scanner.take('{') {
         let entries = mapping(scanner, Some('}'), depth)?;
         scanner.expect('}')?;
@@ -93,14 +85,14 @@ fn word_or_call(scanner: &mut Scanner, at: &Node, depth: usize) -> Parsed {
 
 /// The entries up to `close`, which is left unread, or else up to the end.
 fn mapping(scanner: &mut Scanner, close: Option<char>, depth: usize) -> Parsed {
-    let (at, mut entries) = (scanner.place(), Vec::new());
+    let (at, mut entries) = (scanner.position(), Vec::new());
     while scanner.peek().is_some_and(|next| Some(next) != close) {
-        let place = scanner.place();
+        let start = scanner.position();
         let key = match scanner.string()? {
-            Some(name) => place.quoted(&name),
+            Some(name) => start.quoted(&name),
             None => match scanner.word(true) {
                 "" => return scanner.fail("expected a field's name"),
-                name => place.standing_in(name),
+                name => start.standing_in(name),
             },
         };
         scanner.expect(':')?;

@@ -1,7 +1,14 @@
 //! The tokens of mongosh's syntax. Curly quotes count as quotes, and invisible characters as white space.
 
-use super::{Parsed, SyntaxError};
-use crate::{characters::is_blank, yaml::Node};
+use crate::{characters::is_blank, tree::Node};
+
+pub struct SyntaxError {
+    /// An empty node at the position of the error.
+    pub at: Node,
+    pub cause: String,
+}
+
+pub type Parsed<T = Node> = Result<T, SyntaxError>;
 
 /// Every method that reads a token first skips white space and comments.
 #[derive(Clone)]
@@ -23,13 +30,13 @@ impl<'t> Scanner<'t> {
     }
 
     /// An empty node at the next token.
-    pub fn place(&mut self) -> Node {
+    pub fn position(&mut self) -> Node {
         self.skip();
         Node::at(self.line, self.column)
     }
 
     pub fn fail<T>(&mut self, cause: impl Into<String>) -> Parsed<T> {
-        Err(SyntaxError { at: self.place(), cause: cause.into() })
+        Err(SyntaxError { at: self.position(), cause: cause.into() })
     }
 
     pub fn peek(&mut self) -> Option<char> {

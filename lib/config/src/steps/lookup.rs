@@ -1,6 +1,6 @@
 //! The `lookup` step.
 
-use crate::{check::source, component::*};
+use crate::component::*;
 
 pub(super) static KEYS: Section = Section {
     name: "lookup",
@@ -29,7 +29,7 @@ pub struct Lookup {
 impl StepType for Lookup {
     fn read(fields: &Fields, _: &[Step]) -> Option<Self> {
         let from = fields.read("from", |field| match field.string()? {
-            name if name.contains('.') => source::collection(field).map(|from| (Some(from.db), from.collection)),
+            name if name.contains('.') => field.collection().map(|from| (Some(from.db), from.collection)),
             name if name.contains(['$', '\0']) => {
                 field.invalid("a valid collection", "write its name, or `db.collection`")
             }

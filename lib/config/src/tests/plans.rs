@@ -36,13 +36,13 @@ fn a_file_from_any_editor_gives_the_same_plan_and_carries_its_scripts() {
     std::fs::write(directory.path().join("keep.js"), "\u{feff}export default e => `${e.op}` == 'insert'\r\n").unwrap();
     let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
     let utf16 = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
-    let bundles = [text.into_bytes(), windows.into_bytes(), utf16].map(|bytes| {
+    let configs = [text.into_bytes(), windows.into_bytes(), utf16].map(|bytes| {
         std::fs::write(directory.path().join("opgate.yaml"), bytes).unwrap();
         ConfigSource::read(directory.path().join("opgate.yaml")).unwrap()
     });
     drop(directory);
-    assert!(bundles.iter().all(|bundle| *bundle == bundles[0]));
-    assert!(Plan::check(&bundles[0]).unwrap().routes[0].matcher.script.as_ref().unwrap().source().contains("${e.op}"));
+    assert!(configs.iter().all(|config| *config == configs[0]));
+    assert!(Plan::check(&configs[0]).unwrap().routes[0].matcher.script.as_ref().unwrap().source().contains("${e.op}"));
 }
 
 #[test]

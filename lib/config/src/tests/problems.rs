@@ -29,8 +29,8 @@ routes:
       - elastic: {}
 ";
     let problems = check(text).unwrap_err();
-    let places: Vec<_> = problems.0.iter().map(|problem| (problem.line, problem.column)).collect();
-    assert_eq!(places, [(4, 16), (6, 11), (8, 7), (9, 13), (11, 29), (13, 21), (13, 45), (14, 18)], "{problems}");
+    let positions: Vec<_> = problems.0.iter().map(|problem| (problem.line, problem.column)).collect();
+    assert_eq!(positions, [(4, 16), (6, 11), (8, 7), (9, 13), (11, 29), (13, 21), (13, 45), (14, 18)], "{problems}");
     let expected = "error: unknown key `namspace`\n  --> opgate.yaml:8:7\n  help: did you mean `namespace`?";
     assert_eq!(problems.0[2].to_string(), expected);
 }
@@ -109,9 +109,9 @@ fn a_sink_that_keeps_documents_must_be_able_to_get_them() {
     let (index, archive) =
         ("sinks: [elastic: {url: 'http://h'}]", "sinks: [elastic: {url: 'http://h', deletes: ignore}]");
     for (route, saying) in [
-        (format!("match: {{namespace: a.b, query: {{n: 1}}}}, {index}"), "cannot judge an update"),
-        (format!("match: {{namespace: a.b, script: 'e => e.document?.n'}}, {archive}"), "cannot judge an update"),
-        ("match: {namespace: a.b, query: {n: 1}}, sinks: [stats: {count: documents}]".into(), "cannot judge an update"),
+        (format!("match: {{namespace: a.b, query: {{n: 1}}}}, {index}"), "has no document to test"),
+        (format!("match: {{namespace: a.b, script: 'e => e.document?.n'}}, {archive}"), "has no document to test"),
+        ("match: {namespace: a.b, query: {n: 1}}, sinks: [stats: {count: documents}]".into(), "has no document to test"),
         (format!("match: {{namespace: a.b, ops: update}}, {archive}"), "add a `full_document` step"),
     ] {
         refused(&config(&route), saying);
@@ -169,11 +169,11 @@ fn no_problem_shows_a_secret_or_a_resolved_value() {
 
 #[test]
 fn a_no_break_space_is_named_only_where_it_breaks_the_syntax() {
-    for (sources, place) in
+    for (sources, position) in
         [("  shop:\n    uri:\u{a0}mongodb://h", "3:9"), ("\u{a0} shop: {uri: 'mongodb://h'}", "2:1")]
     {
         let report = check(&format!("sources:\n{sources}\nroutes: []")).unwrap_err().to_string();
-        assert!(report.contains(&format!("no-break space (U+00A0)\n  --> opgate.yaml:{place}")), "{report}");
+        assert!(report.contains(&format!("no-break space (U+00A0)\n  --> opgate.yaml:{position}")), "{report}");
     }
     assert!(check(&with_sink("{log: {note: 10\u{a0}kg}}")).is_ok());
 }

@@ -33,9 +33,9 @@ fn cases(table: &str) -> impl Iterator<Item = (String, String)> {
 
 /// Reports every case that fails, not just the first.
 #[track_caller]
-fn check_all(table: &str, judge: impl Fn(&str, &str) -> Result<(), String>) {
+fn check_all(table: &str, case: impl Fn(&str, &str) -> Result<(), String>) {
     let failed =
-        cases(table).filter_map(|(given, expected)| Some(format!("{given}\n    {}", judge(&given, &expected).err()?)));
+        cases(table).filter_map(|(given, expected)| Some(format!("{given}\n    {}", case(&given, &expected).err()?)));
     let failed: Vec<_> = failed.collect();
     assert!(failed.is_empty(), "{}", failed.join("\n"));
 }
@@ -191,7 +191,7 @@ proptest! {
 }
 
 #[test]
-fn deletes_that_a_query_cannot_judge_are_warned_of_unless_the_sink_keeps_documents() {
+fn deletes_that_a_query_cannot_test_are_warned_of_unless_the_sink_keeps_documents() {
     let table = "
 false; query: {a: 1}; log => write `ops: [insert, update, replace, read]`
 false; query: {a: 1}, ops: delete; rest: {url: 'http://h'} => `before: true` on source `s`

@@ -5,33 +5,13 @@ pub(crate) mod scalar;
 mod tests;
 mod writer;
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::fmt;
 
 use bson::RawDocument;
 
 use self::writer::{Style, Writer};
+pub use self::{scalar::{count_lossy, lossy_values}, writer::Format};
 use crate::{Doc, Event, Value};
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Format {
-    /// Ordinary JSON: ids and dates as strings, every number as a number.
-    #[default]
-    Plain,
-    /// Canonical Extended JSON.
-    Extended,
-}
-
-static LOSSY: AtomicU64 = AtomicU64::new(0);
-
-/// How many values have lost something in a conversion since this process started.
-pub fn lossy_values() -> u64 {
-    LOSSY.load(Ordering::Relaxed)
-}
-
-/// Counts a value that lost something, here or in another conversion.
-pub fn count_lossy() {
-    LOSSY.fetch_add(1, Ordering::Relaxed);
-}
 
 /// Appends the event as users receive it, with a `payload` only if it has one.
 ///
@@ -104,4 +84,10 @@ pub fn to_string(of: Value<'_>, format: Format) -> String {
     let mut out = Vec::with_capacity(of.bytes().len() + 16);
     value(&mut out, of, format);
     String::from_utf8(out).expect("the writer replaces invalid UTF-8")
+}
+
+impl fmt::Debug for Value<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&to_string(*self, Format::Extended))
+    }
 }

@@ -1,15 +1,25 @@
 //! The text of strings, dates and bytes.
 
-use std::borrow::Cow;
+use std::{borrow::Cow, sync::atomic::{AtomicU64, Ordering}};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
-
-use super::count_lossy;
 
 /// 0000-01-01T00:00:00.000Z and 9999-12-31T23:59:59.999Z.
 const EARLIEST: i64 = -62_167_219_200_000;
 pub const LATEST: i64 = 253_402_300_799_999;
 const DAY: i64 = 86_400_000;
+
+static LOSSY: AtomicU64 = AtomicU64::new(0);
+
+/// How many values have lost something in a conversion since this process started.
+pub fn lossy_values() -> u64 {
+    LOSSY.load(Ordering::Relaxed)
+}
+
+/// Counts a value that lost something, here or in another conversion.
+pub fn count_lossy() {
+    LOSSY.fetch_add(1, Ordering::Relaxed);
+}
 
 #[inline]
 pub fn string(out: &mut Vec<u8>, text: &[u8]) {
@@ -55,7 +65,7 @@ pub fn date(millis: i64) -> [u8; 24] {
         jiff::civil::date(1970, 1, 1).saturating_add(jiff::SignedDuration::from_hours(clamped.div_euclid(DAY) * 24));
     let time = clamped.rem_euclid(DAY);
     let mut text = *b"0000-00-00T00:00:00.000Z";
-    for (place, mut number) in [
+    for (columns, mut number) in [
         (0..4, day.year().into()),
         (5..7, day.month().into()),
         (8..10, day.day().into()),
@@ -64,7 +74,7 @@ pub fn date(millis: i64) -> [u8; 24] {
         (17..19, time / 1000 % 60),
         (20..23, time % 1000),
     ] {
-        for digit in text[place].iter_mut().rev() {
+        for digit in text[columns].iter_mut().rev() {
             *digit += (number % 10) as u8;
             number /= 10;
         }

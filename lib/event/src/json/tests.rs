@@ -142,8 +142,8 @@ proptest! {
     fn damaged_bson_still_gives_json(value in any_bson(), damage in any::<[(prop::sample::Index, u8); 2]>()) {
         let mut bytes = holding(value).into_bytes().to_vec();
         let inner = bytes.len() - 5;
-        for (place, byte) in damage {
-            bytes[4 + place.index(inner)] = byte;
+        for (at, byte) in damage {
+            bytes[4 + at.index(inner)] = byte;
         }
         let damaged = Doc::new(bytes.into()).unwrap();
         for format in [Format::Plain, Format::Extended] {

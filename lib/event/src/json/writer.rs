@@ -2,8 +2,17 @@
 
 use bson::{Decimal128, spec::ElementType as Kind};
 
-use super::{Format, count_lossy, scalar};
+use super::scalar::{self, count_lossy};
 use crate::{MAX_DEPTH, Value, number::Number};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Format {
+    /// Ordinary JSON: ids and dates as strings, every number as a number.
+    #[default]
+    Plain,
+    /// Canonical Extended JSON.
+    Extended,
+}
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Style {

@@ -2,8 +2,8 @@
 
 mod answer;
 mod bits;
+mod error;
 mod matcher;
-mod old_syntax;
 mod parse;
 mod pattern;
 mod query_index;
@@ -17,6 +17,7 @@ use self::matcher::Condition;
 pub(crate) use self::matcher::Operand;
 pub use self::{
     answer::{Answer, Undecided},
+    error::QueryError,
     parse::type_name,
     query_index::QueryIndex,
 };
@@ -27,24 +28,6 @@ use crate::{Doc, Value};
 pub struct Query {
     source: Doc,
     condition: Arc<Condition>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum QueryError {
-    #[error(
-        "the operator `{0}` is not supported here; a query may use $and, $or and $nor, and on a field $eq, $ne, $in, \
-         $nin, $gt, $gte, $lt, $lte, $not, $all, $size, $elemMatch, $exists, $type, $mod, $regex, $bitsAllSet, \
-         $bitsAllClear, $bitsAnySet and $bitsAnyClear"
-    )]
-    Operator(String),
-    #[error("`{operator}` needs {needs}")]
-    Operand { operator: String, needs: &'static str },
-    #[error("invalid regular expression: {0}")]
-    Regex(String),
-    #[error("the query is nested more than {} levels deep", parse::MAX_NESTING)]
-    TooDeep,
-    #[error("the query is not a valid Extended JSON object: {0}")]
-    Syntax(String),
 }
 
 impl Query {

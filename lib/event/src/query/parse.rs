@@ -5,14 +5,12 @@ use std::cmp::Ordering;
 use bson::spec::ElementType as Kind;
 
 use super::{
-    QueryError,
+    error::{MAX_NESTING, QueryError},
     bits::BitTest,
     matcher::{Condition, Operand, Test},
     pattern::Pattern,
 };
 use crate::{Value, compare, number::Number};
-
-pub const MAX_NESTING: usize = 100;
 
 type Parsed<T = Condition> = Result<T, QueryError>;
 

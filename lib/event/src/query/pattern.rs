@@ -5,12 +5,18 @@ use bson::spec::ElementType as Kind;
 use super::{
     QueryError,
     answer::{Answer, Undecided},
-    old_syntax,
 };
 use crate::Value;
 
 /// Limits a search to 32 MiB. Its steps keep PCRE2's own limit of ten million. MongoDB allows less of both.
 const LIMITS: &str = "(*LIMIT_HEAP=32768)";
+
+/// PCRE2's codes for mistakes that every release refuses: a trailing backslash, an unclosed class, a reversed range,
+/// an unclosed group, a reference to no group, and an unopened group.
+const MISTAKES: [i32; 6] = [101, 106, 108, 114, 115, 122];
+const NOTHING_TO_REPEAT: i32 = 109;
+const UNICODE_ESCAPE: i32 = 137;
+const HYPHEN_BESIDE_CLASS: i32 = 150;
 
 pub struct Pattern {
     engine: Engine,
@@ -20,7 +26,7 @@ pub struct Pattern {
     source: (Vec<u8>, Vec<u8>),
 }
 
-pub enum Engine {
+enum Engine {
     Pcre(pcre2::bytes::Regex),
     /// These two are only for [old syntax](old_syntax).
     Rust(regex::Regex),
@@ -38,7 +44,7 @@ impl Pattern {
             Err(error) => {
                 let cause = cause(&error);
                 let engine =
-                    old_syntax::engine(&text, &flags, error).ok_or_else(|| QueryError::Regex(cause.clone()))?;
+                    old_syntax(&text, &flags, error).ok_or_else(|| QueryError::Regex(cause.clone()))?;
                 (engine, Some(cause))
             }
         };
@@ -63,7 +69,7 @@ impl Pattern {
 }
 
 /// Like MongoDB, it uses no JIT compiler. The JIT's limits differ between machines, and so would the answers.
-pub fn compile(pattern: &str, flags: &str) -> Result<pcre2::bytes::Regex, pcre2::Error> {
+fn compile(pattern: &str, flags: &str) -> Result<pcre2::bytes::Regex, pcre2::Error> {
     pcre2::bytes::RegexBuilder::new()
         .utf(true)
         .caseless(flags.contains('i'))
@@ -74,11 +80,55 @@ pub fn compile(pattern: &str, flags: &str) -> Result<pcre2::bytes::Regex, pcre2:
 }
 
 /// Where in the pattern PCRE2 stopped.
-pub fn offset(error: &pcre2::Error) -> usize {
+fn offset(error: &pcre2::Error) -> usize {
     error.offset().unwrap_or_default().saturating_sub(LIMITS.len())
 }
 
 /// PCRE2's message without its offset, which counts [`LIMITS`] too.
 fn cause(error: &pcre2::Error) -> String {
     error.to_string().splitn(3, ": ").last().unwrap_or_default().to_owned()
+}
+
+/// An engine for a pattern that PCRE2 refused with `error` and Opgate 0.1 accepted, since a config that holds one must
+/// still load. None if the pattern was never valid.
+fn old_syntax(pattern: &str, flags: &str, mut error: pcre2::Error) -> Option<Engine> {
+    let mut text = pattern.to_owned();
+    while let Some(corrected) = correct(&text, &error) {
+        text = corrected;
+        match compile(&text, flags) {
+            Ok(regex) => return Some(Engine::Pcre(regex)),
+            Err(next) => error = next,
+        }
+    }
+    // The `regex` crate has the rest of the old syntax, such as `\p{Letter}`, apart from look-around.
+    let built = regex::RegexBuilder::new(&text)
+        .case_insensitive(flags.contains('i'))
+        .multi_line(flags.contains('m'))
+        .dot_matches_new_line(flags.contains('s'))
+        .ignore_whitespace(flags.contains('x'))
+        .build();
+    match built {
+        Ok(regex) => Some(Engine::Rust(regex)),
+        Err(_) if MISTAKES.contains(&error.code()) || error.code() == NOTHING_TO_REPEAT => None,
+        Err(_) => Some(Engine::None),
+    }
+}
+
+/// Rewrites `\u00e9` as `\x{00e9}`, or the hyphen of `[\w-.]` as `\x2d`. Each call removes one of them.
+fn correct(pattern: &str, error: &pcre2::Error) -> Option<String> {
+    // PCRE2 points at the mistake or just past it.
+    let up_to_error = &pattern[..pattern.ceil_char_boundary(offset(error) + 1)];
+    match error.code() {
+        HYPHEN_BESIDE_CLASS => {
+            let at = up_to_error.rfind('-')?;
+            Some(format!(r"{}\x2d{}", &pattern[..at], &pattern[at + 1..]))
+        }
+        UNICODE_ESCAPE => {
+            let at = up_to_error.rfind(r"\u")?;
+            let (digits, rest) = pattern[at + 2..].split_at_checked(4)?;
+            let is_hex = digits.bytes().all(|digit| digit.is_ascii_hexdigit());
+            is_hex.then(|| format!(r"{}\x{{{digits}}}{rest}", &pattern[..at]))
+        }
+        _ => None,
+    }
 }

@@ -28,7 +28,7 @@ pub(super) struct Lookups {
 /// The updates of one collection, as indexes into the batch.
 struct Group {
     namespace: Arc<Namespace>,
-    places: Vec<usize>,
+    indexes: Vec<usize>,
 }
 
 impl Lookups {
@@ -52,7 +52,7 @@ impl Lookups {
         let (mongo, after) = (self.mongo.clone(), changes[end - 1].event.version);
         let batch = &*changes;
         let queries = stream::iter(groups).map(move |group| {
-            let updates: Vec<&Event> = group.places.iter().map(|&place| &batch[place].event).collect();
+            let updates: Vec<&Event> = group.indexes.iter().map(|&index| &batch[index].event).collect();
             let collection = mongo.collection(&group.namespace.db, &group.namespace.collection).after(after);
             async move { (collection.by_updates(&updates).await, group) }
         });
@@ -61,26 +61,26 @@ impl Lookups {
         while let Some((documents, group)) = answers.next().await {
             // Groups come in the order of their first update, so every change before this one's is complete.
             if bytes > BATCH_BYTES {
-                end = end.min(group.places[0]);
+                end = end.min(group.indexes[0]);
                 break;
             }
             let documents = documents?;
-            end = group.places.get(documents.len()).map_or(end, |&unanswered| end.min(unanswered));
+            end = group.indexes.get(documents.len()).map_or(end, |&unanswered| end.min(unanswered));
             bytes += crate::cursor::size_of_all(documents.iter().flatten());
-            found.extend(group.places.into_iter().zip(documents));
+            found.extend(group.indexes.into_iter().zip(documents));
         }
         drop(answers);
         self.size.observe(found.len(), bytes);
-        found.sort_unstable_by_key(|(place, _)| *place);
+        found.sort_unstable_by_key(|(index, _)| *index);
         // Applying an update to a document may copy it, and a batch may hold many updates of one large document.
         let (mut held, time) = (0, self.mongo.last_read_time());
-        for (place, document) in found.into_iter().take_while(|(place, _)| *place < end) {
+        for (index, document) in found.into_iter().take_while(|(index, _)| *index < end) {
             if held > BATCH_BYTES {
-                return Ok(place);
+                return Ok(index);
             }
             held += document.as_ref().map_or(0, |document| document.as_bytes().len());
-            changes[place].looked_up_at = Some(time);
-            let event = &mut changes[place].event;
+            changes[index].looked_up_at = Some(time);
+            let event = &mut changes[index].event;
             event.document =
                 document.map(|found| event.changes.as_ref().map_or(found.clone(), |own| overlay(&found, own)));
         }
@@ -95,16 +95,16 @@ impl Lookups {
         }
         let lacking = |event: &Event| event.op == Op::Update && event.document.is_none();
         let updates = changes.iter().map(|change| &change.event).enumerate().filter(|(_, event)| lacking(event));
-        for (count, (place, event)) in updates.enumerate() {
+        for (count, (index, event)) in updates.enumerate() {
             if count == self.size.get() {
-                return (groups, place);
+                return (groups, index);
             }
             let group = *by_namespace.entry(Arc::as_ptr(&event.namespace)).or_insert_with(|| {
                 self.warn_of_missing_image(&event.namespace);
-                groups.push(Group { namespace: event.namespace.clone(), places: Vec::new() });
+                groups.push(Group { namespace: event.namespace.clone(), indexes: Vec::new() });
                 groups.len() - 1
             });
-            groups[group].places.push(place);
+            groups[group].indexes.push(index);
         }
         (groups, changes.len())
     }

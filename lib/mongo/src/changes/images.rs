@@ -7,7 +7,7 @@
 use opgate_config::{Documents, Read};
 use opgate_event::{Doc, Op, Value};
 
-use super::{Watch, stream::string};
+use super::Watch;
 use crate::{CollectionKind, Deployment, Mongo, Result, deployment::unless_refused};
 
 /// Whether the stream would use post-images, and does not ask for them yet.
@@ -31,7 +31,7 @@ pub(super) async fn begin_with(event: &Doc, mongo: &Mongo, watch: &Watch) -> Res
         let name = |part| event.get(namespace)?.get(part)?.as_str();
         name("db").zip(name("coll")).is_some_and(|(db, collection)| watch.covers(&db, &collection))
     };
-    Ok(match event.get("operationType").and_then(string) {
+    Ok(match event.get("operationType").and_then(Value::as_raw_str) {
         Some(b"create" | b"modify") => {
             let enabled = event.at("operationDescription.changeStreamPreAndPostImages.enabled");
             enabled.and_then(Value::as_bool) == Some(true) && is_watched("ns")

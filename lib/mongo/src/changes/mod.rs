@@ -2,6 +2,7 @@
 //!
 //! A task reads ahead of the caller by at most two replies, and reopens its cursor after an election.
 
+mod batch;
 mod documents;
 mod history;
 mod images;
@@ -15,16 +16,19 @@ mod watch;
 
 use std::collections::VecDeque;
 
+pub use batch::{Batch, Change};
 pub use history::History;
-use opgate_event::{Doc, Event};
+use opgate_config::Read;
 pub use position::{Position, PositionError};
 pub use probe::oldest_if_lost;
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
-pub use watch::{Watch, is_internal};
+pub use watch::Watch;
 
 use self::{documents::Lookups, reader::Reader};
 use crate::{Error, ErrorKind, Mongo, Result};
+
+const BSON_OBJECT_TOO_LARGE: i32 = 10334;
 
 pub struct Changes {
     replies: mpsc::Receiver<Result<Batch>>,
@@ -36,29 +40,6 @@ pub struct Changes {
     history: History,
     from_collection: bool,
     lookups: Lookups,
-}
-
-/// Events about documents, or one event about a collection, or no event when only the position has moved.
-#[derive(Debug)]
-pub struct Batch {
-    pub changes: Vec<Change>,
-    /// Reading from here gives what follows the batch.
-    pub position: Position,
-    /// Keep it with the position, for [`Changes::resume`].
-    pub history: History,
-    /// Every change up to this cluster time is in this batch or an earlier one.
-    pub complete: u64,
-}
-
-#[derive(Debug)]
-pub struct Change {
-    pub event: Event,
-    /// Reading from here gives what follows the event.
-    pub position: Position,
-    /// MongoDB's own event or oplog entry, if [`Watch::raw`] asks for it.
-    pub raw: Option<Doc>,
-    /// Set if the update's document was looked up: the document reflects no change later than this cluster time.
-    pub looked_up_at: Option<u64>,
 }
 
 impl Changes {
@@ -82,9 +63,9 @@ impl Changes {
         }
         let (sender, replies) = mpsc::channel(1);
         let lookups = Lookups::new(mongo.clone(), &watch);
-        let from_collection = stream::is_on_collection(&watch);
+        let from_collection = scope::is_on_collection(&watch);
         let reader = Reader::new(mongo.clone(), deployment, watch, from, history.clone(), sender);
-        let _reader = AbortOnDropHandle::new(tokio::spawn(reader.run()));
+        let _reader = AbortOnDropHandle::new(tokio::spawn(run(reader)));
         let mut changes =
             Self { replies, _reader, pending: VecDeque::new(), end: None, history, from_collection, lookups };
         changes.ready().await;
@@ -112,7 +93,7 @@ impl Changes {
                 (last.position.clone(), last.position.complete())
             }
             None => {
-                let end = self.end.take().unwrap_or_else(|| Err(ended()))?;
+                let end = self.end.take().unwrap_or_else(|| Err(Error::ended()))?;
                 self.history = end.history;
                 (end.position, end.complete)
             }
@@ -123,7 +104,7 @@ impl Changes {
     /// Waits until [`Self::next`] has something to work on. Cancelling the call loses nothing.
     pub async fn ready(&mut self) {
         if self.end.is_none() {
-            let batch = self.replies.recv().await.unwrap_or_else(|| Err(ended()));
+            let batch = self.replies.recv().await.unwrap_or_else(|| Err(Error::ended()));
             self.end = Some(batch.map(|mut batch| {
                 self.pending = std::mem::take(&mut batch.changes).into();
                 batch
@@ -136,6 +117,34 @@ impl Changes {
     }
 }
 
-fn ended() -> Error {
-    Error::new(ErrorKind::Unavailable, "the stream of changes has ended", "open it again")
+async fn run(mut reader: Reader) {
+    loop {
+        if let Err(error) = read(&mut reader).await
+            && let Err(error) = recover(&mut reader, error)
+        {
+            return reader.fail(error).await;
+        }
+    }
+}
+
+/// Returns when the cursor must be opened again.
+async fn read(reader: &mut Reader) -> Result<()> {
+    reader.prepare().await?;
+    match reader.watch.read {
+        Read::ChangeStream => stream::read(reader).await,
+        Read::Oplog => oplog::read(reader).await,
+    }
+}
+
+fn recover(reader: &mut Reader, error: Error) -> Result<()> {
+    if error.code == Some(BSON_OBJECT_TOO_LARGE) && !reader.split && reader.watch.read == Read::ChangeStream {
+        reader.split = true;
+        return Ok(());
+    }
+    // A missed deadline goes to the caller, who reports it.
+    if error.kind != ErrorKind::Unavailable || error.is_no_answer() || !std::mem::take(&mut reader.working) {
+        return Err(error);
+    }
+    tracing::info!(source = reader.watch.source, cause = error.cause, "reopening the stream of changes");
+    Ok(())
 }

@@ -6,6 +6,7 @@
 use std::{fmt, str::FromStr};
 
 use bytes::Bytes;
+use opgate_event::{Doc, Value};
 
 use crate::Deployment;
 
@@ -64,6 +65,11 @@ impl Position {
     pub(crate) fn at_token(token: Bytes) -> Option<Self> {
         let time = u64::from_str_radix(str::from_utf8(token.strip_prefix(b"82")?.get(..16)?).ok()?, 16).ok()?;
         Some(Self { time, read: Read::Token(token) })
+    }
+
+    /// As [`Self::at_token`], for MongoDB's `{_data: …}`, which lies inside `holder`.
+    pub(crate) fn of_token(holder: &Doc, token: Value<'_>) -> Option<Self> {
+        Self::at_token(holder.clone().into_bytes().slice_ref(token.get("_data")?.as_raw_str()?))
     }
 
     pub(crate) fn at_operation(time: u64, count: u64) -> Self {

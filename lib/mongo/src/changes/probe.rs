@@ -8,9 +8,9 @@ use opgate_config::Read;
 use opgate_event::Value;
 use tokio::time::timeout;
 
-use super::{Position, Watch, scope::Scope, stream};
+use super::{Position, Watch, scope::Scope};
 use crate::{
-    Cursor, Deployment, ErrorKind, Mongo, Result,
+    Cursor, Deployment, Error, ErrorKind, Mongo, Result,
     cursor::Reply,
     deployment::{timestamp, unless_refused},
 };
@@ -82,9 +82,9 @@ pub(super) async fn first_time_from(
 ) -> Result<u64> {
     let mut cursor = open(mongo, deployment, scope, time).await?;
     loop {
-        let reply = cursor.next_reply().await?.ok_or_else(super::ended)?;
+        let reply = cursor.next_reply().await?.ok_or_else(Error::ended)?;
         if let Some(event) = reply.documents()?.first() {
-            return event.value().get("_id").and_then(|token| time_of(&reply, token)).ok_or_else(super::ended);
+            return event.value().get("_id").and_then(|token| time_of(&reply, token)).ok_or_else(Error::ended);
         }
         if let Some(seen) = reply.progress().and_then(|token| time_of(&reply, token.into())).filter(|seen| *seen > time)
         {
@@ -114,5 +114,5 @@ async fn open(mongo: &Mongo, deployment: &Deployment, scope: &Scope<'_>, time: u
 }
 
 fn time_of(reply: &Reply, token: Value<'_>) -> Option<u64> {
-    stream::position(&reply.0, token).map(|position| position.time())
+    Position::of_token(&reply.0, token).map(|position| position.time())
 }

@@ -1,4 +1,4 @@
-//! The task behind [`Changes`](super::Changes): what the two readers share.
+//! The state that the change stream reader and the oplog reader share.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -9,10 +9,9 @@ use tokio::{sync::mpsc, time::Instant};
 use tokio_util::task::AbortOnDropHandle;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
 
-use super::{Batch, Change, History, Position, Watch, oplog, stream};
+use super::{Batch, Change, History, Position, Watch, scope};
 use crate::{BatchSize, Cursor, Deployment, Error, ErrorKind, Mongo, Result, cursor::Reply};
 
-const BSON_OBJECT_TOO_LARGE: i32 = 10334;
 const KNOWN_NAMES: usize = 4096;
 const ADVANCE_HISTORY_EVERY: Duration = Duration::from_secs(2);
 
@@ -41,7 +40,7 @@ pub(super) struct Reader {
     changes: Vec<Change>,
     batches: mpsc::Sender<Result<Batch>>,
     /// A reply has come since the last failure.
-    working: bool,
+    pub(super) working: bool,
 }
 
 #[derive(Clone)]
@@ -92,22 +91,8 @@ impl Reader {
         }
     }
 
-    pub(super) async fn run(mut self) {
-        let error = loop {
-            if let Err(error) = self.read().await
-                && let Err(error) = self.recover(error)
-            {
-                break error;
-            }
-        };
-        if !self.changes.is_empty() {
-            self.flush().await;
-        }
-        let _ = self.batches.send(Err(error)).await;
-    }
-
-    /// Returns when the cursor must be opened again.
-    async fn read(&mut self) -> Result<()> {
+    /// Call it before opening a cursor. Fails unless the deployment and its history are still those that were read.
+    pub(super) async fn prepare(&mut self) -> Result<()> {
         let deployment = self.mongo.deployment().await?;
         if self.deployment.identity.is_rebuilt_as(&deployment.identity) {
             return Err(Error::history_replaced());
@@ -121,10 +106,7 @@ impl Reader {
         self.history.check(&self.mongo, &deployment, &self.position).await?;
         self.advance_history().await?;
         self.cursor_start = self.position.start();
-        match self.watch.read {
-            Read::ChangeStream => stream::read(self).await,
-            Read::Oplog => oplog::read(self).await,
-        }
+        Ok(())
     }
 
     /// Call it between replies. It asks MongoDB only every few seconds.
@@ -137,20 +119,15 @@ impl Reader {
     }
 
     fn note_events(&mut self) {
-        self.history.note(self.changes.iter().map(|change| &change.event), stream::is_on_collection(&self.watch));
+        self.history.note(self.changes.iter().map(|change| &change.event), scope::is_on_collection(&self.watch));
     }
 
-    fn recover(&mut self, error: Error) -> Result<()> {
-        if error.code == Some(BSON_OBJECT_TOO_LARGE) && !self.split && self.watch.read == Read::ChangeStream {
-            self.split = true;
-            return Ok(());
+    /// Sends what is left, and then the error that ends the reading.
+    pub(super) async fn fail(mut self, error: Error) {
+        if !self.changes.is_empty() {
+            self.flush().await;
         }
-        // A missed deadline goes to the caller, who reports it.
-        if error.kind != ErrorKind::Unavailable || error.is_no_answer() || !std::mem::take(&mut self.working) {
-            return Err(error);
-        }
-        tracing::info!(source = self.watch.source, cause = error.cause, "reopening the stream of changes");
-        Ok(())
+        let _ = self.batches.send(Err(error)).await;
     }
 
     /// The cached name for `key`, a namespace in the reader's own encoding. `parse` decodes it on a cache miss.

@@ -1,7 +1,7 @@
 //! The narrowest change stream that covers a watch, and the filters that keep other changes on the server.
 
 use bson::{RawArrayBuf, RawBson, RawDocumentBuf, Regex, raw::cstr, rawdoc};
-use opgate_config::Documents;
+use opgate_config::{Documents, Read};
 use opgate_event::Op;
 
 use super::{Watch, watch::DOCUMENT_OPS};
@@ -38,6 +38,11 @@ impl<'w> Scope<'w> {
             _ => format!("the role `read` on `{}`", self.db()),
         }
     }
+}
+
+/// Whether the changes come from a stream on one collection.
+pub(super) fn is_on_collection(watch: &Watch) -> bool {
+    watch.read == Read::ChangeStream && matches!(Scope::of(watch), Scope::Collection(..))
 }
 
 /// The `aggregate` command that opens the stream. `start` is the option that sets its starting point. With `split`,

@@ -1,12 +1,10 @@
 //! The change stream reader.
 
-use bson::{rawdoc, spec::ElementType};
-use bytes::Bytes;
-use opgate_config::Read;
+use bson::rawdoc;
 use opgate_event::{Doc, DocBuilder, Event, Op, Value};
 
 use super::{
-    Change, Position, Watch, images,
+    Change, Position, images,
     reader::{ReadAhead, Reader},
     scope::{self, Scope},
 };
@@ -67,15 +65,10 @@ pub(super) async fn read(reader: &mut Reader) -> Result<()> {
     Ok(())
 }
 
-/// Whether the changes come from a stream on one collection.
-pub(super) fn is_on_collection(watch: &Watch) -> bool {
-    watch.read == Read::ChangeStream && matches!(Scope::of(watch), Scope::Collection(..))
-}
-
 /// Moves the position to where MongoDB has scanned. Another shard may still have more events at that time.
 fn note_progress(reader: &mut Reader, reply: &Reply, count: usize) {
     let Some(token) = reply.progress() else { return };
-    let Some(time) = position(&reply.0, token.into()).map(|progress| progress.time()) else { return };
+    let Some(time) = Position::of_token(&reply.0, token.into()).map(|progress| progress.time()) else { return };
     reader.pass(Position::before(time));
     // MongoDB closes the cursor after an `invalidate`, which a cursor from the same time would meet again.
     match (reader.deployment.sharded, reply.is_last()) {
@@ -119,11 +112,11 @@ fn assemble(fragments: &mut Option<DocBuilder>, event: Doc) -> Option<Doc> {
 
 fn decode(reader: &mut Reader, raw: Doc) -> Result<()> {
     let parts = Parts::of(&raw);
-    let position = parts.token.and_then(|token| position(&raw, token)).ok_or_else(|| missing("_id"))?;
+    let position = parts.token.and_then(|token| Position::of_token(&raw, token)).ok_or_else(|| missing("_id"))?;
     if reader.position.includes(&position) {
         return Ok(());
     }
-    let op = match parts.operation.and_then(string).ok_or_else(|| missing("operationType"))? {
+    let op = match parts.operation.and_then(Value::as_raw_str).ok_or_else(|| missing("operationType"))? {
         b"insert" => Op::Insert,
         b"update" => Op::Update,
         b"replace" => Op::Replace,
@@ -209,20 +202,9 @@ fn changes(update: Value<'_>) -> Doc {
     changes.finish().into()
 }
 
-/// `token` lies inside `holder`.
-pub(super) fn position(holder: &Doc, token: Value<'_>) -> Option<Position> {
-    let shared: Bytes = holder.clone().into_bytes().slice_ref(string(token.get("_data")?)?);
-    Position::at_token(shared)
-}
-
 fn names(namespace: Value<'_>) -> Option<(String, String)> {
     let collection = namespace.get("coll").and_then(Value::as_str).unwrap_or_default();
     Some((namespace.get("db")?.as_str()?.into_owned(), collection.into_owned()))
-}
-
-/// The bytes of a string, with no check that they are UTF-8.
-pub(super) fn string(value: Value<'_>) -> Option<&[u8]> {
-    (value.kind() == ElementType::String).then(|| &value.bytes()[4..value.bytes().len() - 1])
 }
 
 fn missing(field: &str) -> Error {

@@ -4,7 +4,7 @@ use bson::RawDocumentBuf;
 use opgate_config::{Documents, NamespacePattern, Plan, Read, Route, Sink, Source};
 use opgate_event::Op;
 
-use crate::{Deployment, Error, ErrorKind, Result, Survey, pipeline};
+use crate::{Deployment, Error, ErrorKind, Result, is_internal, pipeline};
 
 pub(super) const DOCUMENT_OPS: [Op; 4] = [Op::Insert, Op::Update, Op::Replace, Op::Delete];
 
@@ -28,13 +28,6 @@ pub struct Watch {
     pub stages: Vec<RawDocumentBuf>,
     /// Keep MongoDB's own form of each event.
     pub raw: bool,
-}
-
-/// Whether a collection belongs to MongoDB itself, or is where `$out` collects its result before renaming it.
-pub fn is_internal(db: &str, collection: &str) -> bool {
-    matches!(db, "admin" | "config" | "local")
-        || collection.starts_with("system.")
-        || collection.starts_with("tmp.agg_out.")
 }
 
 impl Watch {
@@ -65,7 +58,7 @@ impl Watch {
                 // These reveal that the document looked up for an earlier update had been replaced or deleted by then.
                 ops.extend([Op::Replace, Op::Delete]);
             }
-            if hears_of_removals(route) || route.matcher.follow {
+            if needs_drops(route) || route.matcher.follow {
                 // A dropped database first drops each collection, so that event is no reason to widen the scope.
                 ops.extend(DOCUMENT_OPS.into_iter().chain([Op::Drop, Op::Rename]));
             }
@@ -76,7 +69,7 @@ impl Watch {
         }
         namespaces.sort_by(|a: &NamespacePattern, b| a.parts().cmp(&b.parts()));
         namespaces.dedup();
-        let mirrored = plan.routes_of(&source.name).any(hears_of_removals);
+        let mirrored = plan.routes_of(&source.name).any(needs_drops);
         let mut watch = Self {
             source_id: source.id.clone(),
             state_database: plan.state.database.clone(),
@@ -94,12 +87,12 @@ impl Watch {
         watch
     }
 
-    /// Adds the stages of the source's `pipeline`, and widens the scope if the survey found views.
-    pub async fn prepare(&mut self, source: &Source, survey: &Survey) -> Result<()> {
+    /// Adds the stages of the source's `pipeline`, and widens the scope if the source reads views.
+    pub async fn prepare(&mut self, source: &Source, has_views: bool) -> Result<()> {
         let extent = self.only_collection().unwrap_or((self.only_database().unwrap_or_default(), ""));
         self.stages = pipeline::stages(source, extent, true).await?;
         // No stream opens on a view, and asking for this event widens the scope to the view's database.
-        if !survey.views.is_empty() && !self.ops.contains(&Op::DropDatabase) {
+        if has_views && !self.ops.contains(&Op::DropDatabase) {
             self.ops.push(Op::DropDatabase);
         }
         Ok(())
@@ -148,6 +141,6 @@ impl Watch {
 }
 
 /// Whether the route needs drop events. An index acts on drops even where it ignores deletes.
-fn hears_of_removals(route: &Route) -> bool {
+fn needs_drops(route: &Route) -> bool {
     route.sinks.iter().any(Sink::keeps_documents)
 }

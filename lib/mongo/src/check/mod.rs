@@ -6,15 +6,7 @@ use std::collections::{BTreeSet, HashMap, hash_map::Entry};
 
 use opgate_config::{Documents, Plan, Source, Start};
 
-use crate::{Changes, CollectionInfo, CollectionKind, Error, ErrorKind, Mongo, Position, Result, Watch, connect};
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Finding {
-    /// False for a warning: the source would run, though not as well as it could.
-    pub is_error: bool,
-    pub cause: String,
-    pub fix: String,
-}
+use crate::{Changes, CollectionInfo, CollectionKind, Error, ErrorKind, Finding, Mongo, Position, Result, Watch, connect};
 
 /// The result of inspecting the collections that a source names.
 #[derive(Debug, Default)]
@@ -42,7 +34,7 @@ async fn try_source(plan: &Plan, source: &Source, findings: &mut Vec<Finding>) -
     if watch.namespaces.is_empty() || findings.iter().any(|finding| finding.is_error) {
         return Ok(());
     }
-    watch.prepare(source, &survey).await?;
+    watch.prepare(source, !survey.views.is_empty()).await?;
     let deployment = mongo.deployment().await?;
     // Ignore a `start` in the past: once the source has a checkpoint, it no longer applies.
     let now = Position::after(deployment.time.max(start.time()));
@@ -81,7 +73,7 @@ pub async fn survey(mongo: &Mongo, plan: &Plan, source: &Source) -> Result<Surve
         for (db, name) in route.matcher.listed().filter_map(|pattern| pattern.db().zip(pattern.collection())) {
             let Some(found) = catalog.find(db, name).await? else { continue };
             let is_read = route.backfill || source.relate.iter().any(|relation| relation.to.is(db, name));
-            survey.judge(source, db, &found, is_read);
+            survey.inspect(source, db, &found, is_read);
         }
         for (db, collection, field) in route.steps.iter().filter_map(|step| step.searches()) {
             let listed: BTreeSet<_> = route.matcher.listed().filter_map(|pattern| pattern.db()).collect();
@@ -97,7 +89,7 @@ pub async fn survey(mongo: &Mongo, plan: &Plan, source: &Source) -> Result<Surve
     for relation in &source.relate {
         let (from, to, field) = (&relation.from, &relation.to, &relation.to_field);
         if let Some(found) = catalog.find(&from.db, &from.collection).await? {
-            survey.judge(source, &from.db, &found, source.relate.iter().any(|earlier| earlier.to == *from));
+            survey.inspect(source, &from.db, &found, source.relate.iter().any(|earlier| earlier.to == *from));
         }
         if mongo.is_indexed(&to.db, &to.collection, field).await? == Some(false) {
             let cause = format!("{to} has no index on `{field}`, so each change to {from} reads all of it");
@@ -115,7 +107,7 @@ pub async fn survey(mongo: &Mongo, plan: &Plan, source: &Source) -> Result<Surve
 
 impl Survey {
     /// Checks one collection. `is_read` is true if a backfill or a relation reads it, the only valid uses of a view.
-    fn judge(&mut self, source: &Source, db: &str, found: &CollectionInfo, is_read: bool) {
+    fn inspect(&mut self, source: &Source, db: &str, found: &CollectionInfo, is_read: bool) {
         let name = format!("{db}.{}", found.name);
         match found.kind {
             CollectionKind::View if is_read => self.views.push((db.to_owned(), found.name.clone())),

@@ -2,8 +2,7 @@
 
 use opgate_config::{Documents, Matcher, Read, Route};
 
-use super::Finding;
-use crate::{CollectionKind, Deployment, Mongo, Result, Watch, is_internal};
+use crate::{CollectionKind, Deployment, Finding, Mongo, Result, Watch, is_internal};
 
 /// A warning names no more collections than this.
 const MOST_NAMED: usize = 10;

@@ -64,9 +64,9 @@ impl Store {
 struct Sum<'q> {
     question: &'q Question,
     answer: Answer,
-    places: HashMap<Vec<String>, usize>,
+    indexes: HashMap<Vec<String>, usize>,
     /// For each stored group, its index in the answer, or None if it is filtered out.
-    judged: HashMap<Vec<u8>, Option<usize>>,
+    seen: HashMap<Vec<u8>, Option<usize>>,
     page: Page,
     /// The counts of the current page, by group and slot.
     open: HashMap<usize, i64>,
@@ -74,8 +74,8 @@ struct Sum<'q> {
 
 impl<'q> Sum<'q> {
     fn new(question: &'q Question, page: Page) -> Self {
-        let (answer, places, judged, open) = Default::default();
-        Self { question, answer, places, judged, page, open }
+        let (answer, indexes, seen, open) = Default::default();
+        Self { question, answer, indexes, seen, page, open }
     }
 
     /// False once the answer is known to be too long. Segments must come page by page.
@@ -84,34 +84,34 @@ impl<'q> Sum<'q> {
             self.close_page();
             self.page = segment.page;
         }
-        let mut places = vec![None; segment.groups.len()];
+        let mut indexes = vec![None; segment.groups.len()];
         for cell in segment.cells().filter(|cell| self.question.times.contains(&segment.page.slice(cell.slot))) {
-            if let Some(place) = *places[cell.group].get_or_insert_with(|| self.place(segment.groups[cell.group])) {
-                *self.open.entry(place << 8 | usize::from(cell.slot)).or_default() += cell.count;
+            if let Some(index) = *indexes[cell.group].get_or_insert_with(|| self.index_of(segment.groups[cell.group])) {
+                *self.open.entry(index << 8 | usize::from(cell.slot)).or_default() += cell.count;
             }
         }
         // Later segments may still take open counts back to 0, hence the slack.
         self.answer.rows.len() + self.open.len() / 4 <= self.question.max_rows
     }
 
-    fn place(&mut self, group: &RawDocument) -> Option<usize> {
-        if let Some(&place) = self.judged.get(group.as_bytes()) {
-            return place;
+    fn index_of(&mut self, group: &RawDocument) -> Option<usize> {
+        if let Some(&index) = self.seen.get(group.as_bytes()) {
+            return index;
         }
         // A dimension that was added to the config later is missing from older groups.
         let label = |name: &String| Value::from(group).get(name).and_then(Value::as_str).unwrap_or("null".into());
         let passes = self.question.filters.iter().all(|(name, allowed)| allowed.iter().any(|one| *one == label(name)));
-        let place = passes.then(|| {
+        let index = passes.then(|| {
             let labels: Vec<_> = self.question.group_by.iter().map(|name| label(name).into_owned()).collect();
-            *self.places.entry(labels).or_insert_with_key(|labels| {
+            *self.indexes.entry(labels).or_insert_with_key(|labels| {
                 self.answer.groups.push(labels.clone());
                 self.answer.groups.len() - 1
             })
         });
-        if self.judged.len() < REMEMBERED_GROUPS {
-            self.judged.insert(group.as_bytes().to_vec(), place);
+        if self.seen.len() < REMEMBERED_GROUPS {
+            self.seen.insert(group.as_bytes().to_vec(), index);
         }
-        place
+        index
     }
 
     fn close_page(&mut self) {

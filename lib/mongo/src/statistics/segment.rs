@@ -84,16 +84,16 @@ impl<'a> Segment<'a> {
         let mut cells = cells.into_iter().peekable();
         let mut segments = Vec::new();
         while cells.peek().is_some() {
-            let (mut places, mut listed, mut bytes) = (HashMap::new(), RawArrayBuf::new(), Vec::new());
+            let (mut indexes, mut listed, mut bytes) = (HashMap::new(), RawArrayBuf::new(), Vec::new());
             while bytes.len() + listed.as_bytes().len() < MAX_SEGMENT_BYTES
                 && let Some(cell) = cells.next()
             {
-                let next = places.len() as u32;
-                let place = *places.entry(cell.group).or_insert_with(|| {
+                let next = indexes.len() as u32;
+                let index = *indexes.entry(cell.group).or_insert_with(|| {
                     listed.push(&*groups[cell.group]);
                     next
                 });
-                bytes.extend((place << 8 | u32::from(cell.slot)).to_le_bytes());
+                bytes.extend((index << 8 | u32::from(cell.slot)).to_le_bytes());
                 bytes.extend(cell.count.to_le_bytes());
             }
             segments.push(rawdoc! {

@@ -5,37 +5,17 @@ use std::collections::HashSet;
 use bson::Bson;
 
 use super::{
-    Hint, names, patterns,
+    hint::{Hint, Scope, is_operators}, names, patterns,
     values::{self, Operand},
 };
 use crate::{
     Warning,
     characters::shown,
-    check::{
-        Field,
-        literal::{Variables, WRAPPERS},
-    },
-    sample::{Assumption, type_class},
-    yaml::Node,
+    check::Field,
+    sample::type_class,
+warning::Assumption,
+    tree::Node,
 };
-
-/// What a query is part of.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Scope<'s> {
-    /// The route with this name. Only a route's assumptions are kept.
-    Route(&'s str),
-    Tail,
-    /// A `$match` stage that sees MongoDB's change events.
-    ChangeStream,
-    /// A `$match` stage whose input has any fields.
-    Stage,
-}
-
-impl Scope<'_> {
-    pub(super) fn variables(self) -> Variables {
-        if self == Self::Tail { Variables::Kept } else { Variables::Resolved }
-    }
-}
 
 pub struct Lint<'l> {
     field: &'l Field<'l>,
@@ -199,7 +179,7 @@ impl<'l> Lint<'l> {
             let warning = hint.as_ref().map(|hint| Warning(self.at(node).problem(&hint.message, &hint.help)));
             self.assumptions.push(Assumption {
                 route: route.to_owned(),
-                place: self.at(node).problem("", ""),
+                position: self.at(node).problem("", ""),
                 path: path.to_owned(),
                 value,
                 written: node.entries().first().map_or(node, |(_, inner)| inner).text().map(str::to_owned),
@@ -224,14 +204,7 @@ impl<'l> Lint<'l> {
 
     /// The YAML file from this node on. None for a node of a query that is given as a string.
     fn source(&self, node: &Node) -> Option<&'l str> {
-        self.field.checker.bundle.text.trim_start_matches('\u{feff}').get(node.offset?..)
+        self.field.checker.config.text.trim_start_matches('\u{feff}').get(node.offset?..)
     }
 }
 
-/// Whether it is a mapping such as `{$gt: 1}`, and not a value, a DBRef or a query.
-pub fn is_operators(node: &Node) -> bool {
-    let first = node.entries().first().and_then(|(key, _)| key.text()).unwrap_or_default();
-    first.starts_with('$')
-        && !WRAPPERS.contains(&first)
-        && !["$ref", "$id", "$db", "$and", "$or", "$nor"].contains(&first)
-}

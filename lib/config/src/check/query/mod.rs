@@ -3,6 +3,7 @@
 //! A mapping is always read as YAML and Extended JSON, so a warning never changes what a query matches. A query that
 //! is given as one string is read as mongosh would.
 
+mod hint;
 mod lint;
 mod names;
 mod patterns;
@@ -10,7 +11,7 @@ mod values;
 
 use bson::{Bson, Document};
 use lint::Lint;
-pub use lint::Scope;
+pub use hint::Scope;
 use opgate_event::Query;
 pub use values::spelling_as;
 
@@ -18,29 +19,11 @@ use super::{Field, literal::Variables};
 use crate::{
     characters::{pasted, shown},
     shell,
-    yaml::{Node, Value},
+    tree::{Node, Value},
 };
 
 const EXAMPLE: &str = "write a MongoDB query such as `{total: {$gt: 100}}`";
 const PCRE_SPELLINGS: &str = r"write it for PCRE2, as in `[\w.-]`, `\x{e9}` and `\p{L}`";
-
-/// What is wrong with a name or a value, and its right spelling.
-pub struct Hint {
-    message: String,
-    help: String,
-    /// The query is correct if the documents really have that name or type, which a sample can show.
-    is_guess: bool,
-}
-
-impl Hint {
-    fn new(message: impl Into<String>, help: impl Into<String>) -> Self {
-        Self { message: message.into(), help: help.into(), is_guess: false }
-    }
-
-    fn guess(message: impl Into<String>, help: impl Into<String>) -> Self {
-        Self { is_guess: true, ..Self::new(message, help) }
-    }
-}
 
 impl Field<'_> {
     pub fn query(&self, scope: Scope) -> Option<Query> {

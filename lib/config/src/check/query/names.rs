@@ -2,14 +2,11 @@
 
 use opgate_event::Op;
 
-use super::{
-    Hint,
-    lint::{Scope, is_operators},
-};
+use super::hint::{Hint, Scope, is_operators};
 use crate::{
     characters::{is_blank, pasted, quoted, shown},
     shell,
-    yaml::Node,
+    tree::Node,
 };
 
 /// The prefixes of a document's fields in MongoDB's change event, and in Opgate's event.

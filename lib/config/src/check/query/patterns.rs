@@ -1,10 +1,10 @@
 //! Hints about regular expressions.
 
-use super::Hint;
+use super::hint::Hint;
 use crate::{
     characters::{pasted, quoted, shown},
     shell,
-    yaml::Node,
+    tree::Node,
 };
 
 /// JavaScript's `/pattern/flags`.

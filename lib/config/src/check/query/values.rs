@@ -2,12 +2,12 @@
 
 use bson::{Bson, spec::ElementType as Kind};
 
-use super::{Hint, names, patterns::Literal};
+use super::{hint::Hint, names, patterns::Literal};
 use crate::{
     characters::{is_blank, pasted, quoted, shape, shown},
     shell::{self, spelling},
     warning::SUPPRESS,
-    yaml::Node,
+    tree::Node,
 };
 
 /// If a field's name contains one of these, a value such as `10.50` is meant as a number.

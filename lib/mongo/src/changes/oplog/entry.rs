@@ -2,15 +2,21 @@
 
 use opgate_event::{Doc, DocBuilder, Event, Op, Value};
 
-use super::{Commit, as_time, command, unknown, update};
+use super::{command, update};
 use crate::{
-    Result,
+    Error, ErrorKind, Result, deployment::timestamp,
     changes::{
         Change, Position,
         reader::{Name, Reader},
-        stream::string,
     },
 };
+
+/// The entry that commits some operations, and how many of them have been read.
+pub(super) struct Commit {
+    pub(super) time: u64,
+    pub(super) wall_time: Option<i64>,
+    pub(super) count: u64,
+}
 
 /// The fields of an entry, found in one pass over it.
 #[derive(Default)]
@@ -72,7 +78,7 @@ impl<'a> Entry<'a> {
     }
 
     fn command(&self) -> Option<&'a [u8]> {
-        (string(self.kind?)? == b"c").then(|| Some(self.object?.fields().next()?.0))?
+        (self.kind?.as_raw_str()? == b"c").then(|| Some(self.object?.fields().next()?.0))?
     }
 
     /// Pushes the entry's events to the reader. `raw` is the document that holds the entry.
@@ -107,8 +113,8 @@ impl<'a> Entry<'a> {
 
     /// An error says what is unknown about the entry.
     fn event(&self, reader: &mut Reader, raw: &Doc, identity: &[u8], at: &Position) -> Result<Option<Event>, String> {
-        let kind = self.kind.and_then(string).ok_or("has no `op`")?;
-        let namespace = self.namespace.and_then(string).ok_or("has no `ns`")?;
+        let kind = self.kind.and_then(Value::as_raw_str).ok_or("has no `op`")?;
+        let namespace = self.namespace.and_then(Value::as_raw_str).ok_or("has no `ns`")?;
         let name = reader.name(namespace, || command::split(&String::from_utf8_lossy(namespace)));
         let Some(name) = name.filter(|_| kind != b"n") else { return Ok(None) };
         // Before MongoDB 6.0 a change stream says nothing of views.
@@ -156,4 +162,18 @@ impl<'a> Entry<'a> {
         }
         Ok(Some(event))
     }
+}
+
+pub(super) fn as_time(value: Value<'_>) -> Option<u64> {
+    (value.kind() == bson::spec::ElementType::Timestamp)
+        .then(|| value.bytes().try_into().ok().map(u64::from_le_bytes))?
+}
+
+pub(super) fn unknown(time: u64, what: &str) -> Error {
+    let bson::Timestamp { time, increment } = timestamp(time);
+    Error::new(
+        ErrorKind::Unsupported,
+        format!("the oplog entry at Timestamp({time}, {increment}) {what}, which this Opgate does not understand"),
+        "set `read: change_stream`, which goes on from the same position",
+    )
 }

@@ -9,24 +9,17 @@ mod update;
 
 use bson::rawdoc;
 use mongodb::options::RunCursorCommandOptions;
-use opgate_event::{Doc, Value};
+use opgate_event::Doc;
 
-use self::entry::Entry;
+use self::entry::{Commit, Entry, as_time, unknown};
 use super::{
     Position,
     reader::{ReadAhead, Reader},
 };
 use crate::{
-    Error, ErrorKind, Result,
+    Error, Result,
     deployment::{cluster_time, timestamp},
 };
-
-/// The entry that commits some operations, and how many of them have been read.
-struct Commit {
-    time: u64,
-    wall_time: Option<i64>,
-    count: u64,
-}
 
 /// Reads until the cursor must be opened again, because its batches are of the wrong size.
 pub(super) async fn read(reader: &mut Reader) -> Result<()> {
@@ -100,16 +93,3 @@ async fn fetch(reader: &Reader, time: u64, link_only: bool) -> Result<Doc> {
     cursor.collect(usize::MAX).await?.pop().ok_or_else(Error::history_lost)
 }
 
-fn as_time(value: Value<'_>) -> Option<u64> {
-    (value.kind() == bson::spec::ElementType::Timestamp)
-        .then(|| value.bytes().try_into().ok().map(u64::from_le_bytes))?
-}
-
-fn unknown(time: u64, what: &str) -> Error {
-    let bson::Timestamp { time, increment } = timestamp(time);
-    Error::new(
-        ErrorKind::Unsupported,
-        format!("the oplog entry at Timestamp({time}, {increment}) {what}, which this Opgate does not understand"),
-        "set `read: change_stream`, which goes on from the same position",
-    )
-}
