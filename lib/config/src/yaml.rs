@@ -4,7 +4,12 @@ use std::collections::{HashMap, HashSet};
 
 use serde_saphyr::granit_parser::{Event, Marker, Parser, ScalarStyle};
 
-use crate::{Problem, problem::QUOTING, shell, tree::{Node, Value}};
+use crate::{
+    Problem,
+    problem::QUOTING,
+    shell,
+    tree::{Node, Value},
+};
 
 const MAX_DEPTH: usize = 64;
 /// The size limit with aliases expanded, counting the bytes of each scalar and `NODE_WEIGHT` for each node.

@@ -4,6 +4,8 @@ mod builder;
 mod changes;
 mod doc;
 mod event;
+#[cfg(test)]
+mod fuzz_tests;
 pub mod json;
 mod number;
 mod op;

@@ -120,7 +120,11 @@ impl Mongo {
     }
 
     /// Waits for a request under a deadline. If it has a tag, the wait goes on while a server is running it.
-    pub(crate) async fn wait_for<T>(&self, tag: Option<&Tag>, request: impl Future<Output = DriverResult<T>>) -> DriverResult<T> {
+    pub(crate) async fn wait_for<T>(
+        &self,
+        tag: Option<&Tag>,
+        request: impl Future<Output = DriverResult<T>>,
+    ) -> DriverResult<T> {
         let (generation, began) = (self.generation(), Instant::now());
         let result = tokio::select! {
             biased;

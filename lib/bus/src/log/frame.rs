@@ -46,11 +46,20 @@ impl Joiner {
             return Ok(None);
         }
         let plain = match &std::mem::take(&mut self.parts)[..] {
-            [whole] => lz4_flex::decompress_size_prepended(whole),
-            parts => lz4_flex::decompress_size_prepended(&parts.concat()),
+            [whole] => decompress(whole),
+            parts => decompress(&parts.concat()),
         };
-        M::decode(Bytes::from(plain.map_err(damaged)?)).map(Some).map_err(damaged)
+        M::decode(Bytes::from(plain?)).map(Some).map_err(damaged)
     }
+}
+
+/// The block begins with its plain size, which is allocated at once. So refuse a size that LZ4 cannot reach.
+fn decompress(block: &[u8]) -> Result<Vec<u8>, Fault> {
+    let (size, data) = lz4_flex::block::uncompressed_size(block).map_err(damaged)?;
+    if size > data.len().saturating_mul(255) {
+        return Err(damaged(format!("{} bytes claim to hold {size}", data.len())));
+    }
+    lz4_flex::decompress(data, size).map_err(damaged)
 }
 
 fn damaged(cause: impl std::fmt::Display) -> Fault {
@@ -76,6 +85,16 @@ mod tests {
             let joined: Vec<Bytes> = stream.filter_map(|frame| joiner.push(frame).unwrap()).collect();
             assert!(joined == [message.clone()], "after {sent} frames");
         }
+    }
+
+    #[test]
+    fn a_size_is_refused_only_if_the_block_cannot_hold_it() {
+        let zeros = Bytes::from(vec![0; 16 << 20]);
+        let frame = cut(&zeros).remove(0);
+        assert!(Joiner::default().push(frame.clone()).unwrap() == Some(zeros));
+        let frame = Frame { data: Bytes::from_static(&[255, 255, 255, 255, 16, 0]), ..frame };
+        let fault = Joiner::default().push::<Bytes>(frame).unwrap_err();
+        assert!(fault.cause().contains("2 bytes claim to hold 4294967295"), "{fault}");
     }
 
     #[test]

@@ -4,6 +4,8 @@ pub(crate) mod batch;
 mod commit_writer;
 mod consumer;
 pub(crate) mod frame;
+#[cfg(test)]
+mod fuzz_tests;
 mod position;
 mod reader;
 mod stream;

@@ -6,7 +6,10 @@ use std::{
     path::Path,
 };
 
-use crate::{ConfigSource, Problem, Warning, Warnings, warning::{Assumption, SUPPRESS}};
+use crate::{
+    ConfigSource, Problem, Warning, Warnings,
+    warning::{Assumption, SUPPRESS},
+};
 
 /// A file with more problems than this is probably not a config, and the rest would only hide the first.
 pub const MAX_PROBLEMS: usize = 200;
@@ -66,4 +69,3 @@ pub struct Names {
     /// The name of some route or sink could not be read.
     pub incomplete: bool,
 }
-

@@ -23,7 +23,10 @@ use field::{Field, Fields};
 use opgate_event::Query;
 pub use query::spelling_as;
 
-use crate::{BusOptions, ConfigSource, Plan, Problem, Problems, State, config_source::MAX_BYTES, grammar::root, read_text, shell, tree::Node, yaml};
+use crate::{
+    BusOptions, ConfigSource, Plan, Problem, Problems, State, Warnings, config_source::MAX_BYTES, grammar::root,
+    read_text, shell, tree::Node, yaml,
+};
 
 impl Plan {
     /// Does no I/O, and needs none of the variables that connections and credentials refer to.
@@ -99,7 +102,6 @@ impl Checker<'_> {
         problems.truncate(MAX_PROBLEMS);
         plan.filter(|_| problems.is_empty()).ok_or(Problems(problems))
     }
-
 }
 
 fn whole(config: &Fields) -> Option<Plan> {

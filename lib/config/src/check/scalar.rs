@@ -145,13 +145,13 @@ impl Field<'_> {
         parsed.map_or_else(|error| self.invalid("a valid namespace", help(error)), Some)
     }
 
-pub fn collection(&self) -> Option<Collection> {
-    let pattern = self.namespace()?;
-    match pattern.db().zip(pattern.collection()) {
-        Some((db, collection)) => Some(Collection { db: db.to_owned(), collection: collection.to_owned() }),
-        None => self.invalid("one collection", "write `db.collection`, with no wildcard"),
+    pub fn collection(&self) -> Option<Collection> {
+        let pattern = self.namespace()?;
+        match pattern.db().zip(pattern.collection()) {
+            Some((db, collection)) => Some(Collection { db: db.to_owned(), collection: collection.to_owned() }),
+            None => self.invalid("one collection", "write `db.collection`, with no wildcard"),
+        }
     }
-}
 
     pub fn template(&self) -> Option<EnvTemplate> {
         let (text, outline) = self.outline()?;

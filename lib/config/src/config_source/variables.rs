@@ -33,7 +33,6 @@ impl ConfigSource {
         traced.record(|uses| std::mem::swap(uses, &mut found));
         (plan, found)
     }
-
 }
 
 #[cfg(test)]

@@ -10,4 +10,3 @@ mod schema;
 pub use key::*;
 pub use reference::reference;
 pub use schema::schema;
-

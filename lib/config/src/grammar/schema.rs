@@ -2,7 +2,10 @@
 
 use serde_json::{Map, Value, json};
 
-use super::{Key, Section, Shape, root::{CONFIG, sections}};
+use super::{
+    Key, Section, Shape,
+    root::{CONFIG, sections},
+};
 
 /// The schema describes only shapes. Rules about several keys are left to [`Plan::check`](crate::Plan::check).
 pub fn schema() -> Value {

@@ -111,7 +111,10 @@ fn a_sink_that_keeps_documents_must_be_able_to_get_them() {
     for (route, saying) in [
         (format!("match: {{namespace: a.b, query: {{n: 1}}}}, {index}"), "has no document to test"),
         (format!("match: {{namespace: a.b, script: 'e => e.document?.n'}}, {archive}"), "has no document to test"),
-        ("match: {namespace: a.b, query: {n: 1}}, sinks: [stats: {count: documents}]".into(), "has no document to test"),
+        (
+            "match: {namespace: a.b, query: {n: 1}}, sinks: [stats: {count: documents}]".into(),
+            "has no document to test",
+        ),
         (format!("match: {{namespace: a.b, ops: update}}, {archive}"), "add a `full_document` step"),
     ] {
         refused(&config(&route), saying);

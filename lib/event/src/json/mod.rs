@@ -10,7 +10,10 @@ use std::fmt;
 use bson::RawDocument;
 
 use self::writer::{Style, Writer};
-pub use self::{scalar::{count_lossy, lossy_values}, writer::Format};
+pub use self::{
+    scalar::{count_lossy, lossy_values},
+    writer::Format,
+};
 use crate::{Doc, Event, Value};
 
 /// Appends the event as users receive it, with a `payload` only if it has one.

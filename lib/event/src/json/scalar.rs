@@ -1,6 +1,9 @@
 //! The text of strings, dates and bytes.
 
-use std::{borrow::Cow, sync::atomic::{AtomicU64, Ordering}};
+use std::{
+    borrow::Cow,
+    sync::atomic::{AtomicU64, Ordering},
+};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 

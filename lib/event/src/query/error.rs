@@ -19,4 +19,3 @@ pub enum QueryError {
     #[error("the query is not a valid Extended JSON object: {0}")]
     Syntax(String),
 }
-

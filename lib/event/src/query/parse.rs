@@ -5,8 +5,8 @@ use std::cmp::Ordering;
 use bson::spec::ElementType as Kind;
 
 use super::{
-    error::{MAX_NESTING, QueryError},
     bits::BitTest,
+    error::{MAX_NESTING, QueryError},
     matcher::{Condition, Operand, Test},
     pattern::Pattern,
 };

@@ -43,8 +43,7 @@ impl Pattern {
             Ok(regex) => (Engine::Pcre(regex), None),
             Err(error) => {
                 let cause = cause(&error);
-                let engine =
-                    old_syntax(&text, &flags, error).ok_or_else(|| QueryError::Regex(cause.clone()))?;
+                let engine = old_syntax(&text, &flags, error).ok_or_else(|| QueryError::Regex(cause.clone()))?;
                 (engine, Some(cause))
             }
         };

@@ -26,4 +26,3 @@ pub struct Change {
     /// Set if the update's document was looked up: the document reflects no change later than this cluster time.
     pub looked_up_at: Option<u64>,
 }
-

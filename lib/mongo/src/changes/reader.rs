@@ -37,7 +37,8 @@ pub(super) struct Reader {
     cursor_start: u64,
     seed: u64,
     names: HashMap<Box<[u8]>, Name>,
-    changes: Vec<Change>,
+    /// What was pushed since the last flush.
+    pub(super) changes: Vec<Change>,
     batches: mpsc::Sender<Result<Batch>>,
     /// A reply has come since the last failure.
     pub(super) working: bool,

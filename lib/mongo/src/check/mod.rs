@@ -6,7 +6,9 @@ use std::collections::{BTreeSet, HashMap, hash_map::Entry};
 
 use opgate_config::{Documents, Plan, Source, Start};
 
-use crate::{Changes, CollectionInfo, CollectionKind, Error, ErrorKind, Finding, Mongo, Position, Result, Watch, connect};
+use crate::{
+    Changes, CollectionInfo, CollectionKind, Error, ErrorKind, Finding, Mongo, Position, Result, Watch, connect,
+};
 
 /// The result of inspecting the collections that a source names.
 #[derive(Debug, Default)]

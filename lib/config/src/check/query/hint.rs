@@ -1,6 +1,9 @@
 //! What the modules that give hints about a query share.
 
-use crate::{check::literal::{Variables, WRAPPERS}, tree::Node};
+use crate::{
+    check::literal::{Variables, WRAPPERS},
+    tree::Node,
+};
 
 /// What is wrong with a name or a value, and its right spelling.
 pub struct Hint {

@@ -5,17 +5,11 @@ use std::collections::HashSet;
 use bson::Bson;
 
 use super::{
-    hint::{Hint, Scope, is_operators}, names, patterns,
+    hint::{Hint, Scope, is_operators},
+    names, patterns,
     values::{self, Operand},
 };
-use crate::{
-    Warning,
-    characters::shown,
-    check::Field,
-    sample::type_class,
-warning::Assumption,
-    tree::Node,
-};
+use crate::{Warning, characters::shown, check::Field, sample::type_class, tree::Node, warning::Assumption};
 
 pub struct Lint<'l> {
     field: &'l Field<'l>,
@@ -207,4 +201,3 @@ impl<'l> Lint<'l> {
         self.field.checker.config.text.trim_start_matches('\u{feff}').get(node.offset?..)
     }
 }
-

@@ -10,8 +10,8 @@ mod patterns;
 mod values;
 
 use bson::{Bson, Document};
-use lint::Lint;
 pub use hint::Scope;
+use lint::Lint;
 use opgate_event::Query;
 pub use values::spelling_as;
 

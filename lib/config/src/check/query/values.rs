@@ -6,8 +6,8 @@ use super::{hint::Hint, names, patterns::Literal};
 use crate::{
     characters::{is_blank, pasted, quoted, shape, shown},
     shell::{self, spelling},
-    warning::SUPPRESS,
     tree::Node,
+    warning::SUPPRESS,
 };
 
 /// If a field's name contains one of these, a value such as `10.50` is meant as a number.

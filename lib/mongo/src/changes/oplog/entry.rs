@@ -4,11 +4,12 @@ use opgate_event::{Doc, DocBuilder, Event, Op, Value};
 
 use super::{command, update};
 use crate::{
-    Error, ErrorKind, Result, deployment::timestamp,
+    Error, ErrorKind, Result,
     changes::{
         Change, Position,
         reader::{Name, Reader},
     },
+    deployment::timestamp,
 };
 
 /// The entry that commits some operations, and how many of them have been read.

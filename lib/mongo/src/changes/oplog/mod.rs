@@ -4,6 +4,8 @@
 
 mod command;
 mod entry;
+#[cfg(test)]
+mod fuzz_tests;
 mod query;
 mod update;
 
@@ -92,4 +94,3 @@ async fn fetch(reader: &Reader, time: u64, link_only: bool) -> Result<Doc> {
     let cursor = reader.mongo.open("local", find, RunCursorCommandOptions::default()).await?;
     cursor.collect(usize::MAX).await?.pop().ok_or_else(Error::history_lost)
 }
-
