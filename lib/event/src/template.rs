@@ -8,6 +8,9 @@ use crate::{Doc, Event, Value, date_text, text};
 
 /// All but RFC 3986's unreserved characters.
 const ENCODED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+/// URL parsers read both of these as a slash, and skip each of the next.
+const SLASHES: [char; 2] = ['/', '\\'];
+const UNSEEN: [char; 3] = ['\t', '\n', '\r'];
 const SCALARS: [&str; 7] = ["db", "collection", "op", "source", "id", "time", "version"];
 const DOCUMENTS: [&str; 6] = ["key", "document", "before", "changes", "details", "payload"];
 
@@ -119,7 +122,10 @@ impl Template {
 
     /// Checks that no value can choose the host. Call it once `${VAR}`s are resolved.
     pub fn check_url(&self) -> Result<(), TemplateError> {
-        let after_scheme = self.head.split_once("://").map(|(_, rest)| rest.trim_start_matches('/'));
+        let after_scheme = self
+            .head
+            .split_once("://")
+            .map(|(_, rest)| rest.trim_start_matches(|c| SLASHES.contains(&c) || UNSEEN.contains(&c)));
         let host_ended = after_scheme.is_some_and(|rest| rest.contains(['/', '?', '#']));
         if host_ended || self.tail.is_empty() { Ok(()) } else { Err(TemplateError::InHost) }
     }
@@ -144,9 +150,11 @@ impl Template {
             url.push_str(after);
         }
         let path = &url[..url.find(['?', '#']).unwrap_or(url.len())];
+        let trimmed = url.trim_end_matches(|c| c <= ' ').len();
         for (start, (placeholder, _)) in starts.into_iter().zip(&self.tail).filter(|(start, _)| *start <= path.len()) {
-            let from = path[..start].rfind('/').map_or(0, |slash| slash + 1);
-            let segment = path[from..].split('/').next().unwrap_or_default();
+            let from = path[..start].rfind(SLASHES).map_or(0, |slash| slash + 1);
+            let segment =
+                path[from..path.len().min(trimmed)].split(SLASHES).next().unwrap_or_default().replace(UNSEEN, "");
             // URL parsers read `%2e` as a dot here, so encoding it would not help.
             if ["", ".", "..", "%2e", "%2e.", ".%2e", "%2e%2e"].iter().any(|dots| segment.eq_ignore_ascii_case(dots)) {
                 return Err(RenderError::Climbs(placeholder.to_string()));
@@ -242,12 +250,24 @@ mod tests {
 
     #[test]
     fn a_value_cannot_choose_the_host_or_climb_the_path() {
-        for template in ["http://h{document.v}", "http://{db}/x", "{document.v}", "http:///{db}"] {
+        for template in [
+            "http://h{document.v}",
+            "http://{db}/x",
+            "{document.v}",
+            "http:///{db}",
+            "http://\\/{db}",
+            "http://\n/{db}",
+        ] {
             assert_eq!(url(template, "x"), Err(TemplateError::InHost.into()), "{template}");
         }
-        for (template, value) in
-            [("http://h/a/{document.v}/b", ".."), ("http://h/.{document.v}", "."), ("http://h/a/{document.v}?b", "")]
-        {
+        for (template, value) in [
+            ("http://h/a/{document.v}/b", ".."),
+            ("http://h/.{document.v}", "."),
+            ("http://h/a/{document.v}?b", ""),
+            ("http://h/a\\{document.v}", ".."),
+            ("http://h/a/{document.v}\t/b", ".."),
+            ("http://h/a/{document.v} ", ".."),
+        ] {
             assert_eq!(url(template, value), Err(RenderError::Climbs("{document.v}".into())));
         }
         assert_eq!(url("http://h/?to=/{document.v}", "..").unwrap(), "http://h/?to=/..");
