@@ -1,15 +1,18 @@
 //! The `opgate` command.
 
+mod clients;
 mod configure;
 mod discover;
 mod operate;
+mod output;
 mod repair;
 mod run;
 mod test;
 
-use std::{io::Write, process::ExitCode};
+use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
+use output::print;
 
 /// A trigger engine for MongoDB that never loses a change.
 #[derive(Parser)]
@@ -54,12 +57,4 @@ fn main() -> ExitCode {
             }
         }
     })
-}
-
-/// Writes a result to stdout. A broken pipe, as when `head` exits early, is not an error.
-fn print(text: &str) -> anyhow::Result<()> {
-    match std::io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(()),
-    }
 }

@@ -7,8 +7,8 @@ use opgate_service::Usage;
 
 /// Reads a config, resolves it in this process's environment, and prints its warnings.
 pub fn read_config(path: &Path) -> Result<(ConfigSource, Plan), Usage> {
-    let bundle = ConfigSource::read(path).map_err(Usage::new)?;
-    let (bundle, plan) = bundle.resolve().map_err(Usage::new)?;
+    let config = ConfigSource::read(path).map_err(Usage::new)?;
+    let (config, plan) = config.resolve().map_err(Usage::new)?;
     opgate_service::print_warnings(plan.warnings.iter());
-    Ok((bundle, plan))
+    Ok((config, plan))
 }

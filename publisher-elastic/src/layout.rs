@@ -33,7 +33,7 @@ pub enum Intent {
 
 #[derive(Debug)]
 pub struct Put {
-    pub place: Address,
+    pub address: Address,
     /// A JSON object.
     pub body: Vec<u8>,
     pub pipeline: Option<String>,
@@ -85,7 +85,7 @@ impl Layout {
             (None, Some(document)) => document,
             (None, None) => return Ok(Intent::Unknown),
         };
-        let place = self.place(event)?;
+        let address = self.address(event)?;
         let mut body = Vec::with_capacity(content.as_bytes().len() * 5 / 4);
         let reserved: Vec<&str> = self.reserved.iter().map(String::as_str).collect();
         json::document_without(&mut body, content, &reserved, Format::Plain);
@@ -97,10 +97,10 @@ impl Layout {
             add_field(&mut body, &join.field, &relation.to_string());
         }
         let pipeline = location.and_then(|location| location.pipeline.as_ref()).or(self.options.pipeline.as_ref());
-        Ok(Intent::Put(Put { place, body, pipeline: pipeline.cloned() }))
+        Ok(Intent::Put(Put { address, body, pipeline: pipeline.cloned() }))
     }
 
-    pub fn place(&self, event: &Event) -> Result<Address, Fault> {
+    pub fn address(&self, event: &Event) -> Result<Address, Fault> {
         let routing = match (event.location.as_ref().and_then(|location| location.routing.clone()), &self.routing) {
             (Some(routing), _) => Some(routing),
             (None, Some(template)) => Some(render("routing", template, event)?),

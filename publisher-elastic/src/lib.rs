@@ -5,6 +5,7 @@
 
 mod cluster;
 mod layout;
+mod locations;
 mod names;
 mod ownership;
 mod preview;
@@ -17,11 +18,10 @@ mod write;
 
 use std::{sync::Arc, time::Duration};
 
-pub use cluster::probe;
 use opgate_bus::{Bus, Failure, Fault, Limits, Outcome, Queue, Role, Serving, Stage, Worker};
 use opgate_config::Plan;
 use opgate_event::{Event, Op, Purpose};
-pub use preview::{Preview, preview};
+pub use preview::client;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{

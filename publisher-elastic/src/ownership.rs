@@ -4,14 +4,13 @@
 //! detect two collections whose names are normalized to the same index name.
 
 use std::{
-    collections::HashMap,
-    sync::{Arc, Mutex, PoisonError},
+    sync::PoisonError,
     time::{Duration, Instant},
 };
 
 use opgate_bus::{Failure, Fault};
 use opgate_config::SinkKind;
-use opgate_event::{Event, Namespace};
+use opgate_event::Event;
 use opgate_proto::bus::{IndexClaim, IndexJobs};
 
 use crate::{repair::rebuild, sink::Sink};
@@ -19,12 +18,6 @@ use crate::{repair::rebuild, sink::Sink};
 /// How long a prepared index is cached. After this, an index that someone deleted is created again from `create`.
 const TRUSTED_FOR: Duration = Duration::from_secs(10);
 const REMEMBERED: usize = 10_000;
-
-/// When each index was last made ready for a collection, and at which epoch of the jobs.
-#[derive(Default)]
-pub struct Prepared(Mutex<HashMap<IndexFor, (u64, Instant)>>);
-
-type IndexFor = (String, Arc<Namespace>);
 
 impl Sink {
     /// Claims `index` for the event's collection, and creates it if it is missing. A name collision is a dead letter.
@@ -89,9 +82,5 @@ impl Sink {
         let both_named = !ours.wanted.is_empty() && !theirs.wanted.is_empty();
         let same_collection = (&ours.db, &ours.collection) == (&theirs.db, &theirs.collection);
         both_named && ours.wanted != theirs.wanted && !same_collection && still_writes_here
-    }
-
-    pub fn made(&self, claim: &IndexClaim) -> bool {
-        claim.route == self.route.id && claim.sink == self.id
     }
 }

@@ -1,41 +1,47 @@
-//! What an event would do to an index, for `opgate test`.
+//! The `elastic` sink for the command line.
 
 use opgate_bus::Fault;
-use opgate_config::{Elastic, Route};
+use opgate_config::{Elastic, Pending, Preview, PreviewInput, Route, SinkClient, SinkKind};
 use opgate_event::Event;
 
-use crate::layout::{Intent, Layout, as_it_was};
+use crate::{
+    cluster,
+    layout::{Intent, Layout, as_it_was},
+};
 
-#[derive(Debug, PartialEq)]
-pub struct Preview {
-    /// For a removal, None where only the stored location or a search could tell.
-    pub index: Option<String>,
-    pub id: Option<String>,
-    pub routing: Option<String>,
-    /// The JSON that is indexed, before any `patches` are added. None means that the document is removed.
-    pub body: Option<Vec<u8>>,
+pub fn client(kind: &SinkKind) -> Option<Box<dyn SinkClient<'_> + '_>> {
+    if let SinkKind::Elastic(options) = kind { Some(Box::new(Client(options))) } else { None }
 }
 
-/// None if the event changes no document; an error if it would be a dead letter. Does no I/O.
-pub fn preview(route: &Route, options: &Elastic, event: &Event) -> Result<Option<Preview>, Fault> {
+struct Client<'a>(&'a Elastic);
+
+impl<'a> SinkClient<'a> for Client<'a> {
+    fn preview(&self, input: PreviewInput<'a>) -> Pending<'a, Vec<Preview>> {
+        Box::pin(std::future::ready(preview(input.route, self.0, input.event).map(Vec::from_iter)))
+    }
+
+    fn probe(&self) -> Option<Pending<'a, ()>> {
+        Some(Box::pin(cluster::probe(self.0)))
+    }
+}
+
+/// The body has no `patches` yet. A removal has no index or id where only the stored location or a search could tell.
+fn preview(route: &Route, options: &Elastic, event: &Event) -> Result<Option<Preview>, Fault> {
     if !event.op.is_document() {
         return Ok(None);
     }
     let layout = Layout::new(route, options)?;
     Ok(match layout.intent(event)? {
         Intent::Put(put) => Some(Preview {
-            index: Some(put.place.index),
-            id: Some(put.place.id),
-            routing: put.place.routing,
+            index: Some(put.address.index),
+            id: Some(put.address.id),
             body: Some(put.body),
+            ..Preview::default()
         }),
         Intent::Remove => {
             let event = as_it_was(event);
-            let (index, routing) = match layout.place(&event) {
-                Ok(place) => (Some(place.index), place.routing),
-                Err(_) => (layout.index_of(&event.namespace), None),
-            };
-            Some(Preview { index, id: layout.id(&event).ok(), routing, body: None })
+            let index = layout.address(&event).ok().map(|at| at.index).or_else(|| layout.index_of(&event.namespace));
+            Some(Preview { index, id: layout.id(&event).ok(), removed: true, ..Preview::default() })
         }
         Intent::Keep | Intent::Unknown => None,
     })

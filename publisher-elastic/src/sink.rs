@@ -1,14 +1,19 @@
 //! One `elastic` sink, with its connections.
 
-use std::sync::{Arc, atomic::AtomicU64};
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex, atomic::AtomicU64},
+    time::Instant,
+};
 
 use opgate_bus::{Bus, Fault, Queue};
 use opgate_config::{Deletes, Documents, Elastic, EnvString, EnvTemplate, Plan, Route, SinkKind};
 use opgate_event::{Event, Namespace};
 use opgate_mongo::state::Table;
+use opgate_proto::bus::IndexClaim;
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::{cluster::Cluster, layout::Layout, ownership::Prepared};
+use crate::{cluster::Cluster, layout::Layout};
 
 pub struct Sink {
     pub bus: Bus,
@@ -28,6 +33,12 @@ pub struct Sink {
     /// The highest version that this replica has written.
     pub newest: AtomicU64,
 }
+
+/// When each index was last made ready for a collection, and at which epoch of the jobs.
+#[derive(Default)]
+pub struct Prepared(pub Mutex<HashMap<IndexFor, (u64, Instant)>>);
+
+type IndexFor = (String, Arc<Namespace>);
 
 impl Sink {
     pub async fn open(bus: &Bus, plan: &Arc<Plan>, queue: &Queue) -> Result<Self, Fault> {
@@ -68,15 +79,19 @@ impl Sink {
         Namespace { source: self.route.source.clone(), db: db.to_owned(), collection: collection.to_owned() }
     }
 
+    pub fn made(&self, claim: &IndexClaim) -> bool {
+        claim.route == self.route.id && claim.sink == self.id
+    }
+
     /// A hash of the options that decide where documents go. A scan is not trusted if this changed while it ran.
     pub fn fingerprint(&self) -> u64 {
-        xxh3_64(encode_placement(&self.route.source_id, self.options()).as_bytes())
+        fingerprint(&self.route.source_id, self.options())
     }
 }
 
-/// The text that a fingerprint hashes. Fingerprints are stored with running backfills and reindexes, so this text is a
-/// stored format: every word in it must stay as it is, whatever the types and fields are called.
-fn encode_placement(source_id: &str, options: &Elastic) -> String {
+/// Fingerprints are stored with running backfills and reindexes, so the text that is hashed is a stored
+/// format: every word in it must stay as it is, whatever the types and fields are called.
+fn fingerprint(source_id: &str, options: &Elastic) -> u64 {
     let text = |text: &EnvString| format!("Text(#{:08x})", xxh3_64(text.written().as_bytes()) as u32);
     let template = |template: &EnvTemplate| {
         let (text, depends) = (text(template.text()), template.depends_on_document());
@@ -98,10 +113,32 @@ fn encode_placement(source_id: &str, options: &Elastic) -> String {
         Deletes::Stateful => "Stateful",
         Deletes::Ignore => "Ignore",
     };
-    format!(r#"("{source_id}", [{urls}], {index}, {id}, {routing}, {join}, {deletes})"#)
+    xxh3_64(format!(r#"("{source_id}", [{urls}], {index}, {id}, {routing}, {join}, {deletes})"#).as_bytes())
 }
 
 /// The scan or re-read that an event belongs to; empty for a change.
 pub fn job_of(event: &Event) -> &str {
     event.recipients.as_ref().map_or("", |recipients| &recipients.job)
+}
+
+#[cfg(test)]
+mod tests {
+    use opgate_config::ConfigSource;
+
+    use super::*;
+
+    /// If this fails, a backfill that runs during an upgrade would skip its sweep. Do not change the numbers.
+    #[test]
+    fn the_fingerprint_is_the_one_that_releases_stored() {
+        let all = r#"url: ['http://a', '${B}'], index: '{db}-{document.n}', id: '{key._id}', routing: all,
+            join: {field: kin, name: "l'élément\"", parent: '{document.p}'}, deletes: stateful"#;
+        let fingerprints = ["url: 'http://a'", "url: 'http://a', deletes: ignore", all].map(|options| {
+            let route = format!("{{name: r, match: {{namespace: a.b}}, sinks: [elastic: {{{options}}}]}}");
+            let config = format!("{{sources: {{shop: {{uri: 'mongodb://db'}}}}, routes: [{route}]}}");
+            let plan = Plan::check(&ConfigSource::from_text("test", config)).unwrap();
+            let SinkKind::Elastic(options) = &plan.routes[0].sinks[0].kind else { panic!() };
+            fingerprint("shop", options)
+        });
+        assert_eq!(fingerprints, [2938558970920673101, 17595645837998792746, 1636396287923115511]);
+    }
 }

@@ -18,8 +18,8 @@ use std::sync::Arc;
 use opgate_bus::{Bus, Fault, Limits, Outcome, Queue, Role, Serving, Stage, Worker};
 use opgate_config::{Plan, SinkKind};
 use opgate_event::{Event, Purpose};
-pub use preview::{Preview, preview};
-pub use probe::{check_options, probe};
+pub use preview::client;
+pub use probe::probe;
 
 use crate::webhook::Webhook;
 

@@ -1,52 +1,57 @@
-//! The requests that an event would cause, for `opgate test`. Sends nothing, and needs no variable to be set.
+//! The `rest` sink for the command line. A preview needs no variable to be set.
 
 use std::sync::Arc;
 
 use opgate_bus::{Failure, Fault, Outcome};
-use opgate_config::{EnvString, EnvTemplate, Rest};
+use opgate_config::{EnvTemplate, Pending, Preview, PreviewInput, Rest, SinkClient, SinkKind};
 use opgate_event::{Event, Template};
 use opgate_script::Finder;
-use reqwest::{Method, Url};
+use reqwest::Method;
 
 use crate::{
     destination::{self, Address, Destination, Target},
+    probe::{check_options, probe},
     request,
 };
 
 /// Stands for a host that a variable holds.
 const ANY_HOST: &str = "http://host/";
 
-#[derive(Clone, Debug)]
-pub struct Preview {
-    /// A variable shows as its default, or else as `${NAME}`.
-    pub url: String,
-    pub method: String,
-    /// With `batch`, the event's item in the array.
-    pub body: Option<Vec<u8>>,
-    /// What would be called, if the variables are set.
-    resolved: Option<Url>,
+pub fn client(kind: &SinkKind) -> Option<Box<dyn SinkClient<'_> + '_>> {
+    if let SinkKind::Rest(options) = kind { Some(Box::new(Client(options))) } else { None }
 }
 
-impl Preview {
-    /// Whether a test's `url` means this request's, with variables or with their values.
-    pub fn has_url(&self, expected: &str) -> bool {
-        let expected = EnvString::new(expected);
-        let resolved = expected.resolve().ok().and_then(|url| url.parse::<Url>().ok());
-        shown(&expected) == self.url || (resolved.is_some() && resolved == self.resolved)
+struct Client<'a>(&'a Rest);
+
+impl<'a> SinkClient<'a> for Client<'a> {
+    fn preview(&self, input: PreviewInput<'a>) -> Pending<'a, Vec<Preview>> {
+        Box::pin(preview(self.0, input.event, input.finder))
+    }
+
+    fn probe(&self) -> Option<Pending<'a, ()>> {
+        let options = self.0;
+        Some(Box::pin(async {
+            check_options(options)?;
+            match &options.destination {
+                opgate_config::Destination::Url(url) => probe(url.text(), &options.tls).await,
+                opgate_config::Destination::Target { .. } => Ok(()),
+            }
+        }))
     }
 }
 
-/// An error is the cause of the dead letter that the event would become.
-pub async fn preview(options: &Rest, event: &Event, finder: Arc<dyn Finder>) -> Result<Vec<Preview>, Fault> {
+/// With `batch`, a preview's body is the event's item in the array.
+async fn preview(options: &Rest, event: &Event, finder: Arc<dyn Finder>) -> Result<Vec<Preview>, Fault> {
     if !crate::is_delivered(event) {
         return Ok(Vec::new());
     }
     let method = destination::method(options)?;
-    let preview = |url, method: &Method, resolved| Preview {
-        url,
-        method: method.to_string(),
+    let preview = |url, method: &Method, resolved_url| Preview {
+        url: Some(url),
+        method: Some(method.to_string()),
         body: request::has_body(method).then(|| request::body(std::iter::once(event), options.format, false)),
-        resolved,
+        resolved_url,
+        ..Preview::default()
     };
     match &options.destination {
         opgate_config::Destination::Url(url) => {
@@ -70,12 +75,7 @@ pub async fn preview(options: &Rest, event: &Event, finder: Arc<dyn Finder>) -> 
 }
 
 fn render_shown(url: &EnvTemplate, event: &Event) -> Result<String, Fault> {
-    let template = Template::parse(&format!("{ANY_HOST}{}", shown(url.text())));
+    let template = Template::parse(&format!("{ANY_HOST}{}", Preview::shown(url.text())));
     let rendered = destination::render(&template.map_err(Fault::new)?, event)?;
     Ok(rendered[ANY_HOST.len()..].to_owned())
-}
-
-fn shown(text: &EnvString) -> String {
-    let expanded = text.expand(|(name, default)| Ok(default.map_or_else(|| format!("${{{name}}}"), str::to_owned)));
-    expanded.unwrap_or_else(|_| text.written().to_owned())
 }

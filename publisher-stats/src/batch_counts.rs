@@ -16,14 +16,14 @@ const MERGE_BUDGET: i64 = 16 << 20;
 #[derive(Default)]
 pub struct BatchCounts {
     groups: Vec<RawDocumentBuf>,
-    places: HashMap<Vec<u8>, usize>,
+    indexes: HashMap<Vec<u8>, usize>,
     /// Counts by group and slot.
     pages: BTreeMap<Page, HashMap<usize, i64>>,
 }
 
 impl BatchCounts {
     pub fn add(&mut self, time: i64, group: &RawDocument, sizes: &[i64], count: i64) {
-        let group = self.place(group);
+        let group = self.index_of(group);
         for &size in sizes {
             let (page, slot) = Page::of(size, time);
             *self.pages.entry(page).or_default().entry(group << 8 | usize::from(slot)).or_default() += count;
@@ -83,17 +83,17 @@ impl BatchCounts {
 
     fn absorb(&mut self, stored: Value) -> opgate_mongo::Result<()> {
         let segment = Segment::read(stored)?;
-        let places: Vec<_> = segment.groups.iter().map(|group| self.place(group)).collect();
+        let indexes: Vec<_> = segment.groups.iter().map(|group| self.index_of(group)).collect();
         let counts = self.pages.entry(segment.page).or_default();
         for cell in segment.cells() {
-            *counts.entry(places[cell.group] << 8 | usize::from(cell.slot)).or_default() += cell.count;
+            *counts.entry(indexes[cell.group] << 8 | usize::from(cell.slot)).or_default() += cell.count;
         }
         Ok(())
     }
 
-    fn place(&mut self, group: &RawDocument) -> usize {
-        self.places.get(group.as_bytes()).copied().unwrap_or_else(|| {
-            self.places.insert(group.as_bytes().to_vec(), self.groups.len());
+    fn index_of(&mut self, group: &RawDocument) -> usize {
+        self.indexes.get(group.as_bytes()).copied().unwrap_or_else(|| {
+            self.indexes.insert(group.as_bytes().to_vec(), self.groups.len());
             self.groups.push(group.to_owned());
             self.groups.len() - 1
         })

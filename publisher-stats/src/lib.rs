@@ -13,6 +13,7 @@ mod head;
 mod ledger;
 mod measure;
 mod member;
+mod preview;
 mod transaction;
 
 use std::{sync::Arc, time::Duration};
@@ -23,7 +24,7 @@ use opgate_event::Event;
 use opgate_mongo::statistics::Store;
 use tokio::{sync::Mutex, time::Instant};
 
-pub use measure::{Effect, Move, Placement, effect};
+pub use preview::client;
 
 use crate::{counter::Counter, head::SourceName};
 

@@ -9,7 +9,7 @@ use opgate_mongo::{History, Identity, Position};
 use opgate_proto::bus as stored;
 use prost::Message;
 
-use crate::{gaps::Gaps, jobs::Jobs, moves::Starts, undecided::Counts};
+use crate::{gaps::Gaps, jobs::Jobs, starts::Starts, undecided::Counts};
 
 const FORMAT: u32 = 1;
 

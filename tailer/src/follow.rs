@@ -13,7 +13,6 @@ use tokio::time::{Instant, sleep_until};
 use crate::{
     checkpoint::Checkpoint,
     context::Context,
-    fault,
     jobs::{Chunk, StreamState},
     mirrors,
     opening::{Opened, open_stream},
@@ -98,7 +97,7 @@ impl<'f> Follower<'f> {
                 }
             } else {
                 // No route reads the source. Keep the position current, so a route added later starts about then.
-                self.checkpoint.position = Position::after(self.context.mongo.deployment().await.map_err(fault)?.time);
+                self.checkpoint.position = Position::after(self.context.mongo.deployment().await?.time);
                 self.send(Vec::new()).await?;
                 tokio::select! { () = &mut stopping => break, () = sleep_until(now + IDLE) => {} }
             }
@@ -110,7 +109,7 @@ impl<'f> Follower<'f> {
         let Some(changes) = &mut self.changes else { return Ok(()) };
         let Batch { changes, position, history, complete } = match changes.next().await {
             Err(error) if error.kind == ErrorKind::HistoryLost => return self.reopen().await,
-            batch => batch.map_err(fault)?,
+            batch => batch?,
         };
         self.auditor.observe(&changes, &mut self.checkpoint.undecided);
         let limits = self.checkpoint.starts.limits(&self.context, &changes);
@@ -125,7 +124,7 @@ impl<'f> Follower<'f> {
             mirrors::after_collection_event(context, checkpoint, alone);
         }
         if context.deployment.sharded {
-            mirrors::spare_moved(context, checkpoint, &mut events).await.map_err(fault)?;
+            mirrors::spare_moved(context, checkpoint, &mut events).await?;
         }
         if context.source.documents == Documents::None {
             // These documents were looked up only for a relation.
@@ -159,7 +158,7 @@ impl<'f> Follower<'f> {
             }
             Ok(Chunk::Wait(pause)) if is_full => tokio::time::sleep(pause).await,
             Ok(Chunk::Wait(_)) => {}
-            Err(error) if is_full => return Err(fault(error)),
+            Err(error) if is_full => return Err(error.into()),
             // One collection that cannot be read must not stop the changes of the others.
             Err(error) => {
                 let job = jobs.at(index);
@@ -180,7 +179,7 @@ impl<'f> Follower<'f> {
                 break;
             }
             taken.push(request.id.clone());
-            moved |= requests::admit(&self.context, &mut self.checkpoint, request).await.map_err(fault)?;
+            moved |= requests::admit(&self.context, &mut self.checkpoint, request).await?;
         }
         if taken.is_empty() {
             self.checkpoint.requests.clear();

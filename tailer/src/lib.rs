@@ -15,6 +15,8 @@ mod oplog_window;
 mod progress;
 mod relate;
 mod requests;
+mod selection;
+mod starts;
 mod undecided;
 
 use opgate_bus::{Bus, Fault, Serving, SourceReader, SourceWriter};
@@ -40,9 +42,4 @@ impl SourceReader for Tailer {
         };
         follow::Follower::new(writer, opened).run().await
     }
-}
-
-fn fault(error: opgate_mongo::Error) -> Fault {
-    let fault = Fault::new(error.cause).fix(error.fix);
-    if error.kind == opgate_mongo::ErrorKind::HistoryLost { fault.history_lost() } else { fault }
 }

@@ -14,6 +14,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use crate::{
     checkpoint::Checkpoint,
     context::{Context, sinks},
+    selection,
 };
 
 const REFILLED_WITHIN_MILLIS: i64 = 24 * 3600 * 1000;
@@ -24,7 +25,7 @@ pub(crate) fn queue_backfills(context: &Context, checkpoint: &mut Checkpoint) {
     for route in context.routes().filter(|route| route.backfill) {
         let mut due = Vec::new();
         for (sink, name) in route.sinks.iter().zip(sinks(route, |_| true)) {
-            let selection = context.selection(route, sink);
+            let selection = selection::hash(&context.plan, route, sink);
             let route_name = if route.name == route.id { String::new() } else { route.name.clone() };
             let now = Backfilled { sink: name.clone(), selection, route_name: route_name.clone() };
             // A route with both a new name and a new selection is treated as a new route.

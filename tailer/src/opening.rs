@@ -9,7 +9,7 @@ use opgate_proto::bus::{Missed, request::Action};
 use crate::{
     checkpoint::{Checkpoint, Unreadable},
     context::Context,
-    fault, mirrors, moves, requests,
+    mirrors, moves, requests,
 };
 
 pub(crate) struct Opened {
@@ -22,14 +22,14 @@ pub(crate) struct Opened {
 
 pub(crate) async fn open(writer: &mut SourceWriter) -> Result<Opened, Fault> {
     let (plan, source) = (writer.plan().clone(), writer.source().clone());
-    let mongo = connect_source(&source).await.map_err(fault)?;
-    let deployment = mongo.deployment().await.map_err(fault)?;
-    let survey = survey(&mongo, &plan, &source).await.map_err(fault)?;
+    let mongo = connect_source(&source).await?;
+    let deployment = mongo.deployment().await?;
+    let survey = survey(&mongo, &plan, &source).await?;
     if let Some(error) = survey.findings.iter().find(|finding| finding.is_error) {
         return Err(Fault::new(&error.cause).fix(&error.fix));
     }
     let mut watch = Watch::of_source(&plan, &source);
-    watch.prepare(&source, !survey.views.is_empty()).await.map_err(fault)?;
+    watch.prepare(&source, !survey.views.is_empty()).await?;
     if watch.documents == Documents::None && source.relate.iter().any(|relation| relation.from_field != "_id") {
         watch.documents = Documents::Lookup;
     }
@@ -40,7 +40,7 @@ pub(crate) async fn open(writer: &mut SourceWriter) -> Result<Opened, Fault> {
     let context = Context { plan, source, mongo, deployment, views: survey.views };
     let mut checkpoint = restore(writer, &context, &watch).await?;
     let is_new = writer.checkpoint().is_none();
-    moves::take_over(&context, &watch, &mut checkpoint, writer.handovers(), is_new).await.map_err(fault)?;
+    moves::take_over(&context, &watch, &mut checkpoint, writer.handovers(), is_new).await?;
     let changes = open_stream(&context, &watch, &mut checkpoint).await?;
     for warning in survey.findings {
         tracing::warn!(source = context.source.name, fix = warning.fix, "{}", warning.cause);
@@ -62,9 +62,7 @@ async fn restore(writer: &mut SourceWriter, context: &Context, watch: &Watch) ->
             Checkpoint::new(Position::after(context.deployment.time), identity.clone())
         }
         Some(Err(unreadable)) => return Err(unreadable.fault(name)),
-        None => {
-            Checkpoint::new(first_position(&context.mongo, &context.source).await.map_err(fault)?, identity.clone())
-        }
+        None => Checkpoint::new(first_position(&context.mongo, &context.source).await?, identity.clone()),
     };
     let is_sought = seeks.iter().any(|seek| !checkpoint.requests.contains(&seek.id));
     if checkpoint.deployment.is_same(identity) {
@@ -78,7 +76,7 @@ async fn restore(writer: &mut SourceWriter, context: &Context, watch: &Watch) ->
     }
     checkpoint.jobs.prune(context);
     for seek in seeks {
-        requests::admit(context, &mut checkpoint, seek).await.map_err(fault)?;
+        requests::admit(context, &mut checkpoint, seek).await?;
     }
     Ok(checkpoint)
 }
@@ -88,7 +86,7 @@ pub(crate) async fn open_stream(
     watch: &Watch,
     checkpoint: &mut Checkpoint,
 ) -> Result<Option<Changes>, Fault> {
-    let deployment = context.mongo.deployment().await.map_err(fault)?;
+    let deployment = context.mongo.deployment().await?;
     if watch.namespaces.is_empty() {
         checkpoint.move_to(Position::after(deployment.time), deployment.identity);
         return Ok(None);
@@ -103,9 +101,9 @@ pub(crate) async fn open_stream(
     match opened {
         Err(error) if error.kind == ErrorKind::HistoryLost => {
             recover(context, checkpoint, error.is_history_replaced()).await?;
-            open(checkpoint).await.map(Some).map_err(fault)
+            open(checkpoint).await.map(Some).map_err(Fault::from)
         }
-        opened => opened.map(Some).map_err(fault),
+        opened => opened.map(Some).map_err(Fault::from),
     }
 }
 
@@ -126,7 +124,7 @@ async fn recover(context: &Context, checkpoint: &mut Checkpoint, is_replaced: bo
         );
         return Err(Fault::new(cause).fix(fix).history_lost());
     }
-    let deployment = context.mongo.deployment().await.map_err(fault)?;
+    let deployment = context.mongo.deployment().await?;
     // A scan removes only the copies that have a lower version than its own.
     if deployment.time <= checkpoint.position.time() {
         let fix = "the scans begin once MongoDB has written something later; if this lasts, check its clock";

@@ -6,7 +6,7 @@ use opgate_event::{Recipients, date_text};
 use opgate_mongo::{Position, Result, Watch, oldest_if_lost};
 use opgate_proto::bus::{MatchJob, Missed, Refusal, Refusals, Request, Reread, Scan, Seek, request::Action};
 
-use crate::{checkpoint::Checkpoint, context::Context, fault};
+use crate::{checkpoint::Checkpoint, context::Context};
 
 const KEPT_REFUSALS: usize = 16;
 
@@ -23,8 +23,7 @@ pub(crate) async fn pending(
         if let Some(Action::Seek(Seek { time })) = request.action
             && !admitted.contains(&request.id)
             && !watch.namespaces.is_empty()
-            && let Some(oldest) =
-                oldest_if_lost(&context.mongo, watch, &Position::at_millis(time)).await.map_err(fault)?
+            && let Some(oldest) = oldest_if_lost(&context.mongo, watch, &Position::at_millis(time)).await?
         {
             let (time, oldest) = (date_text(time), date_text(oldest.millis()));
             let reason = format!(

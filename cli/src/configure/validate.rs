@@ -4,9 +4,9 @@ use std::{path::Path, process::ExitCode};
 
 use futures::{FutureExt, future::LocalBoxFuture, future::join_all};
 use opgate_bus::Fault;
-use opgate_config::{ConfigSource, Destination, EnvString, Plan, Route, Server, SinkKind};
+use opgate_config::{ConfigSource, EnvString, Plan, Route, Server};
 use opgate_mongo::Finding;
-use opgate_publisher_rest::{check_options, probe};
+use opgate_publisher_rest::probe;
 use opgate_service::Usage;
 
 use super::sample::sample_source;
@@ -15,7 +15,7 @@ use super::sample::sample_source;
 type Check<'p> = (String, LocalBoxFuture<'p, Vec<Finding>>);
 
 pub async fn run(path: &Path, connect: bool, strict: bool) -> anyhow::Result<ExitCode> {
-    let plan = ConfigSource::read(path).and_then(|bundle| Plan::check(&bundle)).map_err(Usage::new)?;
+    let plan = ConfigSource::read(path).and_then(|config| Plan::check(&config)).map_err(Usage::new)?;
     let (subjects, checks): (Vec<_>, Vec<_>) = if connect { checks(&plan) } else { Vec::new() }.into_iter().unzip();
     let mut results = join_all(checks).await;
     let mut of_config = plan.warnings.clone();
@@ -76,16 +76,9 @@ fn endpoints(route: &Route) -> Vec<Check<'_>> {
     }
     for sink in &route.sinks {
         let subject = format!("sink {}/{}", route.name, sink.name);
-        match &sink.kind {
-            SinkKind::Rest(rest) => checks.push(check(subject, async {
-                check_options(rest)?;
-                match &rest.destination {
-                    Destination::Url(url) => probe(url.text(), &rest.tls).await,
-                    Destination::Target { .. } => Ok(()),
-                }
-            })),
-            SinkKind::Elastic(elastic) => checks.push(check(subject, opgate_publisher_elastic::probe(elastic))),
-            kind => checks.extend(kind.probe().map(|result| check(subject, async { result }))),
+        match crate::clients::of(&sink.kind) {
+            Some(client) => checks.extend(client.probe().map(|attempt| check(subject, attempt))),
+            None => checks.extend(sink.kind.probe().map(|result| check(subject, async { result }))),
         }
     }
     checks

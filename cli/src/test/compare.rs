@@ -1,13 +1,13 @@
 //! Compares what the sinks would do with what a test expects, and shows the difference.
 
-use opgate_config::{DeadLetter, Expectation, Expected};
+use opgate_config::{DeadLetter, Expectation, Expected, Preview};
 use serde_json::{Value as Json, json};
 use similar::TextDiff;
 
-use super::dry_run::Preview;
+use super::dry_run::Action;
 
 /// Empty if the test passes.
-pub fn differences(expectations: &[Expectation], results: &[(String, Vec<Preview>)]) -> String {
+pub fn differences(expectations: &[Expectation], results: &[(String, Vec<Action>)]) -> String {
     let mut report = String::new();
     for (name, previews) in results {
         let own = expectations.iter().find(|it| name.split_once('/') == Some((&it.route, &it.sink)));
@@ -41,15 +41,15 @@ fn wanted(expected: &Expected) -> Json {
 
 /// The preview, reduced to the keys that the test gives. A value that matches is copied from the expectation, so that
 /// it does not show in the diff.
-fn seen(preview: &Preview, expected: Option<&Expected>) -> Json {
+fn seen(preview: &Action, expected: Option<&Expected>) -> Json {
     let all = describe(preview);
     let Some(expected) = expected else { return all };
     let mut seen = wanted(expected);
     for (key, value) in seen.as_object_mut().into_iter().flatten() {
         let holds = match (key.as_str(), preview, &*value) {
-            ("url", Preview::Request(request), Json::String(url)) => request.has_url(url),
-            ("dead_letter", Preview::DeadLetter(fault), Json::String(text)) => fault.cause().contains(text),
-            ("dead_letter", Preview::DeadLetter(_), Json::Bool(is)) => *is,
+            ("url", Ok(request), Json::String(url)) => request.has_url(url),
+            ("dead_letter", Err(fault), Json::String(text)) => fault.cause().contains(text),
+            ("dead_letter", Err(_), Json::Bool(is)) => *is,
             _ => false,
         };
         if !holds {
@@ -63,20 +63,15 @@ fn seen(preview: &Preview, expected: Option<&Expected>) -> Json {
     seen
 }
 
-fn describe(preview: &Preview) -> Json {
+fn describe(preview: &Action) -> Json {
     // Only JSON nested too deeply for a test to spell out fails to parse.
     let parse = |body: &Vec<u8>| serde_json::from_slice(body).unwrap_or_else(|_| json!(String::from_utf8_lossy(body)));
     given(match preview {
-        Preview::Request(request) => {
-            json!({"url": request.url, "method": request.method, "body": request.body.as_ref().map(parse)})
-        }
-        Preview::Write(write) => json!({
-            "index": write.index, "id": write.id, "body": write.body.as_ref().map(parse),
-            "removed": write.body.is_none().then_some(true),
+        Ok(Preview { url, method, index, id, body, removed, .. }) => json!({
+            "url": url, "method": method, "index": index, "id": id, "body": body.as_ref().map(parse),
+            "removed": removed.then_some(true),
         }),
-        Preview::Noted(body) => json!({"body": parse(body)}),
-        Preview::Uncounted => json!({"removed": true}),
-        Preview::DeadLetter(fault) => json!({"dead_letter": fault.cause()}),
+        Err(fault) => json!({"dead_letter": fault.cause()}),
     })
 }
 

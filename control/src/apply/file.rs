@@ -10,7 +10,12 @@ use opgate_proto::{bus::Deployment, v1::Problem};
 use tokio::time::{Instant, sleep};
 use tonic::{Code, Status};
 
-use super::{Options, Stored, successor::holds, variables::resolve_again};
+use super::{
+    Stored,
+    options::{FileVersion, Options, newer_files},
+    successor::holds,
+    variables::resolve_again,
+};
 use crate::{Control, unavailable};
 
 const POLL: Duration = Duration::from_millis(250);
@@ -20,7 +25,7 @@ const RECONNECTION: Duration = Duration::from_secs(4);
 const ABSENCE: Duration = Duration::from_secs(10);
 
 pub(crate) struct ConfigFile {
-    bundle: ConfigSource,
+    config: ConfigSource,
     pub version: FileVersion,
     force: bool,
     /// No other process can be using this NATS.
@@ -28,43 +33,20 @@ pub(crate) struct ConfigFile {
 }
 
 impl ConfigFile {
-    /// `bundle` must already be resolved.
-    pub fn new(bundle: ConfigSource, force: bool) -> Self {
+    /// `config` must already be resolved.
+    pub fn new(config: ConfigSource, force: bool) -> Self {
         let hash = |json: serde_json::Value| xxhash_rust::xxh3::xxh3_64(json.to_string().as_bytes());
-        let values = if bundle.values.is_empty() { 0 } else { hash(serde_json::json!(bundle.values)) };
-        let version = FileVersion { text: hash(serde_json::json!([bundle.text, bundle.files])), values };
-        Self { version, bundle, force, is_alone: false }
+        let values = if config.values.is_empty() { 0 } else { hash(serde_json::json!(config.values)) };
+        let version = FileVersion { text: hash(serde_json::json!([config.text, config.files])), values };
+        Self { version, config, force, is_alone: false }
     }
-}
-
-/// The hashes of a file's text and of its variables' values. Only a new text replaces an `opgate apply`.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) struct FileVersion {
-    pub text: u64,
-    pub values: u64,
-}
-
-impl FileVersion {
-    pub fn last_applied(record: &Deployment) -> Self {
-        Self { text: record.file_hash, values: record.file_values_hash }
-    }
-
-    /// Between replicas, the same text with other values counts as another file.
-    pub fn id(self) -> u64 {
-        self.text ^ self.values
-    }
-}
-
-/// The ids of the files that were first applied after this one. Empty for a file that was never applied.
-pub(super) fn newer_files(record: &Deployment, file: FileVersion) -> Vec<u64> {
-    record.applied_files.iter().copied().skip_while(|applied| *applied != file.id()).skip(1).collect()
 }
 
 impl Control {
     /// Waits for NATS for as long as it takes, but not for the stages, which may not have started. False if the file is
     /// not applied, because a live replica has a newer one.
     pub(crate) async fn apply_at_start(&self, file: &ConfigFile) -> anyhow::Result<bool> {
-        let (name, mut said) = (&file.bundle.name, String::new());
+        let (name, mut said) = (&file.config.name, String::new());
         loop {
             let attempt = async {
                 self.wait_for_claims(file).await?;
@@ -129,16 +111,16 @@ impl Control {
 
     /// Applies a file that was held back once no replica has a newer one. Gives up if the config is changed first.
     pub(crate) async fn apply_when_agreed(&self, file: &ConfigFile) {
-        let bundle = || self.bus.deployed().ok().map(|deployed| deployed.record.bundle.clone());
-        let (in_force, mut last_seen, mut said) = (bundle(), Instant::now(), String::new());
-        while let Some(deployed) = self.bus.deployed().ok().filter(|_| bundle() == in_force) {
+        let config = || self.bus.deployed().ok().map(|deployed| deployed.record.bundle.clone());
+        let (in_force, mut last_seen, mut said) = (config(), Instant::now(), String::new());
+        while let Some(deployed) = self.bus.deployed().ok().filter(|_| config() == in_force) {
             if !self.replicas_with_newer_file(&deployed.record, file.version).await.is_ok_and(|newer| newer.is_empty())
             {
                 last_seen = Instant::now();
             } else if last_seen.elapsed() > ABSENCE {
                 let Err(status) = self.apply_file(file).await else { return };
                 if std::mem::replace(&mut said, status.message().to_owned()) != said {
-                    tracing::warn!("cannot apply {} yet: {said}", file.bundle.name);
+                    tracing::warn!("cannot apply {} yet: {said}", file.config.name);
                 }
             }
             sleep(POLL * 4).await;
@@ -147,7 +129,7 @@ impl Control {
 
     async fn apply_file(&self, file: &ConfigFile) -> Result<(), Status> {
         let options = Options { force: file.force, file: Some(file.version), ..Options::default() };
-        self.store(&file.bundle, options).await.map(drop)
+        self.store(&file.config, options).await.map(drop)
     }
 
     /// Fails if a live replica has a file that replaced this one.

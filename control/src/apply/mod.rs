@@ -3,6 +3,7 @@
 mod changes;
 mod earlier;
 mod file;
+mod options;
 mod removal;
 mod renames;
 mod successor;
@@ -13,16 +14,13 @@ use std::time::Duration;
 
 use opgate_bus::{Deployed, Health, Queue, UnitId};
 use opgate_config::{ConfigSource, Plan};
-use opgate_proto::{
-    bus::Deployment,
-    v1::{ApplyRequest, ApplyResponse},
-};
+use opgate_proto::v1::{ApplyRequest, ApplyResponse};
 use tokio::time::{Instant, sleep};
 use tonic::Status;
 
 pub(crate) use self::{file::ConfigFile, unusable::Stored};
 use self::{
-    file::FileVersion,
+    options::Options,
     successor::{holds, successor},
     variables::resolve_again,
 };
@@ -34,34 +32,14 @@ const FAILING: Duration = Duration::from_secs(5);
 /// How long a call waits for the events of the earlier config to be delivered. Delivery goes on after it returns.
 const DRAINING: Duration = Duration::from_secs(3);
 
-#[derive(Clone, Copy, Default)]
-struct Options {
-    dry_run: bool,
-    force: bool,
-    /// Set for the file of `-c`, which is applied only when its text changes.
-    file: Option<FileVersion>,
-    /// The config in force stays, and is only resolved again.
-    keeps_text: bool,
-}
-
-impl Options {
-    fn keeps_text_of(self, record: &Deployment) -> bool {
-        self.keeps_text || self.file.is_some_and(|file| file.text == record.file_hash)
-    }
-
-    fn is_start(self) -> bool {
-        self.keeps_text || self.file.is_some()
-    }
-}
-
 impl Control {
     pub(crate) async fn apply(&self, request: ApplyRequest) -> Result<ApplyResponse, Status> {
-        let ApplyRequest { config, files, name, dry_run, force } = request;
+        let ApplyRequest { config: text, files, name, dry_run, force } = request;
         let name = if name.is_empty() { "config".to_owned() } else { name };
-        let text = opgate_config::decode_text(config.into_bytes())?;
-        let mut bundle = ConfigSource::from_text(name, text);
-        bundle.files.extend(files);
-        let mut response = self.store(&bundle, Options { dry_run, force, ..Options::default() }).await?;
+        let text = opgate_config::decode_text(text.into_bytes())?;
+        let mut config = ConfigSource::from_text(name, text);
+        config.files.extend(files);
+        let mut response = self.store(&config, Options { dry_run, force, ..Options::default() }).await?;
         if !dry_run {
             response.pending = self.wait_in_force(response.revision).await?;
             let deadline = Instant::now() + DRAINING;
@@ -75,42 +53,42 @@ impl Control {
         Ok(response)
     }
 
-    async fn store(&self, bundle: &ConfigSource, options: Options) -> Result<ApplyResponse, Status> {
-        let (bundle, plan) = &bundle.resolve().map_err(|problems| Status::invalid_argument(problems.to_string()))?;
+    async fn store(&self, config: &ConfigSource, options: Options) -> Result<ApplyResponse, Status> {
+        let (config, plan) = &config.resolve().map_err(|problems| Status::invalid_argument(problems.to_string()))?;
         if options.dry_run {
-            return self.replace(bundle, plan, options).await;
+            return self.replace(config, plan, options).await;
         }
         let _turn = self.turn.lock().await;
         // The lock is stored in a bucket, which does not exist before the first config.
         if self.stored().await?.record().is_none() {
             self.bus.provide_buckets(plan.bus.replicas).await.map_err(unavailable)?;
         }
-        self.bus.exclusively("apply", self.replace(bundle, plan, options)).await.map_err(unavailable)?
+        self.bus.exclusively("apply", self.replace(config, plan, options)).await.map_err(unavailable)?
     }
 
-    async fn replace(&self, bundle: &ConfigSource, plan: &Plan, options: Options) -> Result<ApplyResponse, Status> {
+    async fn replace(&self, config: &ConfigSource, plan: &Plan, options: Options) -> Result<ApplyResponse, Status> {
         loop {
             let old = match self.stored().await? {
                 Stored::Nothing => None,
                 Stored::Usable(old) => Some(old),
-                Stored::Unusable(old, _) => match self.replace_unusable(&old, bundle, plan, options).await? {
+                Stored::Unusable(old, _) => match self.replace_unusable(&old, config, plan, options).await? {
                     Some(response) => return Ok(response),
                     None => continue,
                 },
             };
-            let (old, name) = (old.as_deref(), &bundle.name);
+            let (old, name) = (old.as_deref(), &config.name);
             let kept = old.filter(|old| options.keeps_text_of(&old.record)).map(resolve_again);
-            if options.file.is_some() && kept.as_ref().is_some_and(|(kept, _)| kept.text != bundle.text) {
+            if options.file.is_some() && kept.as_ref().is_some_and(|(kept, _)| kept.text != config.text) {
                 tracing::info!("{name} has not changed, so the config from `opgate apply` stays");
             }
-            let (bundle, plan) = kept.as_ref().map_or((bundle, plan), |(bundle, plan)| (bundle, plan));
-            if let Some((old, file)) = old.zip(options.file).filter(|(old, _)| !holds(old, bundle)) {
+            let (config, plan) = kept.as_ref().map_or((config, plan), |(config, plan)| (config, plan));
+            if let Some((old, file)) = old.zip(options.file).filter(|(old, _)| !holds(old, config)) {
                 self.check_not_replaced(&old.record, name, file).await?;
             }
             let check = async |record| {
                 self.bus.check(record, old).await.map_err(|fault| Status::invalid_argument(fault.to_string()))
             };
-            let record = successor(old, bundle, plan, options.file);
+            let record = successor(old, config, plan, options.file);
             if options.is_start() && old.is_some_and(|old| old.record == record) {
                 return Ok(ApplyResponse { revision: record.revision, ..ApplyResponse::default() });
             }
@@ -143,7 +121,7 @@ impl Control {
             self.provide(old, &new).await?;
             if self.bus.store(&new.record, old).await.map_err(unavailable)? {
                 if old.is_none_or(|old| old.revision() != new.revision()) {
-                    tracing::info!(revision = new.revision(), "stored the config {}", bundle.name);
+                    tracing::info!(revision = new.revision(), "stored the config {}", config.name);
                 }
                 return self.delete_unused().await.map(|()| response);
             }

@@ -5,7 +5,7 @@ use opgate_config::{ConfigSource, Plan, Route};
 use opgate_proto::bus::{Deployment, Earlier, Moved};
 
 use super::{
-    file::{FileVersion, newer_files},
+    options::{FileVersion, newer_files},
     renames,
 };
 
@@ -13,26 +13,26 @@ const REMEMBERED_FILES: usize = 100;
 /// After this long, the return of an older file is taken to have been meant.
 const ROUTES_KEPT_FOR_MILLIS: i64 = 3600 * 1000;
 
-pub(super) fn holds(deployed: &Deployed, bundle: &ConfigSource) -> bool {
+pub(super) fn holds(deployed: &Deployed, config: &ConfigSource) -> bool {
     let stored = serde_json::from_slice::<ConfigSource>(&deployed.record.bundle);
     stored.is_ok_and(|stored| {
-        stored.text == bundle.text && stored.files == bundle.files && stored.values == bundle.values
+        stored.text == config.text && stored.files == config.files && stored.values == config.values
     })
 }
 
 /// It keeps what operators did to the routes that stay. `file` is set for the file of `-c`.
 pub(super) fn successor(
     old: Option<&Deployed>,
-    bundle: &ConfigSource,
+    config: &ConfigSource,
     plan: &Plan,
     file: Option<FileVersion>,
 ) -> Deployment {
     let mut record = old.map(|old| old.record.clone()).unwrap_or_default();
     note_file(&mut record, file);
-    if old.is_some_and(|old| holds(old, bundle)) {
+    if old.is_some_and(|old| holds(old, config)) {
         return record;
     }
-    next_revision(&mut record, bundle);
+    next_revision(&mut record, config);
     let Some(old) = old else { return record };
     record.earlier.push(Earlier { revision: old.revision(), ..Earlier::default() });
     record.ids = renames::next_ids(&old.plan, &record.ids, plan);
@@ -48,20 +48,20 @@ pub(super) fn successor(
 /// name keeps its id, and queued events are handled under the new config.
 pub(super) fn successor_of_unusable(
     old: &Deployment,
-    bundle: &ConfigSource,
+    config: &ConfigSource,
     plan: &Plan,
     file: Option<FileVersion>,
 ) -> Deployment {
     let mut record = Deployment { earlier: Vec::new(), draining: Vec::new(), ..old.clone() };
     note_file(&mut record, file);
-    next_revision(&mut record, bundle);
+    next_revision(&mut record, config);
     forget_removed_routes(&mut record, plan);
     record
 }
 
-fn next_revision(record: &mut Deployment, bundle: &ConfigSource) {
+fn next_revision(record: &mut Deployment, config: &ConfigSource) {
     record.revision += 1;
-    record.bundle = serde_json::json!(bundle).to_string().into();
+    record.bundle = serde_json::json!(config).to_string().into();
 }
 
 fn note_file(record: &mut Deployment, file: Option<FileVersion>) {

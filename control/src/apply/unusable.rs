@@ -44,7 +44,7 @@ impl Control {
     pub(super) async fn replace_unusable(
         &self,
         old: &Deployment,
-        bundle: &ConfigSource,
+        config: &ConfigSource,
         plan: &Plan,
         options: Options,
     ) -> Result<Option<ApplyResponse>, Status> {
@@ -53,9 +53,9 @@ impl Control {
             return Ok(Some(ApplyResponse { revision: old.revision, ..ApplyResponse::default() }));
         }
         if let Some(file) = options.file {
-            self.check_not_replaced(old, &bundle.name, file).await?;
+            self.check_not_replaced(old, &config.name, file).await?;
         }
-        let checked = self.bus.check(successor_of_unusable(old, bundle, plan, options.file), None).await;
+        let checked = self.bus.check(successor_of_unusable(old, config, plan, options.file), None).await;
         let new = checked.map_err(|fault| Status::invalid_argument(fault.to_string()))?;
         let (changes, warnings) = (changes::between(None, &new.plan), plan.warnings.lines());
         let response = ApplyResponse { revision: new.revision(), changes, warnings, ..ApplyResponse::default() };
@@ -80,7 +80,7 @@ impl Control {
         if !self.bus.store_over(&record, old).await.map_err(unavailable)? {
             return Ok(None);
         }
-        tracing::info!(revision = new.revision(), "stored the config {} over one that did not check", bundle.name);
+        tracing::info!(revision = new.revision(), "stored the config {} over one that did not check", config.name);
         self.delete_unused().await.map(|()| Some(response))
     }
 

@@ -85,8 +85,8 @@ fn needs(deployed: &Deployed) -> Vec<Need> {
         if route.steps.iter().any(reads_source) {
             add(Queue::Steps(route.into()).into(), &source);
         }
-        for (place, sink) in route.sinks.iter().enumerate() {
-            add(Queue::sink(route, sink).into(), &format!("/routes/{at}/sinks/{place}/"));
+        for (index, sink) in route.sinks.iter().enumerate() {
+            add(Queue::sink(route, sink).into(), &format!("/routes/{at}/sinks/{index}/"));
             if sink.needs.state {
                 add(Queue::sink(route, sink).into(), state);
             }

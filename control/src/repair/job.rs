@@ -2,19 +2,22 @@
 
 use std::time::Duration;
 
+use futures::stream::{self, BoxStream};
 use opgate_bus::{Bus, Fault, Health, Name, Queue, Request, UnitId};
 use opgate_event::{Op, Purpose, Recipients};
 use opgate_proto::{
     bus::{Cancel, IndexJobs, Scan, request::Action},
     v1::JobProgress,
 };
+use tokio::sync::mpsc;
 use tonic::Status;
 
-use super::Replies;
 use crate::{Control, find_route, request_id, unavailable};
 
 const POLL: Duration = Duration::from_millis(100);
 const POLLS_A_REPLY: u32 = 5;
+
+pub(super) type Replies<T> = mpsc::Sender<Result<T, Status>>;
 
 /// The `elastic` sinks of one route.
 pub(super) struct Indexes {
@@ -136,4 +139,16 @@ impl Indexes {
             UnitId::Queue(Queue::Sink(route, sink)) => *route == self.route && self.sinks.contains(sink),
         }
     }
+}
+
+/// Runs `work` in a task of its own, so that it can tidy up after a caller who hangs up. Its result is the last reply.
+pub(super) fn streamed<T, F>(work: impl FnOnce(Replies<T>) -> F) -> BoxStream<'static, Result<T, Status>>
+where
+    T: Send + 'static,
+    F: Future<Output = Result<T, Status>> + Send + 'static,
+{
+    let (replies, mut received) = mpsc::channel(1);
+    let work = work(replies.clone());
+    tokio::spawn(async move { drop(replies.send(work.await).await) });
+    Box::pin(stream::poll_fn(move |context| received.poll_recv(context)))
 }

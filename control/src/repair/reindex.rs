@@ -9,7 +9,7 @@ use opgate_proto::{
 };
 use tonic::Status;
 
-use super::{job::Indexes, streamed};
+use super::job::{Indexes, streamed};
 use crate::{Control, request_id, unavailable};
 
 /// The rebuild goes on if the caller disconnects.

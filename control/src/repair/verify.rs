@@ -9,7 +9,7 @@ use opgate_proto::{
 use prost::Message;
 use tonic::Status;
 
-use super::{Replies, job::Indexes, streamed};
+use super::job::{Indexes, Replies, streamed};
 use crate::{Control, request_id};
 
 /// The verify stops if the caller disconnects.

@@ -1,38 +1,43 @@
-//! `POST /statistics`, and `POST /statistics/<dim>[_<dim>…]`.
+//! The HTTP routes of `stats` sinks: their counts, and what their routes watch.
 
 use std::{collections::BTreeMap, fmt::Write};
 
 use axum::{
-    Router,
+    Json, Router,
     body::Bytes,
     extract::{Path, Query, State},
     http::header::CONTENT_TYPE,
     response::{IntoResponse, Response},
     routing::{get, post},
 };
+use opgate_bus::Fault;
+use opgate_config::Plan;
 use opgate_mongo::statistics::Answer;
-use opgate_proto::v1::{StatisticsFilter, StatisticsRequest};
+use opgate_proto::{
+    bus::Watched,
+    v1::{StatisticsFilter, StatisticsRequest},
+};
 use serde::Deserialize;
 use serde_json::{Value, value::RawValue};
 use tonic::Status;
 
-use super::{Counting, question, watch};
-use crate::{Control, json::Refusal};
+use super::{Counting, question, size_name};
+use crate::{Control, json::Refusal, unavailable};
 
 pub fn routes(control: Control) -> Router {
     Router::new()
         .route("/statistics", post(count))
         .route("/statistics/{dimensions}", post(count))
-        .route("/request/db", post(watch::add))
-        .route("/request/view", get(watch::view))
+        .route("/request/db", post(watch))
+        .route("/request/view", get(view))
         .with_state(control)
 }
 
 /// The query string of every route.
 #[derive(Deserialize)]
-pub struct Choice {
+struct Choice {
     #[serde(default)]
-    pub route: String,
+    route: String,
 }
 
 #[derive(Default, Deserialize)]
@@ -62,13 +67,43 @@ async fn count(
     let request = StatisticsRequest { group_by, ..parse(&text(body)?)? };
     let asked = request.size.clone();
     let question = question::check(sink, request)?;
-    let size = if asked.is_empty() { question::size_name(question.size) } else { asked };
+    let size = if asked.is_empty() { size_name(question.size) } else { asked };
     let rows = rows(&sink.answer(&question).await?, &question.group_by, &size);
     Ok(([(CONTENT_TYPE, "application/json")], rows).into_response())
 }
 
-pub fn text(body: Bytes) -> Result<String, Status> {
+fn text(body: Bytes) -> Result<String, Status> {
     opgate_config::decode_text(body.into()).map_err(|_| Status::invalid_argument("the body is not UTF-8"))
+}
+
+/// Adds a namespace to the route. Replies as [`view`] does, once a write to the namespace will be counted.
+async fn watch(
+    State(control): State<Control>,
+    choice: Query<Choice>,
+    body: Bytes,
+) -> Result<Json<Vec<String>>, Refusal> {
+    let (deployed, namespace) = (control.deployed().await?, text(body)?.trim().to_owned());
+    let route = &Counting::named(&deployed.plan, &choice.route)?.route.id;
+    let is_new = |plan: &Plan| plan.clone().watch(route, &namespace);
+    is_new(&deployed.plan).map_err(|error| Status::invalid_argument(format!("the body: {error:.300}")))?;
+    let revision = control.bus.amend(|current, record| {
+        if is_new(&current.plan).map_err(Fault::new)? {
+            record.watched.push(Watched { route: route.clone(), namespace: namespace.clone() });
+            record.revision += 1;
+        }
+        Ok(())
+    });
+    let revision = revision.await.map_err(unavailable)?;
+    if let Some(pending) = control.wait_in_force(revision).await?.first() {
+        return Err(Status::unavailable(format!("it is stored, but not in force yet: {pending}")).into());
+    }
+    view(State(control), choice).await
+}
+
+async fn view(State(control): State<Control>, choice: Query<Choice>) -> Result<Json<Vec<String>>, Refusal> {
+    let deployed = control.deployed().await?;
+    let listed = Counting::named(&deployed.plan, &choice.route)?.route.matcher.listed().map(ToString::to_string);
+    Ok(Json(listed.map(|name| name.strip_suffix(".*").map(String::from).unwrap_or(name)).collect()))
 }
 
 fn parse(body: &str) -> Result<StatisticsRequest, Status> {

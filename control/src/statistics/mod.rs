@@ -1,14 +1,14 @@
 //! Answers questions about the counts of `stats` sinks.
 
+mod counting;
 mod http;
 mod question;
-mod watch;
 
+use counting::{Counting, size_name};
 pub use http::routes;
-use opgate_config::{Plan, Route, SinkKind, Stats};
-use opgate_mongo::statistics::{Answer, Question, Row, Store, unit};
+use opgate_config::Plan;
+use opgate_mongo::statistics::{Answer, Row, unit};
 use opgate_proto::v1::{ListStatisticsResponse, StatisticsRequest, StatisticsResponse, StatisticsRow, StatisticsSink};
-use question::{MAX_ROWS, size_name};
 use tonic::Status;
 
 pub fn list(plan: &Plan) -> ListStatisticsResponse {
@@ -28,72 +28,4 @@ pub async fn query(plan: &Plan, request: StatisticsRequest) -> Result<Statistics
     let Answer { groups, rows } = sink.answer(&question).await?;
     let row = |Row { slice, group, count }| StatisticsRow { slice, group: groups[group].clone(), count };
     Ok(StatisticsResponse { size: size_name(question.size), rows: rows.into_iter().map(row).collect() })
-}
-
-/// A `stats` sink of the config.
-#[derive(Clone, Copy)]
-struct Counting<'p> {
-    plan: &'p Plan,
-    route: &'p Route,
-    name: &'p str,
-    id: &'p str,
-    options: &'p Stats,
-}
-
-impl<'p> Counting<'p> {
-    fn all(plan: &'p Plan) -> impl Iterator<Item = Self> {
-        plan.routes.iter().flat_map(move |route| {
-            route.sinks.iter().filter_map(move |sink| match &sink.kind {
-                SinkKind::Stats(options) => Some(Self { plan, route, name: &sink.name, id: &sink.id, options }),
-                _ => None,
-            })
-        })
-    }
-
-    /// `name` is `route`, `route/sink`, or empty for the only one.
-    fn named(plan: &'p Plan, name: &str) -> Result<Self, Status> {
-        let fits = |sink: &Self| name.is_empty() || name == sink.route.name || name == sink.path();
-        let choices = Self::all(plan).map(Self::path).collect::<Vec<_>>().join(", ");
-        match Self::all(plan).filter(fits).collect::<Vec<_>>()[..] {
-            [sink] => Ok(sink),
-            [] if choices.is_empty() => Err(Status::not_found("the config has no `stats` sink; add one to a route")),
-            [] => Err(Status::not_found(format!("`{name:.100}` has no `stats` sink; set `route` to one of {choices}"))),
-            _ => Err(Status::invalid_argument(format!(
-                "there are several `stats` sinks; set `route` to one of {choices}"
-            ))),
-        }
-    }
-
-    fn path(self) -> String {
-        format!("{}/{}", self.route.name, self.name)
-    }
-
-    fn dimensions(self) -> impl Iterator<Item = &'p str> {
-        self.options.dimensions.iter().map(|(name, _)| name.as_str())
-    }
-
-    /// In milliseconds, ascending.
-    fn sizes(self) -> impl Iterator<Item = i64> {
-        self.options.sizes.iter().map(|size| size.as_millis().try_into().unwrap_or(i64::MAX))
-    }
-
-    async fn answer(self, question: &Question) -> Result<Answer, Status> {
-        let failed = |error: opgate_mongo::Error| {
-            Status::unavailable(format!("the state database: {}; {}", error.cause, error.fix))
-        };
-        let store = Store::open(self.plan, self.route, self.id, self.options).await.map_err(failed)?;
-        if let Some(answer) = store.query(question).await.map_err(failed)? {
-            return Ok(answer);
-        }
-        let mut fix = "narrow the range, filter it, or group by fewer dimensions".to_owned();
-        // Try each larger size, so that the error suggests one that is known to work.
-        for size in self.sizes().filter(|size| *size > question.size) {
-            if store.query(&Question { size, ..question.clone() }).await.map_err(failed)?.is_some() {
-                fix = format!("use the size `{}`, or narrow the range", size_name(size));
-                break;
-            }
-        }
-        let size = size_name(question.size);
-        Err(Status::invalid_argument(format!("at the size `{size}` the answer has more than {MAX_ROWS} rows; {fix}")))
-    }
 }

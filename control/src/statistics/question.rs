@@ -7,9 +7,8 @@ use opgate_proto::v1::{StatisticsFilter, StatisticsRequest};
 use serde_json::Value;
 use tonic::Status;
 
-use super::Counting;
+use super::counting::{Counting, MAX_ROWS, size_name};
 
-pub const MAX_ROWS: usize = 100_000;
 const MAX_FILTER_VALUES: usize = 1000;
 const SAVANT_SIZES: [(&str, &str); 5] =
     [("FIVE_MINUTES", "5m"), ("TEN_MINUTES", "10m"), ("THIRTY_MINUTES", "30m"), ("ONE_HOUR", "1h"), ("ONE_DAY", "1d")];
@@ -50,13 +49,6 @@ fn parse_size(sink: Counting, name: &str) -> Result<i64, Status> {
         let known = sink.sizes().map(size_name).collect::<Vec<_>>().join(", ");
         Status::invalid_argument(format!("the sink does not count at the size `{name:.100}`; use one of {known}"))
     })
-}
-
-/// In the largest unit that divides it.
-pub fn size_name(millis: i64) -> String {
-    let units = [(86_400_000, 'd'), (3_600_000, 'h'), (60_000, 'm')];
-    let (length, unit) = units.into_iter().find(|(length, _)| millis % length == 0).unwrap_or((1000, 's'));
-    format!("{}{unit}", millis / length)
 }
 
 /// The label that a stored value has if it prints as this JSON.

@@ -95,13 +95,13 @@ impl ReadPosition {
             *self = Self::at(hold(value));
         }
         let is_below = self.floor.as_ref().is_some_and(|floor| compare(id, held(floor)).is_le());
-        let (false, Err(place)) = (is_below, self.ties.binary_search_by(|tie| compare(held(tie), id))) else {
+        let (false, Err(at)) = (is_below, self.ties.binary_search_by(|tie| compare(held(tie), id))) else {
             return false;
         };
         if self.ties.len() < MAX_TIES {
-            self.ties.insert(place, hold(id));
+            self.ties.insert(at, hold(id));
         } else {
-            self.ties.drain(..place);
+            self.ties.drain(..at);
             self.floor = Some(hold(id));
         }
         true

@@ -6,7 +6,7 @@ use base64::{Engine, engine::general_purpose::STANDARD};
 use opgate_event::Doc;
 use serde_json::Value as Json;
 
-use crate::{catalog::ConfiguredStream, failure::Failure};
+use crate::{configured::ConfiguredStream, failure::Failure};
 
 /// Stored in every state, as `format`.
 pub const STATE_FORMAT: u64 = 1;

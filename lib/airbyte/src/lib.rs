@@ -5,6 +5,7 @@ mod by_cursor;
 mod by_id;
 mod catalog;
 mod change_cursor;
+mod configured;
 mod failure;
 mod field_type;
 mod input;
@@ -23,7 +24,7 @@ use serde_json::{Value as Json, json};
 
 pub use self::schema::Schema;
 use self::{
-    catalog::{ConfiguredStream, Mode},
+    configured::{ConfiguredStream, Mode},
     failure::Failure,
     messages::{emit, trace_error, trace_status},
     settings::Database,
@@ -95,7 +96,7 @@ async fn discover(config: &Path) -> Result<(), Failure> {
 
 /// A stream that fails does not hold up the others.
 async fn read(config: &Path, catalog: &Path, state: Option<&Path>) -> Result<(), Failure> {
-    let streams = catalog::configured(&input::read(catalog)?)?;
+    let streams = configured::streams(&input::read(catalog)?)?;
     let states = state.map(input::read).transpose()?.unwrap_or_default();
     let database = Database::open(config).await?;
     let collections = database.mongo.collections(&database.name).await?;
@@ -134,8 +135,8 @@ async fn sync(mut stream: Stream<'_>, configured: &ConfiguredStream, state: &Jso
         ))),
         Mode::Cursor(field) => by_cursor::read(&mut stream, field, state).await,
         // A collection can have its own `_ab_cdc_cursor` field. A stream that was read by that field still is.
-        Mode::Changes if configured.names_cursor && state["cursor_field"] == catalog::CURSOR => {
-            by_cursor::read(&mut stream, catalog::CURSOR, state).await
+        Mode::Changes if configured.names_cursor && state["cursor_field"] == configured::CURSOR => {
+            by_cursor::read(&mut stream, configured::CURSOR, state).await
         }
         Mode::Changes => by_changes::read(&mut stream, state).await,
     }

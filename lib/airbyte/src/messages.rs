@@ -4,7 +4,7 @@ use std::io::Write;
 
 use serde_json::{Value as Json, json};
 
-use crate::{catalog::ConfiguredStream, failure::Failure};
+use crate::{configured::ConfiguredStream, failure::Failure};
 
 pub fn write(lines: &[u8]) -> Result<(), Failure> {
     std::io::stdout().write_all(lines).map_err(|error| Failure::System(format!("cannot write to stdout: {error}")))

@@ -10,8 +10,8 @@ use serde_json::{Value as Json, json};
 
 use crate::field_type::FieldType;
 use crate::{
-    catalog::{CURSOR, ConfiguredStream, DELETED_AT, UPDATED_AT},
     change_cursor::ChangeCursor,
+    configured::{CURSOR, ConfiguredStream, DELETED_AT, UPDATED_AT},
     messages::now,
 };
 

@@ -6,7 +6,7 @@ use opgate_mongo::{CollectionKind, Cursor};
 use serde_json::{Value as Json, json};
 
 use crate::{
-    catalog::ConfiguredStream,
+    configured::ConfiguredStream,
     failure::Failure,
     input::STATE_FORMAT,
     messages::{emit, log, trace_status, write},

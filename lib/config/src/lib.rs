@@ -15,6 +15,7 @@ mod plan;
 mod problem;
 mod sample;
 mod shell;
+mod sink_client;
 mod sinks;
 mod steps;
 #[cfg(test)]
@@ -32,5 +33,6 @@ pub use grammar::{reference, schema};
 pub use plan::*;
 pub use problem::{Problem, Problems, closest};
 pub use sample::Sample;
+pub use sink_client::{Pending, Preview, PreviewInput, SinkClient};
 pub use tls::{Pem, Tls, TlsError};
 pub use warning::{Warning, Warnings};

@@ -9,7 +9,7 @@ use super::{
     notes::Notes,
     selection::Selection,
     settings::{DeleteStrategy, Script, given, spelt},
-    sink, sources,
+    sink,
 };
 
 pub struct Route {
@@ -61,7 +61,7 @@ pub fn routes(selection: &Selection, notes: &mut Notes) -> Vec<Route> {
     routes.extend(wide_routes(selection, notes));
     let mut taken = Vec::new();
     for route in &mut routes {
-        let name = sources::identifier(&route.name);
+        let name = identifier(&route.name);
         let mut candidates = std::iter::once(name.clone()).chain((2..).map(|number| format!("{name}-{number}")));
         route.name = candidates.find(|name| !taken.contains(name)).unwrap_or_default();
         taken.push(route.name.clone());
@@ -170,7 +170,7 @@ impl Route {
         let Treatment { pipeline, ops, backfill, steps, sink } = self.treatment;
         sink::without_nulls(json!({
             "name": self.name,
-            "source": names_its_source.then(|| sources::name(pipeline.as_deref())),
+            "source": names_its_source.then(|| source_name(pipeline.as_deref())),
             "match": sink::without_nulls(json!({
                 "namespace": sink::one_or_list(&self.namespaces),
                 "namespace_regex": self.include.as_deref().map(spelt),
@@ -182,4 +182,13 @@ impl Route {
             "sinks": [{"elastic": sink}],
         }))
     }
+}
+
+/// The name of the source whose pipeline is for this namespace.
+pub fn source_name(pipeline: Option<&str>) -> String {
+    pipeline.and_then(given).map_or("mongo".to_owned(), |namespace| format!("mongo-{}", identifier(namespace)))
+}
+
+fn identifier(namespace: &str) -> String {
+    namespace.chars().map(|c| if c.is_ascii_alphanumeric() || c == '_' { c } else { '-' }).take(56).collect()
 }

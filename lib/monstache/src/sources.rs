@@ -3,7 +3,7 @@
 use serde_json::{Map, Value, json};
 
 use super::{
-    routes::Route,
+    routes::{Route, source_name},
     selection::Selection,
     settings::{Script, Settings, given, spelt},
     sink::without_nulls,
@@ -12,21 +12,12 @@ use super::{
 pub fn sources(selection: &Selection, routes: &[Route]) -> Map<String, Value> {
     let mut sources = Map::new();
     for pipeline in routes.iter().map(|route| route.treatment.pipeline.as_deref()) {
-        sources.entry(name(pipeline)).or_insert_with(|| source(selection, pipeline));
+        sources.entry(source_name(pipeline)).or_insert_with(|| source(selection, pipeline));
     }
     if sources.is_empty() {
-        sources.insert(name(None), source(selection, None));
+        sources.insert(source_name(None), source(selection, None));
     }
     sources
-}
-
-/// The name of the source whose pipeline is for this namespace.
-pub fn name(pipeline: Option<&str>) -> String {
-    pipeline.and_then(given).map_or("mongo".to_owned(), |namespace| format!("mongo-{}", identifier(namespace)))
-}
-
-pub fn identifier(namespace: &str) -> String {
-    namespace.chars().map(|c| if c.is_ascii_alphanumeric() || c == '_' { c } else { '-' }).take(56).collect()
 }
 
 fn source(selection: &Selection, pipeline: Option<&str>) -> Value {

@@ -65,7 +65,7 @@ struct Status {
 impl Bulk {
     /// `suffix` is added to the index's name.
     pub fn put(&mut self, put: &Put, suffix: &str, version: Version<'_>) {
-        let lines = self.action("index", &put.place, suffix, version, put.body.len());
+        let lines = self.action("index", &put.address, suffix, version, put.body.len());
         if let Some(pipeline) = &put.pipeline {
             field(lines, "pipeline", pipeline);
         }
@@ -74,12 +74,19 @@ impl Bulk {
         lines.push(b'\n');
     }
 
-    pub fn delete(&mut self, place: &Address, suffix: &str, version: u64) {
-        self.action("delete", place, suffix, Version::AtLeast(version), 0).extend_from_slice(b"}}\n");
+    pub fn delete(&mut self, address: &Address, suffix: &str, version: u64) {
+        self.action("delete", address, suffix, Version::AtLeast(version), 0).extend_from_slice(b"}}\n");
     }
 
     /// Writes an action line up to its closing braces.
-    fn action(&mut self, name: &str, place: &Address, suffix: &str, version: Version<'_>, more: usize) -> &mut Vec<u8> {
+    fn action(
+        &mut self,
+        name: &str,
+        address: &Address,
+        suffix: &str,
+        version: Version<'_>,
+        more: usize,
+    ) -> &mut Vec<u8> {
         if self.requests.last().is_none_or(|last| last.lines.len() + more > REQUEST_BYTES) {
             self.requests.push(Request::default());
         }
@@ -88,12 +95,12 @@ impl Bulk {
         for piece in ["{\"", name, "\":{\"_id\":"] {
             lines.extend_from_slice(piece.as_bytes());
         }
-        json::string(lines, &place.id);
+        json::string(lines, &address.id);
         match suffix {
-            "" => field(lines, "_index", &place.index),
-            suffix => field(lines, "_index", &[&place.index, suffix].concat()),
+            "" => field(lines, "_index", &address.index),
+            suffix => field(lines, "_index", &[&address.index, suffix].concat()),
         }
-        if let Some(routing) = &place.routing {
+        if let Some(routing) = &address.routing {
             field(lines, "routing", routing);
         }
         let (number, kind) = match version {

@@ -34,7 +34,7 @@ pub struct Hit {
 }
 
 impl Hit {
-    pub fn place(&self) -> Address {
+    pub fn address(&self) -> Address {
         Address { index: served_name(&self.index).to_owned(), id: self.id.clone(), routing: self.routing.clone() }
     }
 }
@@ -70,14 +70,14 @@ struct Hits {
 
 impl Cluster {
     /// The current copy at each address. `suffix` is added to the index's name.
-    pub async fn get(&self, places: &[&Address], suffix: &str, source: bool) -> Result<Vec<Option<Hit>>, Failure> {
+    pub async fn get(&self, addresses: &[&Address], suffix: &str, source: bool) -> Result<Vec<Option<Hit>>, Failure> {
         #[derive(Deserialize)]
         struct Answer {
             docs: Vec<Hit>,
         }
-        let mut found = Vec::with_capacity(places.len());
-        for places in places.chunks(500) {
-            let wanted = places.iter().map(|Address { index, id, routing }| match routing {
+        let mut found = Vec::with_capacity(addresses.len());
+        for addresses in addresses.chunks(500) {
+            let wanted = addresses.iter().map(|Address { index, id, routing }| match routing {
                 Some(routing) => json!({"_index": format!("{index}{suffix}"), "_id": id, "routing": routing}),
                 None => json!({"_index": format!("{index}{suffix}"), "_id": id}),
             });
@@ -85,7 +85,7 @@ impl Cluster {
             let query = if source { "" } else { "_source=false&stored_fields=_routing" };
             let body = json!({"docs": wanted.collect::<Vec<_>>()});
             let answer = self.json::<Answer>(Method::POST, &["_mget"], query, Some(&body)).await?;
-            for hit in answer.filter(|answer| answer.docs.len() == places.len()).ok_or_else(not_a_cluster)?.docs {
+            for hit in answer.filter(|answer| answer.docs.len() == addresses.len()).ok_or_else(not_a_cluster)?.docs {
                 match hit.error.as_ref().map(|error| (error.kind.as_str(), error)) {
                     None | Some(("index_not_found_exception" | "routing_missing_exception", _)) => {}
                     Some(("security_exception", error)) => return Err(refusal::of_item(403, error)),

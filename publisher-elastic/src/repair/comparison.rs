@@ -10,24 +10,22 @@ use bson::RawDocument;
 use opgate_bus::Failure;
 use opgate_event::Event;
 use opgate_mongo::state::Key;
-use opgate_proto::v1::{Drift, VerifyReport};
+use opgate_proto::v1::VerifyReport;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    extras::Extras,
+    extras::{Extras, list},
     file_failure,
     set_diff::{DiskSetDiff, Fingerprint},
 };
 use crate::{
     cluster::Hit,
     layout::{Address, Intent, Put},
+    locations::stored_addresses,
     sink::Sink,
     tree::Tree,
-    write::{rewrite, stored_places},
+    write::rewrite,
 };
-
-/// How many differences a report lists. It counts them all.
-const LISTED: usize = 200;
 
 pub struct Comparison {
     pub job: String,
@@ -45,7 +43,7 @@ pub struct Comparison {
 struct Suspect {
     /// The version of its copy. None if it is missing.
     found: Option<u64>,
-    place: Address,
+    address: Address,
     db: String,
     collection: String,
     id: Vec<u8>,
@@ -60,7 +58,7 @@ pub struct Sample<'e> {
 
 struct Compared<'e> {
     event: &'e Event,
-    place: Address,
+    address: Address,
     found: Option<u64>,
     agrees: Option<bool>,
 }
@@ -76,15 +74,15 @@ impl<'e> Sample<'e> {
                 Ok(Intent::Keep | Intent::Unknown) | Err(_) => unchecked.push(event),
             }
         }
-        let hits = sink.cluster.get(&puts.iter().map(|(_, put)| &put.place).collect::<Vec<_>>(), "", true).await?;
-        let recorded = stored_places(sink, &unchecked).await?;
+        let hits = sink.cluster.get(&puts.iter().map(|(_, put)| &put.address).collect::<Vec<_>>(), "", true).await?;
+        let recorded = stored_addresses(sink, &unchecked).await?;
         let compared = puts.into_iter().zip(hits).map(|((event, put), hit)| {
             let agrees = agrees(sink, &put, hit.as_ref());
-            Compared { event, place: put.place, found: hit.map(|hit| hit.version), agrees }
+            Compared { event, address: put.address, found: hit.map(|hit| hit.version), agrees }
         });
         let unchecked = unchecked.into_iter().map(|event| {
-            let places = Key::of(event).and_then(|key| recorded.get(&key)).into_iter().flatten();
-            places.map(|place| place.id.clone()).chain(sink.layout.id(event).ok()).collect()
+            let addresses = Key::of(event).and_then(|key| recorded.get(&key)).into_iter().flatten();
+            addresses.map(|address| address.id.clone()).chain(sink.layout.id(event).ok()).collect()
         });
         Ok(Self { compared: compared.collect(), unchecked: unchecked.collect() })
     }
@@ -97,21 +95,21 @@ impl Comparison {
     }
 
     pub fn saw_write(&mut self, sink: &Sink, event: &Event) {
-        let place = sink.layout.place(event).ok().filter(|_| !event.excluded);
+        let address = sink.layout.address(event).ok().filter(|_| !event.excluded);
         let noted = (self.suspects.clear(Fingerprint(event.document_hash(), 0)))
-            .and_then(|()| place.map_or(Ok(()), |place| self.extras.expect(&place)));
+            .and_then(|()| address.map_or(Ok(()), |address| self.extras.expect(&address)));
         self.broken = self.broken.take().or(noted.err());
     }
 
     pub fn note(&mut self, Sample { compared, unchecked }: Sample<'_>) -> io::Result<()> {
         self.checked += compared.len() as u64;
         self.unchecked += unchecked.len() as u64;
-        for Compared { event, place, found, agrees } in compared {
-            self.extras.expect(&place)?;
+        for Compared { event, address, found, agrees } in compared {
+            self.extras.expect(&address)?;
             self.shallow |= agrees.is_none();
             if let (Some(false), Some(id)) = (agrees, event.id_key()) {
                 let (db, collection) = (event.namespace.db.clone(), event.namespace.collection.clone());
-                let suspect = Suspect { found, place, db, collection, id: id.as_bytes().into() };
+                let suspect = Suspect { found, address, db, collection, id: id.as_bytes().into() };
                 self.suspects.add(Fingerprint(event.document_hash(), 0), &suspect)?;
             }
         }
@@ -128,11 +126,11 @@ impl Comparison {
         // A manual delete leaves a tombstone whose version is one above the deleted document's.
         let (mut keys, mut ceiling) = (Vec::new(), marker.version + 1);
         for suspect in suspects {
-            let Suspect { found, place, db, collection, id } = suspect.map_err(file_failure)?;
+            let Suspect { found, address, db, collection, id } = suspect.map_err(file_failure)?;
             let (kind, count) =
                 if found.is_none() { ("missing", &mut report.missing) } else { ("stale", &mut report.stale) };
             *count += 1;
-            list(&mut report, kind, place);
+            list(&mut report, kind, address);
             ceiling = ceiling.max(found.unwrap_or(0));
             keys.extend(RawDocument::from_bytes(&id).ok().filter(|_| repair).map(|id| Key::new(&db, &collection, id)));
             if keys.len() == 5000 {
@@ -157,13 +155,6 @@ impl Comparison {
     }
 }
 
-pub(super) fn list(report: &mut VerifyReport, kind: &str, Address { index, id, routing }: Address) {
-    // Limit each kind separately, so that many of one kind do not hide the others.
-    if report.drift.len() < 3 * LISTED && report.drift.iter().filter(|drift| drift.kind == kind).count() < LISTED {
-        report.drift.push(Drift { kind: kind.to_owned(), index, id, routing: routing.unwrap_or_default() });
-    }
-}
-
 /// Whether the copy matches. None if it exists, but its content cannot be compared with what was sent.
 fn agrees(sink: &Sink, put: &Put, hit: Option<&Hit>) -> Option<bool> {
     let Some(hit) = hit else { return Some(false) };
@@ -173,5 +164,5 @@ fn agrees(sink: &Sink, put: &Put, hit: Option<&Hit>) -> Option<bool> {
         sink.options().patches.iter().for_each(|patches| _ = stored.remove(&patches.attribute));
         Some(stored) == Tree::parse(&put.body)
     };
-    Some(same_content && (put.place.routing.is_none() || hit.routing == put.place.routing))
+    Some(same_content && (put.address.routing.is_none() || hit.routing == put.address.routing))
 }

@@ -9,7 +9,7 @@ use opgate_event::{Event, Namespace};
 use opgate_mongo::state::Write;
 
 use super::rebuild;
-use crate::{sink::Sink, write::places_in};
+use crate::{locations::addresses_in, sink::Sink};
 
 pub async fn collection_gone(sink: &Sink, event: &Event) -> Result<Outcome, Failure> {
     // The source may have had another name when the event was read.
@@ -67,7 +67,8 @@ async fn forget_places(sink: &Sink, index: &str) -> Result<(), Failure> {
     let mut pages = pin!(table.older_than(u64::MAX).await?.try_chunks(1000));
     while let Some(page) = pages.next().await {
         let records = page.map_err(|error| error.1)?.into_iter();
-        let emptied = records.filter(|(_, record)| places_in(&record.value).iter().all(|place| place.index == index));
+        let emptied =
+            records.filter(|(_, record)| addresses_in(&record.value).iter().all(|address| address.index == index));
         let removals: Vec<_> = emptied.map(|(key, record)| Write::Remove { key, version: record.version }).collect();
         table.write(&removals).await?;
     }

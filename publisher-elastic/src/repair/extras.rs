@@ -6,15 +6,17 @@ use futures::TryStreamExt;
 use opgate_bus::Failure;
 use opgate_config::Deletes;
 use opgate_event::Event;
-use opgate_proto::v1::VerifyReport;
+use opgate_proto::v1::{Drift, VerifyReport};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::{
-    comparison::list,
     file_failure, remove,
     set_diff::{DiskSetDiff, Fingerprint},
 };
-use crate::{layout::Address, scope::Scope, sink::Sink, write::places_in};
+use crate::{layout::Address, locations::addresses_in, scope::Scope, sink::Sink};
+
+/// How many differences a report lists. It counts them all.
+const LISTED: usize = 200;
 
 pub struct Extras {
     copies: DiskSetDiff<Address>,
@@ -27,8 +29,8 @@ impl Extras {
         Ok(Self { copies: DiskSetDiff::new()?, blind: false })
     }
 
-    pub fn expect(&mut self, place: &Address) -> io::Result<()> {
-        self.copies.clear(fingerprint(place))
+    pub fn expect(&mut self, address: &Address) -> io::Result<()> {
+        self.copies.clear(fingerprint(address))
     }
 
     /// Keeps every copy with one of these ids from being reported, since any may belong to the document.
@@ -55,22 +57,22 @@ impl Extras {
             .unwrap_or_else(|error| Err(io::Error::other(error)))
             .map_err(file_failure)?;
         loop {
-            let places = left.by_ref().take(1000).collect::<io::Result<Vec<_>>>().map_err(file_failure)?;
-            if places.is_empty() {
+            let addresses = left.by_ref().take(1000).collect::<io::Result<Vec<_>>>().map_err(file_failure)?;
+            if addresses.is_empty() {
                 return Ok(());
             }
             // A record may name a copy that is not there.
-            let hits = sink.cluster.get(&places.iter().collect::<Vec<_>>(), "", false).await?;
-            let found = places.into_iter().zip(hits).filter_map(|(place, hit)| Some((place, hit?)));
+            let hits = sink.cluster.get(&addresses.iter().collect::<Vec<_>>(), "", false).await?;
+            let found = addresses.into_iter().zip(hits).filter_map(|(address, hit)| Some((address, hit?)));
             let extras: Vec<_> = found
-                .filter(|(place, hit)| place.routing.is_none() || place.routing == hit.routing)
-                .map(|(place, hit)| (place, hit.version))
+                .filter(|(address, hit)| address.routing.is_none() || address.routing == hit.routing)
+                .map(|(address, hit)| (address, hit.version))
                 .collect();
             if repair {
                 remove(sink, &extras, &[""]).await?;
             }
             report.extra += extras.len() as u64;
-            extras.into_iter().for_each(|(place, _)| list(report, "extra", place));
+            extras.into_iter().for_each(|(address, _)| list(report, "extra", address));
         }
     }
 
@@ -82,8 +84,10 @@ impl Extras {
             let blind = self.blind.then(|| "the id of a document that was not compared is unknown".to_owned());
             let Some(reason) = scope.obstacle(sink, index).await?.or(blind) else {
                 while let Some(hits) = scroll.next().await? {
-                    let mut places = hits.into_iter().map(|hit| Address { index: index.clone(), ..hit.place() });
-                    places.try_for_each(|place| self.copies.add(fingerprint(&place), &place)).map_err(file_failure)?;
+                    let mut addresses = hits.into_iter().map(|hit| Address { index: index.clone(), ..hit.address() });
+                    addresses
+                        .try_for_each(|address| self.copies.add(fingerprint(&address), &address))
+                        .map_err(file_failure)?;
                 }
                 continue;
             };
@@ -98,8 +102,11 @@ impl Extras {
         let mut records = pin!(table.older_than(u64::MAX).await?);
         while let Some((key, record)) = records.try_next().await? {
             if key.parts().is_some_and(|(db, collection, _)| !scope.keeps(sink, &sink.namespace(db, collection))) {
-                let mut places = places_in(&record.value).into_iter().filter(|place| by_records.contains(&place.index));
-                places.try_for_each(|place| self.copies.add(fingerprint(&place), &place)).map_err(file_failure)?;
+                let mut addresses =
+                    addresses_in(&record.value).into_iter().filter(|address| by_records.contains(&address.index));
+                addresses
+                    .try_for_each(|address| self.copies.add(fingerprint(&address), &address))
+                    .map_err(file_failure)?;
             }
         }
         Ok(())
@@ -109,4 +116,11 @@ impl Extras {
 fn fingerprint(Address { index, id, routing }: &Address) -> Fingerprint {
     let routing = routing.as_deref().unwrap_or_default();
     Fingerprint(xxh3_64(id.as_bytes()), xxh3_64_with_seed(routing.as_bytes(), xxh3_64(index.as_bytes())) | 1)
+}
+
+pub(super) fn list(report: &mut VerifyReport, kind: &str, Address { index, id, routing }: Address) {
+    // Limit each kind separately, so that many of one kind do not hide the others.
+    if report.drift.len() < 3 * LISTED && report.drift.iter().filter(|drift| drift.kind == kind).count() < LISTED {
+        report.drift.push(Drift { kind: kind.to_owned(), index, id, routing: routing.unwrap_or_default() });
+    }
 }

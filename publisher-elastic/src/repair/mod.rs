@@ -24,7 +24,7 @@ use crate::{
 async fn remove(sink: &Sink, copies: &[(Address, u64)], suffixes: &[&str]) -> Result<(), Failure> {
     let mut bulk = Bulk::default();
     for suffix in suffixes {
-        copies.iter().for_each(|(place, version)| bulk.delete(place, suffix, *version));
+        copies.iter().for_each(|(address, version)| bulk.delete(address, suffix, *version));
     }
     bulk.send(&sink.cluster).await.into_iter().try_for_each(|item| match item {
         Item::Applied | Item::Outdated(_) => Ok(()),

@@ -16,10 +16,10 @@ use serde_json::json;
 use super::switch::{Switched, switch};
 use crate::{
     layout::{Address, as_it_was},
+    locations::stored_addresses,
     names::served_name,
     scope::{Scope, named_by},
     sink::{Sink, job_of},
-    write::stored_places,
 };
 
 /// The rebuild that changes must also be written to.
@@ -73,8 +73,8 @@ pub async fn create(sink: &Sink, rebuild: &Rebuild, index: &str) -> Result<(), F
 
 /// Called when the new index rejects documents. If the old index has any of them, a switch would lose it, so this ends
 /// the rebuild and returns false.
-pub async fn survives(sink: &Sink, rebuild: &Rebuild, places: &[&Address], fault: &Fault) -> Result<bool, Failure> {
-    if sink.cluster.get(places, "", false).await?.iter().all(Option::is_none) {
+pub async fn survives(sink: &Sink, rebuild: &Rebuild, addresses: &[&Address], fault: &Fault) -> Result<bool, Failure> {
+    if sink.cluster.get(addresses, "", false).await?.iter().all(Option::is_none) {
         return Ok(true);
     }
     let cause = format!("the new index rejects a document that the old one holds: {}", fault.cause());
@@ -121,12 +121,12 @@ async fn check(sink: &Sink, rebuild: &Rebuild, marker: &Event) -> Result<(), Fai
     }
     let mut letters = pin!(sink.dead_events(rebuild.started));
     while let Some(event) = letters.try_next().await? {
-        let mut recorded = stored_places(sink, &[&event]).await?;
-        let mut places = Key::of(&event).and_then(|key| recorded.remove(&key)).unwrap_or_default();
-        places.extend(sink.layout.place(&as_it_was(&event)).ok());
-        let places: Vec<_> = places.iter().collect();
-        let old = sink.cluster.get(&places, "", false).await?;
-        let new = sink.cluster.get(&places, &rebuild.suffix, false).await?;
+        let mut recorded = stored_addresses(sink, &[&event]).await?;
+        let mut addresses = Key::of(&event).and_then(|key| recorded.remove(&key)).unwrap_or_default();
+        addresses.extend(sink.layout.address(&as_it_was(&event)).ok());
+        let addresses: Vec<_> = addresses.iter().collect();
+        let old = sink.cluster.get(&addresses, "", false).await?;
+        let new = sink.cluster.get(&addresses, &rebuild.suffix, false).await?;
         if old.iter().any(Option::is_some) && new.iter().all(Option::is_none) {
             let fault = Fault::new("a document of the old index became a dead letter, so the new index lacks it");
             return Err(Failure::Denied(fault.fix("see `opgate dead-letters list`, and reindex again")));

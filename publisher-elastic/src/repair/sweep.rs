@@ -16,9 +16,9 @@ use opgate_proto::bus::Backfill;
 use super::{rebuild, remove};
 use crate::{
     layout::as_it_was,
+    locations::{addresses_in, stored_addresses},
     scope::Scope,
     sink::{Sink, job_of},
-    write::{places_in, stored_places},
 };
 
 /// September 2001. A lower version is not a cluster time, so neither Opgate nor monstache wrote that document.
@@ -112,10 +112,10 @@ impl Sweep<'_> {
         let mut pages = pin!(sink.dead_events(self.started).try_chunks(16));
         while let Some(page) = pages.next().await {
             let page = page.map_err(|error| error.1)?;
-            let recorded = stored_places(sink, &page.iter().collect::<Vec<_>>()).await?;
+            let recorded = stored_addresses(sink, &page.iter().collect::<Vec<_>>()).await?;
             for (event, key) in page.iter().filter_map(|event| Some((event, Key::of(event)?))) {
-                let places = recorded.get(&key).into_iter().flatten().map(|place| place.id.clone());
-                let ids: Vec<_> = places.chain(sink.layout.id(&as_it_was(event)).ok()).collect();
+                let addresses = recorded.get(&key).into_iter().flatten().map(|address| address.id.clone());
+                let ids: Vec<_> = addresses.chain(sink.layout.id(&as_it_was(event)).ok()).collect();
                 self.blind |= ids.is_empty();
                 self.spared_ids.extend(ids);
                 self.spared_keys.insert(key);
@@ -135,9 +135,9 @@ impl Sweep<'_> {
                         || self.scope.keeps(self.sink, &self.sink.namespace(db, collection))
                 });
                 if !kept && !self.spared_keys.contains(&key) {
-                    let places = places_in(&record.value).into_iter();
-                    let written_to = places.filter(|place| self.scope.indexes.contains_key(&place.index));
-                    copies.extend(written_to.map(|place| (place, self.started - 1)));
+                    let addresses = addresses_in(&record.value).into_iter();
+                    let written_to = addresses.filter(|address| self.scope.indexes.contains_key(&address.index));
+                    copies.extend(written_to.map(|address| (address, self.started - 1)));
                     records.push(Write::Remove { key, version: record.version });
                 }
             }
@@ -168,7 +168,7 @@ impl Sweep<'_> {
             foreign += hits.iter().filter(|hit| hit.version < OLDEST_CLUSTER_TIME).count();
             let stale = hits.iter().filter(|hit| (OLDEST_CLUSTER_TIME..self.started).contains(&hit.version));
             let unspared = stale.filter(|hit| !self.spared_ids.contains(&hit.id));
-            let copies: Vec<_> = unspared.map(|hit| (hit.place(), self.started - 1)).collect();
+            let copies: Vec<_> = unspared.map(|hit| (hit.address(), self.started - 1)).collect();
             remove(self.sink, &copies, self.suffixes).await?;
             removed += copies.len();
         }

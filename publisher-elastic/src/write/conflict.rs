@@ -12,7 +12,10 @@ use opgate_event::Event;
 use opgate_mongo::state::Key;
 use opgate_proto::bus::IndexJobs;
 
-use super::{Change, Progress, apply};
+use super::{
+    apply::apply,
+    change::{Change, Progress},
+};
 use crate::{layout::Intent, sink::Sink};
 
 const NOTE: &str = "over:";

@@ -5,17 +5,16 @@
 
 use std::collections::{HashMap, HashSet};
 
-use bson::RawDocument;
 use opgate_bus::{Failure, Fault};
 use opgate_config::Deletes;
 use opgate_event::{Event, Op};
-use opgate_mongo::state::{Key, Write};
+use opgate_mongo::state::Key;
 use opgate_proto::bus::IndexClaim;
-use serde::{Deserialize, Serialize};
 
-use super::{Change, Progress};
+use super::change::{Change, Progress};
 use crate::{
     layout::{Address, Intent, as_it_was},
+    locations::{addresses_in, record},
     sink::Sink,
 };
 
@@ -36,22 +35,6 @@ struct Document {
     ambiguous: bool,
 }
 
-#[derive(Default, Serialize, Deserialize)]
-struct Stored {
-    places: Vec<Address>,
-}
-
-pub fn places_in(record: &RawDocument) -> Vec<Address> {
-    bson::deserialize_from_slice::<Stored>(record.as_bytes()).unwrap_or_default().places
-}
-
-/// The recorded addresses of the events' documents. Empty unless the sink is `stateful`.
-pub async fn stored_places(sink: &Sink, events: &[&Event]) -> Result<HashMap<Key, Vec<Address>>, Failure> {
-    let Some(table) = &sink.locations else { return Ok(HashMap::new()) };
-    let keys: Vec<_> = events.iter().filter_map(|event| Key::of(event)).collect();
-    Ok(table.get(&keys).await?.into_iter().map(|(key, record)| (key, places_in(&record.value))).collect())
-}
-
 fn tracks(sink: &Sink) -> bool {
     sink.locations.is_some() || (sink.options().deletes == Deletes::Stateless && must_search(sink))
 }
@@ -66,8 +49,8 @@ impl Copies {
         if let Some(table) = &sink.locations {
             let keys: Vec<_> = changes.iter().filter_map(|change| Key::of(change.event)).collect();
             for (key, record) in table.get(&keys).await? {
-                let places = places_in(&record.value);
-                let document = Document { current: places.clone(), all: places, ..Document::default() };
+                let addresses = addresses_in(&record.value);
+                let document = Document { current: addresses.clone(), all: addresses, ..Document::default() };
                 copies.0.insert(key, Document { version: record.version, ..document });
             }
         }
@@ -99,24 +82,24 @@ impl Copies {
             let mut found = HashMap::<String, HashSet<Address>>::new();
             let mut scroll = sink.cluster.scroll(&pattern, Some(&ids)).await?;
             while let Some(hits) = scroll.next().await? {
-                hits.iter().for_each(|hit| _ = found.entry(hit.id.clone()).or_default().insert(hit.place()));
+                hits.iter().for_each(|hit| _ = found.entry(hit.id.clone()).or_default().insert(hit.address()));
             }
             let mut claims = HashMap::new();
-            for index in found.values().flatten().map(|place| &place.index).filter(|_| claimed_only) {
+            for index in found.values().flatten().map(|address| &address.index).filter(|_| claimed_only) {
                 if !claims.contains_key(index) {
                     claims.insert(index.clone(), sink.claims(index).await?);
                 }
             }
             for (id, key) in sought {
                 let Some((db, collection, _)) = key.parts() else { continue };
-                let is_ours = |place: &&Address| {
+                let is_ours = |address: &&Address| {
                     let ours =
                         |claim: &IndexClaim| sink.made(claim) && claim.db == db && claim.collection == collection;
-                    claims.get(&place.index).is_none_or(|claims| claims.iter().any(ours))
+                    claims.get(&address.index).is_none_or(|claims| claims.iter().any(ours))
                 };
-                let places: Vec<_> = found.get(&id).into_iter().flatten().filter(is_ours).cloned().collect();
-                let ambiguous = places.len() > 1 && sink.options().delete_protection;
-                let current = if ambiguous { Vec::new() } else { places };
+                let addresses: Vec<_> = found.get(&id).into_iter().flatten().filter(is_ours).cloned().collect();
+                let ambiguous = addresses.len() > 1 && sink.options().delete_protection;
+                let current = if ambiguous { Vec::new() } else { addresses };
                 self.0.insert(key, Document { current, ambiguous, ..Document::default() });
             }
         }
@@ -131,7 +114,7 @@ impl Copies {
     /// The copies to delete for a change. Call it for each change in order.
     pub fn supersede(&mut self, sink: &Sink, change: &mut Change<'_>) -> Vec<Address> {
         let event = change.event;
-        let by_key = || sink.layout.place(&as_it_was(event)).ok().filter(|_| !must_search(sink));
+        let by_key = || sink.layout.address(&as_it_was(event)).ok().filter(|_| !must_search(sink));
         let Some(key) = tracks(sink).then(|| Key::of(event)).flatten() else {
             return matches!(change.intent, Intent::Remove).then(by_key).flatten().into_iter().collect();
         };
@@ -140,13 +123,13 @@ impl Copies {
         document.unsaved |= event.op == Op::Read && !document.all.is_empty();
         match &change.intent {
             Intent::Put(put) => {
-                if !document.all.contains(&put.place) {
-                    document.all.push(put.place.clone());
+                if !document.all.contains(&put.address) {
+                    document.all.push(put.address.clone());
                     document.unsaved = true;
                 }
-                document.current.retain(|place| *place != put.place);
+                document.current.retain(|address| *address != put.address);
                 let old = if stateful { std::mem::take(&mut document.current) } else { Vec::new() };
-                document.current.push(put.place.clone());
+                document.current.push(put.address.clone());
                 old
             }
             Intent::Remove if document.ambiguous => {
@@ -157,7 +140,7 @@ impl Copies {
             }
             Intent::Remove => {
                 let mut old = std::mem::take(&mut document.current);
-                old.extend(by_key().filter(|place| !old.contains(place)));
+                old.extend(by_key().filter(|address| !old.contains(address)));
                 if let (false, Op::Delete, Err(fault)) = (stateful, event.op, sink.layout.id(&as_it_was(event))) {
                     change.fail(Failure::DeadLetter(
                         fault.fix("use `deletes: stateful`, or the source's `before: true`"),
@@ -184,12 +167,4 @@ impl Copies {
         let shrunk = self.0.iter().filter(|(_, document)| document.current.len() < document.all.len());
         Ok(table.write(&shrunk.map(|(key, d)| record(key, d.version, &d.current)).collect::<Vec<_>>()).await?)
     }
-}
-
-fn record(key: &Key, version: u64, places: &[Address]) -> Write {
-    if places.is_empty() {
-        return Write::Remove { key: key.clone(), version };
-    }
-    let value = bson::serialize_to_raw_document_buf(&Stored { places: places.to_vec() }).expect("places are text");
-    Write::Put { key: key.clone(), version, value }
 }

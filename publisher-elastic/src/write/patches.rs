@@ -7,7 +7,7 @@ use opgate_event::Op;
 use opgate_mongo::state::Key;
 
 use super::{
-    Change,
+    change::Change,
     copies::Copies,
     history::{History, Moment},
 };
@@ -25,16 +25,16 @@ impl Histories {
     /// A get sees every earlier write, and no other batch holds these documents, so no entry is missed.
     pub async fn read(sink: &Sink, changes: &[Change<'_>], copies: &Copies) -> Result<Self, Failure> {
         let Some(options) = &sink.options().patches else { return Ok(Self::default()) };
-        let (mut keys, mut places, mut histories) = (Vec::new(), Vec::new(), HashMap::new());
+        let (mut keys, mut addresses, mut histories) = (Vec::new(), Vec::new(), HashMap::new());
         for change in changes {
             let Some((put, key)) = change.put().zip(Key::of(change.event)) else { continue };
             if histories.insert(key.clone(), History::default()).is_none() {
-                let others = copies.known(change.event).iter().filter(|place| **place != put.place);
-                places.extend(others.chain([&put.place]));
-                keys.resize(places.len(), key);
+                let others = copies.known(change.event).iter().filter(|address| **address != put.address);
+                addresses.extend(others.chain([&put.address]));
+                keys.resize(addresses.len(), key);
             }
         }
-        let hits = sink.cluster.get(&places, "", true).await?;
+        let hits = sink.cluster.get(&addresses, "", true).await?;
         let mut found: Vec<_> = keys.into_iter().zip(hits).filter_map(|(key, hit)| Some((key, hit?))).collect();
         // Sort so that a document's newest copy is inserted last, and wins.
         found.sort_by_key(|(_, hit)| hit.version);

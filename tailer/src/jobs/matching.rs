@@ -8,8 +8,7 @@ use opgate_mongo::{BatchSize, Result, document_key};
 use opgate_proto::bus::MatchJob;
 
 use super::{
-    Chunk,
-    reads::{Reads, Target},
+    reads::{Chunk, Reads, Target},
     search::Search,
 };
 

@@ -13,14 +13,13 @@ mod search;
 #[cfg(test)]
 mod tests;
 
-use std::time::Duration;
-
-use opgate_event::{Event, Purpose, Recipients};
+use opgate_event::{Purpose, Recipients};
 use opgate_mongo::{Error, Position};
 use opgate_proto::bus::{self as stored, MatchJob, ScanJob};
 use prost::Message;
 use tokio::time::Instant;
 
+pub(crate) use self::reads::Chunk;
 use self::{
     job::{Job, Work},
     matching::Matching,
@@ -35,15 +34,6 @@ const MAX_BYTES: usize = 128 << 10;
 
 #[derive(Default)]
 pub(crate) struct Jobs(Vec<Job>);
-
-/// The result of running one step of a job.
-pub(crate) enum Chunk {
-    Read(Vec<Event>),
-    /// The job is over with these events.
-    Last(Vec<Event>),
-    /// Nothing can be done yet.
-    Wait(Duration),
-}
 
 /// The stream's position while a job runs.
 #[derive(Clone, Copy)]

@@ -45,10 +45,10 @@ impl Pace {
     /// How long to wait before asking again. None if the next chunk may be read now.
     pub(crate) async fn hold(&mut self, bus: &Bus) -> Result<Option<Duration>, Fault> {
         let depths = try_join_all(self.queues.iter().map(|queue| bus.depth(queue))).await?;
-        Ok(self.judge(&depths, Instant::now()))
+        Ok(self.decide(&depths, Instant::now()))
     }
 
-    fn judge(&mut self, depths: &[Depth], now: Instant) -> Option<Duration> {
+    fn decide(&mut self, depths: &[Depth], now: Instant) -> Option<Duration> {
         let has_passed = |mark: &[u64], path: &[usize]| path.iter().all(|&queue| depths[queue].settled >= mark[queue]);
         self.marks.retain(|mark| !self.paths.iter().all(|path| has_passed(mark, path)));
         let waited = now - self.last_chunk;
@@ -74,7 +74,7 @@ mod tests {
         let reads = |turn: &u64| {
             let depth =
                 |behind: &u64| Depth { bytes: 0, written: turn * 50, settled: (turn * 50).saturating_sub(*behind) };
-            pace.judge(&behind.iter().map(depth).collect::<Vec<_>>(), start + Duration::from_millis(turn * 100))
+            pace.decide(&behind.iter().map(depth).collect::<Vec<_>>(), start + Duration::from_millis(turn * 100))
                 .is_none()
         };
         (1..=100).filter(reads).count()

@@ -1,6 +1,6 @@
 //! Builds the events of one chunk of a job.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use bson::RawDocumentBuf;
 use opgate_event::{Doc, Event, EventId, Namespace, Op, Recipients};
@@ -8,6 +8,15 @@ use opgate_mongo::{Collection, Position, Result, read_stages};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed, xxh3_128_with_seed};
 
 use crate::context::Context;
+
+/// The result of running one step of a job.
+pub(crate) enum Chunk {
+    Read(Vec<Event>),
+    /// The job is over with these events.
+    Last(Vec<Event>),
+    /// Nothing can be done yet.
+    Wait(Duration),
+}
 
 pub(super) struct Reads<'c> {
     pub(super) context: &'c Context,

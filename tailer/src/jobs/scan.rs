@@ -9,10 +9,7 @@ use opgate_event::{Doc, Op, Purpose};
 use opgate_mongo::{BatchSize, CollectionKind, Result};
 use opgate_proto::bus::ScanJob;
 
-use super::{
-    Chunk,
-    reads::{Reads, Target},
-};
+use super::reads::{Chunk, Reads, Target};
 
 pub(super) struct Scan {
     pub(super) cursor: ScanJob,

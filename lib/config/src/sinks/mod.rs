@@ -17,7 +17,7 @@ registry! {
 /// A sink's checked options, and all that shared code may ask of it.
 ///
 /// Every service links this crate, so a sink that needs a network client leaves out `write`, `preview` and `probe`, and
-/// implements them in its [`Publisher`].
+/// its [`Publisher`] implements `opgate_bus::Stage` and [`SinkClient`](crate::SinkClient).
 pub trait SinkType {
     /// Reads the options. Returns None after reporting a problem. `steps` are the route's steps.
     fn read(fields: &Fields, steps: &[Step]) -> Option<Self>
