@@ -3,7 +3,8 @@
 use std::collections::{HashMap, HashSet};
 
 use futures::future::try_join_all;
-use opgate_bus::{Deployed, Fault, Health, Queue, Role, UnitId};
+use opgate_bus::{Deployed, Fault, Health, Name, Queue, Role, UnitId};
+use opgate_config::Route;
 use opgate_proto::v1::{
     Activity, Problem, RemovedQueue, Replica, RouteStatus, SinkStatus, SourceStatus, StatusResponse,
 };
@@ -46,6 +47,16 @@ impl Control {
             (activity.queue_bytes, activity.queue_batches) = (depth.bytes, depth.batches());
             activity.queue_limit_bytes = deployed.plan.bus.max_queue_size;
             activity.dead_letters = dead.iter().filter(|((of, _), _)| of == queue).map(|(_, count)| count).sum();
+            activity.parked_events = depth.parked_events;
+            activity.last_success = activity.last_success.max(depth.last_success);
+            // An owner that is paused or missing has read nothing.
+            if activity.oldest_waiting == 0 && depth.batches() > 0 && activity.state != Health::Running.name() {
+                activity.oldest_waiting = self.bus.oldest_change(queue).await.ok().flatten().unwrap_or_default();
+            }
+            // The failures no longer matter once their dead letters are discarded.
+            if activity.state == Health::Degraded.name() && activity.dead_letters + activity.failing_documents == 0 {
+                (activity.state, activity.problem) = (Health::Running.name().to_owned(), None);
+            }
             Ok(())
         });
         try_join_all(measured).await?;
@@ -53,6 +64,8 @@ impl Control {
         let healthy = reports.iter().all(|(_, activity)| Health::is_good(&activity.state));
         let undecided: HashMap<_, _> =
             reports.iter().flat_map(|(_, activity)| activity.undecided_updates.clone()).collect();
+        let troubled = reports.iter().filter(|(_, activity)| !Health::is_good(&activity.state));
+        let troubled: HashSet<_> = troubled.map(|(unit, _)| unit.clone()).collect();
         let mut reports: HashMap<_, _> = reports.into_iter().collect();
         let removed = deployed.queues().filter(|queue| deployed.is_removed(queue));
         let removed = removed
@@ -62,6 +75,7 @@ impl Control {
             name: route.name.clone(),
             source: route.source.clone(),
             undecided_updates: undecided.get(&route.id).copied().unwrap_or_default(),
+            healthy: !units_of(route).any(|unit| troubled.contains(&unit)),
             paused: deployed.is_paused(route),
             steps: reports.remove(&UnitId::Queue(Queue::Steps(route.into()))),
             sinks: Vec::from_iter(route.sinks.iter().map(|sink| SinkStatus {
@@ -92,6 +106,13 @@ impl Control {
             warnings,
         })
     }
+}
+
+/// Everything that the route's events pass through.
+fn units_of(route: &Route) -> impl Iterator<Item = UnitId> {
+    let sinks = route.sinks.iter().map(|sink| Queue::sink(route, sink));
+    let queues = [Queue::Changes(Name::source_of(route)), Queue::Steps(route.into())].into_iter().chain(sinks);
+    queues.map(UnitId::Queue).chain([UnitId::Source(Name::source_of(route))])
 }
 
 fn unowned(role: Role) -> Activity {
@@ -156,6 +177,17 @@ impl Gauges {
             gauge("queue_batches", "Messages that wait in a queue", activity.queue_batches);
             gauge("queue_limit_bytes", "What a queue may hold", activity.queue_limit_bytes);
             gauge("dead_letters", "Stored dead letters", activity.dead_letters);
+            gauge(
+                "parked_events",
+                "Events that wait outside a queue for their document or host",
+                activity.parked_events,
+            );
+            shown.insert(labels);
+        }
+        for route in &status.routes {
+            let labels = vec![("route", route.name.clone())];
+            let help = "1 if the route's source, steps and sinks are running or paused, and most events succeed";
+            metrics::gauge("route_healthy", help, &labels).set(f64::from(route.healthy));
             shown.insert(labels);
         }
         self.0.difference(&shown).for_each(metrics::forget_gauges);

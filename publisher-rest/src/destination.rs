@@ -4,7 +4,7 @@ use std::{borrow::Cow, sync::Arc};
 
 use opgate_bus::{Failure, Fault, Outcome};
 use opgate_config::{AllowedHost, EnvString, EnvTemplate, Rest, check_url};
-use opgate_event::{Event, Template, Value};
+use opgate_event::{ChosenRequest, Event, Requests, Template, Value};
 use opgate_script::{Call, Finder, Script};
 use reqwest::{Method, Url};
 
@@ -17,11 +17,11 @@ pub struct Address {
     pub url: Url,
 }
 
-/// An event's requests, or its outcome if it causes none.
-pub type Addresses<'d> = Result<Cow<'d, [Address]>, Outcome>;
+/// An event's requests, each with its index among those to all hosts, or the event's outcome if it causes none.
+pub type Addresses<'d> = Result<Cow<'d, [(usize, Address)]>, Outcome>;
 
 pub enum Destination {
-    Fixed(Address),
+    Fixed((usize, Address)),
     Templated(Method, Template),
     Scripted(Target),
 }
@@ -57,7 +57,7 @@ impl Destination {
         template.check_url().map_err(|error| invalid(&error))?;
         check_url(template.prefix()).map_err(|error| invalid(&error))?;
         match template.as_literal() {
-            Some(url) => Ok(Self::Fixed(Address { method, url: url.parse().map_err(|error| invalid(&error))? })),
+            Some(url) => Ok(Self::Fixed((0, Address { method, url: url.parse().map_err(|error| invalid(&error))? }))),
             None => Ok(Self::Templated(method, template)),
         }
     }
@@ -68,12 +68,13 @@ impl Destination {
             Self::Scripted(target) => target.choose(events).await.into_iter(),
             _ => Vec::new().into_iter(),
         };
-        let of = |event| match self {
+        let of = |event: &Event| match self {
             _ if !crate::is_delivered(event) => Err(Outcome::Skipped),
+            Self::Scripted(target) if let Some(requests) = &event.requests => target.chosen_before(requests),
             Self::Fixed(address) => Ok(Cow::Borrowed(std::slice::from_ref(address))),
             Self::Templated(method, template) => {
                 let url = render(template, event).and_then(|url| parse(&url)).map_err(Failure::DeadLetter)?;
-                Ok(vec![Address { method: method.clone(), url }].into())
+                Ok(vec![(0, Address { method: method.clone(), url })].into())
             }
             Self::Scripted(_) => chosen.next().expect("a script answers every call"),
         };
@@ -82,14 +83,15 @@ impl Destination {
 }
 
 impl Target {
-    /// One result for each event that is delivered.
+    /// One result for each event that is delivered and does not carry its requests yet.
     async fn choose(&self, events: &[Event]) -> Vec<Addresses<'static>> {
-        let calls = events.iter().filter(|event| crate::is_delivered(event)).map(Call::event).collect();
+        let calls = events.iter().filter(|event| crate::is_delivered(event) && event.requests.is_none());
+        let calls = calls.map(Call::event).collect();
         let answers = self.script.evaluate(calls, self.finder.as_ref()).await.into_iter();
         let read = answers.map(|answer| match answer {
             Ok(value) => match self.read(value.get()).map_err(Failure::DeadLetter)? {
                 none if none.is_empty() => Err(Outcome::Skipped),
-                addresses => Ok(addresses.into()),
+                addresses => Ok(addresses.into_iter().enumerate().collect()),
             },
             Err(error) => {
                 let fault = Fault::new(format!("`target`: {error}")).fix(error.fix());
@@ -101,6 +103,29 @@ impl Target {
             }
         });
         read.collect()
+    }
+
+    fn chosen_before(&self, chosen: &Requests) -> Addresses<'static> {
+        if !chosen.cause.is_empty() {
+            return Err(Failure::DeadLetter(Fault::new(&chosen.cause).fix(&chosen.fix)).into());
+        }
+        let address = |request: &ChosenRequest| {
+            let url = self.allow(parse(&request.url)?)?;
+            Ok((request.ordinal as usize, Address { method: request.method.parse().map_err(Fault::new)?, url }))
+        };
+        match chosen.requests.iter().map(address).collect::<Result<Vec<_>, _>>().map_err(Failure::DeadLetter)? {
+            none if none.is_empty() => Err(Outcome::Skipped),
+            addresses => Ok(addresses.into()),
+        }
+    }
+
+    fn allow(&self, url: Url) -> Result<Url, Fault> {
+        if self.allowed.as_ref().is_some_and(|hosts| !hosts.iter().any(|host| host.allows(&url))) {
+            // The host may come from the document, so it is not named.
+            return Err(Fault::new("`target` chose a host that is not in `allow_hosts`")
+                .fix("correct the script or add the host, then replay the dead letter"));
+        }
+        Ok(url)
     }
 
     /// Reads the script's result. Every request is checked before any is sent.
@@ -117,11 +142,7 @@ impl Target {
     fn address(&self, item: Value<'_>) -> Result<Address, Fault> {
         let url = item.get("url").and_then(Value::as_str);
         let url = parse(&url.ok_or_else(|| Fault::new("`target` returned something with no `url`").fix(SHAPE))?)?;
-        if self.allowed.as_ref().is_some_and(|hosts| !hosts.iter().any(|host| host.allows(&url))) {
-            // The host may come from the document, so it is not named.
-            return Err(Fault::new("`target` chose a host that is not in `allow_hosts`")
-                .fix("correct the script or add the host, then replay the dead letter"));
-        }
+        let url = self.allow(url)?;
         let method = match item.get("verb").or_else(|| item.get("method")).filter(|verb| !verb.is_null()) {
             None => self.method.clone(),
             Some(verb) => verb.as_str().and_then(|verb| known_method(&verb.to_uppercase())).ok_or_else(|| {

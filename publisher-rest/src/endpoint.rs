@@ -12,7 +12,7 @@ use reqwest::{
 use crate::{
     destination::Address,
     pace::Pace,
-    reply::{self, Label},
+    reply::{self, Label, Policy},
     signature::Signer,
 };
 
@@ -53,7 +53,7 @@ impl Endpoint {
         Ok(Self { client, headers, signer, pace: options.rate_limit.map(Pace::new), url })
     }
 
-    pub async fn send(&self, address: &Address, message: Message) -> Outcome {
+    pub async fn send(&self, address: &Address, message: Message, policy: Policy<'_>) -> Outcome {
         if let Some(pace) = &self.pace {
             pace.turn().await;
         }
@@ -85,11 +85,11 @@ impl Endpoint {
             Ok(answer) => {
                 let wait = answer.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok());
                 let wait = wait.and_then(|value| reply::retry_after(value, jiff::Timestamp::now()));
-                let outcome = reply::of_status(&label, &address.method, answer.status(), wait);
+                let outcome = reply::of_status(&label, &address.method, answer.status(), wait, policy);
                 drain(answer).await;
                 outcome
             }
-            Err(error) => reply::of_error(&label, &error),
+            Err(error) => reply::of_error(&label, &error, policy),
         }
     }
 }

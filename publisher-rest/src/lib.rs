@@ -2,9 +2,11 @@
 //!
 //! For a call from the runner, `destination` says which requests each event causes, `request` groups them and writes
 //! their bodies, `endpoint` sends them, and `reply` says what each answer means. The runner does all retrying.
+//! With a `target` script, `hosts` first gives each host its own copy of an event.
 
 mod destination;
 mod endpoint;
+mod hosts;
 mod pace;
 mod preview;
 mod probe;
@@ -61,6 +63,14 @@ impl Worker for Sink {
             // One call at a time, on the queue's owner, so that one process writes all the events in order.
             Self::Direct(..) => Limits { max_events: 256, max_bytes: 1 << 20, concurrency: 1, shareable: false },
         }
+    }
+
+    fn concurrency_per_host(&self) -> Option<usize> {
+        if let Self::Webhook(webhook) = self { webhook.per_host } else { None }
+    }
+
+    async fn split(&self, events: &[Event]) -> Result<Vec<Event>, Fault> {
+        if let Self::Webhook(webhook) = self { webhook.split(events).await } else { Ok(events.to_vec()) }
     }
 
     async fn handle(&self, events: &[Event]) -> Vec<Outcome> {

@@ -62,7 +62,8 @@ async fn preview(options: &Rest, event: &Event, finder: Arc<dyn Finder>) -> Resu
             let allowed = destination::allowed(allow_hosts).ok();
             let target =
                 Destination::Scripted(Target { script: script.clone(), method, allowed, finder: Some(finder) });
-            let of = |Address { method, url }: &Address| preview(url.to_string(), method, Some(url.clone()));
+            let of =
+                |(_, Address { method, url }): &(usize, Address)| preview(url.to_string(), method, Some(url.clone()));
             match target.addresses(std::slice::from_ref(event)).await.remove(0) {
                 Ok(addresses) => Ok(addresses.iter().map(of).collect()),
                 Err(Outcome::Failed(Failure::DeadLetter(fault)) | Outcome::Failed(Failure::Outage(fault))) => {

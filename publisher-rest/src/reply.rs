@@ -7,11 +7,12 @@ use std::{fmt, time::Duration};
 
 use jiff::Timestamp;
 use opgate_bus::{Failure, Fault, Outcome};
-use opgate_config::EnvString;
+use opgate_config::{EnvString, Retry};
 use opgate_http::root_cause;
 use reqwest::{Method, StatusCode, Url};
 
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(3600);
+const MISROUTED_FOR: Duration = Duration::from_secs(3);
 
 /// An endpoint as messages name it: its scheme, host and port, as the config has them.
 pub struct Label<'l> {
@@ -19,41 +20,63 @@ pub struct Label<'l> {
     pub url: &'l Url,
 }
 
-pub fn of_status(label: &Label, method: &Method, status: StatusCode, wait: Option<Duration>) -> Outcome {
-    let fault = |fix: &str| {
-        let fault = Fault::new(format!("{label} answered {status}")).fix(fix);
-        match wait {
-            Some(wait) => fault.retry_after(wait),
-            None => fault,
+/// How a request's failure is retried.
+#[derive(Clone, Copy)]
+pub struct Policy<'p> {
+    pub retry: &'p Retry,
+    /// Nothing is sent beside a collection event, so no other answer can show whether the endpoint works.
+    pub is_collection_event: bool,
+}
+
+impl Policy<'_> {
+    /// For a failure of the server. A collection event waits it out.
+    fn failed(self, fault: Fault) -> Failure {
+        if self.is_collection_event {
+            Failure::Outage(fault)
+        } else {
+            Failure::Retry(fault.retry_for(self.retry.limit))
         }
-    };
-    match status.as_u16() {
-        200..=299 => Outcome::Done,
-        404 | 410 if method == Method::DELETE => Outcome::Done,
-        300..=399 => {
-            Outcome::Failed(Failure::DeadLetter(fault("redirects are not followed; set `url` to the final address")))
-        }
-        401 | 407 => Outcome::Failed(Failure::Outage(fault("check the credentials in `headers` and `secret`"))),
-        // If every request gets 403, that is an outage. If only one event does, it becomes a dead letter.
-        403 => Outcome::Failed(Failure::Retry(fault(
-            "check the credentials in `headers` and `secret`, and what they may do",
-        ))),
-        408 | 425 => Outcome::Failed(Failure::Outage(fault("check the endpoint and the network"))),
-        429 => {
-            Outcome::Failed(Failure::Outage(fault("if it keeps happening, set `rate_limit` or lower `concurrency`")))
-        }
-        413 => Outcome::Failed(Failure::SplitBatch(fault(
-            "raise the endpoint's size limit, or send less with a `transform`",
-        ))),
-        400..=499 => {
-            Outcome::Failed(Failure::SplitBatch(fault("see the endpoint's log for why, then replay the dead letter")))
-        }
-        503 if wait.is_some() => Outcome::Failed(Failure::Outage(fault("wait for the endpoint"))),
-        _ => Outcome::Failed(Failure::Retry(fault("see the endpoint's log"))),
+    }
+
+    /// For an answer that a gateway gives to every request while what is behind it is deployed. It takes a few tries
+    /// to know whether others are accepted.
+    fn misrouted(self, fault: Fault) -> Failure {
+        let limit = if self.is_collection_event { self.retry.limit } else { self.retry.limit.min(MISROUTED_FOR) };
+        Failure::Retry(fault.retry_for(limit))
     }
 }
 
-pub fn of_error(label: &Label, error: &reqwest::Error) -> Outcome {
+pub fn of_status(
+    label: &Label,
+    method: &Method,
+    status: StatusCode,
+    wait: Option<Duration>,
+    policy: Policy,
+) -> Outcome {
+    let fault = |fix: &str| {
+        let fault = Fault::new(format!("{label} answered {status}")).fix(fix);
+        wait.into_iter().fold(fault, Fault::retry_after)
+    };
+    Outcome::Failed(match status.as_u16() {
+        200..=299 => return Outcome::Done,
+        401 | 407 => Failure::Outage(fault("check the credentials in `headers` and `secret`")),
+        408 | 425 => Failure::Outage(fault("check the endpoint and the network")),
+        429 => Failure::Outage(fault("if it keeps happening, set `rate_limit` or lower `concurrency`")),
+        503 if wait.is_some() => Failure::Outage(fault("wait for the endpoint")),
+        listed if policy.retry.statuses.contains(&listed) => {
+            Failure::Retry(fault("see the endpoint's log").retry_for(policy.retry.limit))
+        }
+        404 | 410 if method == Method::DELETE => return Outcome::Done,
+        300..=399 => policy.misrouted(fault("redirects are not followed; set `url` to the final address")),
+        404 | 405 | 410 => policy.misrouted(fault("check the path in `url`, and `method`")),
+        403 => policy.failed(fault("check the credentials in `headers` and `secret`, and what they may do")),
+        413 => Failure::SplitBatch(fault("raise the endpoint's size limit, or send less with a `transform`")),
+        400..=499 => Failure::SplitBatch(fault("see the endpoint's log for why, then replay the dead letter")),
+        _ => policy.failed(fault("see the endpoint's log")),
+    })
+}
+
+pub fn of_error(label: &Label, error: &reqwest::Error, policy: Policy) -> Outcome {
     if error.is_builder() {
         return Outcome::Failed(Failure::DeadLetter(
             Fault::new(format!("the URL for {label} is not valid")).fix("check `url` or `target`"),
@@ -63,7 +86,7 @@ pub fn of_error(label: &Label, error: &reqwest::Error) -> Outcome {
     if error.is_connect() || is_about_certificates(&root_cause(error)) {
         Outcome::Failed(Failure::Outage(fault))
     } else {
-        Outcome::Failed(Failure::Retry(fault))
+        Outcome::Failed(policy.failed(fault))
     }
 }
 

@@ -28,8 +28,8 @@ pub struct Part {
 /// When the requests are sent one after another, each document's events arrive in order.
 pub fn group<'a>(events: &[Event], addresses: &'a [Addresses<'_>], batched: bool) -> Vec<Request<'a>> {
     let parts = addresses.iter().enumerate().flat_map(|(event, addresses)| {
-        let addresses = addresses.as_deref().unwrap_or_default().iter().enumerate();
-        addresses.map(move |(ordinal, address)| (Part { event, ordinal }, address))
+        let addresses = addresses.as_deref().unwrap_or_default().iter();
+        addresses.map(move |(ordinal, address)| (Part { event, ordinal: *ordinal }, address))
     });
     let Some((_, first)) = parts.clone().next() else { return Vec::new() };
     if !batched {
@@ -107,7 +107,7 @@ mod tests {
             };
             let events: Vec<_> = changes.iter().enumerate().map(event).collect();
             let address = |path| Address { method: Method::POST, url: format!("http://h/{path}").parse().unwrap() };
-            let addresses: Vec<Addresses> = changes.iter().map(|(_, to)| Ok(to.iter().map(address).collect())).collect();
+            let addresses: Vec<Addresses> = changes.iter().map(|(_, to)| Ok(to.iter().map(address).enumerate().collect())).collect();
 
             let requests = group(&events, &addresses, true);
 

@@ -3,19 +3,22 @@
 use std::{collections::HashMap, sync::Arc};
 
 use opgate_bus::{Failure, Fault, Limits, Outcome};
-use opgate_config::{Format, Rest};
+use opgate_config::{Format, Rest, Retry};
 use opgate_event::Event;
 use opgate_script::Finder;
 
 use crate::{
     destination::Destination,
     endpoint::{Endpoint, Message},
-    pace,
+    hosts, pace,
+    reply::Policy,
     request::{self, Part, Request},
 };
 
 /// The size limit of a batch, counted as BSON. A larger event is sent alone.
 const MAX_BATCH_BYTES: usize = 4 << 20;
+/// With `target`, this many hosts can each have all their `concurrency` in flight.
+const BUSY_HOSTS: usize = 16;
 
 pub struct Webhook {
     /// `route/sink`
@@ -24,24 +27,44 @@ pub struct Webhook {
     endpoint: Endpoint,
     format: Format,
     batched: bool,
+    retry: Retry,
     limits: Limits,
+    /// With `target`, the most requests in flight to one host.
+    pub per_host: Option<usize>,
 }
 
 impl Webhook {
     pub fn open(name: String, options: &Rest, finder: Option<Arc<dyn Finder>>) -> Result<Self, Fault> {
+        let has_hosts = matches!(options.destination, opgate_config::Destination::Target { .. });
+        let useful = options.rate_limit.map_or(usize::MAX, pace::useful_concurrency);
+        // Under a rate limit, one host that hangs must leave some calls for the others.
+        let per_host = has_hosts.then(|| options.concurrency.min(useful.div_ceil(2)));
         let limits = Limits {
             max_events: options.batch.unwrap_or(1),
             max_bytes: MAX_BATCH_BYTES,
-            concurrency: options.rate_limit.map_or(usize::MAX, pace::useful_concurrency).min(options.concurrency),
+            concurrency: useful.min(options.concurrency * if has_hosts { BUSY_HOSTS } else { 1 }),
             // The rate limit is enforced within one process, so other replicas must not help.
             shareable: options.rate_limit.is_none(),
         };
         let (destination, endpoint) = (Destination::open(options, finder)?, Endpoint::open(options)?);
-        Ok(Self { name, destination, endpoint, format: options.format, batched: options.batch.is_some(), limits })
+        Ok(Self {
+            name,
+            destination,
+            endpoint,
+            format: options.format,
+            batched: options.batch.is_some(),
+            retry: options.retry.clone(),
+            limits,
+            per_host,
+        })
     }
 
     pub fn limits(&self) -> Limits {
         self.limits
+    }
+
+    pub async fn split(&self, events: &[Event]) -> Result<Vec<Event>, Fault> {
+        hosts::split(&self.destination, events).await
     }
 
     /// One request at a time, so that `concurrency` calls make that many requests.
@@ -54,6 +77,7 @@ impl Webhook {
                 results.record(at, outcome);
             }
         }
+        let policy = Policy { retry: &self.retry, is_collection_event: !events[0].op.is_document() };
         let mut outage = None;
         for mut request in request::group(events, &addresses, self.batched) {
             request.parts.retain(|part| results.may_send(part.event));
@@ -62,7 +86,7 @@ impl Webhook {
             }
             let outcome = match outage.take() {
                 Some(known) => known,
-                None => self.endpoint.send(request.address, self.message(&request, events)).await,
+                None => self.endpoint.send(request.address, self.message(&request, events), policy).await,
             };
             request.parts.iter().for_each(|part| results.record(part.event, &outcome));
             outage = matches!(outcome, Outcome::Failed(Failure::Outage(_))).then_some(outcome);

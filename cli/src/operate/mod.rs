@@ -16,7 +16,13 @@ use opgate_proto::v1::{ApplyRequest, Change, RouteRequest, SeekRequest};
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Show each source and sink, with the fix for anything unhealthy
-    Status(ClientFlags),
+    Status {
+        /// Exit with 1 unless everything is healthy
+        #[arg(long)]
+        check: bool,
+        #[command(flatten)]
+        client: ClientFlags,
+    },
     /// Put a config in force, with no restart
     Apply {
         /// The config
@@ -64,7 +70,7 @@ pub struct OnRoute {
 impl Command {
     pub async fn run(self) -> anyhow::Result<ExitCode> {
         match self {
-            Self::Status(client) => status::run(&client).await?,
+            Self::Status { check, client } => return status::run(check, &client).await,
             Self::Apply { config, dry_run, force, client } => return apply(&config, dry_run, force, &client).await,
             Self::DeadLetters { command, client } => command.run(&client).await?,
             Self::Pause(OnRoute { route, client }) => {

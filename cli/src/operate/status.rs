@@ -1,6 +1,6 @@
 //! `opgate status`.
 
-use std::time::Duration;
+use std::{process::ExitCode, time::Duration};
 
 use bytesize::ByteSize;
 use opgate_proto::v1::{Activity, Problem, RouteStatus, StatusRequest, StatusResponse};
@@ -10,9 +10,10 @@ use super::{
     table::{plain, table},
 };
 
-pub async fn run(flags: &ClientFlags) -> anyhow::Result<()> {
+pub async fn run(check: bool, flags: &ClientFlags) -> anyhow::Result<ExitCode> {
     let status = flags.connect().await?.status(StatusRequest {}).await.map_err(refused)?.into_inner();
-    flags.print(&status, &describe(&status))
+    flags.print(&status, &describe(&status))?;
+    Ok(if check && !status.healthy { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
 
 fn describe(status: &StatusResponse) -> String {
@@ -29,7 +30,7 @@ fn describe(status: &StatusResponse) -> String {
         status.revision,
         if status.ready { "ready" } else { "not ready" },
         if status.healthy { "healthy" } else { "unhealthy" },
-        table(["PART", "STATE", "LAG", "QUEUE", "EVENTS/S", "DEAD", "OWNER"], rows),
+        table(["PART", "STATE", "LAG", "QUEUE", "EVENTS/S", "DEAD", "LAST SUCCESS", "OLDEST WAITING", "OWNER"], rows),
         notes.chain(warnings).collect::<String>(),
     )
 }
@@ -50,7 +51,7 @@ fn parts(status: &StatusResponse) -> Vec<(String, &Activity)> {
     parts.into_iter().filter_map(|(name, activity)| Some((name, activity.as_ref()?))).collect()
 }
 
-fn row(name: &str, activity: &Activity) -> [String; 7] {
+fn row(name: &str, activity: &Activity) -> [String; 9] {
     let queued = |text: String| if activity.queue_limit_bytes == 0 { "-".to_owned() } else { text };
     [
         name.to_owned(),
@@ -59,8 +60,15 @@ fn row(name: &str, activity: &Activity) -> [String; 7] {
         queued(ByteSize(activity.queue_bytes).to_string()),
         format!("{:.0}", activity.rate),
         queued(activity.dead_letters.to_string()),
+        ago(activity.last_success),
+        ago(activity.oldest_waiting),
         activity.owner.clone(),
     ]
+}
+
+/// `time` is in epoch milliseconds, or 0 for none.
+fn ago(time: i64) -> String {
+    if time == 0 { "-".to_owned() } else { format!("{} ago", span((opgate_bus::now_ms() - time).max(0) as u64 / 1000)) }
 }
 
 fn notes(activity: &Activity) -> impl Iterator<Item = String> {
@@ -72,9 +80,12 @@ fn notes(activity: &Activity) -> impl Iterator<Item = String> {
     let now = activity.problem.iter().map(|problem| explain("", problem));
     let oplog = activity.oplog_seconds_left.filter(|_| activity.problem.is_some());
     let oplog = oplog.map(|seconds| format!("about {} of oplog is left", span(seconds.max(0) as u64)));
-    let past = activity.last_error.iter().filter(|_| activity.problem.is_none());
+    let past = activity.last_error.iter().filter(|_| activity.problem.is_none() || activity.state == "waiting");
     let gaps = activity.gaps.iter().map(|gap| explain("gap ", gap));
-    now.chain(oplog).chain(gaps).chain(past.map(|problem| explain("last error ", problem))).chain(scans)
+    let parked = (activity.parked_events > 0).then(|| {
+        format!("parked events: {}; documents being retried: {}", activity.parked_events, activity.failing_documents)
+    });
+    now.chain(oplog).chain(parked).chain(gaps).chain(past.map(|problem| explain("last error ", problem))).chain(scans)
 }
 
 fn undecided(route: &RouteStatus) -> String {

@@ -109,7 +109,7 @@ impl Control {
             if report.state == Health::Stalled.name() {
                 fails = !self.waits_for_room(deployed, queue).await?;
             }
-            failing.extend(fails.then(|| queue.clone()));
+            failing.extend((fails || report.failing_documents > 0).then(|| queue.clone()));
         }
         Ok(failing)
     }

@@ -38,7 +38,8 @@ impl Control {
     async fn stuck_on_path(&self, new: &Deployed, sink: &Queue, is_paused: bool) -> Result<Option<Queue>, Fault> {
         for queue in path(new, sink).into_iter().filter(|queue| new.is_removed(queue)) {
             let report = self.bus.report(&UnitId::Queue(queue.clone())).await?.unwrap_or_default();
-            let fails = [Health::Failing, Health::Stalled].map(Health::name).contains(&report.state.as_str());
+            let fails = [Health::Failing, Health::Stalled].map(Health::name).contains(&report.state.as_str())
+                || report.failing_documents > 0;
             let is_held = is_paused && !matches!(queue, Queue::Changes(_));
             if (fails || is_held) && self.bus.depth(&queue).await?.batches() > 0 {
                 return Ok(Some(queue));

@@ -33,6 +33,17 @@ pub trait Worker: Send + Sync + 'static {
     /// document comes alone, after all earlier events. With a concurrency of 1 and no failures but outages, events come
     /// in the queue's order. The call must end by itself, since a change of owner waits for it.
     fn handle(&self, events: &[Event]) -> impl Future<Output = Vec<Outcome>> + Send;
+
+    /// Set if events go to several hosts, each of which may be down by itself: the most calls in flight for one host.
+    fn concurrency_per_host(&self) -> Option<usize> {
+        None
+    }
+
+    /// For such a worker, a copy of each event for each of its hosts, with `requests` set, in order. A call of `handle`
+    /// then holds the copies for one host, and a document's order is kept at each host. An error is an outage.
+    fn split(&self, events: &[Event]) -> impl Future<Output = Result<Vec<Event>, Fault>> + Send {
+        std::future::ready(Ok(events.to_vec()))
+    }
 }
 
 /// How much one call of [`Worker::handle`] takes, and how many run at once.

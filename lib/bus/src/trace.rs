@@ -5,7 +5,25 @@ use std::time::{Instant, SystemTime};
 use opgate_event::Event;
 use opgate_service::spans::{Exporter, Sampler, Span};
 
-use crate::{Failure, Outcome, Role, UnitId};
+use crate::{Failure, Outcome, Role, UnitId, Worker};
+
+/// A worker whose calls are wrapped in spans.
+pub(crate) struct Traced<W> {
+    pub worker: W,
+    pub tracer: Option<Tracer>,
+}
+
+impl<W: Worker> Traced<W> {
+    pub async fn handle(&self, events: &mut [Event]) -> Vec<Outcome> {
+        let open = self.tracer.as_ref().map(|tracer| (tracer, tracer.open(events)));
+        let outcomes = self.worker.handle(events).await;
+        assert_eq!(outcomes.len(), events.len(), "a worker gives one outcome for each event");
+        if let Some((tracer, open)) = open {
+            tracer.close(open, events, &outcomes);
+        }
+        outcomes
+    }
+}
 
 #[derive(Clone)]
 pub(crate) struct Tracer {
@@ -81,7 +99,7 @@ impl Outcome {
         }
     }
 
-    fn fault(&self) -> Option<&crate::Fault> {
+    pub(crate) fn fault(&self) -> Option<&crate::Fault> {
         match self {
             Self::Done | Self::Skipped => None,
             Self::Forward(forward) => forward.rejected.first().map(|(_, fault)| fault),

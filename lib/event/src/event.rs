@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc};
 
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed, xxh3_128_with_seed};
 
-use crate::{Doc, DocBuilder, Location, Op, Payload, Purpose, Recipients, Value};
+use crate::{Doc, DocBuilder, Location, Op, Payload, Purpose, Recipients, Requests, Value};
 
 /// Cloning an event copies no document.
 #[derive(Clone, Debug, PartialEq)]
@@ -29,6 +29,8 @@ pub struct Event {
     pub details: Option<Doc>,
     pub payload: Option<Payload>,
     pub location: Option<Box<Location>>,
+    /// Set by a sink that sends the event to several hosts, on its copy for each.
+    pub requests: Option<Arc<Requests>>,
     /// None means every sink whose route matches.
     pub recipients: Option<Arc<Recipients>>,
     /// The route excluded the event. It skips the remaining steps and reaches only the sinks that mirror the route,
@@ -69,6 +71,7 @@ impl Event {
             details: None,
             payload: None,
             location: None,
+            requests: None,
             recipients: None,
             excluded: false,
             replayed: false,
@@ -76,7 +79,8 @@ impl Event {
         }
     }
 
-    /// Equal for all events of one document, whatever its shard key. A collision only serializes two documents.
+    /// Equal for all events of one document, whatever its shard key. A collision only serializes two documents. It is
+    /// stored with parked events, so it must never be computed in another way.
     pub fn document_hash(&self) -> u64 {
         let seed = xxh3_64_with_seed(self.namespace.collection.as_bytes(), xxh3_64(self.namespace.db.as_bytes()));
         let Some(id) = self.document_id() else { return seed };

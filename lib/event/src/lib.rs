@@ -24,7 +24,7 @@ pub use changes::{shows, touches};
 pub use doc::{Doc, Payload};
 pub use event::{Event, EventId, Namespace};
 pub use op::Op;
-pub use opgate_proto::bus::{Location, Purpose, Recipients};
+pub use opgate_proto::bus::{ChosenRequest, Location, Purpose, Recipients, Requests};
 pub use order::compare;
 pub use overlay::{apply_changes, overlay};
 pub use query::{Answer, Query, QueryError, QueryIndex, Undecided, type_name};

@@ -11,13 +11,20 @@ struct Details {
     cause: String,
     fix: String,
     retry_after: Option<Duration>,
+    retry_for: Option<Duration>,
     is_history_lost: bool,
 }
 
 impl Fault {
     pub fn new(cause: impl fmt::Display) -> Self {
         let cause = cause.to_string();
-        Self(Box::new(Details { cause, fix: String::new(), retry_after: None, is_history_lost: false }))
+        Self(Box::new(Details {
+            cause,
+            fix: String::new(),
+            retry_after: None,
+            retry_for: None,
+            is_history_lost: false,
+        }))
     }
 
     pub fn fix(mut self, fix: impl fmt::Display) -> Self {
@@ -28,6 +35,12 @@ impl Fault {
     /// The least time to wait before sending anything again.
     pub fn retry_after(mut self, wait: Duration) -> Self {
         self.0.retry_after = Some(wait);
+        self
+    }
+
+    /// How long an event that fails alone with this fault is tried before it is a dead letter.
+    pub fn retry_for(mut self, limit: Duration) -> Self {
+        self.0.retry_for = Some(limit);
         self
     }
 
@@ -48,6 +61,10 @@ impl Fault {
 
     pub fn wait(&self) -> Option<Duration> {
         self.0.retry_after
+    }
+
+    pub fn retry_limit(&self) -> Option<Duration> {
+        self.0.retry_for
     }
 
     pub fn is_history_lost(&self) -> bool {

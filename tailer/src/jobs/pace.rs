@@ -72,8 +72,12 @@ mod tests {
         let (paths, start) = ((0..behind.len()).map(|queue| vec![queue]).collect(), Instant::now());
         let mut pace = Pace { queues: Vec::new(), paths, chunks: 4, marks: VecDeque::new(), last_chunk: start };
         let reads = |turn: &u64| {
-            let depth =
-                |behind: &u64| Depth { bytes: 0, written: turn * 50, settled: (turn * 50).saturating_sub(*behind) };
+            let depth = |behind: &u64| Depth {
+                bytes: 0,
+                written: turn * 50,
+                settled: (turn * 50).saturating_sub(*behind),
+                ..Depth::default()
+            };
             pace.decide(&behind.iter().map(depth).collect::<Vec<_>>(), start + Duration::from_millis(turn * 100))
                 .is_none()
         };

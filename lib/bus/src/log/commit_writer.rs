@@ -12,7 +12,7 @@ use tokio::{
 };
 
 use super::{
-    Receipt, Saved,
+    ParkedChanges, Receipt, Saved,
     writer::{Confirmed, Outgoing, PendingBatch, Writer},
 };
 use crate::{Fault, Queue, owner::Session};
@@ -26,6 +26,7 @@ pub(crate) enum Advance {
     Checkpoint(Bytes),
     /// The reader's next batch is of this later revision.
     Revision(u64),
+    Parked(ParkedChanges),
     Flush(oneshot::Sender<()>),
 }
 
@@ -147,13 +148,17 @@ impl Saver {
                 advances.push(pending.advance);
             }
             self.save(advances).await?;
-            drop(tokio::time::timeout(SAVE_PAUSE, self.save_now.notified()).await);
+            // A long list of parked documents makes each save large.
+            let pause = SAVE_PAUSE * (1 + self.saved.position.parked.len() as u32 / 500);
+            drop(tokio::time::timeout(pause, self.save_now.notified()).await);
         }
     }
 
     async fn save(&mut self, advances: Vec<Advance>) -> Result<(), Fault> {
-        let position = &mut self.saved.position;
+        let mut done = Vec::new();
+        self.saved.position.recent = self.session.reporter.recent();
         for advance in &advances {
+            let position = &mut self.saved.position;
             match advance {
                 Advance::Cursor(receipt) => position.sequence = position.sequence.max(receipt.sequence()),
                 Advance::Checkpoint(checkpoint) => {
@@ -161,6 +166,10 @@ impl Saver {
                     position.sequence = self.confirmed[0].borrow().sequence;
                 }
                 Advance::Revision(revision) => position.revision = *revision,
+                Advance::Parked(changes) => {
+                    self.saved.change_parked(&self.session, changes);
+                    done.extend(&changes.done);
+                }
                 Advance::Flush(_) => {}
             }
         }
@@ -168,10 +177,10 @@ impl Saver {
         for advance in advances {
             match advance {
                 Advance::Cursor(receipt) => receipt.ack(&self.session.bus).await,
-                Advance::Checkpoint(_) | Advance::Revision(_) => {}
+                Advance::Checkpoint(_) | Advance::Revision(_) | Advance::Parked(_) => {}
                 Advance::Flush(done) => _ = done.send(()),
             }
         }
-        Ok(())
+        self.saved.remove_parked(&self.session, done).await
     }
 }

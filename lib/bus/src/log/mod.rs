@@ -12,6 +12,7 @@ mod stream;
 mod writer;
 
 pub(crate) use commit_writer::{Advance, CommitWriter};
-pub(crate) use position::Saved;
+pub(crate) use position::{ParkedChanges, Saved};
 pub(crate) use reader::{Delivery, Reader, Receipt};
 pub use stream::Depth;
+pub(crate) use writer::PendingBatch;

@@ -1,10 +1,23 @@
 //! An owner's saved position: a reader's cursor, or a tailer's checkpoint.
 
-use opgate_proto::bus::{Gap, Position};
+use std::collections::HashMap;
+
+use opgate_proto::bus::{Backlog, Gap, Position};
 
 use crate::{Bus, Fault, Queue, UnitId, nats::Expect, owner::Session, store::Put};
 
 const MAX_GAPS: usize = 10;
+
+/// Changes to a reader's list of parked events.
+#[derive(Default)]
+pub(crate) struct ParkedChanges {
+    /// One with no messages has ended.
+    pub backlogs: HashMap<u64, Backlog>,
+    /// Where the messages that are done are stored. They are removed once this is saved.
+    pub done: Vec<u64>,
+    /// A message was missing.
+    pub is_lost: bool,
+}
 
 pub(crate) struct Saved {
     pub position: Position,
@@ -20,6 +33,7 @@ impl Saved {
         let (position, revision) = entry.map(|entry| (entry.value, entry.revision)).unwrap_or_default();
         let saved = Self { stored: position.clone(), position, revision };
         saved.report_gaps(session);
+        session.reporter.restore_recent(saved.position.recent.as_ref());
         Ok(saved)
     }
 
@@ -28,12 +42,32 @@ impl Saved {
         if self.position == self.stored {
             return Ok(());
         }
-        match session.bus.positions().put(&session.unit.token(), &self.position, Expect::Subject(self.revision)).await?
-        {
+        // A build that knows only format 1 would ignore the parked events, and so lose them.
+        let bucket = session.bus.positions().in_format(if self.position.parked.is_empty() { 1 } else { 2 });
+        match bucket.put(&session.unit.token(), &self.position, Expect::Subject(self.revision)).await? {
             Put::At(revision) => (self.revision, self.stored) = (revision, self.position.clone()),
             Put::Conflict | Put::Full => return Err(Fault::new("another replica moved the saved position")),
         }
         Ok(())
+    }
+
+    pub fn change_parked(&mut self, session: &Session, changes: &ParkedChanges) {
+        for (key, backlog) in &changes.backlogs {
+            match backlog.messages {
+                0 => self.position.parked.remove(key),
+                _ => self.position.parked.insert(*key, *backlog),
+            };
+        }
+        if let (true, UnitId::Queue(queue)) = (changes.is_lost, &session.unit) {
+            self.record_gap(session, queue);
+        }
+    }
+
+    /// Removes parked messages that the saved position no longer lists.
+    pub async fn remove_parked(&self, session: &Session, done: Vec<u64>) -> Result<(), Fault> {
+        let (Some(&last), UnitId::Queue(queue)) = (done.iter().max(), &session.unit) else { return Ok(()) };
+        let store = session.bus.parked_events(queue);
+        if self.position.parked.is_empty() { store.remove_up_to(last).await } else { store.remove(done).await }
     }
 
     /// Records that NATS lost messages. They cannot be recovered, so the owner goes on and status shows the gap.

@@ -18,11 +18,18 @@ pub struct Depth {
     pub written: u64,
     /// The reader's saved cursor: the sequence of the last message that it has finished.
     pub settled: u64,
+    /// How many messages the reader has parked, the events in them, and the time of the oldest.
+    pub parked: u64,
+    pub parked_events: u64,
+    pub oldest_parked: Option<i64>,
+    /// When an event last succeeded, in epoch milliseconds, or 0.
+    pub last_success: i64,
 }
 
 impl Depth {
+    /// The messages that wait, in the queue or parked.
     pub fn batches(&self) -> u64 {
-        self.written.saturating_sub(self.settled)
+        self.written.saturating_sub(self.settled) + self.parked
     }
 }
 
@@ -47,7 +54,7 @@ impl Bus {
         self.nats.provide(config).await
     }
 
-    /// Deletes the queue with its cursor and inbox. For a source's queue, also deletes its checkpoint and inbox.
+    /// Deletes the queue with its cursor, inbox and parked events. For a source's queue, also deletes its checkpoint and inbox.
     pub async fn delete_queue(&self, queue: &Queue) -> Result<(), Fault> {
         // Delete the stream last, so that after a crash in between the queue is still listed and is deleted again.
         let source = if let Queue::Changes(source) = queue { Some(UnitId::Source(source.clone())) } else { None };
@@ -55,6 +62,7 @@ impl Bus {
             self.positions().purge(&unit.token()).await?;
             self.clear_inbox(&unit).await?;
         }
+        self.parked_events(queue).remove_all().await?;
         self.nats.call(format!("STREAM.DELETE.{}", queue.stream()), Value::Null).await.map(drop)
     }
 
@@ -74,22 +82,31 @@ impl Bus {
 
     pub async fn depth(&self, queue: &Queue) -> Result<Depth, Fault> {
         let Some(state) = self.nats.state(&queue.stream()).await? else { return Ok(Depth::default()) };
-        let settled = self.position(&UnitId::Queue(queue.clone())).await?.unwrap_or_default().sequence;
-        let bytes = if settled < state.last_sequence { state.bytes } else { 0 };
-        Ok(Depth { bytes, written: state.last_sequence, settled })
+        let position = self.position(&UnitId::Queue(queue.clone())).await?.unwrap_or_default();
+        let backlogs = || position.parked.values();
+        Ok(Depth {
+            bytes: if position.sequence < state.last_sequence { state.bytes } else { 0 },
+            written: state.last_sequence,
+            settled: position.sequence,
+            parked: backlogs().map(|backlog| backlog.messages).sum(),
+            parked_events: backlogs().map(|backlog| backlog.events).sum(),
+            oldest_parked: backlogs().map(|backlog| backlog.oldest).min(),
+            last_success: position.recent.as_ref().map_or(0, |recent| recent.last_success),
+        })
     }
 
-    /// The time of the oldest change that waits in the queue, in epoch milliseconds.
+    /// The time of the oldest change that waits in the queue or is parked, in epoch milliseconds.
     pub async fn oldest_change(&self, queue: &Queue) -> Result<Option<i64>, Fault> {
-        let (mut after, mut joiner) = (self.depth(queue).await?.settled, Joiner::default());
+        let depth = self.depth(queue).await?;
+        let (mut after, mut joiner) = (depth.settled, Joiner::default());
         let next = |after: u64| json!({"seq": after + 1, "next_by_subj": queue.subject()});
         while let Some(message) = self.nats.message(&queue.stream(), next(after)).await? {
             after = message.sequence;
             if let Some(batch) = joiner.push::<Batch>(frame::read(message.payload)?)? {
-                return Ok(batch.events.iter().map(|event| event.time).min());
+                return Ok(batch.events.iter().map(|event| event.time).chain(depth.oldest_parked).min());
             }
         }
-        Ok(None)
+        Ok(depth.oldest_parked)
     }
 
     /// Where the stream ends, and whether that is short of `reached`, a sequence that it is known to have had.

@@ -18,7 +18,7 @@ const BATCH_BYTES: usize = 256 << 10;
 const WAITING_BATCHES: usize = 6;
 
 /// Events for one message. An event that concerns no document goes alone, so a cursor can stop before or after it.
-pub(super) struct PendingBatch {
+pub(crate) struct PendingBatch {
     events: Vec<Event>,
     bytes: usize,
 }
@@ -48,6 +48,10 @@ impl PendingBatch {
             }
         }
         batches
+    }
+
+    pub fn into_events(self) -> Vec<Event> {
+        self.events
     }
 
     fn takes(&self, first: &Event, bytes: usize) -> bool {

@@ -15,9 +15,16 @@ pub const LEASE: Duration = Duration::from_secs(5);
 const SAFE_FOR: Duration = Duration::from_secs(4);
 const RENEWAL: Duration = Duration::from_secs(1);
 
-pub(crate) struct Lease {
-    bus: Bus,
-    key: String,
+/// Where a lease is stored.
+pub(crate) trait LeaseKey: Send + Sync {
+    /// Writes the lease if it is at `revision`, 0 meaning free, and returns its new one. None if another process has it.
+    fn claim(&self, report: Report, revision: u64) -> impl Future<Output = Result<Option<u64>, Fault>> + Send;
+
+    fn release(&self) -> impl Future<Output = Result<(), Fault>> + Send;
+}
+
+pub(crate) struct Lease<K = BucketKey> {
+    key: K,
     revision: u64,
     pub lease_deadline: LeaseDeadline,
 }
@@ -25,9 +32,15 @@ pub(crate) struct Lease {
 impl Lease {
     /// None if another process holds it. This process must not be holding it already.
     pub async fn acquire(bus: &Bus, key: String, report: Report) -> Result<Option<Self>, Fault> {
+        Self::acquire_at(BucketKey { bus: bus.clone(), key }, report).await
+    }
+}
+
+impl<K: LeaseKey> Lease<K> {
+    async fn acquire_at(key: K, report: Report) -> Result<Option<Self>, Fault> {
         let asked = Instant::now();
-        let Some(revision) = claim(bus, &key, report, 0).await? else { return Ok(None) };
-        Ok(Some(Self { bus: bus.clone(), key, revision, lease_deadline: LeaseDeadline::until(asked + SAFE_FOR) }))
+        let Some(revision) = key.claim(report, 0).await? else { return Ok(None) };
+        Ok(Some(Self { key, revision, lease_deadline: LeaseDeadline::until(asked + SAFE_FOR) }))
     }
 
     /// Runs `work` while renewing the lease, then releases it. Returns None if the lease was lost and the work dropped.
@@ -49,7 +62,7 @@ impl Lease {
             () = self.renew(report, &news) => return None,
             () = lapse => return None,
         };
-        drop(timeout(RENEWAL, self.release()).await);
+        drop(timeout(RENEWAL, self.key.release()).await);
         Some(output)
     }
 
@@ -60,7 +73,7 @@ impl Lease {
             drop(timeout(pause, news.notified()).await);
             sleep(Duration::from_millis(20)).await;
             let asked = Instant::now();
-            pause = match timeout(RENEWAL * 3 / 2, claim(&self.bus, &self.key, report(), self.revision)).await {
+            pause = match timeout(RENEWAL * 3 / 2, self.key.claim(report(), self.revision)).await {
                 Ok(Ok(Some(revision))) => {
                     self.revision = revision;
                     self.lease_deadline.extend(asked + SAFE_FOR);
@@ -71,9 +84,29 @@ impl Lease {
             };
         }
     }
+}
+
+pub(crate) struct BucketKey {
+    bus: Bus,
+    key: String,
+}
+
+impl LeaseKey for BucketKey {
+    /// Also writes a lease that is this process's own, since the reply to an earlier write may have been lost.
+    async fn claim(&self, report: Report, revision: u64) -> Result<Option<u64>, Fault> {
+        let (leases, report) = (self.bus.leases(), Report { owner: self.bus.name.to_string(), ..report });
+        if let Put::At(revision) = leases.put(&self.key, &report, Expect::Subject(revision)).await? {
+            return Ok(Some(revision));
+        }
+        let Some(revision) = self.own_revision().await? else { return Ok(None) };
+        match leases.put(&self.key, &report, Expect::Subject(revision)).await? {
+            Put::At(revision) => Ok(Some(revision)),
+            Put::Conflict | Put::Full => Err(Fault::new("the lease changed meanwhile")),
+        }
+    }
 
     async fn release(&self) -> Result<(), Fault> {
-        if let Some(revision) = own_revision(&self.bus, &self.key).await? {
+        if let Some(revision) = self.own_revision().await? {
             self.bus.leases().remove(revision).await?;
         }
         self.bus.notify().await;
@@ -81,22 +114,11 @@ impl Lease {
     }
 }
 
-/// Writes the lease if it is at `revision`, or is this process's own: the reply to an earlier write may have been lost.
-async fn claim(bus: &Bus, key: &str, report: Report, revision: u64) -> Result<Option<u64>, Fault> {
-    let report = Report { owner: bus.name.to_string(), ..report };
-    if let Put::At(revision) = bus.leases().put(key, &report, Expect::Subject(revision)).await? {
-        return Ok(Some(revision));
+impl BucketKey {
+    async fn own_revision(&self) -> Result<Option<u64>, Fault> {
+        let entry = self.bus.leases().get::<Report>(&self.key).await?;
+        Ok(entry.filter(|entry| *entry.value.owner == *self.bus.name).map(|entry| entry.revision))
     }
-    let Some(revision) = own_revision(bus, key).await? else { return Ok(None) };
-    match bus.leases().put(key, &report, Expect::Subject(revision)).await? {
-        Put::At(revision) => Ok(Some(revision)),
-        Put::Conflict | Put::Full => Err(Fault::new("the lease changed meanwhile")),
-    }
-}
-
-async fn own_revision(bus: &Bus, key: &str) -> Result<Option<u64>, Fault> {
-    let entry = bus.leases().get::<Report>(key).await?;
-    Ok(entry.filter(|entry| *entry.value.owner == *bus.name).map(|entry| entry.revision))
 }
 
 pub(super) fn key(unit: &UnitId) -> String {
@@ -124,5 +146,71 @@ impl Bus {
     /// Frees every lease. Only for a NATS server that no other process can be using.
     pub async fn evict_owners(&self) -> Result<(), Fault> {
         self.leases().purge(">").await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Mutex;
+
+    use super::*;
+
+    #[derive(Clone, Copy, Debug)]
+    enum Trouble {
+        Refuses,
+        Hangs,
+        /// Each write is stored at once, and its reply takes most of the time allowed.
+        AnswersLate,
+        Taken,
+    }
+
+    /// A server that has this trouble between these seconds.
+    struct Server {
+        trouble: (Trouble, std::ops::Range<u64>),
+        start: Instant,
+        /// When the lease expires. None once it is released.
+        expires: Mutex<Option<Instant>>,
+    }
+
+    impl LeaseKey for &Server {
+        async fn claim(&self, _: Report, revision: u64) -> Result<Option<u64>, Fault> {
+            let trouble = self.trouble.1.contains(&self.start.elapsed().as_secs()).then_some(self.trouble.0);
+            match trouble {
+                Some(Trouble::Refuses) => return Err(Fault::new("down")),
+                Some(Trouble::Hangs) => std::future::pending().await,
+                Some(Trouble::Taken) => return Ok(None),
+                Some(Trouble::AnswersLate) | None => *self.expires.lock().unwrap() = Some(Instant::now() + LEASE),
+            }
+            sleep(Duration::from_millis(if trouble.is_some() { 1400 } else { 1 })).await;
+            Ok(Some(revision + 1))
+        }
+
+        async fn release(&self) -> Result<(), Fault> {
+            *self.expires.lock().unwrap() = None;
+            Ok(())
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn work_outlasts_short_trouble_and_stops_before_the_lease_can_expire() {
+        for (trouble, seconds, finishes) in [
+            (Trouble::Refuses, 10..12, true),
+            (Trouble::Hangs, 10..11, true),
+            (Trouble::AnswersLate, 10..60, true),
+            (Trouble::Refuses, 10..20, false),
+            (Trouble::Hangs, 10..20, false),
+            (Trouble::Taken, 10..11, false),
+        ] {
+            let server = Server { trouble: (trouble, seconds), start: Instant::now(), expires: Mutex::default() };
+            let work = async {
+                for _ in 0..600 {
+                    sleep(Duration::from_millis(100)).await;
+                    assert!(Some(Instant::now() + LEASE - SAFE_FOR) <= *server.expires.lock().unwrap(), "{trouble:?}");
+                }
+            };
+            let lease = Lease::acquire_at(&server, Report::default()).await.unwrap().unwrap();
+            assert_eq!(lease.hold(Report::default, Arc::default(), work).await.is_some(), finishes, "{trouble:?}");
+            assert_eq!(server.expires.lock().unwrap().is_none(), finishes, "{trouble:?}");
+        }
     }
 }

@@ -5,6 +5,9 @@ use std::sync::Arc;
 use super::{LeaseDeadline, Role, lease::Lease};
 use crate::{Bus, Fault, Report, now_ms};
 
+/// The member ids of the stage's other replicas.
+pub(crate) type Peers = tokio::sync::watch::Receiver<Vec<Arc<str>>>;
+
 /// One unbroken period of membership. A replica that loses its lease joins again under a new id, so work that was sent
 /// to it before a freeze can never be started after the freeze.
 #[derive(Clone)]

@@ -6,11 +6,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-use opgate_proto::{bus::Gap, v1::Problem};
+use opgate_proto::{
+    bus::{Gap, Recent},
+    v1::Problem,
+};
 use opgate_service::metrics::{self, Counter, Labels};
 use tokio::sync::Notify;
 
-use super::Role;
+use super::{Role, recent};
 use crate::{Fault, Report, UnitId, now_ms};
 
 /// An owner is stalled if it has events in memory and has finished none for this long.
@@ -26,6 +29,8 @@ pub enum Health {
     Unowned,
     /// Waiting for room in a queue or in the dead-letter store.
     Waiting,
+    /// Running, but most of its recent events have failed or become dead letters.
+    Degraded,
     Failing,
     Stalled,
     HistoryLost,
@@ -39,6 +44,7 @@ impl Health {
             Self::Starting => "starting",
             Self::Unowned => "unowned",
             Self::Waiting => "waiting",
+            Self::Degraded => "degraded",
             Self::Failing => "failing",
             Self::Stalled => "stalled",
             Self::HistoryLost => "history_lost",
@@ -67,6 +73,25 @@ pub(crate) struct EventCounts {
     pub retried: u64,
 }
 
+/// What became of a batch.
+#[derive(Default)]
+pub(crate) struct Handled {
+    pub counts: EventCounts,
+    /// A cause for each event that has become a dead letter at once, or has failed alone for the first time.
+    pub failures: Vec<Fault>,
+    /// Why some are to be retried.
+    pub retried: Option<Fault>,
+}
+
+/// The events that an owner has read and not finished.
+pub(crate) struct InHand {
+    /// The time of the oldest change.
+    pub oldest: Option<i64>,
+    /// False if there are none, or only parked ones that wait for their own retry.
+    pub should_move: bool,
+    pub failing_documents: u64,
+}
+
 #[derive(Clone)]
 pub(crate) struct Reporter(Arc<Shared>);
 
@@ -89,6 +114,7 @@ struct State {
     busy_since: Option<Instant>,
     /// The time of the oldest change in memory.
     oldest: Option<i64>,
+    recent: Option<Recent>,
     samples: VecDeque<(Instant, u64)>,
     logged: Option<Instant>,
 }
@@ -108,6 +134,7 @@ impl Reporter {
             gaps: Vec::new(),
             busy_since: None,
             oldest: None,
+            recent: None,
             samples: VecDeque::from([(Instant::now(), 0)]),
             logged: None,
         });
@@ -178,11 +205,25 @@ impl Reporter {
         }
     }
 
-    /// Sets the time of the oldest change in memory, or None if there is none.
-    pub fn set_oldest(&self, oldest: Option<i64>) {
+    /// Adds to what decides whether most of its recent events fail.
+    pub fn outcomes(&self, successes: u64, failures: &[Fault]) {
+        recent::add(self.state().recent.get_or_insert_default(), successes, failures, now_ms());
+    }
+
+    /// To be saved with the position, so that a restart does not make a queue look healthy.
+    pub fn recent(&self) -> Option<Recent> {
+        self.state().recent.clone()
+    }
+
+    pub fn restore_recent(&self, saved: Option<&Recent>) {
         let mut state = self.state();
-        state.oldest = oldest;
-        state.busy_since = oldest.map(|_| state.busy_since.unwrap_or_else(Instant::now));
+        state.recent = state.recent.take().or_else(|| saved.cloned());
+    }
+
+    pub fn set_in_hand(&self, in_hand: InHand) {
+        let mut state = self.state();
+        (state.oldest, state.report.failing_documents) = (in_hand.oldest, in_hand.failing_documents);
+        state.busy_since = in_hand.should_move.then(|| state.busy_since.unwrap_or_else(Instant::now));
     }
 
     pub fn gaps(&self, gaps: &[Gap]) {
@@ -213,6 +254,12 @@ impl Reporter {
         // Changes that wait for room in the next queue grow older, though nothing new is read.
         let waited = state.waiting.first().map_or(0, |problem| age(problem.time));
         report.lag_ms = state.oldest.map_or(report.lag_ms + waited, |time| age(time).max(waited));
+        report.oldest_waiting = state.oldest.unwrap_or_default();
+        report.last_success = state.recent.as_ref().map_or(0, |recent| recent.last_success);
+        // The `healthy` gauge ignores this, since only control knows whether the dead letters have been discarded.
+        if let Some(problem) = state.recent.as_ref().and_then(recent::problem).filter(|_| health == Health::Running) {
+            (report.state, report.problem) = (Health::Degraded.name().into(), Some(problem));
+        }
         let gauge = |name, help, value| metrics::gauge(name, help, &self.0.labels).set(value);
         gauge("lag_seconds", "The age of the oldest change in hand", report.lag_ms as f64 / 1000.0);
         gauge("healthy", "1 if running or paused", f64::from(Health::is_good(health.name())));

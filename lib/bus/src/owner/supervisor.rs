@@ -15,9 +15,6 @@ use crate::{Bus, Fault, Health, Report, UnitId};
 
 const POLL: Duration = Duration::from_millis(500);
 
-/// The member ids of the stage's other replicas.
-pub(crate) type Peers = watch::Receiver<Vec<Arc<str>>>;
-
 /// Returns after shutdown, once every unit is released.
 pub(crate) async fn supervise<D: UnitTask>(bus: &Bus, role: Role, unit_task: Arc<D>) {
     let mut supervisor = Supervisor {

@@ -31,6 +31,7 @@ pub(super) fn pack(outcomes: Vec<Outcome>) -> Answer {
             cause: fault.cause().to_owned(),
             fix: fault.remedy().to_owned(),
             retry_after_ms: fault.wait().map(|wait| wait.as_millis() as u64),
+            retry_for_ms: fault.retry_limit().map(|limit| limit.as_millis() as u64),
         });
         Verdict { kind: kind.into(), destinations: destinations.collect(), failures: failures.collect() }
     };
@@ -43,9 +44,11 @@ pub(super) fn unpack(answer: Answer) -> Option<Vec<Outcome>> {
     let mut outputs = batch::unpack(answer.outputs?).ok()?.into_iter();
     let outcome = |verdict: Verdict| {
         let kind = Kind::try_from(verdict.kind).ok()?;
-        let mut failures = verdict.failures.into_iter().map(|WireFailure { route, cause, fix, retry_after_ms }| {
+        let mut failures = verdict.failures.into_iter().map(|failure| {
+            let WireFailure { route, cause, fix, retry_after_ms, retry_for_ms } = failure;
             let fault = Fault::new(cause).fix(fix);
-            (route, retry_after_ms.into_iter().map(Duration::from_millis).fold(fault, Fault::retry_after))
+            let fault = retry_after_ms.into_iter().map(Duration::from_millis).fold(fault, Fault::retry_after);
+            (route, retry_for_ms.into_iter().map(Duration::from_millis).fold(fault, Fault::retry_for))
         });
         let to = verdict.destinations.into_iter().map(|Destination { route, sink }| {
             let route = route as usize;

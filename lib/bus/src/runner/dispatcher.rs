@@ -16,36 +16,18 @@ use crate::{
     Fault, Limits, Outcome, Role, UnitId, Worker,
     log::{batch, frame},
     owner::{LEASE, Session},
-    trace::Tracer,
+    trace::{Traced, Tracer},
 };
 
 /// Long enough for a helper that has died to lose its membership.
 const AVOID_FOR: Duration = LEASE;
-
-/// A worker whose calls are wrapped in tracing spans.
-pub(super) struct Traced<W> {
-    pub worker: W,
-    pub tracer: Option<Tracer>,
-}
-
-impl<W: Worker> Traced<W> {
-    pub async fn handle(&self, events: &mut [Event]) -> Vec<Outcome> {
-        let open = self.tracer.as_ref().map(|tracer| (tracer, tracer.open(events)));
-        let outcomes = self.worker.handle(events).await;
-        assert_eq!(outcomes.len(), events.len(), "a worker gives one outcome for each event");
-        if let Some((tracer, open)) = open {
-            tracer.close(open, events, &outcomes);
-        }
-        outcomes
-    }
-}
 
 /// A helper's member id, or None for this replica.
 pub(super) type Replica = Option<Arc<str>>;
 
 pub(super) struct Dispatcher<W> {
     session: Session,
-    worker: Arc<Traced<W>>,
+    pub worker: Arc<Traced<W>>,
     pub limits: Limits,
     /// Whether `limits.concurrency` applies to each replica, rather than to all of them together.
     each: bool,

@@ -17,12 +17,12 @@ use tokio::{
     time::{Instant, sleep_until, timeout},
 };
 
-use super::{answer, dispatcher::Traced};
+use super::answer;
 use crate::{
     Bus, Stage, UnitId,
     log::{batch, frame},
     owner::{LeaseDeadline, Member},
-    trace::Tracer,
+    trace::{Traced, Tracer},
 };
 
 /// This often a helper tells the owner that it is still at work, and learns that the owner still has its lease.

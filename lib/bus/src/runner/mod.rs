@@ -1,19 +1,26 @@
 //! Runs a stage over the queues that its replica owns.
 //!
-//! - `window` decides which events may run and which are finished, and `retry` what a failure means. Neither does I/O.
+//! - `window` decides which events may run and which are finished, `destination` what each host is sent next, and
+//!   `retry` what a failure means. None of them does I/O.
+//! - `parking` moves what holds the window up to side storage, with a `backlog` for each document or host.
+//! - `intake` holds the messages that are read and not yet in the window.
 //! - `dispatcher` runs batches, here or on another replica, where `helper` takes them.
 //! - `outputs` writes the results: forwarded events, dead letters and the cursor.
 //! - `queue_runner` is the loop around them.
 
 mod answer;
+mod backlog;
+mod destination;
 mod dispatcher;
 mod helper;
+mod intake;
 mod outputs;
+mod parking;
 mod queue_runner;
 mod retry;
-mod window;
 #[cfg(test)]
-mod window_tests;
+mod tests;
+mod window;
 
 use std::sync::Arc;
 

@@ -1,6 +1,6 @@
 //! One session of a queue's owner: read, run, write, until told to stop.
 
-use std::{collections::VecDeque, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use futures::FutureExt;
 use opgate_config::Plan;
@@ -10,18 +10,22 @@ use tokio::time::{Instant, sleep_until};
 
 use super::{
     dispatcher::Dispatcher,
+    intake::Intake,
     outputs::{Boundary, Original, Outputs},
-    window::{Window, WorkBatch},
+    parking::Parking,
+    window::{Sizes, Window, WorkBatch},
 };
 use crate::{
     Fault, Health, Limits, Outcome, Queue, Role, Stage, UnitId, Worker,
     log::{Advance, Delivery, Reader},
-    owner::Session,
-    store::Inbox,
+    owner::{Handled, InHand, Session, Waiting},
+    store::{Inbox, ParkedEvents},
 };
 
 /// Buffer two batches for each concurrent call, but at least 2 MiB and at most 12 MiB.
 const WINDOW_BYTES: (usize, usize) = (2 << 20, 12 << 20);
+/// A queue may park as much as it may hold, and at least this, which is a few of the largest events.
+const PARKED_BYTES: u64 = 64 << 20;
 /// Below this, spreading a few events over more cores costs more than it gains.
 const SMALLEST_SPREAD: usize = 8;
 /// How long a stopping owner goes on sending, and how long it waits on a full queue.
@@ -44,15 +48,22 @@ async fn run_under<S: Stage>(stage: &S, session: &Session, plan: &Arc<Plan>, que
     let open = async {
         let worker = stage.open(&session.bus, plan, queue).await?;
         let (reader, saved) = Reader::open(session, queue).await?;
+        let dispatcher = Dispatcher::new(session, S::ROLE, worker);
+        let Limits { max_events, max_bytes, concurrency, .. } = dispatcher.limits;
+        let sizes = Sizes { capacity: WINDOW_BYTES.0, max_events, max_bytes, concurrency };
+        let mut window = Window::new(sizes, may_park(plan, queue));
+        let (store, max_parked) = (session.bus.parked_events(queue), plan.bus.max_queue_size.max(PARKED_BYTES));
         Ok(QueueRunner {
-            dispatcher: Dispatcher::new(session, S::ROLE, worker),
+            parking: Parking::open(store, max_parked, &saved.position.parked, &mut window, Instant::now()),
+            intake: Intake::new(&dispatcher.worker, session.reporter.clone()),
+            dispatcher,
             spreads: S::ROLE.forwards(),
             passes_on: S::ROLE == Role::Router,
             reader,
             outputs: Outputs::open(session, plan, queue, saved).await?,
             inbox: Inbox::open(&session.bus, &session.unit).await?,
-            window: Window::new(),
-            arrived: VecDeque::new(),
+            window,
+            waiting: None,
             alone: false,
             later: None,
             queue: queue.clone(),
@@ -64,6 +75,15 @@ async fn run_under<S: Stage>(stage: &S, session: &Session, plan: &Arc<Plan>, que
     let ended = queue_runner.run().await;
     queue_runner.dispatcher.join().await;
     ended
+}
+
+/// Parking lets later documents overtake, which a sink that needs all events in order cannot allow. The router does not
+/// need it, since no document makes it fail or wait.
+fn may_park(plan: &Plan, queue: &Queue) -> bool {
+    match queue.sink_in(plan) {
+        Some((_, sink)) => !sink.needs.total_order,
+        None => queue.route_in(plan).is_some_and(|route| route.sinks.iter().all(|sink| !sink.needs.total_order)),
+    }
 }
 
 struct QueueRunner<W> {
@@ -78,8 +98,10 @@ struct QueueRunner<W> {
     outputs: Outputs,
     inbox: Inbox,
     window: Window<Boundary>,
-    /// Read, and not yet in the window.
-    arrived: VecDeque<(Vec<Event>, Boundary)>,
+    intake: Intake<W, Boundary>,
+    parking: Parking<ParkedEvents>,
+    /// Why parked events hold the queue up, while they do.
+    waiting: Option<(&'static str, Waiting)>,
     /// The window holds an event that concerns no document.
     alone: bool,
     /// The revision of the next message, if it is later than this session's.
@@ -94,8 +116,8 @@ impl<W: Worker> QueueRunner<W> {
             session.with_shutdown_timeout(GRACE, self.move_on()).await?;
             // If this process does not have that revision yet, its arrival ends the session.
             if let Some(later) = self.later.filter(|later| *later <= session.deployed.revision())
-                && self.window.is_empty()
-                && self.arrived.is_empty()
+                && self.is_drained()
+                && self.intake.is_empty()
             {
                 self.outputs.commit_writer.advance(Advance::Revision(later)).await?;
                 return session.with_shutdown_timeout(GRACE, self.outputs.commit_writer.flush()).await;
@@ -103,11 +125,15 @@ impl<W: Worker> QueueRunner<W> {
             let reads = self.wants_more();
             // A dead letter is replayed under the newest config, which is where its cause was fixed.
             let replays = session.revision == session.deployed.revision();
-            let due = self.dispatcher.free_replica().and_then(|_| self.window.next_due(Instant::now()));
+            let now = Instant::now();
+            let due = self.dispatcher.free_replica().and_then(|_| self.window.next_due(now));
+            let due = due.into_iter().chain(self.parking.next_due(&self.window, now)).min();
+            self.report();
             tokio::select! {
                 biased;
                 () = &mut stopping => break,
                 finished = self.dispatcher.finished() => self.finish(finished?),
+                () = self.intake.split() => {}
                 delivery = self.reader.next(), if reads => self.arrive(delivery?),
                 () = async { sleep_until(due.unwrap_or_else(Instant::now)).await }, if due.is_some() => {}
                 () = self.inbox.arrival(), if replays => session.with_shutdown_timeout(GRACE, self.take_replays()).await?,
@@ -137,20 +163,29 @@ impl<W: Worker> QueueRunner<W> {
         self.retire().await?;
         loop {
             self.admit().await?;
-            let Some(delivery) = self.wants_more().then(|| self.reader.next().now_or_never()).flatten() else { break };
+            if !self.wants_more() {
+                break;
+            }
+            let Some(delivery) = self.reader.next().now_or_never() else { break };
             self.arrive(delivery?);
         }
+        self.parking.load(&mut self.window, Instant::now()).await?;
         self.dispatch();
         // A message with no events leaves at once.
         self.retire().await
     }
 
-    fn wants_more(&self) -> bool {
+    /// Whether every event that has entered the window is finished.
+    fn is_drained(&self) -> bool {
+        self.window.is_empty() && self.parking.is_empty()
+    }
+
+    fn wants_more(&mut self) -> bool {
         let twice = |each: usize| each.saturating_mul(2 * self.dispatcher.slots());
         let Limits { max_events, max_bytes, .. } = self.dispatcher.limits;
         let busy = if self.window.ready() < twice(max_events) { twice(max_bytes) } else { 0 };
-        let has_room = self.window.has_room(busy.clamp(WINDOW_BYTES.0, WINDOW_BYTES.1));
-        has_room && self.arrived.is_empty() && self.later.is_none()
+        self.window.sizes.capacity = busy.clamp(WINDOW_BYTES.0, WINDOW_BYTES.1);
+        self.window.has_room() && self.intake.has_room() && !self.parking.is_full() && self.later.is_none()
     }
 
     fn arrive(&mut self, Delivery { events, revision, receipt, stored }: Delivery) {
@@ -160,33 +195,35 @@ impl<W: Worker> QueueRunner<W> {
         if self.later.is_none() {
             let stored = stored.filter(|_| self.passes_on && revision == self.session.revision);
             let original = stored.map(|stored| Original { events: events.clone(), stored });
-            self.arrived.push_back((events, Boundary::Message(receipt, original)));
+            self.intake.push(events, Boundary::Message(receipt, original));
         }
     }
 
     /// Moves arrivals into the window. Saves before and after an event with no document, so a replay never crosses it.
     async fn admit(&mut self) -> Result<(), Fault> {
         loop {
-            let next = self.arrived.front().map(|(events, _)| events.iter().any(|event| !event.op.is_document()));
+            let next = self.intake.next_goes_alone();
             if self.alone || next == Some(true) {
                 self.retire().await?;
-                if !self.window.is_empty() {
+                if !self.is_drained() {
                     return Ok(());
                 }
                 self.outputs.commit_writer.flush().await?;
             }
             self.alone = next == Some(true);
-            let Some((events, boundary)) = self.arrived.pop_front() else { return Ok(()) };
-            self.window.admit(events, boundary);
+            let Some((events, boundary)) = self.intake.pop() else { return Ok(()) };
+            self.parking.admit(&mut self.window, events, boundary, Instant::now());
         }
     }
 
     fn dispatch(&mut self) {
         let (limits, now) = (self.dispatcher.limits, Instant::now());
         let even = self.window.ready().div_ceil(self.dispatcher.slots()).max(SMALLEST_SPREAD);
-        let max_events = if self.spreads { limits.max_events.min(even) } else { limits.max_events };
+        let per_host = self.dispatcher.worker.worker.concurrency_per_host();
+        self.window.sizes.concurrency = per_host.unwrap_or(self.dispatcher.slots());
+        self.window.sizes.max_events = if self.spreads { limits.max_events.min(even) } else { limits.max_events };
         while let Some(replica) = self.dispatcher.free_replica()
-            && let Some(work) = self.window.take(max_events, limits.max_bytes, now)
+            && let Some(work) = self.window.take(now)
         {
             self.dispatcher.start(replica, work);
         }
@@ -194,21 +231,61 @@ impl<W: Worker> QueueRunner<W> {
 
     fn finish(&mut self, (work, outcomes): (WorkBatch, Vec<Outcome>)) {
         let reporter = &self.session.reporter;
-        let (counts, failure) = self.window.finish(work, outcomes, Instant::now());
+        let Handled { counts, failures, retried } = self.window.finish(work, outcomes, Instant::now());
         reporter.progress(counts);
-        match failure {
-            Some(fault) => reporter.fail(&fault),
-            None if !self.window.is_retrying() => reporter.working(Health::Running),
-            None => {}
+        // The router's failures are those of single routes.
+        if !self.passes_on {
+            reporter.outcomes(counts.done, &failures);
+        }
+        match (self.window.trouble(), retried) {
+            (Some(fault), _) => reporter.fail(fault),
+            (None, retried) => {
+                reporter.working(Health::Running);
+                retried.iter().for_each(|fault| reporter.note_error(fault));
+            }
         }
     }
 
+    /// Writes what is finished. Events are parked, and that is recorded, before the cursor passes them. A parked event
+    /// is recorded as done after its results.
     async fn retire(&mut self) -> Result<(), Fault> {
-        for request in self.outputs.retire(&mut self.window).await? {
-            self.inbox.finish(&request).await?;
+        loop {
+            self.parking.write(&mut self.window, Instant::now()).await?;
+            self.save_parked().await?;
+            for request in self.outputs.retire(&mut self.window).await? {
+                self.inbox.finish(&request).await?;
+            }
+            if !self.parking.record(&mut self.window, Instant::now()) {
+                return Ok(());
+            }
         }
-        self.session.reporter.set_oldest(self.window.oldest());
-        Ok(())
+    }
+
+    async fn save_parked(&mut self) -> Result<(), Fault> {
+        let Some(changes) = self.parking.take_changes() else { return Ok(()) };
+        self.outputs.commit_writer.advance(Advance::Parked(changes)).await
+    }
+
+    fn report(&mut self) {
+        let (reporter, queued) = (&self.session.reporter, self.window.oldest());
+        reporter.set_in_hand(InHand {
+            oldest: queued.into_iter().chain(self.parking.oldest()).min(),
+            should_move: queued.is_some() || self.window.trouble().is_some(),
+            failing_documents: self.parking.totals().failing,
+        });
+        let reason = match self.parking.is_empty() {
+            true => None,
+            false if self.parking.is_full() || (self.parking.room() == 0 && !self.window.has_room()) => {
+                Some("no more events can be parked")
+            }
+            false if self.later.is_some() => Some("the new config waits for the parked events"),
+            false => (self.intake.next_goes_alone() == Some(true))
+                .then_some("a collection event or the end of a scan waits for the parked events"),
+        };
+        if reason != self.waiting.as_ref().map(|(reason, _)| *reason) {
+            let fix = "see the last error; a shorter `retry.for` makes events that keep failing dead letters sooner";
+            self.waiting = reason.map(|reason| (reason, reporter.wait(&Fault::new(reason).fix(fix))));
+        }
     }
 
     async fn take_replays(&mut self) -> Result<(), Fault> {
@@ -224,7 +301,7 @@ impl<W: Worker> QueueRunner<W> {
                 let recipients = replay.recipients.map(Arc::new).or(event.recipients);
                 self.outputs.replaying.insert(replay.letter, false);
                 let boundary = Boundary::Replay { request: request.id, letter: Box::new(letter) };
-                self.arrived.push_back((vec![Event { replayed: true, recipients, ..event }], boundary));
+                self.intake.push(vec![Event { replayed: true, recipients, ..event }], boundary);
             } else {
                 self.inbox.finish(&request.id).await?;
             }

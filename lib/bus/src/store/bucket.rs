@@ -21,7 +21,9 @@ use crate::{
     owner::LEASE,
 };
 
-const FORMAT: u32 = 1;
+/// The newest format that this build reads. A value is written as format 1, unless a build that knows only that would
+/// misread it.
+const FORMAT: u32 = 2;
 
 /// A dead letter takes two messages, or more for a large event.
 const DEAD_MESSAGES: i64 = 100_000;
@@ -31,6 +33,7 @@ const DEAD_BYTES: i64 = 256 << 20;
 pub(crate) struct Bucket<'b> {
     nats: &'b Nats,
     name: &'static str,
+    format: u32,
 }
 
 pub(crate) struct Entry<T> {
@@ -41,19 +44,23 @@ pub(crate) struct Entry<T> {
 impl Bus {
     /// The config, inboxes and records.
     pub(crate) fn state(&self) -> Bucket<'_> {
-        Bucket { nats: &self.nats, name: "opgate-state" }
+        Bucket::new(&self.nats, "opgate-state")
     }
 
     pub(crate) fn positions(&self) -> Bucket<'_> {
-        Bucket { nats: &self.nats, name: "opgate-positions" }
+        Bucket::new(&self.nats, "opgate-positions")
     }
 
     pub(crate) fn leases(&self) -> Bucket<'_> {
-        Bucket { nats: &self.nats, name: "opgate-leases" }
+        Bucket::new(&self.nats, "opgate-leases")
     }
 
     pub(crate) fn dead(&self) -> Bucket<'_> {
-        Bucket { nats: &self.nats, name: "opgate-dead" }
+        Bucket::new(&self.nats, "opgate-dead")
+    }
+
+    pub(crate) fn parked(&self) -> Bucket<'_> {
+        Bucket::new(&self.nats, "opgate-parked")
     }
 
     /// Creates the buckets, or changes their replicas.
@@ -70,6 +77,7 @@ impl Bus {
         let configs = [
             Config { max_age: LEASE, duplicate_window: Duration::from_secs(1), ..base(self.leases()) },
             Config { max_bytes: DEAD_BYTES, max_messages: DEAD_MESSAGES, ..base(self.dead()) },
+            base(self.parked()),
             base(self.positions()),
             base(self.state()),
         ];
@@ -80,7 +88,16 @@ impl Bus {
     }
 }
 
-impl Bucket<'_> {
+impl<'b> Bucket<'b> {
+    fn new(nats: &'b Nats, name: &'static str) -> Self {
+        Self { nats, name, format: 1 }
+    }
+
+    /// Writes values in that format.
+    pub fn in_format(self, format: u32) -> Self {
+        Self { format, ..self }
+    }
+
     pub async fn get<T: Message + Default>(self, key: &str) -> Result<Option<Entry<T>>, Fault> {
         let found = self.nats.message(&self.stream(), json!({"last_by_subj": self.subject(key)})).await?;
         found.map(entry).transpose()
@@ -102,7 +119,7 @@ impl Bucket<'_> {
 
     pub async fn put(self, key: &str, value: &impl Message, expect: Expect) -> Result<Put, Fault> {
         let value = value.encode_to_vec();
-        let wrapped = Versioned { format: FORMAT, checksum: xxh3_64(&value), value: value.into() };
+        let wrapped = Versioned { format: self.format, checksum: xxh3_64(&value), value: value.into() };
         self.nats.publish(self.subject(key), wrapped.encode_to_vec().into(), expect).await
     }
 
@@ -115,6 +132,12 @@ impl Bucket<'_> {
     pub async fn purge(self, filter: &str) -> Result<(), Fault> {
         let method = format!("STREAM.PURGE.{}", self.stream());
         self.nats.call(method, json!({"filter": self.subject(filter)})).await.map(drop)
+    }
+
+    /// Like [`Self::purge`], but later revisions stay.
+    pub async fn purge_up_to(self, filter: &str, revision: u64) -> Result<(), Fault> {
+        let method = format!("STREAM.PURGE.{}", self.stream());
+        self.nats.call(method, json!({"filter": self.subject(filter), "seq": revision + 1})).await.map(drop)
     }
 
     fn stream(self) -> String {

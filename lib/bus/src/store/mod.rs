@@ -3,9 +3,11 @@
 mod bucket;
 mod dead;
 mod inbox;
+mod parked;
 mod records;
 
 pub(crate) use bucket::Put;
 pub use dead::DeadLetters;
 pub(crate) use inbox::Inbox;
+pub(crate) use parked::{ParkedEvents, ParkedStore};
 pub use records::{Record, Records};

@@ -154,7 +154,7 @@ impl SinkType for Elastic {
         let (mirror, drops) =
             ((self.deletes != Deletes::Ignore).then_some("deletes: ignore"), self.on_drop == OnDrop::Delete);
         let state = self.deletes == Deletes::Stateful;
-        Needs { publisher: Publisher::Elastic, state, mirror, documents: true, drops, scan_markers: true, repairs: true }
+        Needs { publisher: Publisher::Elastic, state, mirror, documents: true, drops, scan_markers: true, repairs: true, ..Needs::default() }
     }
 
     fn has_same_destination(&self, other: &SinkKind) -> bool {

@@ -82,6 +82,8 @@ pub struct Needs {
     pub scan_markers: bool,
     /// The sink takes part in `opgate verify` and `opgate reindex`.
     pub repairs: bool,
+    /// The sink must get all events in the order of their changes, and not only those of each document.
+    pub total_order: bool,
     /// The sink connects to the state database.
     pub state: bool,
 }

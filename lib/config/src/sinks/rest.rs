@@ -22,9 +22,10 @@ pub(super) static KEYS: Section = Section {
             "concurrency",
             Shape::Count(4096),
             "64",
-            "Requests in flight. One document's changes are never concurrent.",
+            "Requests in flight; with `target`, to each host. One document's changes are never concurrent.",
         ),
         TIMEOUT,
+        optional("retry", Shape::Section(&RETRY), "Which answers are retried, and for how long."),
         optional("rate_limit", Text, "Requests per period, retries included: `100/s`, `30/m`, `5/10s`."),
         optional("secret", TEXTS, "A Standard Webhooks secret (`whsec_…`), or two during a rotation."),
         TLS,
@@ -49,6 +50,15 @@ static BATCH: Section = Section {
     keys: &[required("max_events", Shape::Count(100_000), "The most events in one request.")],
 };
 
+static RETRY: Section = Section {
+    name: "retry",
+    about: "For an event that fails while the endpoint accepts others. An outage is waited out however long it lasts.",
+    keys: &[
+        preset("for", Shape::Duration, "15s", "How long it is tried, with growing pauses, before it is a dead letter."),
+        optional("statuses", OneOrList(&Shape::Count(599)), "More answers to retry, such as `[404, 409]`."),
+    ],
+};
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rest {
     pub destination: Destination,
@@ -60,6 +70,7 @@ pub struct Rest {
     pub batch: Option<usize>,
     pub concurrency: usize,
     pub timeout: Duration,
+    pub retry: Retry,
     pub rate_limit: Option<Rate>,
     /// Every request is signed with each secret. There are two during a rotation.
     pub secrets: Vec<EnvString>,
@@ -70,6 +81,13 @@ pub struct Rest {
 pub enum Destination {
     Url(EnvTemplate),
     Target { script: Script, allow_hosts: Vec<EnvString> },
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Retry {
+    /// `retry.for`
+    pub limit: Duration,
+    pub statuses: Vec<u16>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -96,6 +114,7 @@ impl SinkType for Rest {
         });
         let (concurrency, timeout) = (fields.count("concurrency"), fields.read("timeout", Field::duration));
         let rate_limit = fields.optional("rate_limit", rate);
+        let retry = fields.section_or_defaults("retry", &RETRY).and_then(|fields| retry(&fields));
         let secrets = fields.optional("secret", secrets);
         let (headers, tls) = (request::headers(fields), request::tls(fields));
         Some(Rest {
@@ -106,6 +125,7 @@ impl SinkType for Rest {
             batch: batch?,
             concurrency: concurrency?,
             timeout: timeout?,
+            retry: retry?,
             rate_limit: rate_limit?.flatten(),
             secrets: secrets?.unwrap_or_default(),
             tls: tls?,
@@ -130,6 +150,15 @@ fn target(field: &Field) -> Option<Destination> {
         _ => host.fail("this is not a host", "write `host`, `host:port` or \"*.domain\", with no scheme or path"),
     });
     Some(Destination::Target { script: fields.script()?, allow_hosts: allow_hosts? })
+}
+
+fn retry(fields: &Fields) -> Option<Retry> {
+    let statuses = fields.several("statuses", |status| {
+        status.parsed("a status to retry", "write a number from 300 to 599, or a list such as `[404, 409]`", |text| {
+            text.parse().ok().filter(|status| (300..600).contains(status))
+        })
+    });
+    Some(Retry { limit: fields.read("for", Field::duration)?, statuses: statuses? })
 }
 
 fn rate(field: &Field) -> Option<Option<Rate>> {

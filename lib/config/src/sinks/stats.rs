@@ -60,7 +60,7 @@ impl SinkType for Stats {
 
     fn needs(&self) -> Needs {
         let mirror = (self.count == Count::Documents).then_some("count: events");
-        Needs { publisher: Publisher::Stats, mirror, scan_markers: true, state: true, ..Needs::default() }
+        Needs { publisher: Publisher::Stats, mirror, scan_markers: true, total_order: true, state: true, ..Needs::default() }
     }
 
     fn loss_without_documents(&self, skipped: Option<&Step>, is_fetched: bool) -> Option<String> {

@@ -2,6 +2,7 @@
 
 mod delivery;
 mod failures;
+mod isolation;
 mod requests;
 mod targets;
 
@@ -49,6 +50,11 @@ impl Shop {
 async fn dead_letters(opgate: &Opgate, count: usize) -> Vec<Value> {
     let list = async || opgate.cli(&["dead-letters", "list", "--json"]).await.success().json_lines();
     eventually("the dead letters", async || Some(list().await).filter(|letters| letters.len() >= count)).await
+}
+
+/// The activity of the first route's first sink.
+async fn sink_status(opgate: &Opgate) -> Value {
+    opgate.cli(&["status", "--json"]).await.json()["routes"][0]["sinks"][0]["publisher"].take()
 }
 
 /// The distinct `_id`s, sorted.
