@@ -41,6 +41,9 @@ fn main() -> ExitCode {
     opgate_script::host_workers();
     let command = Command::parse();
     let threads = if let Command::Run(flags) = &command { flags.service.threads } else { None };
+    if !matches!(command, Command::Run(_)) {
+        opgate_mongo::allow_long_queries();
+    }
     opgate_service::start(threads, async {
         match command {
             Command::Run(flags) => run::run(flags).await,

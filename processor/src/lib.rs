@@ -14,7 +14,7 @@ use opgate_config::Plan;
 use opgate_event::Event;
 
 pub fn serve(bus: Bus) -> Serving {
-    Box::pin(async move { bus.serve(Processor).await })
+    Box::pin(async move { bus.serve(opgate_match::Matching(Processor)).await })
 }
 
 struct Processor;

@@ -30,7 +30,7 @@ use crate::{
 };
 
 pub fn serve(bus: Bus) -> Serving {
-    Box::pin(async move { bus.serve(Indexing).await })
+    Box::pin(async move { bus.serve(opgate_match::Matching(Indexing)).await })
 }
 
 struct Indexing;

@@ -26,7 +26,7 @@ pub use probe::probe;
 use crate::webhook::Webhook;
 
 pub fn serve(bus: Bus) -> Serving {
-    Box::pin(async move { bus.serve(Publisher).await })
+    Box::pin(async move { bus.serve(opgate_match::Matching(Publisher)).await })
 }
 
 struct Publisher;

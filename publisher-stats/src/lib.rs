@@ -34,7 +34,7 @@ const SMALL_BATCH: usize = 256 << 10;
 const PACE: Duration = Duration::from_millis(100);
 
 pub fn serve(bus: Bus) -> Serving {
-    Box::pin(async move { bus.serve(Publisher).await })
+    Box::pin(async move { bus.serve(opgate_match::Matching(Publisher)).await })
 }
 
 struct Publisher;

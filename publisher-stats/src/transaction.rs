@@ -14,6 +14,8 @@ pub const POSITION: &str = "position";
 pub const LEDGER: &str = "seen";
 pub const MEMBERS: &str = "records";
 const REMEMBERED_WRITERS: i32 = 4;
+/// As long as MongoDB lets the whole transaction last by default.
+const LONGEST_QUERY: std::time::Duration = std::time::Duration::from_secs(60);
 const ILLEGAL_OPERATION: i32 = 20;
 
 pub struct Session {
@@ -109,7 +111,7 @@ impl Session {
         mut visit: impl FnMut(Value) -> opgate_mongo::Result<()>,
     ) -> Attempt<()> {
         let collection = self.collection(name);
-        let find = collection.find(filter).projection(projection).batch_size(20_000);
+        let find = collection.find(filter).projection(projection).batch_size(20_000).max_time(LONGEST_QUERY);
         let mut cursor = self.store.mongo.wait(find.session(&mut self.session)).await?;
         while self.store.mongo.wait(cursor.advance(&mut self.session)).await? {
             visit(cursor.current().into())?;

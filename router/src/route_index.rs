@@ -6,8 +6,7 @@ use std::{
 };
 
 use opgate_event::{Doc, Event, Namespace, Op, QueryIndex, shows};
-
-use crate::rule::Rule;
+use opgate_match::Rule;
 
 /// The cache starts afresh past this many collections.
 const REMEMBERED: usize = 20_000;

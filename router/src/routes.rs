@@ -1,99 +1,102 @@
 //! A source's routes in order, deciding on a batch of events.
 
-use std::{fmt::Display, sync::Arc};
+use std::sync::Arc;
 
 use opgate_bus::{Fault, Forward};
 use opgate_config::Plan;
-use opgate_event::{Event, Location, Purpose};
-use opgate_script::{Call, Finder};
+use opgate_event::Event;
+use opgate_match::{Batch, Case, Conclusion, Decision, Followed, Rule, State};
+use opgate_script::Finder;
+use opgate_service::metrics::{self, Counter};
 
-use crate::{
-    Followed,
-    route_index::RouteIndexCache,
-    rule::{Decision, Rule},
-};
+use crate::{budget::Budget, route_index::RouteIndexCache};
 
 pub struct Routes {
     pub(crate) rules: Vec<Rule>,
+    /// One for each rule, or none at all if nothing is deferred.
+    deferrals: Vec<Deferral>,
     route_indexes: RouteIndexCache,
-    finder: Arc<dyn Finder>,
+    /// One for each rule.
+    finders: Vec<Arc<dyn Finder>>,
 }
 
-/// One route's decision on one event. An error makes the event a dead letter for that route.
-struct Case {
-    at: usize,
-    decision: Result<Decision, Fault>,
+struct Deferral {
+    /// None if the router must wait for the match, because it has `stop` and a later route depends on the answer.
+    budget: Option<Budget>,
+    /// None if the match cannot be slow.
+    count: Option<Counter>,
 }
 
 impl Routes {
-    /// `finder` runs the MongoDB reads of match scripts.
-    pub fn new(plan: &Plan, source: &str, finder: Arc<dyn Finder>) -> Self {
-        let own = plan.routes.iter().enumerate().filter(|(_, route)| route.source == source);
-        let rules = own.map(|(index, route)| Rule::new(index, route, plan.selection(route))).collect();
-        Self { rules, route_indexes: RouteIndexCache::default(), finder }
+    /// Routes that decide every event themselves, however long it takes. `finder` makes each route's finder.
+    pub fn new(plan: &Plan, source: &str, finder: impl Fn() -> Arc<dyn Finder>) -> Self {
+        let own = (0..plan.routes.len()).filter(|&index| plan.routes[index].source == source);
+        let rules: Vec<_> = own.map(|index| Rule::new(plan, index)).collect();
+        let finders = rules.iter().map(|_| finder()).collect();
+        Self { rules, deferrals: Vec::new(), route_indexes: RouteIndexCache::default(), finders }
     }
 
-    /// Where each event goes. It fails only if a script could not read MongoDB, and then `followed` must not be kept.
+    /// The same routes, but an event whose match is slow or fails is deferred to its route's queue.
+    pub(crate) fn deferring(self) -> Self {
+        let deferral = |(at, Rule { route, .. }): (usize, &Rule)| {
+            let is_awaited = route.stop && self.rules[at + 1..].iter().any(|later| later.route.may_overlap(route));
+            let help = "Events whose match the router left to the route's own queues";
+            let count = || metrics::counter("deferred_events", help, &vec![("route", route.name.clone())]);
+            Deferral {
+                budget: (!is_awaited).then(|| Budget::new(&route.name)),
+                count: route.matcher.may_be_slow().then(count),
+            }
+        };
+        Self { deferrals: self.rules.iter().enumerate().map(deferral).collect(), ..self }
+    }
+
+    /// Where each event goes. It fails only if a script that it must wait for meets an outage, and then `followed` must
+    /// not be kept.
     pub async fn decide(&self, events: &[Event], followed: &mut Followed) -> Result<Vec<Forward>, Fault> {
         let (mut routed, mut stopped) = (vec![Forward::default(); events.len()], vec![false; events.len()]);
+        let batch = Batch::new(events);
         // Route by route, so that a script gets all its events in one call.
         for pairs in self.route_indexes.pairs(&self.rules, events).chunk_by(|a, b| a.0 == b.0) {
-            let rule = &self.rules[pairs[0].0];
+            let (rule, deferral) = (&self.rules[pairs[0].0], self.deferrals.get(pairs[0].0));
             // A route with `stop` can stop an event even if it is not among the event's recipients.
             let heard = pairs.iter().map(|&(_, at)| at).filter(|&at| rule.route.stop || rule.is_addressed(&events[at]));
-            let prefilter = |at: usize| match stopped[at] {
-                true => Ok(Decision::Excluded),
-                false => rule.prefilter(&events[at]).map_err(|reason| fault(rule, &reason, reason.fix())),
-            };
-            let mut cases: Vec<_> = heard.map(|at| Case { at, decision: prefilter(at) }).collect();
-            self.run_script(rule, events, &mut cases).await?;
-            for Case { at, mut decision } in cases {
-                let event = &events[at];
-                if rule.follows && followed.observe(rule, event, decision == Ok(Decision::Matched)) && !stopped[at] {
-                    decision = Ok(if rule.route.matcher.wants(event) { Decision::Matched } else { Decision::Ignored });
+            let mut cases: Vec<_> = heard.map(|at| Case { at, state: rule.begin(&events[at], stopped[at]) }).collect();
+            let open = cases.iter().filter(|case| case.state.is_open()).count();
+            if open > 0 {
+                // A rename concerns the routes of two collections, so a later route may depend on any `stop`.
+                let may_defer = !rule.route.stop || events[cases[0].at].op.is_document();
+                let matching = rule.finish(&batch, &mut cases, &self.finders[pairs[0].0]);
+                match deferral.and_then(|deferral| deferral.budget.as_ref()).filter(|_| may_defer) {
+                    Some(budget) => budget.spend(open, matching).await,
+                    None => matching.await?,
                 }
-                stopped[at] |= rule.route.stop && decision == Ok(Decision::Matched);
-                match decision {
-                    Ok(decision) => rule.send(event, decision, &mut routed[at].to),
-                    Err(error) if rule.is_addressed(event) => reject(rule, event, error, &mut routed[at]),
-                    Err(_) => {}
+            }
+            for Case { at, state } in cases {
+                let (event, routed, was_stopped) = (&events[at], &mut routed[at], stopped[at]);
+                let must_defer = followed.defers(rule, event, state.is_open());
+                let state = if must_defer { state } else { followed.apply(rule, event, state, was_stopped) };
+                stopped[at] |= rule.route.stop && state == State::Decided(Decision::Matched);
+                match (state, deferral) {
+                    (State::Decided(decision), _) if !must_defer => rule.send(event, decision, &mut routed.to),
+                    (State::Failed(fault), None) => reject(rule, event, fault, routed),
+                    _ => {
+                        rule.defer(event, was_stopped, &mut routed.to);
+                        deferral.and_then(|deferral| deferral.count.as_ref()).map(Counter::inc);
+                    }
                 }
             }
         }
         Ok(routed)
     }
-
-    async fn run_script(&self, rule: &Rule, events: &[Event], cases: &mut [Case]) -> Result<(), Fault> {
-        let Some(script) = &rule.route.matcher.script else { return Ok(()) };
-        let is_open =
-            |case: &&mut Case| matches!(case.decision, Ok(so_far) if rule.needs_script(&events[case.at], so_far));
-        let open: Vec<_> = cases.iter_mut().filter(is_open).collect();
-        let calls = open.iter().map(|case| Call::event(&events[case.at])).collect();
-        for (case, answer) in open.into_iter().zip(script.test(calls, Some(&self.finder)).await) {
-            match answer {
-                Ok(true) => {}
-                Ok(false) => case.decision = Ok(Decision::Excluded),
-                Err(error) if error.is_outage() => return Err(fault(rule, &error, error.fix())),
-                Err(error) => case.decision = Err(fault(rule, &error, error.fix())),
-            }
-        }
-        Ok(())
-    }
 }
 
 fn reject(rule: &Rule, event: &Event, fault: Fault, routed: &mut Forward) {
-    if event.purpose() == Purpose::Verify {
-        // Tell the index that the match failed for this document, or a verify would report its copy as an extra.
-        let location = Some(Box::new(Location { skip: true, ..Location::default() }));
-        return rule.send(&Event { location, ..event.clone() }, Decision::NoDocument, &mut routed.to);
+    if !rule.is_addressed(event) {
+        return;
     }
-    routed.rejected.push((rule.route.id.clone(), fault));
-    // Mirrors get a removal whatever the match says. A replay skips this: they got it when the event first failed.
-    if event.op.is_removal() && !event.replayed {
-        rule.send(event, Decision::Excluded, &mut routed.to);
+    let Conclusion { event, fault } = rule.failed(event, fault);
+    if let Some(event) = event {
+        rule.send(&event, if event.excluded { Decision::Excluded } else { Decision::NoDocument }, &mut routed.to);
     }
-}
-
-fn fault(rule: &Rule, error: &dyn Display, fix: &str) -> Fault {
-    Fault::new(format!("the match of route `{}`: {error}", rule.route.name)).fix(fix)
+    routed.rejected.extend(fault.map(|fault| (rule.route.id.clone(), fault)));
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use opgate_bus::{Forward, Target};
 use opgate_config::{ConfigSource, Plan};
 use opgate_event::{Event, Op, Purpose, Recipients};
+use opgate_script::{FindError, Finder, Found, Search};
 
 use crate::{Followed, Routes};
 
@@ -29,7 +30,19 @@ fn plan(routes: &[String], events: &[&str]) -> Plan {
 
 /// Where each event goes: `route/sink`, or `route` for its steps; after `-` if excluded, or `!` if a dead letter.
 async fn decide(plan: &Plan, events: &[Event]) -> Vec<String> {
-    let routes = Routes::new(plan, "shop", opgate_mongo::finder("mongodb://db"));
+    decide_with(&Routes::new(plan, "shop", || Arc::new(Down)), plan, events, &mut Followed::default()).await
+}
+
+struct Down;
+
+impl Finder for Down {
+    fn aggregate(&self, _: Search) -> Found<'_> {
+        Box::pin(async { Err(FindError::Outage("down".into())) })
+    }
+}
+
+/// A deferred event has `?` before its queue.
+async fn decide_with(routes: &Routes, plan: &Plan, events: &[Event], followed: &mut Followed) -> Vec<String> {
     let target = |(target, event): &(Target, Event)| {
         let name = match *target {
             Target::Steps { route } => plan.routes[route].name.clone(),
@@ -37,12 +50,12 @@ async fn decide(plan: &Plan, events: &[Event]) -> Vec<String> {
                 format!("{}/{}", plan.routes[route].name, plan.routes[route].sinks[sink].name)
             }
         };
-        if event.excluded { format!("-{name}") } else { name }
+        format!("{}{}{name}", if event.deferred { "?" } else { "" }, if event.excluded { "-" } else { "" })
     };
     let summary = |Forward { to, rejected }: &Forward| {
         to.iter().map(target).chain(rejected.iter().map(|(route, _)| format!("!{route}"))).collect::<Vec<_>>().join(" ")
     };
-    routes.decide(events, &mut Followed::default()).await.unwrap().iter().map(summary).collect()
+    routes.decide(events, followed).await.unwrap().iter().map(summary).collect()
 }
 
 /// The events come in one batch, in order.
@@ -190,7 +203,60 @@ fn of_a_hundred_routes_only_the_one_that_matches_is_tried() {
     let by_name = (0..50).map(|n| route(&format!("n{n}"), "", "").replace("orders", &format!("c{n}")));
     let events = ["insert, document: {_id: 1, tenant: 7}", "insert, collection: c7, document: {_id: 1}"];
     let plan = plan(&by_query.chain(by_name).collect::<Vec<_>>(), &events);
-    let routes = Routes::new(&plan, "shop", opgate_mongo::finder("mongodb://db"));
+    let routes = Routes::new(&plan, "shop", || Arc::new(Down));
     let events: Vec<_> = plan.tests.iter().map(|test| test.event.clone()).collect();
     assert_eq!(crate::route_index::RouteIndexCache::default().pairs(&routes.rules, &events), [(7, 0), (57, 1)]);
+}
+
+/// Each event comes alone to a new router that defers, and all share the state of `follow`.
+async fn check_deferring(routes: &[String], cases: &[(&str, &str)]) {
+    let (plan, mut followed) =
+        (plan(routes, &cases.iter().map(|case| case.0).collect::<Vec<_>>()), Followed::default());
+    for (test, (event, expected)) in plan.tests.iter().zip(cases) {
+        let routes = Routes::new(&plan, "shop", || Arc::new(Down)).deferring();
+        let got = decide_with(&routes, &plan, std::slice::from_ref(&test.event), &mut followed).await;
+        assert_eq!(got, [*expected], "{event}");
+    }
+}
+
+#[tokio::test]
+async fn a_match_that_is_slow_or_fails_is_left_to_the_routes_next_queues() {
+    let routes = [
+        route("slow", "query: {n: 1}, timeout: 300ms, script: 'e => { for (;;); }'", MIRRORED),
+        route("throws", "ops: [insert], script: 'e => e.no.such'", "steps: [{full_document: {}}]"),
+        route("down", "ops: [insert], script: 'e => find({})'", ""),
+        route("then", "", ""),
+    ];
+    let cases = [
+        ("insert, document: {_id: 1, n: 1}", "?slow/log ?slow/elastic ?throws ?down/log then/log"),
+        ("replace, document: {_id: 1, n: 2}", "-slow/elastic then/log"),
+    ];
+    check_deferring(&routes, &cases).await;
+}
+
+#[tokio::test]
+async fn a_stop_that_a_later_route_depends_on_is_waited_for() {
+    let script = "script: 'e => { for (const end = Date.now() + 100; Date.now() < end; ); return e.document.n.x }'";
+    let routes = [route("first", script, "stop: true"), route("last", script, "stop: true")];
+    let cases = [
+        ("insert, document: {_id: 1, n: {x: true}}", "first/log"),
+        ("insert, document: {_id: 1, n: {x: false}}", "?last/log"),
+        ("insert, document: {_id: 1}", "?first/log ?last/log"),
+    ];
+    check_deferring(&routes, &cases).await;
+}
+
+#[tokio::test]
+async fn a_deferred_event_takes_its_documents_later_ones_with_it_if_the_route_follows() {
+    let routes = [
+        route("first", "query: {stop: true}, ops: [replace]", "stop: true"),
+        route("r", "query: {n: 1}, script: 'e => find({})', follow: true", ""),
+    ];
+    let cases = [
+        ("insert, document: {_id: 1, n: 1}", "?r/log"),
+        ("replace, document: {_id: 1, n: 2}", "?r/log"),
+        ("replace, document: {_id: 1, stop: true}", "first/log ?-r/log"),
+        ("replace, document: {_id: 2, n: 2}", ""),
+    ];
+    check_deferring(&routes, &cases).await;
 }

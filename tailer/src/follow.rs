@@ -122,6 +122,9 @@ impl<'f> Follower<'f> {
         relate::queue(context, checkpoint, &events, None);
         if let [alone] = events.as_slice() {
             mirrors::after_collection_event(context, checkpoint, alone);
+            if alone.op.is_removal() && !alone.op.is_document() {
+                checkpoint.jobs.abandon_reads(&alone.namespace.db);
+            }
         }
         if context.deployment.sharded {
             mirrors::spare_moved(context, checkpoint, &mut events).await?;

@@ -11,7 +11,7 @@ pub type Action = Result<Preview, Fault>;
 
 /// What each sink of the plan would do, by `route/sink`.
 pub async fn run(plan: &Plan, event: &Event) -> Result<Vec<(String, Vec<Action>)>, Fault> {
-    let routes = Routes::new(plan, &event.namespace.source, empty_finder());
+    let routes = Routes::new(plan, &event.namespace.source, empty_finder);
     let routed = routes.decide(std::slice::from_ref(event), &mut Followed::default()).await?.remove(0);
     let mut results = Vec::new();
     for (index, route) in plan.routes.iter().enumerate() {

@@ -36,6 +36,9 @@ pub struct Event {
     /// The route excluded the event. It skips the remaining steps and reaches only the sinks that mirror the route,
     /// which remove the document, or act on the collection event.
     pub excluded: bool,
+    /// The router did not finish the route's match, so the reader of the route's queue must. `excluded` then means that
+    /// an earlier route stopped the event.
+    pub deferred: bool,
     /// The event is a replayed dead letter, so it may be out of order.
     pub replayed: bool,
     /// The span of the stage that has the event, or 0 if it is not sampled. The trace's id is the event's.
@@ -74,6 +77,7 @@ impl Event {
             requests: None,
             recipients: None,
             excluded: false,
+            deferred: false,
             replayed: false,
             span: 0,
         }

@@ -1,4 +1,4 @@
-//! Connections: one pool for each URI, shared by everything in the process.
+//! Connections: one pool for each URI and purpose, shared by everything in the process.
 
 use std::{
     collections::HashMap,
@@ -22,6 +22,7 @@ use crate::{
     Error, ErrorKind, Result,
     deadline::{Misses, Tag},
     error::{FOREIGN_CLUSTER_TIME, NoAnswer},
+    time_limit::TimeLimits,
 };
 
 /// A deployment. Cloning it shares its connections.
@@ -33,15 +34,29 @@ struct Shared {
     /// The current client, and how many it has replaced.
     client: Mutex<(Client, u64)>,
     misses: Misses,
+    time_limits: TimeLimits,
     last_read_time: AtomicU64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Pool {
+    /// Streams, scans and the state database.
+    Own,
+    /// The queries of steps and scripts, which can be slow and must leave the others their connections.
+    Searches,
 }
 
 /// Resolves `mongodb+srv://` names, but opens no connection: an unreachable server fails the first request.
 pub async fn connect(uri: &str) -> Result<Mongo> {
+    connect_pool(uri, Pool::Own).await
+}
+
+pub(crate) async fn connect_pool(uri: &str, pool: Pool) -> Result<Mongo> {
+    type Key = (runtime::Id, String, Pool);
     // A client's monitors end with the runtime that made it.
-    static CLIENTS: LazyLock<Mutex<HashMap<(runtime::Id, String), Mongo>>> = LazyLock::new(Mutex::default);
+    static CLIENTS: LazyLock<Mutex<HashMap<Key, Mongo>>> = LazyLock::new(Mutex::default);
     let clients = || CLIENTS.lock().unwrap_or_else(PoisonError::into_inner);
-    let key = (runtime::Handle::current().id(), uri.to_owned());
+    let key = (runtime::Handle::current().id(), uri.to_owned(), pool);
     if let Some(mongo) = clients().get(&key) {
         return Ok(mongo.clone());
     }
@@ -49,10 +64,15 @@ pub async fn connect(uri: &str) -> Result<Mongo> {
     options.app_name.get_or_insert_with(|| "opgate".to_owned());
     // Callers report an outage and retry, which is more useful than the driver's default of waiting silently for 30 s.
     options.server_selection_timeout.get_or_insert(Duration::from_secs(5));
-    options.max_pool_size.get_or_insert(64);
+    options.max_pool_size.get_or_insert(if pool == Pool::Searches { 128 } else { 64 });
     let client = Mutex::new((Client::with_options(options.clone()).map_err(bad_uri)?, 0));
-    let mongo =
-        Mongo(Arc::new(Shared { options, client, misses: Misses::default(), last_read_time: AtomicU64::new(0) }));
+    let mongo = Mongo(Arc::new(Shared {
+        options,
+        client,
+        misses: Misses::default(),
+        time_limits: TimeLimits::default(),
+        last_read_time: AtomicU64::new(0),
+    }));
     Ok(clients().entry(key).or_insert(mongo).clone())
 }
 
@@ -91,8 +111,10 @@ impl Mongo {
     }
 
     /// Runs a command that only reads, on the kind of server that the URI prefers.
-    pub(crate) async fn ask(&self, db: &str, command: RawDocumentBuf) -> Result<RawDocumentBuf> {
-        Ok(self.run(db, command, self.preference()).await?)
+    pub(crate) async fn ask(&self, db: &str, mut command: RawDocumentBuf) -> Result<RawDocumentBuf> {
+        let limit = self.time_limits().impose(db, &mut command);
+        let reply = self.run(db, command, self.preference()).await;
+        Ok(reply.inspect_err(|error| self.time_limits().note(&limit, error))?)
     }
 
     pub(crate) async fn run(
@@ -136,6 +158,10 @@ impl Mongo {
             }
         };
         result.inspect_err(|error| self.reconnect_if_needed(generation, error))
+    }
+
+    pub(crate) fn time_limits(&self) -> &TimeLimits {
+        &self.0.time_limits
     }
 
     pub(crate) fn preference(&self) -> Option<SelectionCriteria> {

@@ -11,12 +11,14 @@ use mongodb::{
 };
 use opgate_event::Doc;
 
-use crate::{Error, ErrorKind, Mongo, Result, deadline::Tag, deployment::cluster_time};
+use crate::{Error, ErrorKind, Mongo, Result, deadline::Tag, deployment::cluster_time, time_limit::TimeLimit};
 
 /// Dropping it closes it on the server.
 pub struct Cursor {
     mongo: Mongo,
     tag: Tag,
+    /// None for a cursor that tails.
+    limit: Option<TimeLimit>,
     batches: RawBatchCursor,
     is_over: bool,
 }
@@ -55,11 +57,19 @@ impl Mongo {
         let database = self.client().database(db);
         // Only a tailing cursor sets `max_time`, which is how long MongoDB waits for new data.
         let tag = Tag::new(options.max_time.is_some());
+        let limit = options.max_time.is_none().then(|| self.time_limits().impose(db, &mut command));
         command.append(cstr!("comment"), tag.comment.as_str());
         options.comment = Some(tag.comment.as_str().into());
         let first = database.run_raw_cursor_command(command).with_options(options).batch();
-        let batches = self.wait_for(Some(&tag), first).await?;
-        Ok(Cursor { mongo: self.clone(), tag, batches, is_over: false })
+        let batches = self.wait_for(Some(&tag), first).await.map_err(|error| self.failure(limit.as_ref(), error))?;
+        Ok(Cursor { mongo: self.clone(), tag, limit, batches, is_over: false })
+    }
+
+    fn failure(&self, limit: Option<&TimeLimit>, error: mongodb::error::Error) -> Error {
+        if let Some(limit) = limit {
+            self.time_limits().note(limit, &error);
+        }
+        error.into()
     }
 }
 
@@ -89,7 +99,10 @@ impl Cursor {
     }
 
     pub(crate) async fn next_reply(&mut self) -> Result<Option<Reply>> {
-        let Some(batch) = self.mongo.wait_for(Some(&self.tag), self.batches.try_next()).await? else { return Ok(None) };
+        let next = self.mongo.wait_for(Some(&self.tag), self.batches.try_next()).await;
+        let Some(batch) = next.map_err(|error| self.mongo.failure(self.limit.as_ref(), error))? else {
+            return Ok(None);
+        };
         let whole = Doc::new(Bytes::from_owner(Owner(batch)))?;
         let reply = Reply(whole.slice(whole.get_document("cursor")?));
         if let Ok(time) = whole.get_timestamp("operationTime") {

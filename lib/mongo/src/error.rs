@@ -52,9 +52,11 @@ pub enum ErrorKind {
     Refused,
 }
 
+pub(crate) const TIME_LIMIT_REACHED: i32 = 50;
+
 /// Codes of elections, shutdowns, stale routing, time-outs and lost cursors.
-const PASSING: [i32; 29] = [
-    6, 7, 43, 50, 63, 70, 89, 91, 133, 134, 136, 150, 175, 189, 202, 234, 237, 249, 262, 279, 462, 9001, 10107, 11600,
+const PASSING: [i32; 28] = [
+    6, 7, 43, 63, 70, 89, 91, 133, 134, 136, 150, 175, 189, 202, 234, 237, 249, 262, 279, 462, 9001, 10107, 11600,
     11601, 11602, 13388, 13435, 13436,
 ];
 
@@ -141,6 +143,11 @@ impl Error {
                 "give the URI a user that has the role `read` on the database, or `readWrite` on the state database",
             ),
             18 => Self::wrong_credentials(),
+            &TIME_LIMIT_REACHED => Self::new(
+                ErrorKind::Unavailable,
+                "a query ran for longer than its `maxTimeMS`",
+                "it is tried again with twice the time; index the fields that it reads, or simplify it",
+            ),
             286 => Self::history_lost(),
             40573 => Self::standalone(),
             10334 => {

@@ -5,16 +5,24 @@ use std::sync::Arc;
 use opgate_config::EnvString;
 use opgate_event::Doc;
 use opgate_script::{FindError, Finder, Found, Search};
+use tokio::sync::Semaphore;
 
-use crate::{ErrorKind, Result, connect};
+use crate::{
+    ErrorKind, Result,
+    client::{Pool, connect_pool},
+};
+
+/// Each route has its own finders, so this keeps a slow route from taking every connection of the pool.
+const CONCURRENT_QUERIES: usize = 16;
 
 struct Source {
     uri: String,
+    queries: Semaphore,
 }
 
 /// Connects on first use. It reads at majority from the primary, which has every write that an event reports.
 pub fn finder(uri: impl Into<String>) -> Arc<dyn Finder> {
-    Arc::new(Source { uri: uri.into() })
+    Arc::new(Source { uri: uri.into(), queries: Semaphore::new(CONCURRENT_QUERIES) })
 }
 
 /// The same for a URI from the config. Its variables need to be set only if something is read.
@@ -32,7 +40,9 @@ impl Finder for Unresolved {
 
 impl Source {
     async fn find(&self, search: Search) -> Result<Vec<Doc>> {
-        let collection = connect(&self.uri).await?.collection(&search.db, &search.collection).on_primary();
+        let _turn = self.queries.acquire().await;
+        let mongo = connect_pool(&self.uri, Pool::Searches).await?;
+        let collection = mongo.collection(&search.db, &search.collection).on_primary();
         collection.aggregate(&search.pipeline, 1000).await?.collect(search.max_bytes).await
     }
 }

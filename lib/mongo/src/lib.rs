@@ -15,6 +15,7 @@ mod finder;
 mod pipeline;
 pub mod state;
 pub mod statistics;
+mod time_limit;
 
 pub use batch_size::BatchSize;
 pub use catalog::{CollectionInfo, CollectionKind, is_internal};
@@ -27,3 +28,4 @@ pub use deployment::{Deployment, Identity};
 pub use error::{Error, ErrorKind, Finding, Result};
 pub use finder::{finder, source_finder};
 pub use pipeline::read_stages;
+pub use time_limit::allow_long_queries;

@@ -6,7 +6,7 @@ use opgate_mongo::Error;
 use opgate_proto::bus::{self as stored, MatchJob, job::Work as StoredWork};
 use tokio::time::Instant;
 
-use super::{matching::Matching, pace::Pace, scan::Scan};
+use super::{matching::Matching, pace::Pace, scan::Scan, view_read::ViewRead};
 use crate::context::{Context, route_of};
 
 /// How many chunks a job may be ahead of its sinks. A scan needs throughput; a fan-out must not delay live changes.
@@ -87,8 +87,44 @@ impl Job {
         mine.sinks.iter().any(|sink| theirs.sinks.iter().any(|other| route_of(sink) == route_of(other)))
     }
 
-    /// The job's pacing. None for a short job: only scans, and searches past their first chunk, are paced.
+    /// Whether this job must wait for a query that `other` has running.
+    pub(super) fn is_held_by(&self, other: &Self) -> bool {
+        if other.is_reading() {
+            return !self.is_reading() && self.collection() == other.collection();
+        }
+        matches!((&other.work, &self.work), (Work::Matching(theirs), Work::Matching(mine)) if theirs.delays(mine))
+    }
+
+    /// Whether a chunk of a view is on its way.
+    fn is_reading(&self) -> bool {
+        match &self.work {
+            Work::Scan(scan) => scan.read.is_running(),
+            Work::Matching(matching) => matching.read.is_running(),
+        }
+    }
+
+    /// Drops such a chunk, which is then read again.
+    pub(super) fn abandon_read(&mut self) {
+        match &mut self.work {
+            Work::Scan(scan) => scan.read = ViewRead::idle(),
+            Work::Matching(matching) => matching.read = ViewRead::idle(),
+        }
+    }
+
+    /// The database and the collection of its next chunk.
+    pub(super) fn collection(&self) -> (&str, &str) {
+        match &self.work {
+            Work::Scan(Scan { cursor, .. }) => (&cursor.db, &cursor.collection),
+            Work::Matching(Matching { cursor, .. }) => (&cursor.db, &cursor.collection),
+        }
+    }
+
+    /// The job's pacing. None for a short job: only scans, and searches past their first chunk, are paced. None also
+    /// for a chunk that has begun.
     pub(crate) fn pace(&mut self, context: &Context) -> Option<&mut Pace> {
+        if self.is_reading() {
+            return None;
+        }
         if self.pace.is_none() {
             let (routes, chunks): (Vec<&Route>, _) = match &self.work {
                 Work::Scan(_) => (context.routes().collect(), SCAN_AHEAD),

@@ -10,6 +10,7 @@ use opgate_proto::bus::MatchJob;
 use super::{
     reads::{Chunk, Reads, Target},
     search::Search,
+    view_read::{PATIENCE, POLL, ViewRead},
 };
 
 const MAX_VALUES: usize = 1000;
@@ -19,6 +20,7 @@ pub(super) struct Matching {
     pub(super) cursor: MatchJob,
     target: Option<Target>,
     search: Option<Search>,
+    pub(super) read: ViewRead<Vec<Vec<Doc>>>,
     size: BatchSize,
 }
 
@@ -27,7 +29,13 @@ impl Matching {
     pub(super) fn new(cursor: MatchJob) -> Option<Self> {
         let mut keys = cursor.values.iter().chain(Some(&cursor.after).filter(|after| !after.is_empty()));
         let is_whole = keys.all(|key| Doc::new(key.clone()).is_ok_and(|key| key.value().get("_id").is_some()));
-        is_whole.then(|| Self { cursor, target: None, search: None, size: BatchSize::new(100, 500) })
+        is_whole.then(|| Self {
+            cursor,
+            target: None,
+            search: None,
+            read: ViewRead::idle(),
+            size: BatchSize::new(100, 500),
+        })
     }
 
     /// Jobs of bounded size that between them hold each of the values once.
@@ -75,6 +83,16 @@ impl Matching {
         (!values.is_empty()).then(|| MatchJob { values, ..other.clone() })
     }
 
+    /// Whether `other` should not begin yet, because this job's search of the same field has found nothing so far. While
+    /// it waits it absorbs new values, so a slow search is not run again for each change.
+    pub(super) fn delays(&self, other: &Self) -> bool {
+        let is_searching = self.search.as_ref().is_some_and(|search| search.found.is_empty() && !search.is_over);
+        is_searching
+            && self.cursor.after.is_empty()
+            && other.target.is_none()
+            && is_same_field(&self.cursor, &other.cursor)
+    }
+
     pub(super) async fn next_chunk(&mut self, reads: &Reads<'_>) -> Result<Chunk> {
         let cursor = &mut self.cursor;
         let target = match &self.target {
@@ -86,12 +104,10 @@ impl Matching {
         } else {
             // Most searches finish at once, so wait briefly on the first call only. A long one must not delay the
             // stream.
-            let patience = if self.search.is_none() { Duration::from_millis(20) } else { Duration::ZERO };
+            let patience = if self.search.is_none() { PATIENCE } else { Duration::ZERO };
             let search = self.search.get_or_insert_with(|| Search::start(reads.stored(target), cursor));
             match search.fill(patience).await {
-                Ok(()) if search.found.is_empty() && !search.is_over => {
-                    return Ok(Chunk::Wait(Duration::from_millis(5)));
-                }
+                Ok(()) if search.found.is_empty() && !search.is_over => return Ok(Chunk::Wait(POLL)),
                 Ok(()) => search.found.iter().take(self.size.get()).cloned().collect(),
                 Err(error) => {
                     self.search = None;
@@ -100,12 +116,15 @@ impl Matching {
             }
         };
         let collection = reads.shaped(target);
-        let documents = if keys.is_empty() { Vec::new() } else { collection.by_ids(&keys).await? };
+        let query = {
+            let (collection, keys) = (collection.clone(), keys.clone());
+            async move { if keys.is_empty() { Ok(Vec::new()) } else { collection.by_ids(&keys).await } }
+        };
+        let Some(documents) = self.read.fetch(target.is_view, query).await? else { return Ok(Chunk::Wait(POLL)) };
         let count = documents.len();
         self.size.observe(count, documents.iter().flatten().map(|document| document.as_bytes().len()).sum());
         // A related collection reports its own deletes. A view cannot.
-        let is_view = reads.context.views.iter().any(|(db, name)| *db == cursor.db && *name == cursor.collection);
-        let tells_of_deletes = reads.recipients.is_some() || is_view;
+        let tells_of_deletes = reads.recipients.is_some() || target.is_view;
         let mut events = Vec::with_capacity(count);
         for (index, (key, found)) in keys.iter().zip(documents).enumerate() {
             // A search finds an `_id` once for each shard that has it.

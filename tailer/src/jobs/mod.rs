@@ -2,7 +2,7 @@
 //!
 //! A chunk is read no older than the stream's position and sent before any later change, with that position as
 //! its version. So a sink that applies everything in order ends on the newest state. A job's cursor moves only with
-//! the events that it returns, and both are saved together.
+//! the events that it returns, and both are saved together. A view differs a little: see `view_read`.
 
 mod job;
 mod matching;
@@ -12,6 +12,7 @@ mod scan;
 mod search;
 #[cfg(test)]
 mod tests;
+mod view_read;
 
 use opgate_event::{Purpose, Recipients};
 use opgate_mongo::{Error, Position};
@@ -101,6 +102,11 @@ impl Jobs {
         self.0.retain(|job| job.id != id && job.recipients.as_ref().is_none_or(|recipients| recipients.job != id));
     }
 
+    /// Drops the chunks of this database's views that are on their way, since they may be from before a drop or a rename.
+    pub(crate) fn abandon_reads(&mut self, db: &str) {
+        self.0.iter_mut().filter(|job| job.collection().0 == db).for_each(Job::abandon_read);
+    }
+
     /// Restarts verify and reindex scans, since what they have read is invalid once changes are missing.
     pub(crate) fn restart_checks(&mut self) {
         for job in &mut self.0 {
@@ -129,12 +135,15 @@ impl Jobs {
 
     /// The index of the job to run next.
     pub(crate) fn next(&self) -> Option<usize> {
+        let holder = |job: &Job| self.0.iter().position(|other| job.is_held_by(other));
         if self.is_full() {
             // Run the newest, since a job's reads may cause more jobs, and those must not pile up.
-            return self.0.iter().rposition(|job| job.matching().is_some());
+            let newest = self.0.iter().rposition(|job| job.matching().is_some());
+            return std::iter::successors(newest, |&index| holder(&self.0[index])).last();
         }
         let is_queued = |index: usize, job: &Job| self.0[..index].iter().any(|earlier| job.waits_for(earlier));
-        let runnable = self.0.iter().enumerate().filter(|(index, job)| !is_queued(*index, job));
+        let runnable =
+            self.0.iter().enumerate().filter(|(index, job)| !is_queued(*index, job) && holder(job).is_none());
         runnable.min_by_key(|(_, job)| job.due).map(|(index, _)| index)
     }
 

@@ -29,6 +29,7 @@ pub(super) struct Reads<'c> {
 /// A collection with the stages of the source's `pipeline` for it.
 pub(super) struct Target {
     pub(super) namespace: Arc<Namespace>,
+    pub(super) is_view: bool,
     stages: Vec<RawDocumentBuf>,
     seed: u64,
 }
@@ -37,7 +38,8 @@ impl Target {
     pub(super) async fn new(context: &Context, db: &str, collection: &str) -> Result<Self> {
         let namespace = context.namespace(db, collection);
         let seed = xxh3_64(format!("{}/{namespace}", context.source.id).as_bytes());
-        Ok(Self { namespace, stages: read_stages(&context.source, db, collection).await?, seed })
+        let is_view = context.views.iter().any(|view| view.0 == db && view.1 == collection);
+        Ok(Self { namespace, is_view, stages: read_stages(&context.source, db, collection).await?, seed })
     }
 }
 

@@ -6,16 +6,20 @@ use bson::{RawArrayBuf, RawDocumentBuf, rawdoc};
 use bytes::Bytes;
 use opgate_config::{NamespacePattern, Route};
 use opgate_event::{Doc, Op, Purpose};
-use opgate_mongo::{BatchSize, CollectionKind, Result};
+use opgate_mongo::{BatchSize, CollectionKind, Page, Result};
 use opgate_proto::bus::ScanJob;
 
-use super::reads::{Chunk, Reads, Target};
+use super::{
+    reads::{Chunk, Reads, Target},
+    view_read::{POLL, ViewRead},
+};
 
 pub(super) struct Scan {
     pub(super) cursor: ScanJob,
     /// Listed once in each run. A collection created later needs no scan, since the stream has all its changes.
     collections: Option<BTreeSet<Found>>,
     target: Option<Target>,
+    pub(super) read: ViewRead<Page>,
     size: BatchSize,
 }
 
@@ -28,7 +32,7 @@ struct Found {
 
 impl Default for Scan {
     fn default() -> Self {
-        Self { cursor: ScanJob::default(), collections: None, target: None, size: first_size() }
+        Self { cursor: ScanJob::default(), collections: None, target: None, read: ViewRead::idle(), size: first_size() }
     }
 }
 
@@ -85,8 +89,12 @@ impl Scan {
             None => self.target.insert(Target::new(reads.context, &self.cursor.db, &self.cursor.collection).await?),
         };
         let collection = reads.shaped(target);
-        let after = Doc::new(self.cursor.after.clone()).ok();
-        let page = collection.page(after.as_deref(), self.size.get()).await?;
+        let query = {
+            let (collection, after, size) =
+                (collection.clone(), Doc::new(self.cursor.after.clone()).ok(), self.size.get());
+            async move { collection.page(after.as_deref(), size).await }
+        };
+        let Some(page) = self.read.fetch(target.is_view, query).await? else { return Ok(Chunk::Wait(POLL)) };
         let Some(last) = page.last else {
             self.next_collection(reads).await?;
             return Ok(Chunk::Read(Vec::new()));

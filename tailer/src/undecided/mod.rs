@@ -7,8 +7,8 @@
 mod counts;
 mod recent;
 
-use opgate_config::{Documents, Route};
-use opgate_event::{Event, Op, Selection, Undecided, Verdict, touches};
+use opgate_config::{Documents, Plan, Route};
+use opgate_event::{Event, Op, Query, Selection, Undecided, Verdict, touches};
 use opgate_mongo::Change;
 use opgate_service::metrics::{self, Counter};
 
@@ -39,7 +39,7 @@ impl Auditor {
     pub(crate) fn new(context: &Context) -> Self {
         let mut paths = Vec::new();
         let routes = context.routes().filter(|route| route.queries_updates());
-        let routes = routes.map(|route| AuditedRoute::new(route, context.plan.selection(route), &mut paths)).collect();
+        let routes = routes.map(|route| AuditedRoute::new(route, &context.plan, &mut paths)).collect();
         let has_documents = context.source.documents != Documents::None;
         Self { routes, is_changing: vec![false; paths.len()], paths, recent: Recent::default(), has_documents }
     }
@@ -91,9 +91,7 @@ impl Auditor {
             };
             for (number, route) in routes.iter_mut().enumerate() {
                 let is_open = !update.counted.contains(&number) && route.reads(|path| written.contains(&path));
-                let answer = |query: &opgate_event::Query| {
-                    query.matches_update(&update.changes, later.key.as_deref(), unchanged)
-                };
+                let answer = |query: &Query| query.matches_update(&update.changes, later.key.as_deref(), unchanged);
                 if is_open
                     && route.needs_document(&bare)
                     && (!route.selection.reads_changes()
@@ -129,7 +127,10 @@ fn writes(event: &Event, path: &str) -> bool {
 
 impl AuditedRoute {
     /// Adds its query's paths to `all_paths`.
-    fn new(route: &Route, selection: Selection, all_paths: &mut Vec<String>) -> Self {
+    fn new(route: &Route, plan: &Plan, all_paths: &mut Vec<String>) -> Self {
+        // The stream must not wait for a search. An update that only a search would have decided is counted too.
+        let mut route = route.clone();
+        route.matcher.query = route.matcher.query.as_ref().map(Query::without_slow_searches);
         let matcher = &route.matcher;
         let index = |path: String| {
             all_paths.iter().position(|known| *known == path).unwrap_or_else(|| {
@@ -140,9 +141,9 @@ impl AuditedRoute {
         let (help, labels) = ("Updates that a route's query could not decide", vec![("route", route.name.clone())]);
         Self {
             paths: matcher.query.iter().flat_map(|query| query.paths()).map(|path| path.join(".")).map(index).collect(),
-            selection,
+            selection: plan.selection(&route),
             metric: metrics::counter("undecided_updates", help, &labels),
-            route: route.clone(),
+            route,
             is_logged: false,
         }
     }

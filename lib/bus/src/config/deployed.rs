@@ -90,15 +90,19 @@ impl Deployed {
     /// The revision under which a queue's reader handles a batch that was written under `written`.
     ///
     /// A sink uses a later revision if that sends the same output to the same destination, so that a new `concurrency`
-    /// or password applies to its backlog too.
+    /// or password applies to its backlog too. If the backlog may hold deferred events, the match must be the same too.
     pub(crate) fn revision_for(&self, queue: &Queue, written: u64) -> &Revision {
         let mut having = self.revisions.iter().filter(|revision| revision.has(queue));
         let mut chosen = having.next().unwrap_or(&self.revisions[self.revisions.len() - 1]);
         for later in having {
             let sinks = queue.sink_in(&chosen.plan).zip(queue.sink_in(&later.plan));
+            let is_alike = sinks.is_some_and(|((old_route, old), (new_route, new))| {
+                let (before, after) = (&old_route.matcher, &new_route.matcher);
+                old.has_same_output(new) && (!before.may_be_slow() || before.has_same_conditions(after))
+            });
             // A sink that was removed and put back must let its replacement deliver in between.
             let gives_way = self.first_of_run(queue, later).number <= chosen.number
-                && sinks.is_some_and(|((_, old), (_, new))| chosen.is_superseded(queue) || old.has_same_output(new));
+                && (is_alike || (sinks.is_some() && chosen.is_superseded(queue)));
             if chosen.number >= written && !gives_way {
                 break;
             }
@@ -143,13 +147,12 @@ impl Deployed {
         let later = later.map_or(&self.plan, |later| &later.plan);
         for route in &mut plan.routes {
             let same = later.route_by_id(&route.id);
-            match (queue, same) {
-                (Queue::Steps(_), Some(same)) => route.steps.clone_from(&same.steps),
-                (Queue::Changes(_), Some(same)) => {
-                    route.matcher.follow &= same.matcher.follow;
-                    route.matcher.script = route.matcher.script.take().and(same.matcher.script.clone());
-                }
-                _ => {}
+            if let (Queue::Steps(_), Some(same)) = (queue, same) {
+                route.steps.clone_from(&same.steps);
+            }
+            if let (Queue::Changes(_) | Queue::Steps(_), Some(same)) = (queue, same) {
+                route.matcher.follow &= same.matcher.follow;
+                route.matcher.script = route.matcher.script.take().and(same.matcher.script.clone());
             }
             // A removed source takes the URI of the source that its routes have moved to.
             let heir = same.or_else(|| later.routes.iter().find(|other| other.may_overlap(route)));

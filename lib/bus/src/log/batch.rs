@@ -29,6 +29,7 @@ pub(crate) fn pack(revision: u64, events: impl IntoIterator<Item = Event>) -> wi
         requests: event.requests.map(Arc::unwrap_or_clone),
         recipients: event.recipients.map(|recipients| index_in(&mut recipient_lists, recipients)),
         excluded: event.excluded,
+        deferred: event.deferred,
         replayed: event.replayed,
         span: event.span,
     });
@@ -77,6 +78,7 @@ pub(crate) fn unpack(batch: wire::Batch) -> Result<Vec<Event>, Fault> {
             requests: event.requests.map(Arc::new),
             recipients: event.recipients.map(|at| entry(&recipient_lists, at)).transpose()?,
             excluded: event.excluded,
+            deferred: event.deferred,
             replayed: event.replayed,
             span: event.span,
         });

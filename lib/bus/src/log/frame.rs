@@ -1,20 +1,46 @@
 //! Compresses a protobuf message of any size, and splits it into frames that each fit in a NATS message.
 
 use bytes::Bytes;
-use opgate_proto::bus::Frame;
+use opgate_proto::bus::{Answer, Batch, Frame, Work};
 use prost::Message;
 
 use crate::Fault;
 
-const FORMAT: u32 = 1;
+/// Only a message with a deferred event has this format, since a build that knows just format 1 would deliver the event.
+const FORMAT: u32 = 2;
 
 /// NATS closes the connection on a message over 1 MiB, headers included.
 const MAX_DATA: usize = 512 << 10;
 
-pub(crate) fn cut(message: &impl Message) -> Vec<Frame> {
+/// A message that is sent as frames.
+pub(crate) trait Framed: Message {
+    fn batch(&self) -> Option<&Batch>;
+}
+
+impl Framed for Batch {
+    fn batch(&self) -> Option<&Batch> {
+        Some(self)
+    }
+}
+
+impl Framed for Work {
+    fn batch(&self) -> Option<&Batch> {
+        self.batch.as_ref()
+    }
+}
+
+impl Framed for Answer {
+    fn batch(&self) -> Option<&Batch> {
+        self.outputs.as_ref()
+    }
+}
+
+pub(crate) fn cut(message: &impl Framed) -> Vec<Frame> {
+    let has_deferred = message.batch().is_some_and(|batch| batch.events.iter().any(|event| event.deferred));
+    let format = if has_deferred { FORMAT } else { 1 };
     let block = Bytes::from(lz4_flex::compress_prepend_size(&message.encode_to_vec()));
     let parts = block.len().div_ceil(MAX_DATA) as u32;
-    let frame = |(part, data)| Frame { format: FORMAT, part, parts, data: block.slice_ref(data) };
+    let frame = |(part, data)| Frame { format, part, parts, data: block.slice_ref(data) };
     (0..).zip(block.chunks(MAX_DATA)).map(frame).collect()
 }
 
@@ -70,6 +96,20 @@ fn damaged(cause: impl std::fmt::Display) -> Fault {
 mod tests {
     use super::*;
 
+    impl Framed for Bytes {
+        fn batch(&self) -> Option<&Batch> {
+            None
+        }
+    }
+
+    #[test]
+    fn only_a_deferred_event_needs_the_second_format() {
+        for (deferred, format) in [(false, 1), (true, 2)] {
+            let events = vec![Default::default(), opgate_proto::bus::Event { deferred, ..Default::default() }];
+            assert_eq!(cut(&Batch { events, ..Batch::default() })[0].format, format);
+        }
+    }
+
     fn noise(len: usize) -> Bytes {
         let mut random = fastrand::Rng::with_seed(len as u64);
         std::iter::repeat_with(|| random.u8(..)).take(len).collect()
@@ -101,6 +141,6 @@ mod tests {
     fn a_newer_format_stops_the_reader() {
         let frame = Frame { format: FORMAT + 1, ..cut(&noise(10)).remove(0) };
         let fault = Joiner::default().push::<Bytes>(frame).unwrap_err();
-        assert!(fault.cause().contains("format 2"), "{fault}");
+        assert!(fault.cause().contains("format 3"), "{fault}");
     }
 }

@@ -68,6 +68,17 @@ impl Matcher {
         self.ops.contains(&op)
     }
 
+    /// Whether a script or a regular expression could make the match slow, so that the router may defer events.
+    pub fn may_be_slow(&self) -> bool {
+        self.script.is_some() || self.query.as_ref().is_some_and(Query::may_be_slow)
+    }
+
+    /// Whether both decide alike on any event that is in the namespaces of both.
+    pub fn has_same_conditions(&self, other: &Self) -> bool {
+        (&self.ops, &self.query, &self.ids, self.follow, &self.changed, &self.script)
+            == (&other.ops, &other.query, &other.ids, other.follow, &other.changed, &other.script)
+    }
+
     /// Whether the event satisfies `ops` and `changed`.
     pub fn wants(&self, event: &Event) -> bool {
         // With no list of changes, any path may have been touched.

@@ -6,6 +6,8 @@ pub type Answer = Result<bool, Undecided>;
 /// Why a query has no answer. Of several reasons, the one listed last is reported.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, thiserror::Error)]
 pub enum Undecided {
+    #[error("a regular expression that may be slow was left out")]
+    NotSearched,
     #[error("the query reads a field whose value at the time of the update is not known")]
     UnknownField,
     #[error("a regular expression reached the search limit")]
@@ -17,6 +19,7 @@ pub enum Undecided {
 impl Undecided {
     pub fn fix(self) -> &'static str {
         match self {
+            Self::NotSearched => "run the whole query",
             Self::UnknownField => "turn on the collection's `changeStreamPreAndPostImages`",
             Self::SearchLimit => "simplify the pattern: nested repeats, as in `(a+)+`, are the usual cause",
             Self::InvalidPattern => "rewrite the pattern that `opgate validate` warns of",

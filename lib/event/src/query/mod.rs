@@ -69,6 +69,22 @@ impl Query {
         self.condition.patterns().into_iter().filter_map(|pattern| pattern.refusal.as_deref())
     }
 
+    /// Whether it has a regular expression whose search can take far longer than reading the document.
+    pub fn may_be_slow(&self) -> bool {
+        self.condition.patterns().iter().any(|pattern| pattern.may_be_slow)
+    }
+
+    /// A copy that is always quick, and leaves undecided whatever depends on such a search.
+    pub fn without_slow_searches(&self) -> Self {
+        let copy = Self::compile(&self.source).expect("it compiled before");
+        copy.condition
+            .patterns()
+            .into_iter()
+            .filter(|pattern| pattern.may_be_slow)
+            .for_each(|slow| slow.skip_searches());
+        copy
+    }
+
     /// The query as it was given.
     pub fn source(&self) -> &RawDocument {
         &self.source
@@ -139,6 +155,22 @@ mod tests {
             assert_eq!(Query::from_document(&query).unwrap().matches(&document), expected, "{query}");
         }
         assert_eq!(search("^(a|b)*$", &"ab".repeat(1 << 20)), Err(Undecided::SearchLimit), "memory is limited too");
+    }
+
+    #[test]
+    fn a_pattern_counts_as_slow_unless_it_is_plainly_linear() {
+        let query = |pattern: &str| Query::from_document(&doc! {"a": {"$regex": pattern}, "n": 1}).unwrap();
+        for pattern in ["^abc", r"\bcat\b", "cat|dog", r"^\d+$", "^https?://.*", "(a|b)c"] {
+            assert!(!query(pattern).may_be_slow(), "{pattern}");
+        }
+        for pattern in ["a+b", "^a|b+c", "^(a|a)+$", "^.*a.*b", "a?a?a?a?aaaa", "a(?R)?b", "(?m)^a.*b", "a{1,999}b"] {
+            assert!(query(pattern).may_be_slow(), "{pattern}");
+        }
+        let (whole, document) = (query("a+b"), rawdoc! {"a": "ab", "n": 1});
+        let quick = whole.without_slow_searches();
+        assert_eq!((whole.matches(&document), quick.matches(&document)), (Ok(true), Err(Undecided::NotSearched)));
+        let changes = rawdoc! {"updated": {"a": "ab"}};
+        assert_eq!(quick.matches_update(&changes, None, |_| None), Err(Undecided::UnknownField));
     }
 
     #[test]

@@ -1,5 +1,7 @@
 //! A query's regular expressions, run by PCRE2 with the options that MongoDB gives it.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use bson::spec::ElementType as Kind;
 
 use super::{
@@ -24,6 +26,9 @@ pub struct Pattern {
     pub refusal: Option<String>,
     /// The pattern and its options. A stored regular expression matches if both are identical.
     source: (Vec<u8>, Vec<u8>),
+    /// False only if a search takes time in proportion to the text.
+    pub may_be_slow: bool,
+    is_skipped: AtomicBool,
 }
 
 enum Engine {
@@ -47,7 +52,13 @@ impl Pattern {
                 (engine, Some(cause))
             }
         };
-        Ok(Self { engine, refusal, source: (pattern.into(), options.into()) })
+        let may_be_slow = refusal.is_some() || !is_linear(&text, &flags);
+        Ok(Self { engine, refusal, source: (pattern.into(), options.into()), may_be_slow, is_skipped: false.into() })
+    }
+
+    /// Leaves every later search undecided.
+    pub fn skip_searches(&self) {
+        self.is_skipped.store(true, Ordering::Relaxed);
     }
 
     pub fn matches(&self, value: Value<'_>) -> Answer {
@@ -60,11 +71,21 @@ impl Pattern {
 
     fn search(&self, text: &str) -> Answer {
         match &self.engine {
+            _ if self.is_skipped.load(Ordering::Relaxed) => Err(Undecided::NotSearched),
             Engine::Pcre(regex) => regex.is_match(text.as_bytes()).map_err(|_| Undecided::SearchLimit),
             Engine::Rust(regex) => Ok(regex.is_match(text)),
             Engine::None => Err(Undecided::InvalidPattern),
         }
     }
+}
+
+/// A cautious test that does not parse: a few choices at most, and a repeat only as the single one of an anchored pattern.
+fn is_linear(pattern: &str, flags: &str) -> bool {
+    let count = |signs: &[char]| pattern.matches(signs).count();
+    let is_anchored = pattern.starts_with('^') && !flags.contains('m') && count(&['(', '|']) == 0;
+    count(&['*', '+', '{']) <= usize::from(is_anchored)
+        && count(&['(', '?']) <= 3
+        && !["(?", r"\g", r"\X"].iter().any(|construct| pattern.contains(construct))
 }
 
 /// Like MongoDB, it uses no JIT compiler. The JIT's limits differ between machines, and so would the answers.

@@ -12,8 +12,9 @@ use bson::RawDocumentBuf;
 pub use key::Key;
 pub use table::Table;
 
-/// The layout of a record. It is stored in each, and a higher one stops the reader.
-const FORMAT: i32 = 1;
+/// The layout of a record. It is stored in each, and a higher one stops the reader. Only a marked record has this one,
+/// and any other has format 1.
+const FORMAT: i32 = 2;
 
 /// How long a retired record can still be read: far longer than any replay reaches back.
 pub const RETIRED_FOR: Duration = Duration::from_secs(7 * 24 * 3600);
@@ -25,6 +26,8 @@ pub struct Record {
     pub value: RawDocumentBuf,
     /// Written by [`Write::Retire`].
     pub retired: bool,
+    /// Written by [`Write::Mark`].
+    pub mark: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -43,6 +46,18 @@ pub enum Write {
     Remove {
         key: Key,
         version: u64,
+    },
+    /// Sets or replaces the record's mark whatever its version, and keeps it from expiring. See [`Table::with_marks`].
+    Mark {
+        key: Key,
+        mark: String,
+        /// The value of the record if there is none yet.
+        first_value: RawDocumentBuf,
+    },
+    /// Removes the mark if it is still this one, and a record that was made only to hold it.
+    Unmark {
+        key: Key,
+        mark: String,
     },
 }
 

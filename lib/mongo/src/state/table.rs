@@ -21,12 +21,24 @@ pub struct Table {
     database: String,
     name: String,
     expiry: OnceCell<()>,
+    has_marks: bool,
 }
 
 impl Table {
     /// Does no I/O. `name` becomes the collection's name: say what it holds and for whom, as in `follow.<route>`.
     pub fn new(mongo: &Mongo, database: &str, name: &str) -> Self {
-        Self { mongo: mongo.clone(), database: database.to_owned(), name: name.to_owned(), expiry: OnceCell::new() }
+        Self {
+            mongo: mongo.clone(),
+            database: database.to_owned(),
+            name: name.to_owned(),
+            expiry: OnceCell::new(),
+            has_marks: false,
+        }
+    }
+
+    /// A table in which writing a record's value leaves its mark as it is.
+    pub fn with_marks(self) -> Self {
+        Self { has_marks: true, ..self }
     }
 
     /// The records that exist for these keys, which may repeat.
@@ -72,12 +84,25 @@ impl Table {
         let (mut updates, mut deletes) = (Vec::new(), Vec::new());
         for write in writes {
             match write {
-                Write::Put { key, version, value } => updates.push(upsert(key, *version, value, None)),
+                Write::Put { key, version, value } => updates.push(self.upsert(key, *version, value, None)),
                 Write::Retire { key, version, value } => {
                     self.expiry.get_or_try_init(|| self.index_expiry()).await?;
-                    updates.push(upsert(key, *version, value, Some(DateTime::now())));
+                    updates.push(self.upsert(key, *version, value, Some(DateTime::now())));
                 }
                 Write::Remove { key, version } => deletes.push(rawdoc! {"q": no_newer(key, *version), "limit": 1}),
+                Write::Mark { key, mark, first_value } => {
+                    let update = rawdoc! {
+                        "$set": {"format": FORMAT, "mark": mark.as_str()},
+                        "$setOnInsert": {"version": 0_i64, "value": first_value.clone()},
+                        "$unset": {"retired": ""},
+                    };
+                    updates.push(rawdoc! {"q": with_id(key, rawdoc! {}), "u": update, "upsert": true});
+                }
+                Write::Unmark { key, mark } => {
+                    let update = rawdoc! {"$set": {"format": 1}, "$unset": {"mark": ""}};
+                    updates.push(rawdoc! {"q": with_id(key, rawdoc! {"mark": mark.as_str()}), "u": update});
+                    deletes.push(rawdoc! {"q": with_id(key, rawdoc! {"version": 0_i64, "mark": null}), "limit": 1});
+                }
             }
         }
         for updates in commands(updates.iter().map(Into::into)) {
@@ -87,6 +112,22 @@ impl Table {
             self.run(rawdoc! {"delete": self.name.as_str(), "deletes": deletes}).await?;
         }
         Ok(())
+    }
+
+    fn upsert(&self, key: &Key, version: u64, value: &RawDocument, retired: Option<DateTime>) -> RawDocumentBuf {
+        let mut record = rawdoc! {"version": stored(version), "value": value.to_owned()};
+        if let Some(time) = retired {
+            record.append(cstr!("retired"), time);
+        }
+        if self.has_marks {
+            record = rawdoc! {"$set": record, "$setOnInsert": {"format": 1}};
+            if retired.is_none() {
+                record.append(cstr!("$unset"), rawdoc! {"retired": ""});
+            }
+        } else {
+            record.append(cstr!("format"), 1);
+        }
+        rawdoc! {"q": no_newer(key, version), "u": record, "upsert": true}
     }
 
     async fn index_expiry(&self) -> Result<(), StateError> {
@@ -117,7 +158,8 @@ impl Table {
         }
         let fields = || {
             let (version, value) = (raw.get_i64("version").ok()? as u64, raw.get_document("value").ok()?.to_owned());
-            let record = Record { version, value, retired: raw.get_datetime("retired").is_ok() };
+            let mark = raw.get_str("mark").ok().map(str::to_owned);
+            let record = Record { version, value, retired: raw.get_datetime("retired").is_ok(), mark };
             Some((Key(raw.get_binary("_id").ok()?.bytes.to_vec()), record))
         };
         fields().ok_or_else(|| StateError::Damaged { table: table() })
@@ -138,17 +180,12 @@ fn stored(version: u64) -> i64 {
 }
 
 fn no_newer(key: &Key, version: u64) -> RawDocumentBuf {
-    let mut filter = rawdoc! {"version": {"$lte": stored(version)}};
-    filter.append(cstr!("_id"), key.bson());
-    filter
+    with_id(key, rawdoc! {"version": {"$lte": stored(version)}})
 }
 
-fn upsert(key: &Key, version: u64, value: &RawDocument, retired: Option<DateTime>) -> RawDocumentBuf {
-    let mut record = rawdoc! {"format": FORMAT, "version": stored(version), "value": value.to_owned()};
-    if let Some(time) = retired {
-        record.append(cstr!("retired"), time);
-    }
-    rawdoc! {"q": no_newer(key, version), "u": record, "upsert": true}
+fn with_id(key: &Key, mut filter: RawDocumentBuf) -> RawDocumentBuf {
+    filter.append(cstr!("_id"), key.bson());
+    filter
 }
 
 /// The values as arrays that each fit in one command.

@@ -1,7 +1,7 @@
 //! Regular expressions on long texts, and searches that reach a limit.
 
 use bson::{Document, doc};
-use opgate_tests::{Mongo, Opgate, Process, Search, Webhook, eventually_eq, opgate, output};
+use opgate_tests::{Mongo, Opgate, Process, Search, Webhook, eventually, eventually_eq, opgate, output};
 use serde_json::{Value, json};
 
 /// Backtracks without end on a run of `a` that something else follows.
@@ -59,7 +59,8 @@ tests:
     hook.wait_events(3).await;
     let indexed = async || search.documents(&namespace).await.into_keys().collect::<Vec<_>>();
     eventually_eq("the index to keep the document", ["1", "2"].map(String::from).into(), indexed).await;
-    let letters = service.cli(&["dead-letters", "list", "--json"]).await.success().json_lines();
+    let listed = async || service.cli(&["dead-letters", "list", "--json"]).await.success().json_lines();
+    let letters = eventually("the dead letter", async || Some(listed().await).filter(|all| !all.is_empty())).await;
     assert!(matches!(&letters[..], [only] if only["route"] == "nested" && only["op"] == "replace"), "{letters:?}");
     assert!(letters[0]["cause"].as_str().unwrap().contains("search limit"), "{letters:?}");
 

@@ -10,6 +10,7 @@ mod restore;
 mod resume;
 mod shards;
 mod silence;
+mod slow;
 mod workload;
 
 use bson::Document;

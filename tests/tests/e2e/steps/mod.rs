@@ -4,6 +4,7 @@ mod call_once;
 mod joins;
 mod plugin;
 mod scripts;
+mod slow_match;
 mod values;
 mod workers;
 

@@ -1,0 +1,121 @@
+//! Takes events through a route's query and its script. What can be slow runs off the caller's thread.
+
+use std::{
+    fmt::Display,
+    sync::{Arc, OnceLock},
+};
+
+use opgate_bus::Fault;
+use opgate_event::{Event, Verdict};
+use opgate_script::{Call, Finder};
+use tokio::sync::{Semaphore, oneshot};
+
+use crate::rule::{Decision, Rule};
+
+/// The events of one call, which other threads can read too.
+pub struct Batch<'e> {
+    events: &'e [Event],
+    shared: OnceLock<Arc<[Event]>>,
+}
+
+/// One event's match against one route.
+pub struct Case {
+    /// The event's index in its batch.
+    pub at: usize,
+    pub state: State,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum State {
+    /// The query has a regular expression that may be slow.
+    NeedsQuery,
+    /// The decision if the script agrees.
+    NeedsScript(Decision),
+    Decided(Decision),
+    /// The event is a dead letter for this route.
+    Failed(Fault),
+}
+
+impl<'e> Batch<'e> {
+    pub fn new(events: &'e [Event]) -> Self {
+        Self { events, shared: OnceLock::new() }
+    }
+}
+
+impl State {
+    pub fn is_open(&self) -> bool {
+        matches!(self, Self::NeedsQuery | Self::NeedsScript(_))
+    }
+}
+
+impl Rule {
+    /// Goes as far as is certain to be quick. `is_stopped` says that an earlier route with `stop` took the event.
+    pub fn begin(&self, event: &Event, is_stopped: bool) -> State {
+        if is_stopped {
+            State::Decided(Decision::Excluded)
+        } else if let Some(decision) = self.decision_without_query(event) {
+            self.with_script(event, decision)
+        } else if self.searches.is_some() && event.op.is_document() {
+            State::NeedsQuery
+        } else {
+            self.with_verdict(event, self.selection.judge(event))
+        }
+    }
+
+    /// Finishes the open cases. It fails only in an outage. If it fails or is cancelled, some cases stay open.
+    pub async fn finish(&self, batch: &Batch<'_>, cases: &mut [Case], finder: &Arc<dyn Finder>) -> Result<(), Fault> {
+        if let Some(searches) = &self.searches {
+            self.run_query(searches, batch, cases).await?;
+        }
+        let Some(script) = &self.route.matcher.script else { return Ok(()) };
+        let open = cases.iter().filter(|case| case.state.is_open());
+        let calls = open.map(|case| Call::event(&batch.events[case.at])).collect();
+        let answers = script.test(calls, Some(finder)).await;
+        for (case, answer) in cases.iter_mut().filter(|case| case.state.is_open()).zip(answers) {
+            let State::NeedsScript(decision) = case.state else { continue };
+            case.state = match answer {
+                Ok(holds) => State::Decided(if holds { decision } else { Decision::Excluded }),
+                Err(error) if error.is_outage() => return Err(self.fault(&error, error.fix())),
+                Err(error) => State::Failed(self.fault(&error, error.fix())),
+            };
+        }
+        Ok(())
+    }
+
+    /// A search cannot be interrupted. If the caller stops waiting, the thread keeps its permit until that search ends.
+    async fn run_query(&self, searches: &Arc<Semaphore>, batch: &Batch<'_>, cases: &mut [Case]) -> Result<(), Fault> {
+        let open: Vec<_> = cases.iter().filter(|case| case.state == State::NeedsQuery).map(|case| case.at).collect();
+        if open.is_empty() {
+            return Ok(());
+        }
+        let permit = searches.clone().acquire_owned().await;
+        let (selection, events) = (self.selection.clone(), batch.shared.get_or_init(|| batch.events.into()).clone());
+        let (sender, verdicts) = oneshot::channel();
+        tokio::task::spawn_blocking(move || {
+            let wanted = open.into_iter().take_while(|_| !sender.is_closed());
+            let verdicts: Vec<_> = wanted.map(|at| selection.judge(&events[at])).collect();
+            drop(permit);
+            let _ = sender.send(verdicts);
+        });
+        let verdicts = verdicts.await.map_err(Fault::new)?;
+        for (case, verdict) in cases.iter_mut().filter(|case| case.state == State::NeedsQuery).zip(verdicts) {
+            case.state = self.with_verdict(&batch.events[case.at], verdict);
+        }
+        Ok(())
+    }
+
+    fn with_verdict(&self, event: &Event, verdict: Verdict) -> State {
+        match self.decision(event, verdict) {
+            Ok(decision) => self.with_script(event, decision),
+            Err(reason) => State::Failed(self.fault(&reason, reason.fix())),
+        }
+    }
+
+    fn with_script(&self, event: &Event, decision: Decision) -> State {
+        if self.needs_script(event, decision) { State::NeedsScript(decision) } else { State::Decided(decision) }
+    }
+
+    fn fault(&self, error: &dyn Display, fix: &str) -> Fault {
+        Fault::new(format!("the match of route `{}`: {error}", self.route.name)).fix(fix)
+    }
+}

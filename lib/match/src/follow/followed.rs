@@ -1,0 +1,93 @@
+//! The follow state of one batch's documents. No I/O.
+//!
+//! While an event of a document is deferred, the router cannot know whether the document is followed. So it marks the
+//! document's record with that event's id, and defers its later events too, each time moving the mark. The reader that
+//! decides the marked event removes the mark, and the router takes the document back.
+
+use std::collections::HashMap;
+
+use opgate_event::{Event, Op, Purpose};
+use opgate_mongo::state::Key;
+
+use super::spans::Spans;
+use crate::{
+    case::State,
+    rule::{Decision, Rule},
+};
+
+/// By the route's index in the plan. The default follows no document.
+#[derive(Default)]
+pub struct Followed(pub(super) HashMap<usize, Documents>);
+
+#[derive(Default)]
+pub(super) struct Documents {
+    pub entries: HashMap<Key, Entry>,
+    pub marks: HashMap<Key, Mark>,
+}
+
+#[derive(Default)]
+pub(super) struct Entry {
+    pub spans: Spans,
+    /// The newest event version applied so far. The state database ignores a write with a lower one.
+    pub version: u64,
+    pub edited: bool,
+}
+
+/// The id of a document's last deferred event.
+pub(super) enum Mark {
+    Stored(String),
+    New(String),
+    Finished(String),
+}
+
+impl Followed {
+    /// Records a finished case, and overrules it if its document was already being followed.
+    pub fn apply(&mut self, rule: &Rule, event: &Event, state: State, is_stopped: bool) -> State {
+        if rule.follows && self.observe(rule, event, state == State::Decided(Decision::Matched)) && !is_stopped {
+            return State::Decided(if rule.route.matcher.wants(event) { Decision::Matched } else { Decision::Ignored });
+        }
+        state
+    }
+
+    /// Whether the router must defer the event for the sake of `follow`, which then leaves it to the route's queue.
+    /// It must if the event's case `is_open`, or if an earlier event of its document is still deferred.
+    pub fn defers(&mut self, rule: &Rule, event: &Event, is_open: bool) -> bool {
+        if !rule.follows {
+            return false;
+        }
+        let marks = &mut self.0.entry(rule.index).or_default().marks;
+        if (marks.is_empty() && !is_open) || rule.route.sinks.is_empty() || !rule.is_addressed(event) {
+            return false;
+        }
+        let Some(key) = Key::of(event).filter(|key| is_open || marks.contains_key(key)) else { return false };
+        marks.insert(key, Mark::New(event.id.to_string()));
+        true
+    }
+
+    /// Gives the document back to the router, if this was its last deferred event.
+    pub(crate) fn note_finished(&mut self, rule: &Rule, event: &Event) {
+        let Some((documents, key)) = self.0.get_mut(&rule.index).zip(Key::of(event)) else { return };
+        let id = event.id.to_string();
+        if matches!(documents.marks.get(&key), Some(Mark::Stored(marked)) if *marked == id) {
+            // A mark keeps a record from expiring, so the record is written again.
+            if let Some(entry) = documents.entries.get_mut(&key) {
+                entry.edited |= entry.spans != Spans::default();
+            }
+            documents.marks.insert(key, Mark::Finished(id));
+        }
+    }
+
+    /// Records an event, and whether it `matched` the route by itself. True if its document was already being followed.
+    fn observe(&mut self, rule: &Rule, event: &Event, matched: bool) -> bool {
+        let Some(key) = Key::of(event) else { return false };
+        let entries = &mut self.0.entry(rule.index).or_default().entries;
+        let entry = if matched { Some(entries.entry(key).or_default()) } else { entries.get_mut(&key) };
+        let Some(entry) = entry else { return false };
+        let followed = event.op != Op::Insert && entry.spans.cover(event.version);
+        if event.purpose() != Purpose::Verify && rule.is_addressed(event) {
+            entry.edited |= entry.spans.apply(event.op, event.version, matched);
+            entry.version = entry.version.max(event.version);
+        }
+        followed
+    }
+}

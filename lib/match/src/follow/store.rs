@@ -1,0 +1,131 @@
+//! Followed documents in the state database: one read for each batch and route, and a write only when something changed.
+
+use std::pin::pin;
+
+use futures::{StreamExt, future::try_join_all};
+use opgate_bus::Fault;
+use opgate_config::{Matcher, Plan, Source};
+use opgate_event::{Event, Namespace, Op};
+use opgate_mongo::state::{Key, Record, StateError, Table, Write};
+
+use super::{
+    followed::{Documents, Entry, Followed, Mark},
+    spans::Spans,
+};
+use crate::rule::Rule;
+
+const ENDED_AT_ONCE: usize = 1000;
+
+/// Empty, and never connected, if no route follows.
+pub struct Store(Vec<Follower>);
+
+struct Follower {
+    /// The route's index in the plan.
+    index: usize,
+    matcher: Matcher,
+    name: String,
+    table: Table,
+}
+
+impl Store {
+    pub async fn open(plan: &Plan, source: &Source, rules: &[Rule]) -> Result<Self, Fault> {
+        let mut followers = Vec::new();
+        for rule in rules.iter().filter(|rule| rule.follows) {
+            let uri = plan.state_uri(source).resolve().map_err(Fault::new)?;
+            let mongo = opgate_mongo::connect(&uri).await?;
+            let name = format!("follow.{}", rule.route.id);
+            let table = Table::new(&mongo, &plan.state.database, &name).with_marks();
+            followers.push(Follower { index: rule.index, matcher: rule.route.matcher.clone(), name, table });
+        }
+        Ok(Self(followers))
+    }
+
+    pub async fn load(&self, events: &[Event]) -> Result<Followed, Fault> {
+        let loaded = try_join_all(self.0.iter().map(|follower| follower.load(events))).await.map_err(fault)?;
+        Ok(Followed(self.0.iter().map(|follower| follower.index).zip(loaded).collect()))
+    }
+
+    pub async fn save(&self, mut followed: Followed) -> Result<(), Fault> {
+        let saves = self.0.iter().map(|follower| follower.save(followed.0.remove(&follower.index).unwrap_or_default()));
+        try_join_all(saves).await.map(drop).map_err(fault)
+    }
+
+    /// Ends the following in collections that these events drop or replace. No replay crosses such an event.
+    pub async fn end_with_collections(&self, events: &[Event]) -> Result<(), Fault> {
+        if self.0.is_empty() {
+            return Ok(());
+        }
+        for event in events.iter().filter(|event| matches!(event.op, Op::Drop | Op::Rename) && !event.replayed) {
+            try_join_all(self.0.iter().map(|follower| follower.end_with_collection(event))).await.map_err(fault)?;
+        }
+        Ok(())
+    }
+}
+
+impl Follower {
+    fn covers(&self, namespace: &Namespace) -> bool {
+        self.matcher.covers(&namespace.db, &namespace.collection)
+    }
+
+    fn spans(&self, record: &Record) -> Result<Spans, StateError> {
+        Spans::from_record(&record.value).ok_or_else(|| StateError::Damaged { table: self.name.clone() })
+    }
+
+    async fn load(&self, events: &[Event]) -> Result<Documents, StateError> {
+        let keys: Vec<_> = events.iter().filter(|event| self.covers(&event.namespace)).filter_map(Key::of).collect();
+        let mut documents = Documents::default();
+        for (key, record) in self.table.get(&keys).await? {
+            let entry = Entry { spans: self.spans(&record)?, version: record.version, edited: false };
+            documents.marks.extend(record.mark.map(|mark| (key.clone(), Mark::Stored(mark))));
+            documents.entries.insert(key, entry);
+        }
+        Ok(documents)
+    }
+
+    /// Marks go last, so that the router never takes a document back before its spans are stored.
+    async fn save(&self, Documents { entries, marks }: Documents) -> Result<(), StateError> {
+        let write = |(key, Entry { spans, version, .. }): (Key, Entry)| match spans.is_open() {
+            true => Write::Put { key, version, value: spans.to_record() },
+            false => Write::Retire { key, version, value: spans.to_record() },
+        };
+        let writes: Vec<_> = entries.into_iter().filter(|(_, entry)| entry.edited).map(write).collect();
+        self.table.write(&writes).await?;
+        let write = |(key, mark)| match mark {
+            Mark::Stored(_) => None,
+            Mark::New(mark) => Some(Write::Mark { key, mark, first_value: Spans::default().to_record() }),
+            Mark::Finished(mark) => Some(Write::Unmark { key, mark }),
+        };
+        let writes: Vec<_> = marks.into_iter().filter_map(write).collect();
+        self.table.write(&writes).await
+    }
+
+    /// Closes the spans of a collection that is gone, and of one that it replaced. The records stay until they expire,
+    /// since deferred events from before may still need them.
+    async fn end_with_collection(&self, event: &Event) -> Result<(), StateError> {
+        let names = [Some(Namespace::clone(&event.namespace)), event.renamed_to()];
+        let gone: Vec<_> = names.into_iter().flatten().filter(|name| self.covers(name)).collect();
+        if gone.is_empty() {
+            return Ok(());
+        }
+        let is_gone = |db: &str, collection: &str| gone.iter().any(|it| it.db == db && it.collection == collection);
+        let mut chunks = pin!(self.table.older_than(event.version).await?.chunks(ENDED_AT_ONCE));
+        while let Some(chunk) = chunks.next().await {
+            let mut writes = Vec::new();
+            for record in chunk {
+                let (key, record) = record?;
+                let mut spans = self.spans(&record)?;
+                if key.parts().is_some_and(|(db, collection, _)| is_gone(db, collection))
+                    && spans.apply(Op::Delete, event.version.saturating_sub(1), false)
+                {
+                    writes.push(Write::Retire { key, version: event.version, value: spans.to_record() });
+                }
+            }
+            self.table.write(&writes).await?;
+        }
+        Ok(())
+    }
+}
+
+fn fault(error: StateError) -> Fault {
+    Fault::new(format!("`follow` needs the state database: {error}")).fix(error.fix())
+}

@@ -1,0 +1,173 @@
+//! One route's decision on an event in its namespaces.
+
+use std::{sync::Arc, thread};
+
+use opgate_bus::{Fault, Target};
+use opgate_config::{Plan, Route, Sink};
+use opgate_event::{Event, Location, Namespace, Op, Purpose, Query, Selection, Undecided, Verdict};
+use tokio::sync::Semaphore;
+
+pub struct Rule {
+    /// The route's index in the plan.
+    pub index: usize,
+    pub route: Route,
+    pub(crate) selection: Arc<Selection>,
+    /// Limits the threads that run the query. None if it is always quick, and so needs none.
+    pub(crate) searches: Option<Arc<Semaphore>>,
+    /// Whether it has `follow`, and a condition that a document could stop meeting.
+    pub follows: bool,
+    mirrored: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Decision {
+    Matched,
+    /// The event passes because it has no document to test. It does not count for `stop` or start `follow`.
+    NoDocument,
+    /// The document does not belong to the route, so mirrors remove it.
+    Excluded,
+    /// The document may belong to the route, but this kind of change is not wanted.
+    Ignored,
+}
+
+/// What becomes of an event whose match is over.
+pub struct Conclusion {
+    /// The event for the route's steps or sinks. If it is `excluded`, only some sinks get it.
+    pub event: Option<Event>,
+    /// Why it is a dead letter.
+    pub fault: Option<Fault>,
+}
+
+impl Rule {
+    /// `index` is the route's place in the plan.
+    pub fn new(plan: &Plan, index: usize) -> Self {
+        let route = &plan.routes[index];
+        let matcher = &route.matcher;
+        let one_a_core = || Arc::new(Semaphore::new(thread::available_parallelism().map_or(1, usize::from)));
+        Self {
+            index,
+            selection: Arc::new(plan.selection(route)),
+            searches: matcher.query.as_ref().is_some_and(Query::may_be_slow).then(one_a_core),
+            follows: matcher.follow && (matcher.query.is_some() || matcher.script.is_some()),
+            mirrored: route.is_mirrored(),
+            route: route.clone(),
+        }
+    }
+
+    pub fn covers(&self, namespace: &Namespace) -> bool {
+        self.route.matcher.covers(&namespace.db, &namespace.collection)
+    }
+
+    /// Whether an event about no document is relevant. A scan marker always is: it has no namespace, only recipients.
+    pub fn concerns(&self, event: &Event) -> bool {
+        event.op.is_marker() || self.covers(&event.namespace) || event.renamed_to().is_some_and(|to| self.covers(&to))
+    }
+
+    /// The query, if a document that fails it can be skipped entirely for this route.
+    pub fn required_query(&self) -> Option<&Query> {
+        let matcher = &self.route.matcher;
+        matcher.query.as_ref().filter(|_| matcher.ids.is_empty() && !self.follows && !self.mirrored)
+    }
+
+    pub fn is_addressed(&self, event: &Event) -> bool {
+        event.recipients.is_none() || self.route.sinks.iter().any(|sink| event.is_for(&self.route.id, &sink.id))
+    }
+
+    /// The decision, apart from `script` and `follow`, if the query and the ids cannot change it.
+    pub(crate) fn decision_without_query(&self, event: &Event) -> Option<Decision> {
+        if event.op.is_marker() {
+            return Some(Decision::NoDocument);
+        }
+        (!self.mirrored && !self.route.matcher.wants(event)).then_some(Decision::Ignored)
+    }
+
+    /// The decision on any other event, apart from `script` and `follow`.
+    pub(crate) fn decision(&self, event: &Event, verdict: Verdict) -> Result<Decision, Undecided> {
+        Ok(match verdict {
+            // The tailer has counted this update as undecided. A mirror loses nothing, since the document is gone.
+            Verdict::Undecided(Undecided::UnknownField) => Decision::Excluded,
+            Verdict::Undecided(reason) => return Err(reason),
+            Verdict::Selected if self.has_no_use_for(event) => Decision::Excluded,
+            Verdict::Excluded => Decision::Excluded,
+            _ if self.mirrored && !self.route.matcher.wants(event) => Decision::Ignored,
+            Verdict::Selected => Decision::Matched,
+            Verdict::NoDocument => Decision::NoDocument,
+        })
+    }
+
+    /// A route that only feeds mirrors need not run its steps on an update whose document is gone.
+    fn has_no_use_for(&self, event: &Event) -> bool {
+        let Route { matcher, sinks, stop, .. } = &self.route;
+        let is_gone = event.op == Op::Update && event.document.is_none() && matcher.query.is_some();
+        is_gone && !stop && sinks.iter().all(Sink::mirrors)
+    }
+
+    /// Whether the script can still change the decision. Even an unwanted update may take a document out of a mirror.
+    pub(crate) fn needs_script(&self, event: &Event, decision: Decision) -> bool {
+        if self.route.matcher.script.is_none() {
+            return false;
+        }
+        match decision {
+            Decision::Matched | Decision::NoDocument => !event.op.is_marker(),
+            Decision::Ignored => self.mirrored && event.op.is_document(),
+            Decision::Excluded => false,
+        }
+    }
+
+    /// Adds the event for each queue that it goes to.
+    pub fn send(&self, event: &Event, decision: Decision, to: &mut Vec<(Target, Event)>) {
+        if let Some(excluded) = decision.excludes(event) {
+            self.add(event, |sink| sink.gets(event.op, excluded), || Event { excluded, ..event.clone() }, to);
+        }
+    }
+
+    /// Adds the event, undecided, for each queue that it may go to.
+    pub fn defer(&self, event: &Event, is_stopped: bool, to: &mut Vec<(Target, Event)>) {
+        self.add(event, |_| true, || Event { deferred: true, excluded: is_stopped, ..event.clone() }, to);
+    }
+
+    fn add(
+        &self,
+        event: &Event,
+        gets: impl Fn(&Sink) -> bool,
+        copy: impl Fn() -> Event,
+        to: &mut Vec<(Target, Event)>,
+    ) {
+        let Route { id, sinks, steps, .. } = &self.route;
+        let gets = |&at: &usize| gets(&sinks[at]) && event.is_for(id, &sinks[at].id);
+        let (mut recipients, route) = ((0..sinks.len()).filter(gets), self.index);
+        if steps.is_empty() {
+            to.extend(recipients.map(|sink| (Target::Sink { route, sink }, copy())));
+        } else if recipients.next().is_some() {
+            to.push((Target::Steps { route }, copy()));
+        }
+    }
+
+    /// The event as the route passes it on, if it does.
+    pub(crate) fn passed(&self, event: &Event, decision: Decision) -> Option<Event> {
+        decision.excludes(event).map(|excluded| Event { excluded, deferred: false, ..event.clone() })
+    }
+
+    pub fn failed(&self, event: &Event, fault: Fault) -> Conclusion {
+        if event.purpose() == Purpose::Verify {
+            // Tell the index that the match failed for this document, or a verify would report its copy as an extra.
+            let location = Some(Box::new(Location { skip: true, ..Location::default() }));
+            let event = self.passed(&Event { location, ..event.clone() }, Decision::NoDocument);
+            return Conclusion { event, fault: None };
+        }
+        // Mirrors get a removal whatever the match says. A replay skips this: they got it when the event first failed.
+        let is_passed = event.op.is_removal() && !event.replayed;
+        Conclusion { event: self.passed(event, Decision::Excluded).filter(|_| is_passed), fault: Some(fault) }
+    }
+}
+
+impl Decision {
+    /// Whether the event goes on as an excluded one. None if it does not go on.
+    fn excludes(self, event: &Event) -> Option<bool> {
+        match self {
+            Self::Matched | Self::NoDocument => Some(false),
+            Self::Ignored if !event.op.is_removal() => None,
+            Self::Ignored | Self::Excluded => Some(true),
+        }
+    }
+}
