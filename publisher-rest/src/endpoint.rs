@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use opgate_bus::{Fault, Outcome};
+use opgate_bus::{Failure, Fault, Outcome};
 use opgate_config::{EnvString, Rest};
+use opgate_http::Pool;
 use reqwest::{
-    Client, Response,
+    Response,
     header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue, RETRY_AFTER},
 };
 
@@ -21,7 +22,7 @@ const MAX_ANSWER_BYTES: usize = 64 << 10;
 const MAX_CONNECT_TIME: Duration = Duration::from_secs(10);
 
 pub struct Endpoint {
-    client: Client,
+    pool: Pool,
     headers: HeaderMap,
     signer: Option<Signer>,
     pace: Option<Pace>,
@@ -38,22 +39,23 @@ pub struct Message {
 
 impl Endpoint {
     pub fn open(options: &Rest) -> Result<Self, Fault> {
-        let client = opgate_http::client(&options.tls)?
-            .retry(reqwest::retry::never())
-            .timeout(options.timeout)
-            // Shorter than `timeout`, so that an unreachable host counts as an outage, not as the event's fault.
-            .connect_timeout(MAX_CONNECT_TIME.min(options.timeout * 3 / 4))
-            .build()
-            .map_err(|error| Fault::new(format!("cannot set up HTTP: {error}")).fix("check the files in `tls`"))?;
+        // Shorter than `timeout`, so that an unreachable host counts as an outage, not as the event's fault.
+        let connect_timeout = MAX_CONNECT_TIME.min(options.timeout * 3 / 4);
+        let pool = Pool::open(&options.tls, options.timeout, connect_timeout)?;
         let url = match &options.destination {
             opgate_config::Destination::Url(url) => Some(url.text().clone()),
             opgate_config::Destination::Target { .. } => None,
         };
         let (headers, signer) = (headers(&options.headers)?, Signer::open(&options.secrets)?);
-        Ok(Self { client, headers, signer, pace: options.rate_limit.map(Pace::new), url })
+        Ok(Self { pool, headers, signer, pace: options.rate_limit.map(Pace::new), url })
     }
 
     pub async fn send(&self, address: &Address, message: Message, policy: Policy<'_>) -> Outcome {
+        // First, so that the wait for a connection neither bunches paced requests nor ages a signature.
+        let connection = match self.pool.connection(&address.url).await {
+            Ok(connection) => connection,
+            Err(fault) => return Failure::Outage(fault).into(),
+        };
         if let Some(pace) = &self.pace {
             pace.turn().await;
         }
@@ -75,7 +77,7 @@ impl Endpoint {
         if message.replayed {
             set("opgate-replay", "true".to_owned());
         }
-        let mut request = self.client.request(address.method.clone(), address.url.clone()).headers(headers);
+        let mut request = connection.request(address.method.clone(), address.url.clone()).headers(headers);
         if let Some(body) = message.body {
             request = request.body(body);
         }

@@ -4,11 +4,15 @@ use std::time::Duration;
 
 use opgate_bus::Fault;
 use opgate_config::{EnvString, Rest, Tls, check_url};
+use opgate_http::Pool;
+use reqwest::{Method, Url};
 
 use crate::{
     reply::{self, Label},
     webhook::Webhook,
 };
+
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Sends `HEAD /` with no credentials, which triggers no webhook. Any answer shows that the host and its TLS work.
 pub async fn probe(written: &EnvString, tls: &Tls) -> Result<(), Fault> {
@@ -16,13 +20,11 @@ pub async fn probe(written: &EnvString, tls: &Tls) -> Result<(), Fault> {
     let url = check_url(&resolved).map_err(|error| {
         Fault::new(format!("{} is not a valid URL: {error}", written.origin())).fix("check its variables")
     })?;
-    let client = opgate_http::client(tls)?;
-    let label = Label { written: Some(written), url: &url };
-    let request = async {
-        let client = client.timeout(Duration::from_secs(10)).build()?;
-        client.head(url.origin().ascii_serialization()).send().await
-    };
-    request.await.map(drop).map_err(|error| reply::unreachable(&label, &error))
+    let root: Url = url.origin().ascii_serialization().parse().map_err(Fault::new)?;
+    let pool = Pool::open(tls, TIMEOUT, TIMEOUT)?;
+    let connection = pool.connection(&root).await?;
+    let answer = connection.request(Method::HEAD, root).send().await;
+    answer.map(drop).map_err(|error| reply::unreachable(&Label { written: Some(written), url: &url }, &error))
 }
 
 /// Checks that the sink could start here: its variables are set, and its secrets and TLS files are valid.

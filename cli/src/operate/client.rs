@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::anyhow;
+use opgate_config::EnvString;
 use opgate_proto::v1::control_client::ControlClient;
 use opgate_service::Usage;
 use serde::Serialize;
@@ -18,7 +19,14 @@ pub type Client = ControlClient<InterceptedService<Channel, Token>>;
 #[derive(clap::Args)]
 pub struct ClientFlags {
     /// Control's address, or an https:// URL in front of it. The token comes from OPGATE_TOKEN
-    #[arg(long, env = "OPGATE_SERVER", default_value = "127.0.0.1:7400", value_name = "ADDR", global = true)]
+    #[arg(
+        long,
+        env = "OPGATE_SERVER",
+        hide_env_values = true,
+        default_value = "127.0.0.1:7400",
+        value_name = "ADDR",
+        global = true
+    )]
     pub server: String,
     /// Print JSON, for programs
     #[arg(long, global = true)]
@@ -38,6 +46,7 @@ impl ClientFlags {
         let token = Token::from_env()?;
         let channel = endpoint.connect().await.map_err(|error| {
             let cause = anyhow::Error::from(error).root_cause().to_string();
+            let server = EnvString::new(server).origin();
             anyhow!("cannot reach Opgate at {server}: {cause}; start `opgate run`, or give its address with --server")
         })?;
         Ok(ControlClient::with_interceptor(channel, token).max_decoding_message_size(usize::MAX))

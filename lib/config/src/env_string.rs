@@ -1,8 +1,13 @@
-//! Values that may hold `${VAR}` or `${VAR:-default}`. They print as written, never resolved.
+//! Values that may hold `${VAR}` or `${VAR:-default}`. They print as written, never resolved, and without the parts
+//! of a URL that can hold a secret.
 
 use std::fmt;
 
 use opgate_event::Template;
+
+const HIDDEN: &str = "…";
+/// Hiding shorter words, such as `api` or `https`, would garble a message.
+const SHORTEST_SECRET: usize = 6;
 
 /// A string whose variables are resolved by the service that needs it. `$${` stands for a literal `${`.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -36,11 +41,25 @@ impl EnvString {
         self.expand(|(name, default)| value_of((name, default)).ok_or_else(|| ResolveError::Unset(name.to_owned())))
     }
 
-    /// A URL as written, without its path and credentials. This is the part that a message may show.
+    /// Like [`Self::resolve`], for JSON whose variables are inside its strings.
+    pub fn resolve_json(&self) -> Result<String, ResolveError> {
+        self.expand(|(name, default)| match (value_of((name, None)), default) {
+            (Some(value), _) if !value.is_empty() || default.is_none() => {
+                let quoted = serde_json::Value::from(value).to_string();
+                Ok(quoted[1..quoted.len() - 1].to_owned())
+            }
+            // A default is part of the JSON, so it is escaped already.
+            (_, default) => default.map(str::to_owned).ok_or_else(|| ResolveError::Unset(name.to_owned())),
+        })
+    }
+
+    /// A URL's scheme, host and port as written, with variables by name. This is the part that a message may show.
     pub fn origin(&self) -> String {
-        let named = self.expand(|(name, _)| Ok(format!("${{{name}}}"))).map_or_else(|_| self.clone(), Self).to_string();
-        let host = named.find("://").map_or(0, |end| end + 3);
-        named[..named[host..].find(['/', '?', '#']).map_or(named.len(), |path| host + path)].to_owned()
+        let Ok(named) = self.expand(|(name, _)| Ok(format!("${{{name}}}"))) else { return HIDDEN.to_owned() };
+        let (scheme, host) = scheme_and_host(&named);
+        // Without a scheme, the first variable may hold the whole origin and the start of the path.
+        let end = host.find('}').filter(|_| scheme.is_empty() && host.contains("${")).map_or(host.len(), |end| end + 1);
+        format!("{scheme}{}", &host[..end])
     }
 
     /// The variables that have no default.
@@ -58,7 +77,8 @@ impl EnvString {
         self.required().into_iter().filter(|name| value_of((name, None)).is_none()).collect()
     }
 
-    /// Puts `${NAME}` back wherever `message` holds the value of one of this text's variables.
+    /// Removes this text's secrets from a message that came from a server or a library. A variable's value becomes
+    /// `${NAME}`. Also hidden are the longer words of a URL outside its written origin, and of any other text.
     pub fn conceal(&self, message: &str) -> String {
         let mut concealed = message.to_owned();
         let _ = self.expand(|(name, _)| {
@@ -67,7 +87,12 @@ impl EnvString {
             }
             Ok(String::new())
         });
-        concealed
+        let resolved = self.resolve().unwrap_or_default();
+        let shown = if resolved.contains("://") { self.origin() } else { String::new() };
+        let words = resolved.split(['/', '?', '#', '&', '=', ':', '@', ';', ' ']);
+        let mut words = Vec::from_iter(words.filter(|word| word.len() >= SHORTEST_SECRET && !shown.contains(word)));
+        words.sort_by_key(|word| std::cmp::Reverse(word.len()));
+        words.into_iter().fold(concealed, |concealed, word| concealed.replace(word, HIDDEN))
     }
 
     /// The text with each variable replaced by the result of `value`.
@@ -97,6 +122,19 @@ impl EnvString {
     }
 }
 
+/// The scheme with its `://`, if there is one, and the host with its port.
+fn scheme_and_host(url: &str) -> (&str, &str) {
+    let scheme = url.find("://").filter(|&end| !url[..end].contains(['/', '?', '#', '@']));
+    let (scheme, rest) = url.split_at(scheme.map_or(0, |end| end + 3));
+    let before_path = &rest[..rest.find('/').unwrap_or(rest.len())];
+    let (authority, query) = before_path.split_at(before_path.find(['?', '#', '\\']).unwrap_or(before_path.len()));
+    // This `@` may be in a query, or may end a password that holds a `?`.
+    if query.contains('@') {
+        return (scheme, HIDDEN);
+    }
+    (scheme, &authority[authority.rfind('@').map_or(0, |at| at + 1)..])
+}
+
 /// Braces nest, so that a default can be a template.
 fn closing_brace(text: &str) -> Option<usize> {
     let mut depth = 1;
@@ -115,12 +153,10 @@ pub(crate) fn or_default(value: Option<String>, default: Option<&str>) -> Option
     value.filter(|value| !value.is_empty() || default.is_none()).or(default.map(str::to_owned))
 }
 
-/// Shows the text as written, without a URL's credentials. Do not use it on a bare password or key.
+/// Shows only [`EnvString::origin`]. Do not use it on a bare password or key.
 impl fmt::Display for EnvString {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Some((scheme, rest)) = self.0.split_once("://") else { return f.write_str(&self.0) };
-        let authority = &rest[..rest.find('/').unwrap_or(rest.len())];
-        write!(f, "{scheme}://{}", &rest[authority.rfind('@').map_or(0, |at| at + 1)..])
+        f.write_str(&self.origin())
     }
 }
 
@@ -156,5 +192,33 @@ impl EnvTemplate {
 impl fmt::Display for EnvTemplate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.text.fmt(f)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_url_shows_only_its_origin() {
+        for (written, shown) in [
+            ("https://me:secret@host:8443/secret?key=secret#secret", "https://host:8443"),
+            ("https://host?from=a@secret", "https://…"),
+            ("https://me:secret?x@${HOST}", "https://…"),
+            ("${BASE}/secret?next=http://secret", "${BASE}"),
+            ("${BASE}secret", "${BASE}"),
+            ("${URL:-https://me:secret@host/secret}", "${URL}"),
+            ("me:secret@host:80/secret", "host:80"),
+            ("https://host/secret${", "…"),
+        ] {
+            assert_eq!(EnvString::new(written).to_string(), shown);
+        }
+    }
+
+    #[test]
+    fn what_a_server_repeats_of_a_url_is_concealed() {
+        let url = EnvString::new("https://me:hunter2@example.com/api/s3cr3t-path/${CARGO_PKG_NAME}?key=t0k3n-value");
+        let said = "example.com has no /api/s3cr3t-path/opgate-config for hunter2 and t0k3n-value";
+        assert_eq!(url.conceal(said), "example.com has no /api/…/${CARGO_PKG_NAME} for … and …");
     }
 }

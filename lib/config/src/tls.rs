@@ -24,9 +24,9 @@ pub enum TlsError {
     #[error(transparent)]
     Resolve(#[from] ResolveError),
     #[error("cannot read `tls.{key}` {path}: {cause}; the file must be on the machine of the service that connects")]
-    Read { key: &'static str, path: EnvString, cause: std::io::Error },
+    Read { key: &'static str, path: String, cause: std::io::Error },
     #[error("`tls.{key}` {path} is not a PEM file; convert it with `openssl`")]
-    NotPem { key: &'static str, path: EnvString },
+    NotPem { key: &'static str, path: String },
 }
 
 impl Tls {
@@ -37,8 +37,10 @@ impl Tls {
 }
 
 fn read(key: &'static str, path: &Option<EnvString>) -> Result<Option<Vec<u8>>, TlsError> {
-    let Some(path) = path.clone() else { return Ok(None) };
-    match std::fs::read(path.resolve()?) {
+    let Some(text) = path else { return Ok(None) };
+    // A key may be given in place of its file.
+    let path = if text.written().contains("-----BEGIN ") { "(not a path)" } else { text.written() }.to_owned();
+    match std::fs::read(text.resolve()?) {
         Ok(pem) if String::from_utf8_lossy(&pem).contains("-----BEGIN ") => Ok(Some(pem)),
         Ok(_) => Err(TlsError::NotPem { key, path }),
         Err(cause) => Err(TlsError::Read { key, path, cause }),

@@ -9,6 +9,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// Runs `main` on a runtime of `threads` threads, by default one a core, and prints its error.
 pub fn start(threads: Option<NonZeroUsize>, main: impl Future<Output = anyhow::Result<ExitCode>>) -> ExitCode {
+    raise_open_files_limit();
     let mut builder = tokio::runtime::Builder::new_multi_thread();
     if let Some(threads) = threads {
         builder.worker_threads(threads.get());
@@ -25,6 +26,19 @@ pub fn start(threads: Option<NonZeroUsize>, main: impl Future<Output = anyhow::R
         eprintln!("error: {}", format!("{error:#}").trim_start_matches("error: "));
         if error.is::<Usage>() { ExitCode::from(2) } else { ExitCode::FAILURE }
     })
+}
+
+/// Raises the soft limit as far as the hard limit. macOS allows less than its hard limit says, so less is tried too.
+fn raise_open_files_limit() {
+    #[cfg(unix)]
+    {
+        use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+        let Rlimit { current: Some(current), maximum } = getrlimit(Resource::Nofile) else { return };
+        let mut wanted = maximum.unwrap_or(1 << 20);
+        while wanted > current && setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), maximum }).is_err() {
+            wanted /= 2;
+        }
+    }
 }
 
 /// A bad config or usage, which ends the process with status 2.

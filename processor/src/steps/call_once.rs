@@ -3,13 +3,11 @@
 //! A record on the bus says whether it has succeeded. The replica that makes the call claims the record and keeps
 //! renewing it, so the call is made twice only if that replica dies between the endpoint's answer and the write.
 
-use std::{
-    error::Error,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use opgate_bus::{Bus, Failure, Fault};
-use reqwest::{Client, Method, header::CONTENT_TYPE};
+use opgate_http::{Pool, root_cause};
+use reqwest::{Method, Url, header::CONTENT_TYPE};
 use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
 use xxhash_rust::xxh3::xxh3_128;
@@ -27,7 +25,7 @@ pub struct CallOnce {
     bus: Bus,
     record: String,
     options: opgate_config::CallOnce,
-    client: Client,
+    pool: Pool,
     made: OnceCell<()>,
 }
 
@@ -49,8 +47,8 @@ enum State {
 
 impl CallOnce {
     pub fn new(bus: &Bus, record: String, options: &opgate_config::CallOnce) -> Result<Self, Fault> {
-        let client = opgate_http::client(&options.tls)?.timeout(TIMEOUT).build().map_err(Fault::new)?;
-        Ok(Self { bus: bus.clone(), record, options: options.clone(), client, made: OnceCell::new() })
+        let pool = Pool::open(&options.tls, TIMEOUT, TIMEOUT)?;
+        Ok(Self { bus: bus.clone(), record, options: options.clone(), pool, made: OnceCell::new() })
     }
 
     pub async fn gate(&self, step: &str, mut slots: Vec<&mut Slot>) {
@@ -110,7 +108,7 @@ impl CallOnce {
     }
 
     fn fingerprint(&self) -> String {
-        let opgate_config::CallOnce { url, method, content_type, body, headers, tls: _ } = &self.options;
+        let opgate_config::CallOnce { url, method, content_type, body, headers, tls: _, is_json: _ } = &self.options;
         let headers: Vec<_> = headers.iter().map(|(name, value)| (name, value.written())).collect();
         let body = body.as_ref().map(|body| body.written());
         let written = serde_json::json!([url.written(), method, content_type, body, headers]);
@@ -118,9 +116,12 @@ impl CallOnce {
     }
 
     async fn call(&self) -> Result<(), Fault> {
-        let opgate_config::CallOnce { url, method, content_type, body, headers, .. } = &self.options;
+        let opgate_config::CallOnce { url, method, content_type, body, is_json, headers, .. } = &self.options;
         let resolve = |text: &opgate_config::EnvString| text.resolve().map_err(Fault::new);
-        let mut request = self.client.request(method.parse::<Method>().map_err(Fault::new)?, resolve(url)?);
+        let invalid = |error| Fault::new(format!("{url} is not a valid URL: {error}")).fix("check its variables");
+        let address = Url::parse(&resolve(url)?).map_err(invalid)?;
+        let connection = self.pool.connection(&address).await?;
+        let mut request = connection.request(method.parse::<Method>().map_err(Fault::new)?, address);
         for (name, value) in headers {
             request = request.header(name, resolve(value)?);
         }
@@ -128,15 +129,12 @@ impl CallOnce {
             request = request.header(CONTENT_TYPE, content_type);
         }
         if let Some(body) = body {
-            request = request.body(resolve(body)?);
+            request = request.body(if *is_json { body.resolve_json().map_err(Fault::new)? } else { resolve(body)? });
         }
-        let cause = match request.send().await.map_err(reqwest::Error::without_url) {
+        let cause = match request.send().await {
             Ok(response) if response.status().is_success() => return Ok(()),
             Ok(response) => format!("was answered with {}", response.status()),
-            Err(error) => {
-                let root = std::iter::successors(Some(&error as &dyn Error), |error| (*error).source()).last();
-                format!("failed: {}", url.conceal(&root.unwrap_or(&error).to_string()))
-            }
+            Err(error) => format!("failed: {}", url.conceal(&root_cause(&error))),
         };
         Err(Fault::new(format!("{method} {url} {cause}"))
             .fix("the route waits until it succeeds: correct the endpoint, or change or remove the step"))

@@ -6,7 +6,10 @@ mod indexes;
 mod refusal;
 
 use std::{
-    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -16,15 +19,16 @@ pub use documents::Hit;
 pub use indexes::Aliases;
 use opgate_bus::{Failure, Fault};
 use opgate_config::{Elastic, EnvString};
-use opgate_http::root_cause;
+use opgate_http::{Pool, root_cause};
 use reqwest::{Method, RequestBuilder, Url, header};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 pub struct Cluster {
-    client: reqwest::Client,
-    /// Each URL, and how a message may show it.
-    nodes: Vec<(Url, String)>,
+    pool: Pool,
+    /// Each URL, resolved and as written.
+    nodes: Vec<(Url, EnvString)>,
+    secrets: Arc<[EnvString]>,
     next: AtomicUsize,
     credentials: Credentials,
 }
@@ -40,6 +44,8 @@ struct Reply {
     status: u16,
     retry_after: Option<Duration>,
     body: Bytes,
+    /// What the request held that an error in the reply may repeat.
+    secrets: Arc<[EnvString]>,
 }
 
 impl Cluster {
@@ -49,7 +55,7 @@ impl Cluster {
         let node = |text: &EnvString| {
             let url = Url::parse(&resolve(text)?).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
             let invalid = || Fault::new(format!("{text} is not an HTTP URL")).fix("write it as http://host:9200");
-            Ok((url.ok_or_else(invalid)?, text.to_string()))
+            Ok((url.ok_or_else(invalid)?, text.clone()))
         };
         // `${ES_USER:-}` is how a config says "only where it is set".
         let given = |text: &Option<EnvString>| {
@@ -65,14 +71,10 @@ impl Cluster {
             (None, Some(user)) => Credentials::Basic(user, given(&options.password)?),
             (None, None) => Credentials::None,
         };
-        let client = opgate_http::client(&options.tls)?
-            .timeout(options.timeout)
-            .connect_timeout(options.timeout.min(Duration::from_secs(5)))
-            .redirect(reqwest::redirect::Policy::none())
-            .build()
-            .map_err(|error| Fault::new(root_cause(&error)).fix("check the files under `tls`"))?;
+        let pool = Pool::open(&options.tls, options.timeout, options.timeout.min(Duration::from_secs(5)))?;
         let nodes = options.urls.iter().map(node).collect::<Result<_, Fault>>()?;
-        Ok(Self { client, nodes, next: AtomicUsize::new(0), credentials })
+        let secrets = options.urls.iter().chain(&options.password).chain(&options.api_key).cloned().collect();
+        Ok(Self { pool, nodes, secrets, next: AtomicUsize::new(0), credentials })
     }
 
     /// The cluster's own id, if it can be had.
@@ -109,17 +111,18 @@ impl Cluster {
         let first = self.next.load(Relaxed);
         let mut result = Err(Failure::Denied(Fault::new("the sink has no `url`")));
         for position in (first..first + self.nodes.len()).map(|position| position % self.nodes.len()) {
-            let (base, shown) = &self.nodes[position];
+            let (base, written) = &self.nodes[position];
             let mut url = base.clone();
             if let Ok(mut segments) = url.path_segments_mut() {
                 segments.pop_if_empty().extend(path);
             }
             url.set_query(Some(query).filter(|query| !query.is_empty()));
-            let mut request = self.authorized(self.client.request(method.clone(), url));
+            let connection = self.pool.connection(&url).await.map_err(Failure::Outage)?;
+            let mut request = self.authorized(connection.request(method.clone(), url));
             if let Some((content_type, body)) = &body {
                 request = request.header(header::CONTENT_TYPE, *content_type).body(body.clone());
             }
-            result = exchange(request).await.map_err(|error| unreachable(shown, &error));
+            result = exchange(request, &self.secrets).await.map_err(|error| unreachable(written, &error));
             if result.as_ref().is_ok_and(|reply| !matches!(reply.status, 502..=504)) {
                 self.next.store(position, Relaxed);
                 break;
@@ -163,14 +166,14 @@ fn not_a_cluster() -> Failure {
     Failure::Denied(fault.fix("point `url` at the cluster's HTTP port, with no index in the path"))
 }
 
-async fn exchange(request: RequestBuilder) -> reqwest::Result<Reply> {
+async fn exchange(request: RequestBuilder, secrets: &Arc<[EnvString]>) -> reqwest::Result<Reply> {
     let response = request.send().await?;
     let seconds = response.headers().get(header::RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
     let (status, retry_after) = (response.status().as_u16(), seconds.map(Duration::from_secs));
-    Ok(Reply { status, retry_after, body: response.bytes().await? })
+    Ok(Reply { status, retry_after, body: response.bytes().await?, secrets: secrets.clone() })
 }
 
-fn unreachable(node: &str, error: &reqwest::Error) -> Failure {
+fn unreachable(node: &EnvString, error: &reqwest::Error) -> Failure {
     let cause = root_cause(error);
     let fix = if cause.contains("certificate") {
         "name the cluster's certificate authority in `tls.ca_file`"
@@ -179,5 +182,5 @@ fn unreachable(node: &str, error: &reqwest::Error) -> Failure {
     } else {
         "check that the cluster is up, and whether it expects http or https"
     };
-    Failure::Outage(Fault::new(format!("no answer from {node}: {cause}")).fix(fix))
+    Failure::Outage(Fault::new(format!("no answer from {node}: {}", node.conceal(&cause))).fix(fix))
 }

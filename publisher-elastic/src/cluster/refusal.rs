@@ -106,7 +106,10 @@ pub(super) fn error_in(reply: &Reply) -> ServerError {
     struct Body {
         error: ServerError,
     }
-    reply.parse::<Body>().map(|body| body.error).unwrap_or_default()
+    let mut error = reply.parse::<Body>().map(|body| body.error).unwrap_or_default();
+    error.reason =
+        error.reason.map(|reason| reply.secrets.iter().fold(reason, |reason, secret| secret.conceal(&reason)));
+    error
 }
 
 #[cfg(test)]

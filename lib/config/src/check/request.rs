@@ -41,7 +41,8 @@ pub fn method(field: &Field) -> Option<String> {
 
 pub fn headers(fields: &Fields) -> Option<Vec<(String, EnvString)>> {
     let entries = fields.optional("headers", Field::entries)?.unwrap_or_default();
-    all(entries.iter().map(|(name, value)| header_name(name).zip(header_value(value))))
+    // A bad name may be a whole header without its colon, and a problem with the value would quote it.
+    all(entries.iter().map(|(name, value)| Some((header_name(name)?, header_value(value)?))))
 }
 
 fn header_name(field: &Field) -> Option<String> {

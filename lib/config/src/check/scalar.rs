@@ -78,8 +78,9 @@ impl Field<'_> {
 
     /// Reports that the value is not `what`.
     pub fn invalid<T>(&self, what: &str, help: impl Into<String>) -> Option<T> {
-        let written: String =
-            self.node.text().unwrap_or_default().chars().take(80).flat_map(char::escape_debug).collect();
+        let text = self.node.text().unwrap_or_default();
+        let text = if text.contains("://") { EnvString::new(text).origin() } else { text.to_owned() };
+        let written: String = text.chars().take(80).flat_map(char::escape_debug).collect();
         self.fail(format!("`{written}` is not {what}"), help)
     }
 

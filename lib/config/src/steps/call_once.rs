@@ -23,6 +23,8 @@ pub struct CallOnce {
     pub content_type: Option<String>,
     /// A mapping or a list in the config has become JSON, and then `content_type` defaults to `application/json`.
     pub body: Option<EnvString>,
+    /// Whether `body` was a mapping or a list, so that its variables lie inside JSON strings.
+    pub is_json: bool,
     pub headers: Vec<(String, EnvString)>,
     pub tls: Tls,
 }
@@ -40,7 +42,7 @@ impl StepType for CallOnce {
             fields.optional("content_type", |field| request::header_value(field).and_then(|_| field.string()));
         let (headers, tls) = (request::headers(fields), request::tls(fields));
         let content_type = content_type?.or_else(|| is_json.then(|| "application/json".to_owned()));
-        Some(CallOnce { url: url?, method: method?, content_type, body: body?, headers: headers?, tls: tls? })
+        Some(CallOnce { url: url?, method: method?, content_type, body: body?, is_json, headers: headers?, tls: tls? })
     }
 
     fn server(&self) -> Option<Server<'_>> {

@@ -30,7 +30,8 @@ impl Plugin {
     /// Connects on first use, and again whenever the connection is lost.
     pub fn new(route: &str, options: &opgate_config::Plugin) -> Result<Self, Fault> {
         let unusable = |cause: &dyn Error| {
-            let cause = options.url.conceal(&format!("the plugin at {} cannot be used: {cause}", options.url));
+            let cause =
+                format!("the plugin at {} cannot be used: {}", options.url, options.url.conceal(&cause.to_string()));
             Fault::new(cause).fix("check the step's `url` and `tls`")
         };
         let url = options.url.resolve().map_err(|error| unusable(&error))?;

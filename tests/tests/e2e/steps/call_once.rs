@@ -39,3 +39,13 @@ async fn the_call_gates_the_route_and_is_remembered_until_its_options_change() {
     shop.bodies("/3", 1).await;
     assert_eq!(calls(), ["first", "second"]);
 }
+
+#[tokio::test]
+async fn variables_in_a_json_body_are_escaped() {
+    let (shop, value) = (Shop::open().await, "a\\b\n\", \"admin\": \"yes");
+    let call = r#"{call_once: {url: $HOOK/setup, body: {key: '${KEY}', other: '${UNSET:-"x"}'}}}"#;
+    let routes = format!(" [{{name: orders, match: {{namespace: $DB.orders}}, steps: [{call}], sinks: [log]}}]");
+    let _opgate = Opgate::new(&shop.config("", &routes)).env("KEY", value).start().await;
+    shop.collection("orders").insert_one(doc! {"_id": 1}).await.unwrap();
+    assert_eq!(shop.bodies("/setup", 1).await, [serde_json::json!({"key": value, "other": "\"x\""})]);
+}

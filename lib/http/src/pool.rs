@@ -1,0 +1,161 @@
+//! The connections of one sink or step, taken from the process's budget.
+//!
+//! A `reqwest` client can neither count nor close its idle connections. So each connection here is a client of its own,
+//! which is used for one host and one request at a time.
+
+use std::{
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    sync::{
+        LazyLock, Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::{Duration, Instant},
+};
+
+use opgate_config::Tls;
+use opgate_fault::Fault;
+use reqwest::{Client, Method, RequestBuilder, Url, redirect::Policy};
+use tokio::sync::oneshot;
+
+use crate::{
+    idle::{IDLE_TIME, Idle},
+    root_cause,
+    shares::{Host, Shares},
+};
+
+/// The budget under a very high limit of open files. It bounds the memory that connections take.
+const MAX_CONNECTIONS: u64 = 40_000;
+/// A request that waits longer fails, so that status shows the shortage.
+const MAX_WAIT: Duration = Duration::from_secs(30);
+
+/// Follows no redirects, and repeats no request.
+pub struct Pool {
+    id: u64,
+    tls: rustls::ClientConfig,
+    timeout: Duration,
+    connect_timeout: Duration,
+}
+
+/// Keep it until the answer's body has been read.
+pub struct Connection {
+    client: Client,
+    _permit: Permit,
+}
+
+/// One connection's place in the budget.
+struct Permit {
+    host: Host,
+    /// Becomes idle when the permit is dropped.
+    client: Option<Client>,
+}
+
+struct Budget {
+    shares: Shares<oneshot::Sender<Permit>>,
+    idle: Idle<Client>,
+}
+
+impl Pool {
+    /// Both timeouts count from when a request is sent, and not while it waits for a connection.
+    pub fn open(tls: &Tls, timeout: Duration, connect_timeout: Duration) -> Result<Self, Fault> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        Ok(Self {
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            tls: crate::tls::config(tls)?,
+            timeout,
+            connect_timeout,
+        })
+    }
+
+    /// Waits for this pool's turn. A fault says nothing about the endpoint or the event.
+    pub async fn connection(&self, url: &Url) -> Result<Connection, Fault> {
+        let origin = (url.scheme(), url.host_str(), url.port());
+        let host = Host { pool: self.id, origin: BuildHasherDefault::<DefaultHasher>::new().hash_one(origin) };
+        let mut permit = Permit::acquire(host).await?;
+        let idle = {
+            let Budget { shares, idle } = &mut *budget();
+            let client = idle.take(host);
+            idle.trim(shares.unused(), Instant::now());
+            client
+        };
+        let client = idle.map_or_else(|| self.client(), Ok)?;
+        permit.client = Some(client.clone());
+        Ok(Connection { client, _permit: permit })
+    }
+
+    fn client(&self) -> Result<Client, Fault> {
+        Client::builder()
+            .tls_backend_preconfigured(self.tls.clone())
+            .redirect(Policy::none())
+            .retry(reqwest::retry::never())
+            .user_agent(concat!("opgate/", env!("CARGO_PKG_VERSION")))
+            .timeout(self.timeout)
+            .connect_timeout(self.connect_timeout)
+            .pool_max_idle_per_host(1)
+            .pool_idle_timeout(IDLE_TIME)
+            .build()
+            .map_err(|error| Fault::new(format!("cannot set up HTTP: {}", root_cause(&error))))
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        budget().idle.close_pool(self.id);
+    }
+}
+
+impl Connection {
+    /// `url` must be of the host that the connection was taken for.
+    pub fn request(&self, method: Method, url: Url) -> RequestBuilder {
+        self.client.request(method, url)
+    }
+}
+
+impl Permit {
+    async fn acquire(host: Host) -> Result<Self, Fault> {
+        let (turn, size) = {
+            let shares = &mut budget().shares;
+            if shares.try_take(host) {
+                return Ok(Self { host, client: None });
+            }
+            let (sender, turn) = oneshot::channel();
+            shares.wait(host, sender);
+            (turn, shares.size())
+        };
+        tokio::time::timeout(MAX_WAIT, turn).await.ok().and_then(Result::ok).ok_or_else(|| {
+            Fault::new(format!("requests are waiting for their share of this process's {size} connections"))
+                .fix("raise its hard limit of open files, or lower `concurrency` or `timeout` for slow endpoints")
+        })
+    }
+}
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        let served = {
+            let Budget { shares, idle } = &mut *budget();
+            if let Some(client) = self.client.take() {
+                idle.put(self.host, client, Instant::now());
+            }
+            shares.release(self.host, |request| !request.is_closed())
+        };
+        // Outside the lock, since a permit that nobody receives is dropped here.
+        for (host, request) in served {
+            drop(request.send(Self { host, client: None }));
+        }
+    }
+}
+
+fn budget() -> MutexGuard<'static, Budget> {
+    static BUDGET: LazyLock<Mutex<Budget>> = LazyLock::new(|| {
+        let size = (open_files_limit() / 8 * 5).clamp(1, MAX_CONNECTIONS);
+        Mutex::new(Budget { shares: Shares::new(size as usize), idle: Idle::new() })
+    });
+    BUDGET.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn open_files_limit() -> u64 {
+    #[cfg(unix)]
+    if let Some(limit) = rustix::process::getrlimit(rustix::process::Resource::Nofile).current {
+        return limit;
+    }
+    u64::MAX
+}
