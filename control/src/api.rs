@@ -12,7 +12,7 @@ type Replies<T> = BoxStream<'static, Result<T, Status>>;
 #[tonic::async_trait]
 impl control_server::Control for Control {
     async fn status(&self, _: Request<v1::StatusRequest>) -> Reply<v1::StatusResponse> {
-        self.status().await.map(Response::new)
+        self.status_with_storage().await.map(Response::new)
     }
 
     async fn apply(&self, request: Request<v1::ApplyRequest>) -> Reply<v1::ApplyResponse> {

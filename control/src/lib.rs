@@ -12,6 +12,7 @@ mod operate;
 mod repair;
 mod statistics;
 mod status;
+mod storage;
 pub mod tail;
 
 use std::sync::Arc;

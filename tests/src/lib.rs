@@ -3,6 +3,7 @@
 //! Everything listens on loopback, on a free port, and ends with the process that started it. A helper that cannot
 //! do its job panics with the cause, so a missing server fails the test.
 
+mod disk;
 pub mod interface;
 pub mod ledger;
 mod mongo;
@@ -18,6 +19,7 @@ mod usage;
 mod wait;
 mod webhook;
 
+pub use disk::SmallDisk;
 pub use mongo::{Mongo, MongoOptions};
 pub use names::{fixture, free_port, repository, unique};
 pub use nats::Nats;

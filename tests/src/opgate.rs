@@ -1,9 +1,11 @@
 //! Opgate as users run it: `opgate run`, one stage, or a command.
 
 use std::ops::Deref;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use rustix::process::{Pid, Resource, Rlimit, setrlimit};
 use tempfile::TempDir;
 
 use crate::{Nats, Output, Process, Release, free_port, http, output, programs};
@@ -33,6 +35,7 @@ pub struct Opgate {
     released: Option<PathBuf>,
     arguments: Vec<String>,
     environment: Vec<(String, String)>,
+    open_files: Option<Rlimit>,
     address: String,
     directory: TempDir,
 }
@@ -65,6 +68,7 @@ impl Opgate {
             released: None,
             arguments: Vec::new(),
             environment: Vec::new(),
+            open_files: None,
             address: format!("127.0.0.1:{}", free_port()),
             directory: tempfile::Builder::new().prefix("opgate-test-").tempdir().unwrap(),
         }
@@ -95,6 +99,11 @@ impl Opgate {
         self
     }
 
+    /// The limits of open files that the service starts with.
+    pub fn open_files(self, soft: u64, hard: u64) -> Self {
+        Self { open_files: Some(Rlimit { current: Some(soft), maximum: Some(hard) }), ..self }
+    }
+
     /// A file beside the config.
     pub fn file(self, name: &str, text: &str) -> Self {
         self.write(name, text);
@@ -105,6 +114,10 @@ impl Opgate {
     pub fn spawn(mut self) -> Self {
         let mut command = self.command(&self.program);
         command.args(&self.arguments).args(["--listen", &self.address]);
+        if let Some(limit) = self.open_files {
+            // SAFETY: one system call, which neither allocates nor locks.
+            unsafe { command.pre_exec(move || Ok(setrlimit(Resource::Nofile, limit)?)) };
+        }
         self.process = Some(Process::spawn(&format!("{} at {}", self.program, self.address), command));
         self
     }
@@ -125,6 +138,14 @@ impl Opgate {
 
     pub fn process(&self) -> &Process {
         self.process.as_ref().expect("`start` or `spawn` comes first")
+    }
+
+    /// The `nats-server` that `opgate run` has started.
+    pub fn private_nats(&self) -> Pid {
+        let read = |id: &str, name: &str| std::fs::read_to_string(format!("/proc/{id}/{name}")).unwrap_or_default();
+        let children = read(&self.id().to_string(), &format!("task/{}/children", self.id()));
+        let server = children.split_whitespace().find(|child| read(child, "comm").contains("nats"));
+        Pid::from_raw(server.expect("a nats-server").parse().unwrap()).unwrap()
     }
 
     pub async fn ready(&self) {

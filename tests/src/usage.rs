@@ -23,6 +23,10 @@ impl Usage {
         Duration::from_millis(self.stat().iter().skip(11).take(2).sum::<u64>() * 10)
     }
 
+    pub fn open_files(self) -> usize {
+        std::fs::read_dir(format!("/proc/{}/fd", self.0)).map_or(0, Iterator::count)
+    }
+
     /// Its children, and theirs.
     pub fn descendants(self) -> Vec<Self> {
         let entries = std::fs::read_dir("/proc").expect("Linux").flatten();

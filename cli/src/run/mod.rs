@@ -1,6 +1,8 @@
 //! `opgate run`: control and every stage in one process.
 
+mod disk;
 mod nats;
+mod server;
 
 use std::{path::PathBuf, process::ExitCode};
 
@@ -36,13 +38,14 @@ pub async fn run(flags: Flags) -> anyhow::Result<ExitCode> {
     }
     let mut private = PrivateNats::start(&flags.data_dir).await?;
     let nats = NatsFlags { nats: Some(private.url()), nats_creds: None, nats_ca: None };
+    let bus = Bus::connect(&nats, opgate_service::shutdown_signal()?).await?;
     let work = async {
-        let bus = Bus::connect(&nats, opgate_service::shutdown_signal()?).await?;
-        // We hold the data directory's lock, so the previous owners of the leases are gone.
-        bus.evict_owners().await?;
+        // We hold the data directory's lock, so the previous owners of the leases are gone. If NATS is not there to
+        // free the leases, they expire.
+        drop(bus.evict_owners().await);
         host.alone().serve(&bus, Box::pin(stages(bus.clone()))).await
     };
-    let ended = tokio::select! { ended = work => ended, error = private.keep_alive() => Err(error) };
+    let ended = tokio::select! { biased; error = private.keep_alive(&bus) => Err(error), ended = work => ended };
     private.stop().await;
     ended
 }

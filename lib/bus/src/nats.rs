@@ -19,17 +19,20 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 
 use crate::{
-    Fault,
+    Fault, Shortage,
     created::{self, CreatedStreams},
 };
 
 const TIMEOUT: Duration = Duration::from_secs(4);
+const CHECK_SERVER: &str =
+    "check that NATS is up, with JetStream on. If its disk is full or has been, make room and then restart nats-server";
 
 #[derive(Clone)]
 pub(crate) struct Nats {
     pub client: Client,
     /// Changes whenever the connection is lost or made.
     pub connection: watch::Receiver<()>,
+    pub shortage: watch::Sender<Option<(Shortage, Fault)>>,
     created: Arc<CreatedStreams>,
 }
 
@@ -52,7 +55,7 @@ pub(crate) enum Published {
 
 impl Nats {
     pub fn new(client: Client, connection: watch::Receiver<()>) -> Self {
-        Self { client, connection, created: Arc::default() }
+        Self { client, connection, shortage: watch::Sender::new(None), created: Arc::default() }
     }
 
     /// After an error the message may or may not be stored.
@@ -158,6 +161,7 @@ impl Nats {
     async fn request(&self, subject: String, request: Request) -> Result<Bytes, Fault> {
         let mut connection = self.connection.clone();
         connection.mark_unchanged();
+        self.has_room_for(&subject)?;
         self.connected()?;
         tokio::select! {
             reply = self.client.send_request(subject, request.timeout(Some(TIMEOUT))) => {
@@ -168,20 +172,34 @@ impl Nats {
     }
 
     pub fn connected(&self) -> Result<(), Fault> {
+        self.has_room_for("")?;
         if self.client.connection_state() == State::Connected { Ok(()) } else { Err(failed("not connected")) }
+    }
+
+    fn has_room_for(&self, subject: &str) -> Result<(), Fault> {
+        match &*self.shortage.borrow() {
+            Some((shortage, fault)) if shortage.holds(subject) => Err(fault.clone()),
+            _ => Ok(()),
+        }
     }
 }
 
+/// On a full disk NATS hangs or turns JetStream off, and tells its clients nothing, so each such fault names the disk.
 pub(crate) fn failed(cause: impl fmt::Display) -> Fault {
-    Fault::new(format!("NATS: {cause}")).fix("check that NATS is up, with JetStream on")
+    Fault::new(format!("NATS: {cause}")).fix(CHECK_SERVER)
 }
 
 pub(crate) fn refused(error: jetstream::Error) -> Fault {
     let fault = Fault::new(format!("NATS: {error}"));
     match error.error_code() {
         ErrorCode::STORAGE_RESOURCES_EXCEEDED => fault.fix(
-            "each queue reserves `bus.max_queue_size` of the NATS store: lower it, or raise the server's max_file_store",
+            "each queue reserves `bus.max_queue_size` of the NATS store: lower it, or raise the server's max_file_store. \
+             If it started on a full disk, make room and restart it",
         ),
+        ErrorCode::JETSTREAM_NOT_ENABLED | ErrorCode::JETSTREAM_NOT_ENABLED_FOR_ACCOUNT => fault.fix(CHECK_SERVER),
+        ErrorCode::INSUFFICIENT_RESOURCES | ErrorCode::ACCOUNT_RESOURCES_EXCEEDED => {
+            fault.fix("the NATS store is full: make room in it, or raise the limit of the server or the account")
+        }
         ErrorCode::STREAM_REPLICAS_NOT_SUPPORTED => fault.fix("`bus.replicas` above 1 needs a NATS cluster"),
         _ => fault.fix("see the NATS server's log"),
     }

@@ -49,7 +49,13 @@ pub(crate) struct CommitWriter {
 impl CommitWriter {
     pub async fn open(session: &Session, mut saved: Saved, queues: &[Queue]) -> Result<Self, Fault> {
         let (mut tasks, mut outputs, mut confirmed) = (JoinSet::new(), Vec::new(), Vec::new());
-        for (writer, sender, watcher) in try_join_all(queues.iter().map(|queue| Writer::open(session, queue))).await? {
+        let open = async |queue| {
+            let (writer, sender, watcher) = Writer::open(session, queue).await?;
+            let sequence = watcher.borrow().sequence;
+            session.bus.check_cursor(queue, sequence).await?;
+            Ok::<_, Fault>((writer, sender, watcher))
+        };
+        for (writer, sender, watcher) in try_join_all(queues.iter().map(open)).await? {
             tasks.spawn(session.lease_deadline.guard(writer.run()));
             outputs.push((sender, 0));
             confirmed.push(watcher);

@@ -88,6 +88,19 @@ impl Saved {
 }
 
 impl Bus {
+    /// Fails while the reader's cursor is beyond `sequence`, the queue's last. A full disk or a power cut can set a
+    /// stream's sequence back. The reader would then skip new messages, unless it first moves its cursor back too.
+    pub(super) async fn check_cursor(&self, queue: &Queue, sequence: u64) -> Result<(), Fault> {
+        let cursor = self.position(&UnitId::Queue(queue.clone())).await?.map_or(0, |position| position.sequence);
+        if cursor > sequence && self.last_sequence(queue, cursor).await?.lost_data {
+            return Err(Fault::new(format!(
+                "NATS lost the end of the queue {queue}, whose reader must notice that first"
+            ))
+            .fix("this passes once that reader runs; if its route is paused, resume it"));
+        }
+        Ok(())
+    }
+
     pub(crate) async fn position(&self, unit: &UnitId) -> Result<Option<Position>, Fault> {
         Ok(self.positions().get(&unit.token()).await?.map(|entry| entry.value))
     }

@@ -1,23 +1,17 @@
 //! `opgate run` and its NATS server.
 
-use std::fs::{self, File};
+use std::fs::File;
 
 use opgate_tests::{Nats, Opgate, opgate, output, until};
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::Shop;
 
-fn private_nats(running: &Opgate) -> Pid {
-    let children = fs::read_to_string(format!("/proc/{0}/task/{0}/children", running.id())).unwrap();
-    let is_nats = |id: &&str| fs::read_to_string(format!("/proc/{id}/comm")).is_ok_and(|name| name.contains("nats"));
-    Pid::from_raw(children.split(' ').find(is_nats).unwrap().parse().unwrap()).unwrap()
-}
-
 #[tokio::test]
 async fn the_private_nats_is_restarted_is_not_shared_and_ends_with_a_killed_run() {
     let shop = Shop::open().await;
     let running = Opgate::run(&shop.config(&[("orders", "")])).await;
-    kill_process(private_nats(&running), Signal::KILL).unwrap();
+    kill_process(running.private_nats(), Signal::KILL).unwrap();
     shop.insert([1]).await;
     assert_eq!(shop.ids(1).await, [1]);
 
