@@ -14,6 +14,8 @@ pub enum Fault {
     KillControl,
     KillNats,
     FreezeNats,
+    /// Every node at once, for longer than a lease.
+    HangNats,
     StepDown,
     KillMember,
     /// The primary dies holding a write that no other member has.
@@ -45,7 +47,7 @@ impl Fault {
             Self::TimedKill(_) | Self::Kill(_) | Self::KillControl => "killed services",
             Self::Freeze(_) => "frozen services",
             Self::Stop(_) => "clean restarts",
-            Self::KillNats | Self::FreezeNats => "NATS faults",
+            Self::KillNats | Self::FreezeNats | Self::HangNats => "NATS faults",
             Self::StepDown | Self::KillMember | Self::Rollback => "MongoDB faults",
             Self::WebhookDown | Self::WebhookFailing | Self::IndexBlocked | Self::KillSearch => "sink outages",
             Self::Apply => "config changes",
@@ -57,7 +59,7 @@ impl Fault {
         match self {
             Self::TimedKill(stage) | Self::Kill(stage) | Self::Freeze(stage) | Self::Stop(stage) => stage,
             Self::KillControl | Self::Apply => "control",
-            Self::KillNats | Self::FreezeNats => "nats",
+            Self::KillNats | Self::FreezeNats | Self::HangNats => "nats",
             Self::StepDown | Self::KillMember | Self::Rollback => "mongo",
             Self::WebhookDown | Self::WebhookFailing => "webhook",
             Self::IndexBlocked | Self::KillSearch => "search",
@@ -72,7 +74,7 @@ pub fn deal(random: &mut fastrand::Rng, short: bool) -> Vec<Round> {
     let mut timed = STAGES[..4].to_vec();
     random.shuffle(&mut timed);
     let untimed = [&timed.split_off(if short { 1 } else { 4 }), &STAGES[4..]].concat();
-    let mut faults = vec![KillControl, KillNats, FreezeNats, StepDown, KillMember, Rollback];
+    let mut faults = vec![KillControl, KillNats, FreezeNats, HangNats, StepDown, KillMember, Rollback];
     faults.extend([WebhookDown, WebhookFailing, IndexBlocked, Apply, Apply, Stop(STAGES[random.usize(..6)])]);
     faults.extend(untimed.into_iter().map(Kill).chain(STAGES.map(Freeze)).chain((!short).then_some(KillSearch)));
     random.shuffle(&mut faults);

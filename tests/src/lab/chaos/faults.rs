@@ -65,6 +65,14 @@ impl Deployment {
                 self.nats.node(one_of_three).thaw();
                 self.nats.current(one_of_three).await;
             }
+            Fault::HangNats => {
+                (0..3).for_each(|node| self.nats.node(node).freeze());
+                sleep(Duration::from_secs(6) + outage / 4).await;
+                (0..3).for_each(|node| self.nats.node(node).thaw());
+                for node in 0..3 {
+                    self.nats.current(node).await;
+                }
+            }
             Fault::StepDown => self.mongo.step_down().await,
             Fault::KillMember => {
                 self.mongo.member(one_of_three).kill();

@@ -1,11 +1,12 @@
-//! `cargo xtask chaos`: seeded rounds of faults in a replicated deployment under writes, and then the operator
-//! test. The ledger judges both.
+//! `cargo xtask chaos`: seeded rounds of faults in a replicated deployment under writes, then the faults of one
+//! machine, and then the operator test. The ledger judges them all.
 
 mod config;
 mod deck;
 mod deployment;
 mod faults;
 mod jobs;
+mod machine;
 mod operator;
 
 use std::collections::BTreeMap;
@@ -27,7 +28,7 @@ pub struct Options {
     /// Each kind of fault once, at a low rate, with no limit on times
     #[arg(long)]
     short: bool,
-    /// Run one of the two parts
+    /// Run one of the parts
     #[arg(long, value_enum)]
     only: Option<Part>,
     /// Repeats the writes and the order of faults of an earlier run [default: random]
@@ -51,6 +52,7 @@ pub struct Options {
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Part {
     Faults,
+    Machine,
     Operator,
 }
 
@@ -58,10 +60,14 @@ pub async fn run(options: Options) -> Result<()> {
     programs::debian("nats-server", "nats-server");
     let seed = options.seed.unwrap_or_else(|| fastrand::u64(..1_000_000));
     eprintln!("Seed {seed}");
-    if options.only != Some(Part::Operator) {
+    let includes = |part| options.only.is_none_or(|only| only == part);
+    if includes(Part::Faults) {
         inject_faults(&options, seed).await?;
     }
-    if options.only != Some(Part::Faults) {
+    if includes(Part::Machine) {
+        machine::run(seed, options.short).await?;
+    }
+    if includes(Part::Operator) {
         operator::run(seed, options.decks, &Search::private().await).await?;
     }
     Ok(())
