@@ -22,6 +22,17 @@ pub async fn measure(rig: &Rig, contender: Contender, seconds: u32) -> Result<[f
     let mut running = contender.start(rig, &backlog, &receiver)?;
     running.listening(&backlog, &receiver).await?;
 
+    let sent = write_steadily(&backlog, count).await?;
+    opgate_tests::until("every write to arrive", async || receiver.tally.get().distinct == count).await;
+    receiver.check()?;
+
+    let tally = receiver.tally.get();
+    let delays = tally.arrivals.iter().flatten().zip(sent).skip((WARM_UP_SECONDS * WRITES_A_SECOND) as usize);
+    Ok(percentiles(delays.map(|(arrived, sent)| *arrived - sent)))
+}
+
+/// Inserts the orders below `count`, and returns when each write began.
+pub async fn write_steadily(backlog: &Backlog, count: u32) -> Result<Vec<Instant>> {
     // Writes start on schedule whether or not earlier ones have finished.
     let mut ticks = tokio::time::interval(Duration::from_secs(1) / WRITES_A_SECOND);
     let (mut writes, mut sent) = (JoinSet::new(), Vec::new());
@@ -34,12 +45,12 @@ pub async fn measure(rig: &Rig, contender: Contender, seconds: u32) -> Result<[f
     for write in writes.join_all().await {
         write?;
     }
-    opgate_tests::until("every write to arrive", async || receiver.tally.get().distinct == count).await;
-    receiver.check()?;
+    Ok(sent)
+}
 
-    let tally = receiver.tally.get();
-    let delays = tally.arrivals.iter().flatten().zip(sent).skip((WARM_UP_SECONDS * WRITES_A_SECOND) as usize);
-    let mut delays: Vec<_> = delays.map(|(arrived, sent)| (*arrived - sent).as_secs_f64() * 1e3).collect();
-    delays.sort_by(f64::total_cmp);
-    Ok([50, 99].map(|percent| delays[delays.len() * percent / 100]))
+/// The median and the 99th percentile, in milliseconds.
+pub fn percentiles(delays: impl Iterator<Item = Duration>) -> [f64; 2] {
+    let mut delays: Vec<_> = delays.collect();
+    delays.sort();
+    [50, 99].map(|percent| delays[delays.len() * percent / 100].as_secs_f64() * 1e3)
 }

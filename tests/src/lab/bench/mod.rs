@@ -5,7 +5,9 @@ mod backlog;
 mod contender;
 mod drain;
 mod fan_out;
+mod isolation;
 mod latency;
+mod letters;
 mod peers;
 mod receiver;
 mod report;
@@ -27,13 +29,13 @@ use report::Report;
 pub struct Options {
     /// What to measure [default: everything]
     scenarios: Vec<Scenario>,
-    /// The size of a backlog. `stats` and `backfill` take five times as many, and `memory` ten times
+    /// The size of a backlog. `stats` and `backfill` take five times as many, `memory` ten times, and `letters` a tenth
     #[arg(long, default_value_t = 200_000, value_parser = clap::value_parser!(u32).range(6000..=5_000_000))]
     documents: u32,
     /// How often each contender runs, in turn with the others. Figures are medians
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
-    /// The same for the large backlogs of `stats`, `backfill` and `memory`
+    /// The same for the large backlogs of `stats`, `backfill` and `memory`, and for `isolation`
     #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
     large_rounds: u32,
     /// How long each round of `latency` writes
@@ -66,6 +68,10 @@ enum Scenario {
     Update,
     /// From write to webhook at 500 writes a second
     Latency,
+    /// The same beside each kind of trouble: bad documents, endpoints that are down, broken and slow scripts
+    Isolation,
+    /// Storing, listing, replaying and discarding dead letters
+    Letters,
     /// A slow script on one processor and on two
     Scaling,
     /// One change that refreshes a whole backlog of joined documents, beside other changes
@@ -112,6 +118,10 @@ pub async fn run(options: Options) -> Result<()> {
     finish(&mut report, "Updates", outcome)?;
     let outcome = scenarios::latency(&rig, &mut report).await;
     finish(&mut report, "Latency", outcome)?;
+    let outcome = isolation::run(&rig, &mut report).await;
+    finish(&mut report, "Isolation", outcome)?;
+    let outcome = letters::run(&rig, &mut report).await;
+    finish(&mut report, "Dead letters", outcome)?;
     let outcome = scenarios::scaling(&rig, &mut report).await;
     finish(&mut report, "Scaling", outcome)?;
     let outcome = fan_out::run(&rig, &mut report).await;
