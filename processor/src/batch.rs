@@ -15,13 +15,6 @@ pub struct Slot {
     pub failure: Option<Failure>,
 }
 
-impl Slot {
-    /// Whether the next step gets it.
-    pub fn is_open(&self) -> bool {
-        self.failure.is_none() && !self.event.excluded && !self.event.op.is_marker()
-    }
-}
-
 /// Gives each slot the same failure.
 pub fn fail(slots: &mut [&mut Slot], failure: &Failure) {
     for slot in slots {

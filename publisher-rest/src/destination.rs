@@ -4,7 +4,7 @@ use std::{borrow::Cow, sync::Arc};
 
 use opgate_bus::{Failure, Fault, Outcome};
 use opgate_config::{AllowedHost, EnvString, EnvTemplate, Rest, check_url};
-use opgate_event::{ChosenRequest, Event, Requests, Template, Value};
+use opgate_event::{ChosenRequest, Event, Purpose, Requests, Template, Value};
 use opgate_script::{Call, Finder, Script};
 use reqwest::{Method, Url};
 
@@ -69,7 +69,7 @@ impl Destination {
             _ => Vec::new().into_iter(),
         };
         let of = |event: &Event| match self {
-            _ if !crate::is_delivered(event) => Err(Outcome::Skipped),
+            _ if !is_delivered(event) => Err(Outcome::Skipped),
             Self::Scripted(target) if let Some(requests) = &event.requests => target.chosen_before(requests),
             Self::Fixed(address) => Ok(Cow::Borrowed(std::slice::from_ref(address))),
             Self::Templated(method, template) => {
@@ -85,7 +85,7 @@ impl Destination {
 impl Target {
     /// One result for each event that is delivered and does not carry its requests yet.
     async fn choose(&self, events: &[Event]) -> Vec<Addresses<'static>> {
-        let calls = events.iter().filter(|event| crate::is_delivered(event) && event.requests.is_none());
+        let calls = events.iter().filter(|event| is_delivered(event) && event.requests.is_none());
         let calls = calls.map(Call::event).collect();
         let answers = self.script.evaluate(calls, self.finder.as_ref()).await.into_iter();
         let read = answers.map(|answer| match answer {
@@ -185,4 +185,9 @@ pub fn allowed(entries: &[EnvString]) -> Result<Vec<AllowedHost>, Fault> {
         })
     };
     entries.iter().map(host).collect()
+}
+
+/// Whether the event is sent to the outside. The other events are for the sinks that mirror a route.
+pub fn is_delivered(event: &Event) -> bool {
+    event.purpose() == Purpose::Deliver && !event.excluded && !event.op.is_marker()
 }

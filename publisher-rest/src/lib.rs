@@ -19,11 +19,11 @@ use std::sync::Arc;
 
 use opgate_bus::{Bus, Fault, Limits, Outcome, Queue, Role, Serving, Stage, Worker};
 use opgate_config::{Plan, SinkKind};
-use opgate_event::{Event, Purpose};
+use opgate_event::Event;
 pub use preview::client;
 pub use probe::probe;
 
-use crate::webhook::Webhook;
+use crate::{destination::is_delivered, webhook::Webhook};
 
 pub fn serve(bus: Bus) -> Serving {
     Box::pin(async move { bus.serve(opgate_match::Matching(Publisher)).await })
@@ -86,9 +86,4 @@ impl Worker for Sink {
             }
         }
     }
-}
-
-/// Whether the event is sent to the outside. The other events are for the sinks that mirror a route.
-fn is_delivered(event: &Event) -> bool {
-    event.purpose() == Purpose::Deliver && !event.excluded && !event.op.is_marker()
 }

@@ -42,7 +42,7 @@ impl<'a> SinkClient<'a> for Client<'a> {
 
 /// With `batch`, a preview's body is the event's item in the array.
 async fn preview(options: &Rest, event: &Event, finder: Arc<dyn Finder>) -> Result<Vec<Preview>, Fault> {
-    if !crate::is_delivered(event) {
+    if !destination::is_delivered(event) {
         return Ok(Vec::new());
     }
     let method = destination::method(options)?;

@@ -83,7 +83,7 @@ async fn every_condition_must_hold() {
 }
 
 #[tokio::test]
-async fn an_update_that_its_document_does_not_show_is_judged_on_its_changes() {
+async fn an_update_that_its_document_does_not_show_is_matched_on_its_changes() {
     let only_a_mirror = "sinks: [{elastic: {url: 'http://search'}}]";
     let routes = [
         route("gift", "query: {tags: gift}", ""),
@@ -99,7 +99,7 @@ async fn an_update_that_its_document_does_not_show_is_judged_on_its_changes() {
 }
 
 #[tokio::test]
-async fn only_a_judged_event_is_stopped() {
+async fn only_an_event_that_the_query_decided_is_stopped() {
     let routes = [route("first", "ops: [all], query: {paid: true}", "stop: true"), route("then", "ops: [all]", "")];
     let cases = [
         ("insert, document: {_id: 1, paid: true}", "first/log"),
@@ -113,7 +113,7 @@ async fn only_a_judged_event_is_stopped() {
 }
 
 #[tokio::test]
-async fn a_mirror_hears_of_what_leaves_and_other_sinks_do_not() {
+async fn a_mirror_gets_what_stops_matching_and_other_sinks_do_not() {
     let routes = [
         route("first", "ids: [9]", "stop: true"),
         route("r", "query: {listed: true}, changed: [name], script: 'e => !e.document?.hidden'", MIRRORED),
@@ -171,7 +171,7 @@ async fn a_search_that_reaches_its_limit_fails_its_own_route_and_removes_nothing
 }
 
 #[tokio::test]
-async fn an_audience_limits_who_hears_but_not_who_stops() {
+async fn recipients_limit_who_gets_an_event_but_not_who_stops_it() {
     let routes = [
         route("first", "ids: [9]", "stop: true"),
         route("failing", "script: 'e => e.no.such'", MIRRORED),

@@ -60,7 +60,7 @@ impl Command {
                 let fields = [
                     ("id", id),
                     ("time", time),
-                    ("at", &place(&letter)),
+                    ("at", &origin(&letter)),
                     ("cause", cause),
                     ("fix", fix),
                     ("event", event),
@@ -86,7 +86,7 @@ impl Chosen {
     }
 }
 
-fn place(letter: &DeadLetter) -> String {
+fn origin(letter: &DeadLetter) -> String {
     match letter.sink.as_str() {
         "" => format!("{} ({})", letter.route, letter.stage),
         sink => format!("{}/{sink}", letter.route),
@@ -94,8 +94,8 @@ fn place(letter: &DeadLetter) -> String {
 }
 
 fn row(letter: DeadLetter) -> [String; 5] {
-    let (place, event) = (place(&letter), format!("{} {} {:.60}", letter.op, letter.namespace, letter.key));
-    [letter.id, letter.time, place, event, letter.cause]
+    let (origin, event) = (origin(&letter), format!("{} {} {:.60}", letter.op, letter.namespace, letter.key));
+    [letter.id, letter.time, origin, event, letter.cause]
 }
 
 #[derive(serde::Serialize)]

@@ -100,9 +100,9 @@ impl Command {
 
 async fn apply(config: &Path, dry_run: bool, force: bool, client: &ClientFlags) -> anyhow::Result<ExitCode> {
     // Check on the client too, because a long list of problems does not fit in a gRPC status.
-    let (bundle, _) = opgate_control::read_config(config)?;
-    let files = bundle.files.into_iter().collect();
-    let request = ApplyRequest { config: bundle.text, files, name: bundle.name, dry_run, force };
+    let (source, _) = opgate_control::read_config(config)?;
+    let files = source.files.into_iter().collect();
+    let request = ApplyRequest { config: source.text, files, name: source.name, dry_run, force };
     let reply = client.connect().await?.apply(request).await.map_err(refused)?.into_inner();
     let mut lines: Vec<_> = reply.changes.iter().map(describe).collect();
     if lines.is_empty() {

@@ -30,7 +30,7 @@ pub struct Flags {
 pub async fn run(flags: Flags) -> anyhow::Result<ExitCode> {
     flags.service.log.install();
     // Every stage runs here, so a variable that is not set now never will be.
-    ConfigSource::read(&flags.config).and_then(|bundle| Plan::check_with_variables(&bundle)).map_err(Usage::new)?;
+    ConfigSource::read(&flags.config).and_then(|source| Plan::check_with_variables(&source)).map_err(Usage::new)?;
     let host = Host::prepare(&flags.control, Some(&flags.config)).await?;
     if flags.service.nats.nats.is_some() {
         let bus = Bus::connect(&flags.service.nats, opgate_service::shutdown_signal()?).await?;

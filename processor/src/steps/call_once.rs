@@ -3,15 +3,22 @@
 //! A record on the bus says whether it has succeeded. The replica that makes the call claims the record and keeps
 //! renewing it, so the call is made twice only if that replica dies between the endpoint's answer and the write.
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use opgate_bus::{Bus, Failure, Fault};
+use opgate_config::{Route, Step};
+use opgate_event::{Event, Purpose};
 use opgate_http::{Pool, root_cause};
+use opgate_script::Finder;
 use reqwest::{Method, Url, header::CONTENT_TYPE};
 use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
 use xxhash_rust::xxh3::xxh3_128;
 
+use super::runtime::{Running, Runtime};
 use crate::batch::{self, Slot};
 
 const FORMAT: u32 = 1;
@@ -45,13 +52,34 @@ enum State {
     Made,
 }
 
+/// The key of the step's record. It counts only the route's `call_once` steps, so that adding another kind keeps it.
+pub fn record(route: &Route, at: usize) -> String {
+    let earlier = route.steps[..at].iter().filter(|step| matches!(step, Step::CallOnce(_)));
+    format!("call-once.{}.{}", route.id, earlier.count())
+}
+
+impl Runtime for CallOnce {
+    fn applies_to(&self, route: &Route, event: &Event) -> bool {
+        // Every event that reaches a sink waits: even a delete can create the index that the call should set up.
+        event.purpose() != Purpose::Verify && route.recipients(event).next().is_some()
+    }
+
+    fn takes_excluded(&self) -> bool {
+        true
+    }
+
+    fn run<'a>(&'a self, step: &'a str, _: &'a Arc<dyn Finder>, slots: Vec<&'a mut Slot>) -> Running<'a> {
+        Box::pin(self.gate(step, slots))
+    }
+}
+
 impl CallOnce {
     pub fn new(bus: &Bus, record: String, options: &opgate_config::CallOnce) -> Result<Self, Fault> {
         let pool = Pool::open(&options.tls, TIMEOUT, TIMEOUT)?;
         Ok(Self { bus: bus.clone(), record, options: options.clone(), pool, made: OnceCell::new() })
     }
 
-    pub async fn gate(&self, step: &str, mut slots: Vec<&mut Slot>) {
+    async fn gate(&self, step: &str, mut slots: Vec<&mut Slot>) {
         if let Err(fault) = self.made.get_or_try_init(|| self.make()).await {
             batch::fail(&mut slots, &Failure::Outage(batch::step_fault(step, fault.cause(), fault.remedy())));
         }

@@ -2,15 +2,38 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use opgate_config::Lookup;
-use opgate_event::{Doc, DocBuilder, Event, Value, apply_changes, overlay};
+use opgate_config::{FullDocument, Lookup, Route};
+use opgate_event::{Doc, DocBuilder, Event, Op, Value, apply_changes, overlay};
 use opgate_mongo::document_key;
 use opgate_script::{FindError, Finder};
 
-use super::index::{self, Index};
+use super::{
+    index::{self, Index},
+    runtime::{Running, Runtime},
+};
 use crate::batch::{self, Slot};
 
-pub async fn full_document(step: &str, finder: &Arc<dyn Finder>, slots: Vec<&mut Slot>) {
+impl Runtime for FullDocument {
+    fn applies_to(&self, _: &Route, event: &Event) -> bool {
+        event.op == Op::Update && event.document.is_none()
+    }
+
+    fn run<'a>(&'a self, step: &'a str, finder: &'a Arc<dyn Finder>, slots: Vec<&'a mut Slot>) -> Running<'a> {
+        Box::pin(full_document(step, finder, slots))
+    }
+}
+
+impl Runtime for Lookup {
+    fn applies_to(&self, _: &Route, event: &Event) -> bool {
+        event.document.is_some()
+    }
+
+    fn run<'a>(&'a self, step: &'a str, finder: &'a Arc<dyn Finder>, slots: Vec<&'a mut Slot>) -> Running<'a> {
+        Box::pin(lookup(step, self, finder, slots))
+    }
+}
+
+async fn full_document(step: &str, finder: &Arc<dyn Finder>, slots: Vec<&mut Slot>) {
     let collection = |event: &Event| (event.namespace.db.clone(), event.namespace.collection.clone());
     for ((db, collection), mut slots) in grouped(slots, collection) {
         let ids = slots.iter().filter_map(|slot| slot.event.document_id()).collect();
@@ -24,8 +47,8 @@ pub async fn full_document(step: &str, finder: &Arc<dyn Finder>, slots: Vec<&mut
         let by_id = Index::new(&found, "_id");
         for Slot { event, .. } in slots {
             // Two shards may hold the same `_id`.
-            let places = event.document_id().into_iter().flat_map(|id| by_id.find(id));
-            let with_id: Vec<Doc> = places.map(|at| found[at].clone()).collect();
+            let indexes = event.document_id().into_iter().flat_map(|id| by_id.find(id));
+            let with_id: Vec<Doc> = indexes.map(|at| found[at].clone()).collect();
             let stored =
                 event.key.as_ref().and_then(|key| document_key::select(&with_id, key, event.changes.as_deref()));
             // Like the source, apply the update's changes, so that they show even if they were overwritten since.
@@ -35,7 +58,7 @@ pub async fn full_document(step: &str, finder: &Arc<dyn Finder>, slots: Vec<&mut
     }
 }
 
-pub async fn lookup(step: &str, options: &Lookup, finder: &Arc<dyn Finder>, slots: Vec<&mut Slot>) {
+async fn lookup(step: &str, options: &Lookup, finder: &Arc<dyn Finder>, slots: Vec<&mut Slot>) {
     let database = |event: &Event| options.db.as_ref().unwrap_or(&event.namespace.db).clone();
     for (db, mut slots) in grouped(slots, database) {
         let documents: Vec<_> = slots.iter().filter_map(|slot| slot.event.document.clone()).collect();

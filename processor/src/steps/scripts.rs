@@ -3,22 +3,53 @@
 use std::sync::Arc;
 
 use opgate_bus::Failure;
+use opgate_config::{Filter, Map, Route, Transform};
 use opgate_event::{Event, Payload, type_name};
 use opgate_script::{Call, Finder, Script, ScriptError};
 
-use super::meta;
+use super::{
+    meta,
+    runtime::{Running, Runtime},
+};
 use crate::batch::{self, Misuse, Slot};
 
-pub async fn transform(
-    step: &str,
-    script: &Script,
-    ignore_null: bool,
-    finder: &Arc<dyn Finder>,
-    slots: Vec<&mut Slot>,
-) {
-    let answers = script.evaluate(calls(&slots, Call::event), Some(finder)).await;
+impl Runtime for Transform {
+    fn applies_to(&self, route: &Route, event: &Event) -> bool {
+        // Mirrors ignore the payload of a removal, so a transform for them alone could only fail.
+        !event.op.is_removal()
+            || route.recipients(event).any(|sink| !route.sinks[sink].mirrors())
+            || route.steps.iter().any(|step| step.sends_payload())
+    }
+
+    fn run<'a>(&'a self, step: &'a str, finder: &'a Arc<dyn Finder>, slots: Vec<&'a mut Slot>) -> Running<'a> {
+        Box::pin(transform(step, self, finder, slots))
+    }
+}
+
+impl Runtime for Map {
+    fn applies_to(&self, _: &Route, event: &Event) -> bool {
+        self.0.applies_to(event)
+    }
+
+    fn run<'a>(&'a self, step: &'a str, finder: &'a Arc<dyn Finder>, slots: Vec<&'a mut Slot>) -> Running<'a> {
+        Box::pin(map(step, &self.0.script, finder, slots))
+    }
+}
+
+impl Runtime for Filter {
+    fn applies_to(&self, _: &Route, event: &Event) -> bool {
+        self.0.applies_to(event)
+    }
+
+    fn run<'a>(&'a self, step: &'a str, finder: &'a Arc<dyn Finder>, slots: Vec<&'a mut Slot>) -> Running<'a> {
+        Box::pin(filter(step, &self.0.script, finder, slots))
+    }
+}
+
+async fn transform(step: &str, options: &Transform, finder: &Arc<dyn Finder>, slots: Vec<&mut Slot>) {
+    let answers = options.script.evaluate(calls(&slots, Call::event), Some(finder)).await;
     settle(step, slots, answers, |event, payload| {
-        match (payload.get().is_null(), ignore_null) {
+        match (payload.get().is_null(), options.ignore_null) {
             (false, _) => event.payload = Some(payload),
             (true, true) => event.excluded = true,
             (true, false) => {
@@ -29,7 +60,7 @@ pub async fn transform(
     });
 }
 
-pub async fn map(step: &str, script: &Script, finder: &Arc<dyn Finder>, slots: Vec<&mut Slot>) {
+async fn map(step: &str, script: &Script, finder: &Arc<dyn Finder>, slots: Vec<&mut Slot>) {
     let answers = script.evaluate(calls(&slots, Call::document), Some(finder)).await;
     settle(step, slots, answers, |event, payload: Payload| {
         let value = payload.get();
@@ -46,7 +77,7 @@ pub async fn map(step: &str, script: &Script, finder: &Arc<dyn Finder>, slots: V
     });
 }
 
-pub async fn filter(step: &str, script: &Script, finder: &Arc<dyn Finder>, slots: Vec<&mut Slot>) {
+async fn filter(step: &str, script: &Script, finder: &Arc<dyn Finder>, slots: Vec<&mut Slot>) {
     let answers = script.test(calls(&slots, Call::document), Some(finder)).await;
     settle(step, slots, answers, |event, keep| {
         event.excluded = !keep;

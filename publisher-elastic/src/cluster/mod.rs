@@ -20,6 +20,7 @@ pub use indexes::Aliases;
 use opgate_bus::{Failure, Fault};
 use opgate_config::{Elastic, EnvString};
 use opgate_http::{Pool, root_cause};
+use refusal::Reply;
 use reqwest::{Method, RequestBuilder, Url, header};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -38,14 +39,6 @@ enum Credentials {
     None,
     Basic(String, Option<String>),
     ApiKey(header::HeaderValue),
-}
-
-struct Reply {
-    status: u16,
-    retry_after: Option<Duration>,
-    body: Bytes,
-    /// What the request held that an error in the reply may repeat.
-    secrets: Arc<[EnvString]>,
 }
 
 impl Cluster {

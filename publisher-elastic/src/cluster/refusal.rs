@@ -1,9 +1,19 @@
 //! Classifies the server's errors, and describes them without quoting a document.
 
+use std::{sync::Arc, time::Duration};
+
+use bytes::Bytes;
 use opgate_bus::{Failure, Fault};
+use opgate_config::EnvString;
 use serde::Deserialize;
 
-use super::Reply;
+pub struct Reply {
+    pub status: u16,
+    pub retry_after: Option<Duration>,
+    pub body: Bytes,
+    /// What the request held that an error in the reply may repeat.
+    pub secrets: Arc<[EnvString]>,
+}
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]

@@ -23,9 +23,9 @@ pub struct Revision {
 impl Revision {
     /// Checks the config of a record.
     pub(super) fn check(record: &Deployment) -> Result<Self, Fault> {
-        let bundle: ConfigSource = serde_json::from_slice(&record.bundle)
+        let config: ConfigSource = serde_json::from_slice(&record.bundle)
             .map_err(|error| Fault::damaged("the stored config", format!("{:?}", error.classify())))?;
-        let (source, mut plan) = bundle.resolve().map_err(|_| unusable(&bundle))?;
+        let (source, mut plan) = config.resolve().map_err(|_| unusable(&config))?;
         plan.assign_ids(&record.ids);
         for watched in &record.watched {
             plan.watch(&watched.route, &watched.namespace).map_err(Fault::new)?;
@@ -89,9 +89,9 @@ impl Revision {
 }
 
 /// The fault for a stored config that fails its checks. It omits the problems, since they quote the config.
-fn unusable(bundle: &ConfigSource) -> Fault {
+fn unusable(config: &ConfigSource) -> Fault {
     let replace = "or replace the config with `opgate apply`";
-    match bundle.unset_variables().join(", ") {
+    match config.unset_variables().join(", ") {
         unset if unset.is_empty() => Fault::new("this build cannot use the stored config")
             .fix(format!("run the same release of every service, {replace}")),
         unset => Fault::new(format!("the stored config needs environment variables that are not set: {unset}"))

@@ -1,6 +1,7 @@
 //! The `filter` step.
 
-use crate::{NamespacePattern, component::*};
+use super::document_script::DocumentScript;
+use crate::component::*;
 
 pub(super) static KEYS: Section = Section {
     name: "filter",
@@ -9,20 +10,15 @@ pub(super) static KEYS: Section = Section {
 };
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Filter {
-    pub script: Script,
-    /// Empty if the step applies to all namespaces.
-    pub namespaces: Vec<NamespacePattern>,
-}
+pub struct Filter(pub DocumentScript);
 
 impl StepType for Filter {
     fn read(fields: &Fields, _: &[Step]) -> Option<Self> {
-        let namespaces = fields.several("namespace", Field::namespace);
-        Some(Self { script: fields.script()?, namespaces: namespaces? })
+        DocumentScript::read(fields).map(Self)
     }
 
     fn rescan_key(&self) -> Option<Vec<String>> {
-        Some(self.namespaces.iter().map(ToString::to_string).chain([self.script.source().to_owned()]).collect())
+        Some(self.0.rescan_key())
     }
 
     fn shapes_documents(&self) -> bool {

@@ -1,6 +1,7 @@
 //! The `map` step.
 
-use crate::{NamespacePattern, component::*};
+use super::document_script::DocumentScript;
+use crate::component::*;
 
 pub(super) static KEYS: Section = Section {
     name: "map",
@@ -9,20 +10,15 @@ pub(super) static KEYS: Section = Section {
 };
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Map {
-    pub script: Script,
-    /// Empty if the step applies to all namespaces.
-    pub namespaces: Vec<NamespacePattern>,
-}
+pub struct Map(pub DocumentScript);
 
 impl StepType for Map {
     fn read(fields: &Fields, _: &[Step]) -> Option<Self> {
-        let namespaces = fields.several("namespace", Field::namespace);
-        Some(Self { script: fields.script()?, namespaces: namespaces? })
+        DocumentScript::read(fields).map(Self)
     }
 
     fn rescan_key(&self) -> Option<Vec<String>> {
-        Some(self.namespaces.iter().map(ToString::to_string).chain([self.script.source().to_owned()]).collect())
+        Some(self.0.rescan_key())
     }
 
     fn shapes_documents(&self) -> bool {
@@ -30,6 +26,6 @@ impl StepType for Map {
     }
 
     fn may_relocate(&self) -> bool {
-        self.script.source().contains("_meta_monstache")
+        self.0.script.source().contains("_meta_monstache")
     }
 }

@@ -1,5 +1,7 @@
 //! The kinds of step, one module each. The processor runs them.
 
+mod document_script;
+
 use crate::component::*;
 
 registry! {
@@ -38,6 +40,11 @@ pub trait StepType {
 
     /// Whether the step can choose where an index keeps a document.
     fn may_relocate(&self) -> bool {
+        false
+    }
+
+    /// Whether the step passes the payload to a server of the user's.
+    fn sends_payload(&self) -> bool {
         false
     }
 

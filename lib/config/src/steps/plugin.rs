@@ -38,6 +38,10 @@ impl StepType for Plugin {
         true
     }
 
+    fn sends_payload(&self) -> bool {
+        true
+    }
+
     fn server(&self) -> Option<Server<'_>> {
         Some(Server::Grpc(&self.url))
     }

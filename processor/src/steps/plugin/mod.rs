@@ -3,17 +3,19 @@
 mod json;
 mod wire;
 
-use std::{error::Error, time::Duration};
+use std::{error::Error, sync::Arc, time::Duration};
 
 use opgate_bus::{Failure, Fault};
-use opgate_config::EnvString;
-use opgate_event::Purpose;
+use opgate_config::{EnvString, Route};
+use opgate_event::{Event, Purpose};
 use opgate_proto::v1::{PluginResult, ProcessRequest, plugin_client::PluginClient};
+use opgate_script::Finder;
 use tonic::{
     Code, Status,
     transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity},
 };
 
+use super::runtime::{Running, Runtime};
 use crate::batch::{self, Slot};
 
 const MAX_RESPONSE_BYTES: usize = 128 << 20;
@@ -24,6 +26,16 @@ pub struct Plugin {
     route: String,
     url: EnvString,
     timeout: Duration,
+}
+
+impl Runtime for Plugin {
+    fn applies_to(&self, _: &Route, _: &Event) -> bool {
+        true
+    }
+
+    fn run<'a>(&'a self, step: &'a str, _: &'a Arc<dyn Finder>, slots: Vec<&'a mut Slot>) -> Running<'a> {
+        Box::pin(self.process(step, slots))
+    }
 }
 
 impl Plugin {
@@ -52,7 +64,7 @@ impl Plugin {
         Ok(Self { client, route: route.to_owned(), url: options.url.clone(), timeout: options.timeout })
     }
 
-    pub async fn process(&self, step: &str, slots: Vec<&mut Slot>) {
+    async fn process(&self, step: &str, slots: Vec<&mut Slot>) {
         let (dry, real) = slots.into_iter().partition(|slot| slot.event.purpose() == Purpose::Verify);
         for (mut slots, dry_run) in [(real, false), (dry, true)] as [(Vec<_>, _); 2] {
             if slots.is_empty() {
@@ -81,7 +93,7 @@ impl Plugin {
                 Err(failure(Failure::Retry, cause, "return one result for each event, in order"))
             }
             Ok(Err(status)) => {
-                let (kind, fix) = judge(&status);
+                let (kind, fix) = classify(&status);
                 Err(failure(kind, format!("failed with {:?}: {:.500}", status.code(), status.message()), fix))
             }
             Err(_) => {
@@ -92,7 +104,7 @@ impl Plugin {
     }
 }
 
-fn judge(status: &Status) -> (fn(Fault) -> Failure, &'static str) {
+fn classify(status: &Status) -> (fn(Fault) -> Failure, &'static str) {
     const RUNNING: &str = "check that it runs at that address and serves `opgate.v1.Plugin`";
     const ITS_LOG: &str = "see the plugin's log";
     let about_size =

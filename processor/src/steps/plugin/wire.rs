@@ -48,7 +48,7 @@ pub fn apply(event: &mut Event, result: PluginResult) -> Result<(), Misuse> {
         None => {}
     }
     match result.payload_json.map(|text| parse(&text)).transpose().map_err(|why| wrong("payload_json", why))? {
-        Some(RawBson::Null) => return Err(wrong("payload_json", "is null; set `drop` to turn an event away")),
+        Some(RawBson::Null) => return Err(wrong("payload_json", "is null; set `drop` to exclude the event")),
         Some(payload) => event.payload = Some(Payload::new(payload.as_raw_bson_ref())),
         None => {}
     }

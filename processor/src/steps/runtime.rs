@@ -1,0 +1,24 @@
+//! What a step implements in order to run.
+
+use std::{pin::Pin, sync::Arc};
+
+use opgate_config::Route;
+use opgate_event::Event;
+use opgate_script::Finder;
+
+use crate::batch::Slot;
+
+pub type Running<'a> = Pin<Box<dyn Future<Output = ()> + Send + 'a>>;
+
+pub trait Runtime: Send + Sync {
+    /// Whether the step has anything to do for this event.
+    fn applies_to(&self, route: &Route, event: &Event) -> bool;
+
+    /// Whether it also gets scan markers, and events that were excluded.
+    fn takes_excluded(&self) -> bool {
+        false
+    }
+
+    /// Gets its slots all at once, and edits or fails them in place. `step` is its name in messages.
+    fn run<'a>(&'a self, step: &'a str, finder: &'a Arc<dyn Finder>, slots: Vec<&'a mut Slot>) -> Running<'a>;
+}
