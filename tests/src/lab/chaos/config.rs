@@ -6,6 +6,8 @@ pub const JUDGED: [&str; 2] = ["stream", "oplog"];
 pub const MIRROR: &str = "mirror";
 /// The index that is backfilled, rebuilt, and refreshed through its join.
 pub const JOINED: &str = "joined";
+/// The route, source and database of the bad documents.
+pub const PICKY: &str = "picky";
 
 /// Each revision differs from the one before in a route's steps, a sink's options and the set of routes.
 pub fn revision(number: u32) -> String {
@@ -19,6 +21,7 @@ pub fn revision(number: u32) -> String {
     uri: '${{MONGO_URI}}'
     relate: [{{from: shop.tiers, to: shop.orders, to_field: n}}]
   oplog: {{uri: '${{MONGO_URI}}', read: oplog}}
+  {PICKY}: {{uri: '${{MONGO_URI}}'}}
 state: {{uri: '${{MONGO_URI}}'}}
 bus: {{replicas: 3, max_queue_size: 128MiB}}
 routes:
@@ -34,6 +37,12 @@ routes:
     match: {{namespace: shop.orders}}
     steps: [{{lookup: {{from: tiers, local_field: n, as: tier}}}}]
     sinks: [{{elastic: {{url: '${{SEARCH_URL}}', index: {JOINED}, create: {{settings: {{number_of_replicas: 0}}}}}}}}]
+  - name: {PICKY}
+    source: {PICKY}
+    match: {{namespace: {PICKY}.orders}}
+    # With this padding, 2 s of changes behind a bad document fill the runner's window.
+    steps: [{{transform: {{script: 'e => ({{...e, padding: \"x\".repeat(20000)}})'}}}}]
+    sinks: [{{rest: {{url: '${{PICKY_URL}}', batch: {{max_events: 10}}, retry: {{for: 4s}}}}}}]
 ",
         sink(JUDGED[0]),
         sink(JUDGED[1]),

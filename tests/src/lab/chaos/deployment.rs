@@ -7,11 +7,14 @@ use bson::{Document, doc};
 use mongodb::{Database, IndexModel};
 use opgate_tests::ledger::Ledger;
 use opgate_tests::{Mongo, Nats, Opgate, Output, Process, STAGES, Search, Webhook, eventually};
+use serde_json::Value;
 
-use super::config::{self, JOINED, JUDGED, MIRROR};
+use super::bad_documents::BadDocuments;
+use super::config::{self, JOINED, JUDGED, MIRROR, PICKY};
 
 pub struct Deployment {
     pub ledger: Ledger,
+    pub bad: BadDocuments,
     pub control: Opgate,
     stages: Vec<(&'static str, Opgate)>,
     pub hook: Webhook,
@@ -27,8 +30,8 @@ impl Deployment {
     pub async fn start() -> Self {
         // A killed member replays its oplog from its last checkpoint. On a busy machine every operation counts as slow.
         let mongo = Mongo::private().members(3).arg("--syncdelay=5").arg("--slowms=60000");
-        let (mongo, nats, search, hook) =
-            tokio::join!(mongo.start(), Nats::cluster(), Search::private(), Webhook::start());
+        let (mongo, nats, search, hook, bad) =
+            tokio::join!(mongo.start(), Nats::cluster(), Search::private(), Webhook::start(), BadDocuments::start());
         let by_tier = IndexModel::builder().keys(doc! {"n": 1, "_id": 1}).build();
         mongo.client().database("shop").collection::<Document>("orders").create_index(by_tier).await.unwrap();
         let ledger = Ledger::default();
@@ -38,17 +41,33 @@ impl Deployment {
             service
                 .env("MONGO_URI", mongo.uri())
                 .env("WEBHOOK_URL", &hook.url())
+                .env("PICKY_URL", &bad.hook.url())
                 .env("SEARCH_URL", search.url())
                 .spawn()
         };
         let stages = STAGES.repeat(2).into_iter().map(|stage| (stage, spawn(Opgate::stage(stage, &nats)))).collect();
         let control = spawn(Opgate::control(&config::revision(0), &nats));
         control.ready().await;
-        Self { ledger, control, stages, hook, search, nats, mongo, revision: Cell::new(0), reindex: RefCell::default() }
+        Self {
+            ledger,
+            bad,
+            control,
+            stages,
+            hook,
+            search,
+            nats,
+            mongo,
+            revision: Cell::new(0),
+            reindex: RefCell::default(),
+        }
     }
 
     pub fn shop(&self) -> Database {
         self.mongo.client().database("shop")
+    }
+
+    pub fn picky(&self) -> Database {
+        self.mongo.client().database(PICKY)
     }
 
     /// The replica that owns this stage's part of one of the routes.
@@ -110,8 +129,9 @@ impl Deployment {
             let verified = self.control.cli(&["verify", route]).await;
             ensure!(verified.code == 0, "`opgate verify {route}` failed:\n{}{}", verified.stdout, verified.stderr);
         }
-        let dead = self.command(&["dead-letters", "list", "--json"], &[0]).await;
-        ensure!(dead.stdout.is_empty(), "a fault made dead letters:\n{:.2000}", dead.stdout);
+        let mut dead = self.command(&["dead-letters", "list", "--json"], &[0]).await.json_lines();
+        dead.retain(|letter| letter["route"] != PICKY);
+        ensure!(dead.is_empty(), "a fault made dead letters:\n{:.2000}", Value::from(dead).to_string());
         self.assert_all_running();
         Ok(())
     }

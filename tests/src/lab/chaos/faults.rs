@@ -46,6 +46,7 @@ impl Deployment {
                 sleep(Duration::from_secs(6) + outage / 4).await;
                 if stage == "publisher-rest" {
                     self.ledger.expect_late_requests();
+                    self.bad.ledger.expect_late_requests();
                 }
                 owner.thaw();
             }

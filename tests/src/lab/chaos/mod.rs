@@ -1,6 +1,7 @@
 //! `cargo xtask chaos`: seeded rounds of faults in a replicated deployment under writes, then the faults of one
 //! machine, and then the operator test. The ledger judges them all.
 
+mod bad_documents;
 mod config;
 mod deck;
 mod deployment;
@@ -78,6 +79,7 @@ async fn inject_faults(options: &Options, seed: u64) -> Result<()> {
     let (deployment, mut random) = (Deployment::start().await, fastrand::Rng::with_seed(seed));
     let ledger = &deployment.ledger;
     let writer = Writer::start(ledger, deployment.shop(), seed, options.rate);
+    let bad_writer = deployment.bad.write(deployment.picky(), seed);
     ledger.flowing("the start").await;
 
     let (started, mut injected, mut takeovers) = (Instant::now(), BTreeMap::<_, usize>::new(), Vec::new());
@@ -109,16 +111,18 @@ async fn inject_faults(options: &Options, seed: u64) -> Result<()> {
         }
     }
 
-    writer.finish().await;
+    tokio::join!(writer.finish(), bad_writer.finish());
     let elapsed = started.elapsed().as_secs();
     eprintln!("Comparing the sinks with the ledger");
     ledger.settled().await;
     deployment.audit().await?;
+    let bad_documents = deployment.bad.audit(&deployment).await?;
 
     let kinds: Vec<_> = injected.iter().map(|(kind, count)| format!("{count} {kind}")).collect();
     println!("Seed {seed}: {} faults in {elapsed} s: {}", injected.values().sum::<usize>(), kinds.join(", "));
     println!("{} changes, none lost or out of order; {} deliveries were repeats", ledger.written(), ledger.repeats());
     println!("Both indexes hold the {} documents left, and verify; the count is exact", ledger.documents().len());
+    println!("{bad_documents}");
     for (column, what) in ["Resumed", "Caught up"].into_iter().enumerate() {
         takeovers.sort_by_key(|times| times[column]);
         let [median, slowest] = [takeovers.len() / 2, takeovers.len() - 1].map(|rank| takeovers[rank][column]);
