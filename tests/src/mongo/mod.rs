@@ -1,6 +1,7 @@
 //! MongoDB: the replica set that the tests share, or a deployment of one test's own.
 
 mod launch;
+mod proxy;
 mod restore;
 
 use bson::{Document, Timestamp, doc};

@@ -58,11 +58,13 @@ pub struct Backlog {
     pub start: u32,
     /// The ids are those below this.
     pub count: u32,
+    /// Where Opgate reads it, if not from MongoDB itself.
+    pub proxy_uri: Option<String>,
 }
 
 impl Backlog {
     pub async fn empty(mongo: &Mongo) -> Result<Self> {
-        let mut backlog = Self { database: mongo.database(), start: 0, count: 0 };
+        let mut backlog = Self { database: mongo.database(), start: 0, count: 0, proxy_uri: None };
         backlog.database.create_collection("orders").await?;
         backlog.start_now().await;
         Ok(backlog)

@@ -96,7 +96,8 @@ impl Contender {
 pub fn sources(rig: &Rig, backlog: &Backlog, reader: Reader) -> String {
     let read = if reader == Reader::Oplog { "oplog" } else { "change_stream" };
     let start = jiff::Timestamp::from_second(backlog.start.into()).expect("a recent time");
-    format!("sources: {{shop: {{uri: '{}', read: {read}, start: '{start}'}}}}\n", rig.mongo.uri())
+    let uri = backlog.proxy_uri.as_deref().unwrap_or(rig.mongo.uri());
+    format!("sources: {{shop: {{uri: '{uri}', read: {read}, start: '{start}'}}}}\n")
 }
 
 fn config(rig: &Rig, backlog: &Backlog, receiver: &Receiver, reader: Reader, work: Work) -> String {

@@ -3,6 +3,7 @@
 mod backfill;
 mod backlog;
 mod contender;
+mod distance;
 mod drain;
 mod fan_out;
 mod isolation;
@@ -35,7 +36,7 @@ pub struct Options {
     /// How often each contender runs, in turn with the others. Figures are medians
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
-    /// The same for the large backlogs of `stats`, `backfill` and `memory`, and for `isolation`
+    /// The same for the large backlogs of `stats`, `backfill` and `memory`, and for `isolation` and `distance`
     #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
     large_rounds: u32,
     /// How long each round of `latency` writes
@@ -76,6 +77,8 @@ enum Scenario {
     Scaling,
     /// One change that refreshes a whole backlog of joined documents, beside other changes
     FanOut,
+    /// Backlogs and a backfill from a MongoDB that is 30 ms away
+    Distance,
     /// The `stats` sink, and a query over a month
     Stats,
     /// Filling an index, beside prepared bulk requests
@@ -126,6 +129,8 @@ pub async fn run(options: Options) -> Result<()> {
     finish(&mut report, "Scaling", outcome)?;
     let outcome = fan_out::run(&rig, &mut report).await;
     finish(&mut report, "Fan-out", outcome)?;
+    let outcome = distance::run(&rig, &mut report).await;
+    finish(&mut report, "Distance", outcome)?;
     let outcome = scenarios::large(&rig, &mut report, usual_memory).await;
     finish(&mut report, "The large backlog", outcome)?;
 
