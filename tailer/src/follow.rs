@@ -79,7 +79,7 @@ impl<'f> Follower<'f> {
             }
             let now = Instant::now();
             let due = self.checkpoint.jobs.next().map(|index| self.checkpoint.jobs.at(index).due);
-            let stream_is_ready = self.changes.as_ref().is_some_and(Changes::is_ready);
+            let stream_is_ready = self.changes.as_mut().is_some_and(Changes::is_ready);
             let stream_goes_first = stream_is_ready && (stream_is_owed || now < self.stream_first_until);
             if due.is_some_and(|due| due <= now) && !stream_goes_first {
                 self.run_job().await?;
@@ -119,6 +119,7 @@ impl<'f> Follower<'f> {
         self.writer.report(|report| report.lag_ms = lag);
         (self.checkpoint.position, self.checkpoint.history, self.complete) = (position, history, complete);
         let (context, checkpoint) = (&self.context, &mut self.checkpoint);
+        checkpoint.jobs.note_changes(&events);
         relate::queue(context, checkpoint, &events, None);
         if let [alone] = events.as_slice() {
             mirrors::after_collection_event(context, checkpoint, alone);
@@ -205,6 +206,7 @@ impl<'f> Follower<'f> {
 
     async fn reopen(&mut self) -> Result<(), Fault> {
         (self.changes, self.complete) = (None, 0);
+        self.checkpoint.jobs.discard_pages();
         self.changes = open_stream(&self.context, &self.watch, &mut self.checkpoint).await?;
         Ok(())
     }

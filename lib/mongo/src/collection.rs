@@ -1,6 +1,9 @@
 //! Majority reads of one collection or view: look-ups by key, pages in `_id` order, and pipelines.
 
-use std::collections::{HashMap, HashSet};
+use std::{
+    collections::HashMap,
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+};
 
 use bson::{RawArrayBuf, RawBson, RawDocument, RawDocumentBuf, rawdoc};
 use opgate_event::{Doc, DocBuilder, Event, Value};
@@ -110,11 +113,14 @@ impl Collection {
     /// return results for only a prefix of the keys, but at least one. Ask again for the rest.
     pub async fn by_ids(&self, mut keys: &[Doc]) -> Result<Vec<Vec<Doc>>> {
         'fewer: loop {
-            let (mut ids, mut wanted, mut distinct, mut bytes) = (Vec::new(), Vec::new(), HashSet::new(), 0);
-            for key in keys {
+            // For each key, the index of the first key that has its `_id`.
+            let (mut firsts, mut distinct) = (Vec::with_capacity(keys.len()), HashMap::with_capacity(keys.len()));
+            let (mut ids, mut bytes) = (Vec::with_capacity(keys.len()), 0);
+            for (index, key) in keys.iter().enumerate() {
                 let id = self.id_of(key)?;
-                wanted.push(Id::of(id));
-                if distinct.insert(Id::of(id)) {
+                let first = *distinct.entry(Id::of(id)).or_insert(index);
+                firsts.push(first);
+                if first == index {
                     ids.push(id);
                     bytes += id.bytes().len();
                 }
@@ -125,23 +131,26 @@ impl Collection {
             let mut among = DocBuilder::new();
             among.array("$in", ids);
             let stages = [vec![rawdoc! {"$match": {"_id": among.finish()}}], self.stages.clone()].concat();
-            let mut cursor = self.aggregate(&stages, wanted.len() as u32 + 1).await?;
+            let mut cursor = self.aggregate(&stages, firsts.len() as u32 + 1).await?;
             let mut found = Vec::with_capacity(distinct.len());
             while let Some(reply) = cursor.next_reply().await? {
                 found.extend(reply.documents()?);
                 if !reply.is_last() && distinct.len() > 1 && size_of_all(&found) > LOOKUP_BYTES {
-                    keys = &keys[..(found.len() / 2).clamp(1, wanted.len() / 2)];
+                    keys = &keys[..(found.len() / 2).clamp(1, firsts.len() / 2)];
                     continue 'fewer;
                 }
             }
-            let mut by_id = HashMap::<Id<'_>, Vec<Doc>>::with_capacity(found.len());
+            let mut by_key = vec![Vec::new(); firsts.len()];
             for document in &found {
-                by_id
-                    .entry(Id::of(self.id_of(document)?))
-                    .or_insert_with(|| Vec::with_capacity(1))
-                    .push(document.clone());
+                if let Some(&first) = distinct.get(&Id::of(self.id_of(document)?)) {
+                    by_key[first].reserve_exact(1);
+                    by_key[first].push(document.clone());
+                }
             }
-            return Ok(wanted.iter().map(|id| by_id.get(id).cloned().unwrap_or_default()).collect());
+            for (index, first) in firsts.into_iter().enumerate().filter(|(index, first)| index != first) {
+                by_key[index] = by_key[first].clone();
+            }
+            return Ok(by_key);
         }
     }
 
@@ -169,16 +178,15 @@ impl Collection {
                 whole => read.truncate(whole),
             }
         }
-        let documents = if look_up && !read.is_empty() {
+        let mut found = None;
+        if look_up && !read.is_empty() {
             read.dedup_by(|a, b| same_id(a, b));
-            let found = self.by_ids(&read).await?;
-            read.truncate(found.len());
-            found.concat()
-        } else {
-            read.clone()
-        };
+            let by_id = self.by_ids(&read).await?;
+            read.truncate(by_id.len());
+            found = Some(by_id.into_iter().flatten().collect());
+        }
         let last = read.last().map(|document| self.key_of(document)).transpose()?;
-        Ok(Page { documents, last, read: read.len() })
+        Ok(Page { read: read.len(), documents: found.unwrap_or(read), last })
     }
 
     /// MongoDB's estimate of a collection's size, which costs nothing. On a view it runs the view.
@@ -204,6 +212,11 @@ impl Collection {
 pub fn after_key(key: &RawDocument) -> Option<RawDocumentBuf> {
     let literal = DocBuilder::new().with("$literal", Value::from(key).get("_id")?).finish();
     Some(rawdoc! {"$match": {"$expr": {"$gt": ["$_id", literal]}}})
+}
+
+/// A hash of a key's or a document's `_id`. It is not for storing.
+pub fn id_hash(document: &Doc) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::default().hash_one(document.value().get("_id").map(Id::of))
 }
 
 /// Equal for `5`, `5.0` and `Long(5)`, as in MongoDB.

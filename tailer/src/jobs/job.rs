@@ -122,7 +122,7 @@ impl Job {
     /// The job's pacing. None for a short job: only scans, and searches past their first chunk, are paced. None also
     /// for a chunk that has begun.
     pub(crate) fn pace(&mut self, context: &Context) -> Option<&mut Pace> {
-        if self.is_reading() {
+        if self.is_reading() || matches!(&self.work, Work::Scan(scan) if scan.pages.is_waiting()) {
             return None;
         }
         if self.pace.is_none() {

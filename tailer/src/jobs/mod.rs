@@ -2,11 +2,13 @@
 //!
 //! A chunk is read no older than the stream's position and sent before any later change, with that position as
 //! its version. So a sink that applies everything in order ends on the newest state. A job's cursor moves only with
-//! the events that it returns, and both are saved together. A view differs a little: see `view_read`.
+//! the events that it returns, and both are saved together. A scan that reads ahead keeps to this as `pages` says, and a
+//! view differs a little: see `view_read`.
 
 mod job;
 mod matching;
 mod pace;
+mod pages;
 mod reads;
 mod scan;
 mod search;
@@ -14,7 +16,7 @@ mod search;
 mod tests;
 mod view_read;
 
-use opgate_event::{Purpose, Recipients};
+use opgate_event::{Event, Purpose, Recipients};
 use opgate_mongo::{Error, Position};
 use opgate_proto::bus::{self as stored, MatchJob, ScanJob};
 use prost::Message;
@@ -107,6 +109,16 @@ impl Jobs {
         self.0.iter_mut().filter(|job| job.collection().0 == db).for_each(Job::abandon_read);
     }
 
+    /// Takes every batch of the stream, since scans read ahead of it.
+    pub(crate) fn note_changes(&mut self, events: &[Event]) {
+        self.scans_mut().for_each(|Scan { cursor, pages, .. }| pages.note(events, &cursor.db, &cursor.collection));
+    }
+
+    /// Drops what scans have read ahead. Call it when the stream's position jumps.
+    pub(crate) fn discard_pages(&mut self) {
+        self.scans_mut().for_each(|scan| scan.pages.discard());
+    }
+
     /// Restarts verify and reindex scans, since what they have read is invalid once changes are missing.
     pub(crate) fn restart_checks(&mut self) {
         for job in &mut self.0 {
@@ -168,10 +180,16 @@ impl Jobs {
             Work::Matching(matching) => matching.next_chunk(&reads).await?,
         };
         (job.failure, job.due) = (None, Instant::now());
+        if let Some(reread) = job.matching().filter(|_| !matches!(next_chunk, Chunk::Wait(_))) {
+            // A scan must not follow these documents with older ones. A pipeline can change them with no event.
+            let reread = (reread.db.clone(), reread.collection.clone());
+            let same = self.scans_mut().filter(|scan| scan.cursor.db == reread.0 && scan.cursor.collection == reread.1);
+            same.for_each(|scan| scan.pages.discard());
+        }
         match next_chunk {
             Chunk::Read(_) => {}
             Chunk::Last(_) => drop(self.0.remove(index)),
-            Chunk::Wait(pause) => job.due += pause,
+            Chunk::Wait(pause) => self.0[index].due += pause,
         }
         Ok(next_chunk)
     }
@@ -180,6 +198,13 @@ impl Jobs {
         self.0.iter().filter_map(|job| match (&job.work, &job.recipients) {
             (Work::Scan(scan), Some(recipients)) => Some((job.id.as_str(), recipients, &scan.cursor)),
             _ => None,
+        })
+    }
+
+    fn scans_mut(&mut self) -> impl Iterator<Item = &mut Scan> {
+        self.0.iter_mut().filter_map(|job| match &mut job.work {
+            Work::Scan(scan) => Some(scan),
+            Work::Matching(_) => None,
         })
     }
 

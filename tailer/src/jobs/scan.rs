@@ -6,10 +6,11 @@ use bson::{RawArrayBuf, RawDocumentBuf, rawdoc};
 use bytes::Bytes;
 use opgate_config::{NamespacePattern, Route};
 use opgate_event::{Doc, Op, Purpose};
-use opgate_mongo::{BatchSize, CollectionKind, Page, Result};
+use opgate_mongo::{CollectionKind, Page, ReadScale, Result};
 use opgate_proto::bus::ScanJob;
 
 use super::{
+    pages::Pages,
     reads::{Chunk, Reads, Target},
     view_read::{POLL, ViewRead},
 };
@@ -20,7 +21,7 @@ pub(super) struct Scan {
     collections: Option<BTreeSet<Found>>,
     target: Option<Target>,
     pub(super) read: ViewRead<Page>,
-    size: BatchSize,
+    pub(super) pages: Pages,
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -32,13 +33,14 @@ struct Found {
 
 impl Default for Scan {
     fn default() -> Self {
-        Self { cursor: ScanJob::default(), collections: None, target: None, read: ViewRead::idle(), size: first_size() }
+        Self {
+            cursor: ScanJob::default(),
+            collections: None,
+            target: None,
+            read: ViewRead::idle(),
+            pages: Pages::new(ReadScale::NEAR),
+        }
     }
-}
-
-/// Nothing is known about the size of a collection's documents before one is read.
-fn first_size() -> BatchSize {
-    BatchSize::new(1, 1000)
 }
 
 impl Scan {
@@ -51,7 +53,11 @@ impl Scan {
     pub(super) async fn next_chunk(&mut self, reads: &Reads<'_>, complete: u64) -> Result<Chunk> {
         let collections = match &self.collections {
             Some(collections) => collections,
-            None => self.collections.insert(list(reads).await?),
+            None => {
+                let (collections, scale) = tokio::try_join!(list(reads), reads.context.mongo.read_scale(false))?;
+                self.pages = Pages::new(scale);
+                self.collections.insert(collections)
+            }
         };
         let cursor = &mut self.cursor;
         if !cursor.started {
@@ -89,17 +95,23 @@ impl Scan {
             None => self.target.insert(Target::new(reads.context, &self.cursor.db, &self.cursor.collection).await?),
         };
         let collection = reads.shaped(target);
-        let query = {
-            let (collection, after, size) =
-                (collection.clone(), Doc::new(self.cursor.after.clone()).ok(), self.size.get());
-            async move { collection.page(after.as_deref(), size).await }
+        let after = Doc::new(self.cursor.after.clone()).ok();
+        let page = if target.is_view {
+            let (view, size) = (collection.clone(), self.pages.size.get());
+            let query = async move { view.page(after.as_deref(), size).await };
+            let Some(page) = self.read.fetch(true, query).await? else { return Ok(Chunk::Wait(POLL)) };
+            self.pages.size.observe(page.read, page.documents.iter().map(|document| document.as_bytes().len()).sum());
+            page
+        } else {
+            let Some(page) = self.pages.next_chunk(&collection, after).await? else {
+                return Ok(Chunk::Wait(Duration::ZERO));
+            };
+            page
         };
-        let Some(page) = self.read.fetch(target.is_view, query).await? else { return Ok(Chunk::Wait(POLL)) };
         let Some(last) = page.last else {
             self.next_collection(reads).await?;
             return Ok(Chunk::Read(Vec::new()));
         };
-        self.size.observe(page.read, page.documents.iter().map(|document| document.as_bytes().len()).sum());
         let events = reads.documents(target, &collection, page.documents)?;
         self.cursor.after = last.into_bytes();
         self.cursor.done += page.read as u64;
@@ -113,7 +125,8 @@ impl Scan {
             Some(next) => (cursor.db, cursor.collection) = (next.db.clone(), next.collection.clone()),
             None => cursor.read_at = reads.context.mongo.deployment().await?.time,
         }
-        (cursor.after, self.target, self.size) = (Bytes::new(), None, first_size());
+        (cursor.after, self.target) = (Bytes::new(), None);
+        self.pages.restart();
         Ok(())
     }
 }

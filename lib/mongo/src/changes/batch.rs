@@ -1,8 +1,10 @@
 //! What a reader hands to its caller.
 
 use opgate_event::{Doc, Event};
+use tokio_util::task::AbortOnDropHandle;
 
 use super::{History, Position};
+use crate::{Error, Result};
 
 /// Events about documents, or one event about a collection, or no event when only the position has moved.
 #[derive(Debug)]
@@ -25,4 +27,25 @@ pub struct Change {
     pub raw: Option<Doc>,
     /// Set if the update's document was looked up: the document reflects no change later than this cluster time.
     pub looked_up_at: Option<u64>,
+}
+
+/// A batch between the reader and its caller.
+pub(super) enum Pending {
+    LookingUp(AbortOnDropHandle<Result<Box<Parts>>>),
+    Ready(Box<Parts>),
+    Failed(Error),
+}
+
+/// A batch, cut where its looked-up documents reached the limit on memory.
+pub(super) struct Parts {
+    pub(super) complete: Batch,
+    pub(super) rest: Option<Batch>,
+}
+
+impl Batch {
+    /// A batch that ends at its last change, of which it needs one.
+    pub(super) fn up_to_last(changes: Vec<Change>, history: History) -> Self {
+        let position = changes.last().expect("a batch is cut after a change").position.clone().detached();
+        Self { changes, complete: position.complete(), position, history }
+    }
 }

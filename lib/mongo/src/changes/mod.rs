@@ -1,6 +1,7 @@
 //! A deployment's changes as events, in order, from a change stream or from the oplog.
 //!
-//! A task reads ahead of the caller by at most two replies, and reopens its cursor after an election.
+//! A task reads ahead of the caller by at most two replies, and reopens its cursor after an election. It cuts replies into
+//! batches, whose look-ups run while later ones are read.
 
 mod batch;
 mod documents;
@@ -9,14 +10,16 @@ mod images;
 mod oplog;
 mod position;
 mod probe;
+mod read_ahead;
 mod reader;
 mod scope;
 mod stream;
 mod watch;
 
-use std::collections::VecDeque;
+use std::sync::Arc;
 
 pub use batch::{Batch, Change};
+use futures::FutureExt;
 pub use history::History;
 use opgate_config::Read;
 pub use position::{Position, PositionError};
@@ -25,21 +28,21 @@ use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 pub use watch::Watch;
 
-use self::{documents::Lookups, reader::Reader};
+use self::{
+    batch::Pending,
+    documents::Lookups,
+    reader::{MAX_BATCHES_AHEAD, Reader},
+};
 use crate::{Error, ErrorKind, Mongo, Result};
 
 const BSON_OBJECT_TOO_LARGE: i32 = 10334;
 
 pub struct Changes {
-    replies: mpsc::Receiver<Result<Batch>>,
+    batches: mpsc::Receiver<Pending>,
     _reader: AbortOnDropHandle<()>,
-    /// The changes left from the current reply. `end` holds the rest of that reply.
-    pending: VecDeque<Change>,
-    end: Option<Result<Batch>>,
-    /// The history as of the last batch that was returned.
-    history: History,
-    from_collection: bool,
-    lookups: Lookups,
+    /// The batch to return next.
+    first: Option<Pending>,
+    lookups: Arc<Lookups>,
 }
 
 impl Changes {
@@ -61,59 +64,53 @@ impl Changes {
             // Once MongoDB has fetched a pre-image, the post-image costs it little.
             watch.post_images = watch.before || images::are_kept(mongo, &watch).await?;
         }
-        let (sender, replies) = mpsc::channel(1);
-        let lookups = Lookups::new(mongo.clone(), &watch);
-        let from_collection = scope::is_on_collection(&watch);
-        let reader = Reader::new(mongo.clone(), deployment, watch, from, history.clone(), sender);
-        let _reader = AbortOnDropHandle::new(tokio::spawn(run(reader)));
+        let (sender, batches) = mpsc::channel(MAX_BATCHES_AHEAD);
+        let reader = Reader::new(mongo.clone(), deployment, watch, from, history, sender);
+        let lookups = reader.lookups.clone();
         let mut changes =
-            Self { replies, _reader, pending: VecDeque::new(), end: None, history, from_collection, lookups };
-        changes.ready().await;
-        changes.end.take_if(|end| end.is_err()).transpose()?;
-        Ok(changes)
+            Self { batches, _reader: AbortOnDropHandle::new(tokio::spawn(run(reader))), first: None, lookups };
+        match changes.first().await {
+            Pending::Failed(error) => Err(error.clone()),
+            Pending::LookingUp(_) | Pending::Ready(_) => Ok(changes),
+        }
     }
 
     /// The next batch, which comes at least about once a second. Cancelling the call loses nothing.
     /// After an error, open again from the last position.
     pub async fn next(&mut self) -> Result<Batch> {
         self.ready().await;
-        let pending = self.pending.make_contiguous();
-        let count = match pending.iter().position(|change| !change.event.op.is_document()) {
-            Some(0) => 1,
-            boundary => self.lookups.complete(pending.split_at_mut(boundary.unwrap_or(pending.len())).0).await?,
-        };
-        let changes: Vec<Change> = if count == self.pending.len() {
-            std::mem::take(&mut self.pending).into()
-        } else {
-            self.pending.drain(..count).collect()
-        };
-        let (position, complete) = match changes.last().filter(|_| !self.pending.is_empty()) {
-            Some(last) => {
-                self.history.note(changes.iter().map(|change| &change.event), self.from_collection);
-                (last.position.clone(), last.position.complete())
+        match self.first.take() {
+            Some(Pending::Ready(parts)) => {
+                self.first = parts.rest.map(|rest| self.lookups.begin(rest));
+                Ok(parts.complete)
             }
-            None => {
-                let end = self.end.take().unwrap_or_else(|| Err(Error::ended()))?;
-                self.history = end.history;
-                (end.position, end.complete)
+            Some(Pending::Failed(error)) => {
+                // No later batch may follow a failed look-up.
+                self.first = Some(Pending::Failed(error.clone()));
+                Err(error)
             }
-        };
-        Ok(Batch { changes, position: position.detached(), history: self.history.clone(), complete })
-    }
-
-    /// Waits until [`Self::next`] has something to work on. Cancelling the call loses nothing.
-    pub async fn ready(&mut self) {
-        if self.end.is_none() {
-            let batch = self.replies.recv().await.unwrap_or_else(|| Err(Error::ended()));
-            self.end = Some(batch.map(|mut batch| {
-                self.pending = std::mem::take(&mut batch.changes).into();
-                batch
-            }));
+            Some(Pending::LookingUp(_)) | None => unreachable!("`ready` has waited for the batch"),
         }
     }
 
-    pub fn is_ready(&self) -> bool {
-        self.end.is_some() || !self.replies.is_empty()
+    /// Waits until [`Self::next`] would return at once. Cancelling the call loses nothing.
+    pub async fn ready(&mut self) {
+        let first = self.first().await;
+        if let Pending::LookingUp(task) = first {
+            *first = task.await.expect("a look-up panicked").map_or_else(Pending::Failed, Pending::Ready);
+        }
+    }
+
+    pub fn is_ready(&mut self) -> bool {
+        self.ready().now_or_never().is_some()
+    }
+
+    async fn first(&mut self) -> &mut Pending {
+        let first = match self.first.take() {
+            Some(first) => first,
+            None => self.batches.recv().await.unwrap_or_else(|| Pending::Failed(Error::ended())),
+        };
+        self.first.insert(first)
     }
 }
 
@@ -146,5 +143,7 @@ fn recover(reader: &mut Reader, error: Error) -> Result<()> {
         return Err(error);
     }
     tracing::info!(source = reader.watch.source, cause = error.cause, "reopening the stream of changes");
+    // Another member may answer now.
+    reader.knows_distance = false;
     Ok(())
 }

@@ -6,12 +6,17 @@ use bson::{RawDocumentBuf, rawdoc};
 use opgate_config::Read;
 use opgate_event::{Event, EventId, Namespace, Op};
 use tokio::{sync::mpsc, time::Instant};
-use tokio_util::task::AbortOnDropHandle;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
 
-use super::{Batch, Change, History, Position, Watch, scope};
-use crate::{BatchSize, Cursor, Deployment, Error, ErrorKind, Mongo, Result, cursor::Reply};
+use super::{
+    Batch, Change, History, Position, Watch, batch::Pending, documents::Lookups, read_ahead::ReplySize, scope,
+};
+use crate::{Deployment, Error, ErrorKind, Mongo, Result, cursor::Reply};
 
+/// How many batches may be looked up at once for a distant MongoDB, beside the one that the caller waits for.
+pub(super) const MAX_BATCHES_AHEAD: usize = 8;
+/// A large reply is decoded this many changes at a time.
+const BATCH_CHANGES: usize = 1000;
 const KNOWN_NAMES: usize = 4096;
 const ADVANCE_HISTORY_EVERY: Duration = Duration::from_secs(2);
 
@@ -21,7 +26,9 @@ pub(super) struct Reader {
     pub(super) watch: Watch,
     /// The position after everything that was pushed or skipped.
     pub(super) position: Position,
-    pub(super) batch_size: BatchSize,
+    pub(super) reply_size: ReplySize,
+    pub(super) knows_distance: bool,
+    pub(super) lookups: Arc<Lookups>,
     /// Whether MongoDB splits large events. That costs it work on every event, so it is off until an event needs it.
     pub(super) split: bool,
     /// The token of the `invalidate` that closed the last cursor, if the next must start after it.
@@ -37,9 +44,11 @@ pub(super) struct Reader {
     cursor_start: u64,
     seed: u64,
     names: HashMap<Box<[u8]>, Name>,
+    /// The last of them that was asked for, which the next event most often shares.
+    last_name: (Vec<u8>, Option<Name>),
     /// What was pushed since the last flush.
     pub(super) changes: Vec<Change>,
-    batches: mpsc::Sender<Result<Batch>>,
+    batches: mpsc::Sender<Pending>,
     /// A reply has come since the last failure.
     pub(super) working: bool,
 }
@@ -50,12 +59,6 @@ pub(super) struct Name {
     pub(super) watched: bool,
 }
 
-/// A cursor whose next reply is already on its way while the last one is decoded.
-pub(super) struct ReadAhead {
-    replies: mpsc::Receiver<Result<Option<Reply>>>,
-    _task: AbortOnDropHandle<()>,
-}
-
 impl Reader {
     pub(super) fn new(
         mongo: Mongo,
@@ -63,29 +66,27 @@ impl Reader {
         watch: Watch,
         position: Position,
         history: History,
-        batches: mpsc::Sender<Result<Batch>>,
+        batches: mpsc::Sender<Pending>,
     ) -> Self {
-        let batch_size = match watch.read {
-            Read::ChangeStream => BatchSize::new(1000, 1000),
-            // One entry may hold hundreds of inserts.
-            Read::Oplog => BatchSize::new(8, 1000),
-        };
         let (seed, names, changes) = (xxh3_64(watch.source_id.as_bytes()), HashMap::new(), Vec::new());
         Self {
             invalidated_at: None,
             complete: 0,
             history,
             history_due: (!deployment.sharded).then(Instant::now),
+            reply_size: ReplySize::new(watch.read),
+            knows_distance: false,
+            lookups: Arc::new(Lookups::new(mongo.clone(), &watch)),
             mongo,
             deployment,
             watch,
             origin: position.clone(),
             cursor_start: 0,
             position,
-            batch_size,
             split: false,
             seed,
             names,
+            last_name: (Vec::new(), None),
             changes,
             batches,
             working: false,
@@ -106,6 +107,10 @@ impl Reader {
         self.note_events();
         self.history.check(&self.mongo, &deployment, &self.position).await?;
         self.advance_history().await?;
+        if !self.knows_distance {
+            self.reply_size.scale = self.mongo.read_scale(self.watch.read == Read::Oplog).await?;
+            self.knows_distance = true;
+        }
         self.cursor_start = self.position.start();
         Ok(())
     }
@@ -128,14 +133,19 @@ impl Reader {
         if !self.changes.is_empty() {
             self.flush().await;
         }
-        let _ = self.batches.send(Err(error)).await;
+        let _ = self.batches.send(Pending::Failed(error)).await;
     }
 
     /// The cached name for `key`, a namespace in the reader's own encoding. `parse` decodes it on a cache miss.
     pub(super) fn name(&mut self, key: &[u8], parse: impl FnOnce() -> Option<(String, String)>) -> Option<Name> {
-        if let Some(name) = self.names.get(key) {
-            return Some(name.clone());
+        if self.last_name.1.is_none() || self.last_name.0 != key {
+            self.last_name.1 = self.names.get(key).cloned().or_else(|| self.learn_name(key, parse));
+            key.clone_into(&mut self.last_name.0);
         }
+        self.last_name.1.clone()
+    }
+
+    fn learn_name(&mut self, key: &[u8], parse: impl FnOnce() -> Option<(String, String)>) -> Option<Name> {
         let (db, collection) = parse()?;
         let name = self.name_of(db, collection);
         if self.names.len() >= KNOWN_NAMES {
@@ -189,41 +199,47 @@ impl Reader {
 
     /// Whether to reopen the cursor with another batch size. Never within the cluster time that it began at: reopening
     /// rereads a transaction from its start, so one that mixes small and large documents would never finish.
-    pub(super) fn resize(&mut self, count: usize, reply: &Reply) -> bool {
-        self.position.time() > self.cursor_start && self.batch_size.observe(count, reply.0.as_bytes().len())
+    pub(super) fn resize(&mut self, count: usize, reply: &Reply, took: Duration) -> bool {
+        self.position.time() > self.cursor_start && self.reply_size.observe(count, reply.0.as_bytes().len(), took)
     }
 
-    /// Sends what was pushed as one batch, and waits until the caller has taken it.
+    /// Whether to flush before the next event or entry of a reply.
+    pub(super) fn is_full(&self) -> bool {
+        self.changes.len() >= BATCH_CHANGES
+    }
+
+    /// Sends what was pushed, and the position after it. A collection event is a batch of its own, and no batch has
+    /// more updates than one look-up serves.
     pub(super) async fn flush(&mut self) {
         self.working = true;
-        self.note_events();
         let capacity = self.changes.len();
-        let changes = std::mem::replace(&mut self.changes, Vec::with_capacity(capacity));
-        let (position, history) = (self.position.clone(), self.history.clone());
-        let complete = self.complete.max(position.complete());
-        // Sending cannot fail: dropping the receiver also aborts this task.
-        let _ = self.batches.send(Ok(Batch { changes, position, history, complete })).await;
-        let _ = self.batches.reserve().await;
-    }
-}
-
-impl ReadAhead {
-    pub(super) fn new(mut cursor: Cursor) -> Self {
-        let (sender, replies) = mpsc::channel(1);
-        let task = tokio::spawn(async move {
-            while let Ok(room) = sender.reserve().await {
-                let reply = cursor.next_reply().await;
-                let more = matches!(reply, Ok(Some(_)));
-                room.send(reply);
-                if !more {
-                    break;
-                }
+        let mut rest = std::mem::replace(&mut self.changes, Vec::with_capacity(capacity)).into_iter();
+        loop {
+            let span = self.lookups.span(rest.as_slice());
+            let boundary = rest.as_slice()[..span].iter().position(|change| !change.event.op.is_document());
+            let count = boundary.map_or(span, |boundary| boundary.max(1));
+            let events = rest.as_slice()[..count].iter().map(|change| &change.event);
+            self.history.note(events, scope::is_on_collection(&self.watch));
+            if count == rest.len() {
+                break;
             }
-        });
-        Self { replies, _task: AbortOnDropHandle::new(task) }
+            let batch = Batch::up_to_last(rest.by_ref().take(count).collect(), self.history.clone());
+            self.send(batch).await;
+        }
+        let (position, history) = (self.position.clone().detached(), self.history.clone());
+        let complete = self.complete.max(position.complete());
+        self.send(Batch { changes: rest.collect(), position, history, complete }).await;
     }
 
-    pub(super) async fn next(&mut self) -> Result<Option<Reply>> {
-        self.replies.recv().await.unwrap_or(Ok(None))
+    /// Waits until the caller has taken the batch. Far from MongoDB it waits less, so that look-ups overlap.
+    async fn send(&mut self, batch: Batch) {
+        let pending = self.lookups.begin(batch);
+        let ahead = match pending {
+            Pending::LookingUp(_) => self.reply_size.scale.get().min(MAX_BATCHES_AHEAD),
+            Pending::Ready(_) | Pending::Failed(_) => 1,
+        };
+        // Sending cannot fail: dropping the receiver also aborts this task.
+        let _ = self.batches.send(pending).await;
+        let _ = self.batches.reserve_many(MAX_BATCHES_AHEAD + 1 - ahead).await;
     }
 }

@@ -5,7 +5,8 @@ use opgate_event::{Doc, DocBuilder, Event, Op, Value};
 
 use super::{
     Change, Position, images,
-    reader::{ReadAhead, Reader},
+    read_ahead::ReadAhead,
+    reader::Reader,
     scope::{self, Scope},
 };
 use crate::{Error, ErrorKind, Result, cursor::Reply, deployment::timestamp};
@@ -30,12 +31,12 @@ struct Parts<'a> {
 /// Reads until the cursor must be opened again: it was invalidated, its batches are of the wrong size, or a collection
 /// has begun to keep images.
 pub(super) async fn read(reader: &mut Reader) -> Result<()> {
-    let size = reader.batch_size.get() as u32;
+    let (first, size) = (reader.reply_size.first(), reader.reply_size.later());
     let start = match reader.invalidated_at.take() {
         Some(token) => rawdoc! {"startAfter": token},
         None => rawdoc! {"startAtOperationTime": timestamp(reader.position.start())},
     };
-    let command = scope::command(&reader.watch, &reader.deployment, start, size, reader.split);
+    let command = scope::command(&reader.watch, &reader.deployment, start, first, reader.split);
     let scope = Scope::of(&reader.watch);
     let cursor = reader.mongo.tail(scope.db(), command, size, false).await.map_err(|error| explain(error, &scope))?;
     let mut replies = ReadAhead::new(cursor);
@@ -45,6 +46,9 @@ pub(super) async fn read(reader: &mut Reader) -> Result<()> {
         let events = reply.documents()?;
         let count = events.len();
         for event in events {
+            if reader.is_full() {
+                reader.flush().await;
+            }
             let whole = if reader.split { assemble(&mut fragments, event) } else { Some(event) };
             let Some(event) = whole else { continue };
             if awaits_images && images::begin_with(&event, &reader.mongo, &reader.watch).await? {
@@ -58,7 +62,7 @@ pub(super) async fn read(reader: &mut Reader) -> Result<()> {
         reader.flush().await;
         reader.advance_history().await?;
         // Reopening inside a split event would fetch it again.
-        if fragments.is_none() && reader.resize(count, &reply) {
+        if fragments.is_none() && reader.resize(count, &reply, replies.took) {
             break;
         }
     }
@@ -136,7 +140,7 @@ fn decode(reader: &mut Reader, raw: Doc) -> Result<()> {
         _ => return Ok(()),
     };
     if let Some(event) = parts.event(reader, op, &raw, &position)? {
-        let raw = reader.watch.raw.then(|| raw.clone());
+        let raw = reader.watch.raw.then_some(raw);
         reader.push(Change { event, position, raw, looked_up_at: None });
     }
     Ok(())

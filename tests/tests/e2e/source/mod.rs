@@ -3,6 +3,7 @@
 mod access;
 mod backfill;
 mod blocked;
+mod distance;
 mod documents;
 mod readers;
 mod relate;

@@ -14,10 +14,7 @@ use mongodb::options::RunCursorCommandOptions;
 use opgate_event::Doc;
 
 use self::entry::{Commit, Entry, as_time, unknown};
-use super::{
-    Position,
-    reader::{ReadAhead, Reader},
-};
+use super::{Position, read_ahead::ReadAhead, reader::Reader};
 use crate::{
     Error, Result,
     deployment::{cluster_time, timestamp},
@@ -25,8 +22,8 @@ use crate::{
 
 /// Reads until the cursor must be opened again, because its batches are of the wrong size.
 pub(super) async fn read(reader: &mut Reader) -> Result<()> {
-    let size = reader.batch_size.get() as u32;
-    let cursor = reader.mongo.tail("local", query::command(&reader.watch, &reader.position, size), size, true).await;
+    let (first, size) = (reader.reply_size.first(), reader.reply_size.later());
+    let cursor = reader.mongo.tail("local", query::command(&reader.watch, &reader.position, first), size, true).await;
     let mut replies = ReadAhead::new(cursor.map_err(|error| error.needing("the role `read` on `local`"))?);
     // MongoDB silently starts at the oldest entry left. Check once the cursor is open, so no rollover is missed.
     if reader.mongo.history_start(true).await? > reader.position.start() {
@@ -35,6 +32,9 @@ pub(super) async fn read(reader: &mut Reader) -> Result<()> {
     while let Some(reply) = replies.next().await? {
         let entries = reply.documents()?;
         for entry in &entries {
+            if reader.is_full() {
+                reader.flush().await;
+            }
             read_entry(reader, entry).await?;
         }
         if let Some(seen) =
@@ -44,7 +44,7 @@ pub(super) async fn read(reader: &mut Reader) -> Result<()> {
         }
         reader.flush().await;
         reader.advance_history().await?;
-        if reader.resize(entries.len(), &reply) {
+        if reader.resize(entries.len(), &reply, replies.took) {
             break;
         }
     }
