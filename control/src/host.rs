@@ -61,7 +61,7 @@ impl Host {
     }
 
     async fn run(self, bus: &Bus, stages: Serving) -> anyhow::Result<ExitCode> {
-        let control = Control { bus: bus.clone(), turn: Arc::default() };
+        let control = Control { bus: bus.clone(), turn: Arc::default(), fill_rates: Arc::default() };
         let stored = Arc::new(OnceLock::new());
         let (asked, is_stored) = (control.clone(), stored.clone());
         let readiness = Readiness::new(move || {
@@ -83,6 +83,7 @@ impl Host {
             tokio::select! {
                 () = opgate_bus::until_stopped(bus, stages) => Ok(ExitCode::SUCCESS),
                 (never, _) = join(control.keep_house(), apply_later) => match never {},
+                never = control.keep_letters() => match never {},
             }
         };
         // On shutdown the claim is released before the process ends.

@@ -8,6 +8,7 @@ mod guard;
 mod host;
 mod json;
 mod letters;
+mod limits;
 mod operate;
 mod repair;
 mod statistics;
@@ -29,6 +30,7 @@ struct Control {
     bus: Bus,
     /// Serialises config changes within this process. A lock on the bus does so between processes.
     turn: Arc<tokio::sync::Mutex<()>>,
+    fill_rates: Arc<limits::FillRates>,
 }
 
 impl Control {

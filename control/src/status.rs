@@ -40,13 +40,13 @@ impl Control {
     }
 
     async fn survey(&self, deployed: &Deployed) -> Result<StatusResponse, Fault> {
-        let (mut reports, dead) = (self.reports(deployed).await?, self.bus.dead_letters().counts().await?);
+        let (mut reports, dead) = (self.reports(deployed).await?, self.bus.dead_letters().usage(None).await?);
         let measured = reports.iter_mut().map(async |(unit, activity)| {
             let UnitId::Queue(queue) = unit else { return Ok::<_, Fault>(()) };
             let depth = self.bus.depth(queue).await?;
             (activity.queue_bytes, activity.queue_batches) = (depth.bytes, depth.batches());
-            activity.queue_limit_bytes = deployed.plan.bus.max_queue_size;
-            activity.dead_letters = dead.iter().filter(|((of, _), _)| of == queue).map(|(_, count)| count).sum();
+            activity.queue_limit_bytes = deployed.queue_limit(queue);
+            activity.dead_letters = dead.values().filter_map(|usage| usage.by_queue.get(&*queue)).sum();
             activity.parked_events = depth.parked_events;
             activity.last_success = activity.last_success.max(depth.last_success);
             // An owner that is paused or missing has read nothing.
@@ -60,6 +60,8 @@ impl Control {
             Ok(())
         });
         try_join_all(measured).await?;
+        let letter_bytes = |route: &str| dead.get(route).map_or(0, |usage| usage.bytes);
+        let mut warnings = self.check_limits(deployed, &mut reports, letter_bytes).await?;
         let ready = readiness(deployed, &reports).is_ok();
         let healthy = reports.iter().all(|(_, activity)| Health::is_good(&activity.state));
         let undecided: HashMap<_, _> =
@@ -83,7 +85,7 @@ impl Control {
                 kind: sink.kind.name().to_owned(),
                 publisher: reports.remove(&Queue::sink(route, sink).into()),
             })),
-            dead_letters: dead.iter().filter(|((_, of), _)| *of == route.id).map(|(_, count)| count).sum(),
+            dead_letters: dead.get(&route.id).map_or(0, |usage| usage.letters()),
         });
         let routes: Vec<_> = routes.collect();
         let sources = deployed.plan.sources.iter().map(|source| {
@@ -94,7 +96,7 @@ impl Control {
         });
         let sources = sources.collect();
         let replicas = self.bus.replicas().await?.into_iter().map(|(stage, name)| Replica { stage, name }).collect();
-        let warnings = self.file_disagreement(deployed).await?.into_iter().collect();
+        warnings.extend(self.file_disagreement(deployed).await?);
         Ok(StatusResponse {
             revision: deployed.revision(),
             ready,
@@ -144,7 +146,7 @@ fn blame_sink(mut activity: Activity, source: &str, routes: &[RouteStatus]) -> A
         .iter()
         .filter(|route| waits && route.source == source)
         .flat_map(|route| route.sinks.iter().filter_map(move |sink| Some((route, sink, sink.publisher.as_ref()?))));
-    let full = sinks.filter(|(.., sink)| sink.queue_bytes > sink.queue_limit_bytes / 2);
+    let full = sinks.filter(|(.., sink)| !sink.skipping && sink.queue_bytes > sink.queue_limit_bytes / 2);
     if let Some(((route, sink, _), problem)) =
         full.max_by_key(|(.., sink)| sink.queue_bytes).zip(activity.problem.as_mut())
     {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use futures::{Stream, stream};
+use futures::{Stream, TryStreamExt, future};
 use opgate_bus::{Failure, Name, Request, UnitId};
 use opgate_event::{Event, Recipients};
 use opgate_mongo::state::Key;
@@ -45,17 +45,8 @@ impl Sink {
 
     /// The document events from `version` on that became dead letters anywhere in this sink's route.
     pub fn dead_events(&self, version: u64) -> impl Stream<Item = Result<Event, Failure>> + '_ {
-        let letters = self.bus.dead_letters();
-        stream::try_unfold(0, move |mut after| async move {
-            while let Some((place, letter)) = letters.next(Some(&self.route.id), after).await? {
-                after = place;
-                let recent = |event: &Event| event.op.is_document() && event.version >= version;
-                if let Some(event) = letters.event(&letter).await?.filter(recent) {
-                    return Ok(Some((event, after)));
-                }
-            }
-            Ok(None)
-        })
+        let events = self.bus.dead_letters().events(&self.route.id).err_into();
+        events.try_filter(move |event| future::ready(event.op.is_document() && event.version >= version))
     }
 
     /// Asks the tailer to send this sink the documents as they are now. The events come back with `note`.

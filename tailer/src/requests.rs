@@ -67,11 +67,13 @@ pub(crate) async fn admit(context: &Context, checkpoint: &mut Checkpoint, reques
         }
         _ if is_repeat => {}
         Some(Action::Scan(Scan { recipients })) => {
-            if let Some(mut recipients) = known(recipients) {
-                if recipients.job.is_empty() {
-                    recipients.job.clone_from(&id);
+            match known(recipients) {
+                // Nobody follows a scan that has no job, so another one can stand in for it.
+                Some(recipients) if recipients.job.is_empty() => {
+                    checkpoint.jobs.add_rescan(id.clone(), recipients.sinks)
                 }
-                checkpoint.jobs.add_scan(recipients);
+                Some(recipients) => checkpoint.jobs.add_scan(recipients),
+                None => {}
             }
         }
         Some(Action::Cancel(cancel)) => checkpoint.jobs.cancel(&cancel.job),

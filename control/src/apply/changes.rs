@@ -1,6 +1,6 @@
 //! The differences between two plans. No I/O.
 
-use opgate_config::{Plan, Route, Sink, SinkKind, Source};
+use opgate_config::{Plan, Route, Sink, SinkKind, Source, WhenFull};
 use opgate_proto::v1::Change;
 
 /// A source, a route or a sink, with the names and ids left out of its settings.
@@ -52,12 +52,12 @@ fn routes(plan: &Plan) -> Vec<Entry<Route>> {
     plan.routes.iter().map(entry).collect()
 }
 
-fn sinks(plan: &Plan) -> Vec<Entry<SinkKind>> {
+fn sinks(plan: &Plan) -> Vec<Entry<(SinkKind, Option<u64>, WhenFull)>> {
     let entry = |(route, sink): (&Route, &Sink)| Entry {
         id: route.address(sink),
         name: format!("{}/{}", route.name, sink.name),
         own_name: sink.name.clone(),
-        settings: sink.kind.clone(),
+        settings: (sink.kind.clone(), sink.max_queue_size, sink.when_full),
     };
     plan.routes.iter().flat_map(|route| route.sinks.iter().map(move |sink| (route, sink))).map(entry).collect()
 }
@@ -114,6 +114,7 @@ mod tests {
         let (a, b) = (("a", "log: {}"), ("b", "log: {}"));
         check(&[a, b], &[a, b], &[]);
         check(&[a], &[("a", "log: {note: x}")], &["change sink a/log"]);
+        check(&[a], &[("a", "log: {when_full: skip}")], &["change sink a/log"]);
         check(&[a], &[b], &["add route b", "remove route a", "add sink b/log", "remove sink a/log"]);
         check(&[a, b], &[b, a], &["change settings order"]);
     }

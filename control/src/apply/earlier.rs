@@ -109,6 +109,8 @@ impl Control {
             if report.state == Health::Stalled.name() {
                 fails = !self.waits_for_room(deployed, queue).await?;
             }
+            // Under the same settings its backlog would only make more dead letters, for which there is no room.
+            fails |= report.dead_letters_full;
             failing.extend((fails || report.failing_documents > 0).then(|| queue.clone()));
         }
         Ok(failing)
@@ -118,7 +120,7 @@ impl Control {
         let writer = Some(UnitId::Queue(queue.clone()));
         let is_output = |output: &&Queue| deployed.revisions().iter().any(|revision| revision.writer(output) == writer);
         for output in deployed.queues().filter(is_output) {
-            if self.bus.depth(output).await?.bytes > deployed.plan.bus.max_queue_size / 2 {
+            if self.bus.depth(output).await?.bytes > deployed.queue_limit(output) / 2 {
                 return Ok(true);
             }
         }

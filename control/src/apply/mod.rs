@@ -136,7 +136,7 @@ impl Control {
         let provided = async {
             self.bus.provide_buckets(new.plan.bus.replicas).await?;
             for queue in new.queues() {
-                self.bus.provide_queue(queue, new.plan.bus).await?;
+                self.bus.provide_queue(queue, new).await?;
             }
             Ok(())
         };

@@ -83,7 +83,7 @@ impl Control {
                 }
                 self.bus.delete_queue(queue).await?;
             }
-            Ok(())
+            self.bus.dead_letters().delete_unused(&deployed).await
         };
         delete.await.map_err(unavailable)
     }

@@ -13,6 +13,7 @@ pub use drop::collection_gone;
 pub use verify::Verifier;
 
 use opgate_bus::{Failure, Fault};
+use opgate_event::Event;
 
 use crate::{
     cluster::{Bulk, Item},
@@ -30,6 +31,12 @@ async fn remove(sink: &Sink, copies: &[(Address, u64)], suffixes: &[&str]) -> Re
         Item::Applied | Item::Outdated(_) => Ok(()),
         Item::Failed(failure) => Err(failure),
     })
+}
+
+/// The end of a scan lists the collections that were read, unless the sink's full queue skipped events meanwhile.
+fn incomplete_scan(end: &Event) -> Option<Failure> {
+    let fault = Fault::new("the sink's queue was full, and skipped events during the scan");
+    end.details.is_none().then(|| Failure::Denied(fault.fix("run it again when the sink has caught up")))
 }
 
 fn file_failure(error: std::io::Error) -> Failure {

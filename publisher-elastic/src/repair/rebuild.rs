@@ -13,7 +13,10 @@ use opgate_mongo::state::Key;
 use opgate_proto::bus::{IndexJobs, Rebuild, RebuildPhase as Phase};
 use serde_json::json;
 
-use super::switch::{Switched, switch};
+use super::{
+    incomplete_scan,
+    switch::{Switched, switch},
+};
 use crate::{
     layout::{Address, as_it_was},
     locations::stored_addresses,
@@ -83,6 +86,9 @@ pub async fn survives(sink: &Sink, rebuild: &Rebuild, addresses: &[&Address], fa
 }
 
 pub async fn finish(sink: &Sink, marker: &Event) -> Result<(), Failure> {
+    if let Some(failure) = incomplete_scan(marker) {
+        return give_up(sink, job_of(marker), failure).await;
+    }
     let jobs = sink.jobs().await?;
     let running = |rebuild: &&Rebuild| matches!(rebuild.phase(), Phase::Filling | Phase::Switching);
     let Some(rebuild) = jobs.rebuild.as_ref().filter(|rebuild| rebuild.job == job_of(marker)).filter(running) else {

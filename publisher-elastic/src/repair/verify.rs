@@ -14,7 +14,7 @@ use prost::Message;
 
 use super::{
     comparison::{Comparison, Sample},
-    file_failure,
+    file_failure, incomplete_scan,
 };
 use crate::sink::{Sink, job_of};
 
@@ -78,6 +78,9 @@ impl Verifier {
         let (job, jobs) = (job_of(marker), sink.jobs().await?);
         let session = self.session().take_if(|session| session.job == job);
         let Some(verification) = jobs.verification.as_ref().filter(|_| is_wanted(&jobs, job)) else { return Ok(()) };
+        if let Some(failure) = incomplete_scan(marker) {
+            return end(sink, job, Err(failure)).await;
+        }
         let ending = match session {
             Some(session) => (session.report(sink, marker, verification.repair).await)
                 .map(|report| Ending::Report(report.encode_to_vec().into())),

@@ -7,12 +7,14 @@ use std::{collections::VecDeque, time::Duration};
 
 use futures::future::try_join_all;
 use opgate_bus::{Bus, Depth, Fault, Name, Queue};
-use opgate_config::{Route, Sink};
+use opgate_config::{Route, Sink, WhenFull};
 use tokio::time::Instant;
 
 /// A sink that has caught up gets a chunk this often, however far behind the job's other sinks are.
 const SLOWEST: Duration = Duration::from_secs(1);
 const LOOK_AGAIN: (Duration, Duration) = (Duration::from_millis(10), Duration::from_millis(250));
+/// A queue that skips when it is full gets one chunk for this much of its size, so that a job takes well under half.
+const QUEUE_BYTES_PER_CHUNK: u64 = 8 << 20;
 
 pub(crate) struct Pace {
     queues: Vec<Queue>,
@@ -44,6 +46,12 @@ impl Pace {
 
     /// How long to wait before asking again. None if the next chunk may be read now.
     pub(crate) async fn hold(&mut self, bus: &Bus) -> Result<Option<Duration>, Fault> {
+        let deployed = bus.deployed()?;
+        for queue in &self.queues {
+            if deployed.newest_sink(queue).is_some_and(|(_, sink)| sink.when_full == WhenFull::Skip) {
+                self.chunks = self.chunks.min((deployed.queue_limit(queue) / QUEUE_BYTES_PER_CHUNK).max(1) as usize);
+            }
+        }
         let depths = try_join_all(self.queues.iter().map(|queue| bus.depth(queue))).await?;
         Ok(self.decide(&depths, Instant::now()))
     }

@@ -41,6 +41,8 @@ pub(crate) struct CommitWriter {
     /// The outputs written since the last advance.
     written: Vec<(usize, u64)>,
     advances_waiting: mpsc::Sender<PendingAdvance>,
+    /// Set while the position must not move. See [`Self::hold`].
+    held: Option<Vec<Advance>>,
     save_now: Arc<Notify>,
     tasks: JoinSet<Result<(), Fault>>,
     failure: Option<Fault>,
@@ -68,7 +70,7 @@ impl CommitWriter {
         let saver =
             Saver { session: session.clone(), saved, confirmed, advances_waiting: waiting, save_now: save_now.clone() };
         tasks.spawn(session.lease_deadline.guard(saver.run()));
-        Ok(Self { outputs, written: Vec::new(), advances_waiting, save_now, tasks, failure: None })
+        Ok(Self { outputs, written: Vec::new(), advances_waiting, held: None, save_now, tasks, failure: None })
     }
 
     /// Waits for room in the writer of `queues[output]`.
@@ -96,6 +98,10 @@ impl CommitWriter {
 
     /// Queues a change of position, which is saved once everything sent so far is confirmed.
     pub async fn advance(&mut self, advance: Advance) -> Result<(), Fault> {
+        if let Some(held) = self.held.as_mut().filter(|_| !matches!(advance, Advance::Flush(_))) {
+            held.push(advance);
+            return Ok(());
+        }
         if let Ok(room) = self.advances_waiting.reserve().await {
             room.send(PendingAdvance { after: std::mem::take(&mut self.written), advance });
             return Ok(());
@@ -103,7 +109,21 @@ impl CommitWriter {
         Err(self.failed().await)
     }
 
-    /// Returns once everything sent is confirmed and every advance is saved.
+    /// Keeps all further advances back until [`Self::release`], because an event before them is only in memory.
+    pub fn hold(&mut self) {
+        self.held.get_or_insert_default();
+    }
+
+    /// Saves the advances that were held, if any.
+    pub async fn release(&mut self) -> Result<(), Fault> {
+        let Some(held) = self.held.take() else { return Ok(()) };
+        for advance in held {
+            self.advance(advance).await?;
+        }
+        self.flush().await
+    }
+
+    /// Returns once everything sent is confirmed and every advance is saved, except those that are held.
     pub async fn flush(&mut self) -> Result<(), Fault> {
         let (done, settled) = oneshot::channel();
         self.advance(Advance::Flush(done)).await?;

@@ -1,13 +1,16 @@
 //! A queue is one ordered log, with one writer and one reader.
 
+mod appender;
 pub(crate) mod batch;
 mod commit_writer;
 mod consumer;
 pub(crate) mod frame;
 #[cfg(test)]
 mod fuzz_tests;
+mod overflow;
 mod position;
 mod reader;
+mod skips;
 mod stream;
 mod writer;
 

@@ -3,12 +3,18 @@
 use std::time::Duration;
 
 use async_nats::jetstream::stream::{Config, DiscardPolicy, RetentionPolicy, State};
-use opgate_config::BusOptions;
+use opgate_config::{Route, Sink};
 use opgate_proto::bus::Batch;
 use serde_json::{Value, json};
 
-use super::frame::{self, Joiner};
-use crate::{Bus, Fault, Queue, UnitId};
+use super::{
+    frame::{self, Joiner},
+    overflow,
+};
+use crate::{Bus, Deployed, Fault, Queue, UnitId};
+
+/// Far more than a queue's writer can add between two calls that another process makes.
+const WRITER_MARGIN: u64 = 64 << 20;
 
 /// How much a queue holds, and how far its reader has come.
 #[derive(Clone, Copy, Debug, Default)]
@@ -39,22 +45,51 @@ pub(crate) struct Extent {
     pub lost_data: bool,
 }
 
+impl Deployed {
+    /// The queue's sink, from the newest revision that has it. Its limits apply to the batches of every revision.
+    pub fn newest_sink(&self, queue: &Queue) -> Option<(&Route, &Sink)> {
+        self.revisions().iter().rev().find_map(|revision| queue.sink_in(&revision.plan))
+    }
+
+    /// In bytes.
+    pub fn queue_limit(&self, queue: &Queue) -> u64 {
+        self.newest_sink(queue).and_then(|(_, sink)| sink.max_queue_size).unwrap_or(self.plan.bus.max_queue_size)
+    }
+}
+
 impl Bus {
     /// Creates the queue or resizes it. A full one refuses new messages, and never drops old ones.
-    pub async fn provide_queue(&self, queue: &Queue, options: BusOptions) -> Result<(), Fault> {
+    pub async fn provide_queue(&self, queue: &Queue, deployed: &Deployed) -> Result<(), Fault> {
+        let size = self.resize_queue(queue, deployed.queue_limit(queue), WRITER_MARGIN).await?;
         let config = Config {
             name: queue.stream(),
             subjects: vec![queue.subject()],
             retention: RetentionPolicy::WorkQueue,
             discard: DiscardPolicy::New,
-            max_bytes: options.max_queue_size as i64,
-            num_replicas: options.replicas,
+            max_bytes: size as i64,
+            num_replicas: deployed.plan.bus.replicas,
             ..Config::default()
         };
         self.nats.provide(config).await
     }
 
-    /// Deletes the queue with its cursor, inbox and parked events. For a source's queue, also deletes its checkpoint and inbox.
+    /// Brings the stream's size as near to `limit` as it can, and returns it. NATS deletes the messages that a smaller
+    /// size leaves no room for, so it stays `margin` above what the stream holds. Only the writer may pass 0.
+    pub(super) async fn resize_queue(&self, queue: &Queue, limit: u64, margin: u64) -> Result<u64, Fault> {
+        let info = self.nats.call(format!("STREAM.INFO.{}", queue.stream()), Value::Null).await?;
+        let Some(mut info) = info else { return Ok(limit) };
+        let held = info["state"]["bytes"].as_u64().unwrap_or_default();
+        let current = info["config"]["max_bytes"].as_u64().unwrap_or(u64::MAX);
+        let size = limit.max(current.min(held + margin));
+        if size != current {
+            info["config"]["max_bytes"] = size.into();
+            self.nats.call(format!("STREAM.UPDATE.{}", queue.stream()), info["config"].take()).await?;
+        }
+        Ok(size)
+    }
+
+    /// Deletes the queue with its cursor, inbox, parked events and gaps. For a source's queue, also deletes its
+    /// checkpoint and inbox.
     pub async fn delete_queue(&self, queue: &Queue) -> Result<(), Fault> {
         // Delete the stream last, so that after a crash in between the queue is still listed and is deleted again.
         let source = if let Queue::Changes(source) = queue { Some(UnitId::Source(source.clone())) } else { None };
@@ -63,19 +98,25 @@ impl Bus {
             self.clear_inbox(&unit).await?;
         }
         self.parked_events(queue).remove_all().await?;
+        self.records().delete(&overflow::record_name(queue)).await?;
         self.nats.call(format!("STREAM.DELETE.{}", queue.stream()), Value::Null).await.map(drop)
     }
 
     /// Every queue that exists, whether or not the config has it.
     pub async fn queues(&self) -> Result<Vec<Queue>, Fault> {
+        Ok(self.stream_names("opgate.>").await?.iter().filter_map(|name| Queue::of_stream(name)).collect())
+    }
+
+    /// The streams whose subjects match the filter.
+    pub(crate) async fn stream_names(&self, filter: &str) -> Result<Vec<String>, Fault> {
         let mut names = Vec::new();
         loop {
-            let query = json!({"subject": "opgate.>", "offset": names.len()});
+            let query = json!({"subject": filter, "offset": names.len()});
             let page = self.nats.call("STREAM.NAMES".into(), query).await?.unwrap_or_default();
             let found = page["streams"].as_array().map_or(&[][..], Vec::as_slice);
-            names.extend_from_slice(found);
+            names.extend(found.iter().filter_map(Value::as_str).map(str::to_owned));
             if found.is_empty() || Some(names.len() as u64) >= page["total"].as_u64() {
-                return Ok(names.iter().filter_map(|name| Queue::of_stream(name.as_str()?)).collect());
+                return Ok(names);
             }
         }
     }
@@ -98,15 +139,22 @@ impl Bus {
     /// The time of the oldest change that waits in the queue or is parked, in epoch milliseconds.
     pub async fn oldest_change(&self, queue: &Queue) -> Result<Option<i64>, Fault> {
         let depth = self.depth(queue).await?;
-        let (mut after, mut joiner) = (depth.settled, Joiner::default());
+        Ok(self.oldest_queued(queue, depth.settled).await?.into_iter().chain(depth.oldest_parked).min())
+    }
+
+    /// The time of the oldest change in the first whole batch after that sequence.
+    pub(super) async fn oldest_queued(&self, queue: &Queue, mut after: u64) -> Result<Option<i64>, Fault> {
+        let mut joiner = Joiner::default();
         let next = |after: u64| json!({"seq": after + 1, "next_by_subj": queue.subject()});
         while let Some(message) = self.nats.message(&queue.stream(), next(after)).await? {
             after = message.sequence;
-            if let Some(batch) = joiner.push::<Batch>(frame::read(message.payload)?)? {
-                return Ok(batch.events.iter().map(|event| event.time).chain(depth.oldest_parked).min());
+            if let Some(batch) = joiner.push::<Batch>(frame::read(message.payload)?)?
+                && !batch.events.is_empty()
+            {
+                return Ok(batch.events.iter().map(|event| event.time).min());
             }
         }
-        Ok(depth.oldest_parked)
+        Ok(None)
     }
 
     /// Where the stream ends, and whether that is short of `reached`, a sequence that it is known to have had.

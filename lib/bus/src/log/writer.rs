@@ -1,18 +1,14 @@
 //! Writes one queue. One publish is in flight and the next batch fills meanwhile, so there is no linger timer.
 
-use std::time::Duration;
-
 use bytes::Bytes;
 use opgate_event::Event;
-use prost::Message;
-use tokio::sync::{mpsc, watch};
-
-use super::{batch, frame};
-use crate::{
-    Fault, Queue, backoff,
-    nats::{Expect, Published},
-    owner::Session,
+use tokio::{
+    sync::{mpsc, watch},
+    time::timeout_at,
 };
+
+use super::{appender::Appender, overflow::Overflow};
+use crate::{Fault, Queue, owner::Session};
 
 const BATCH_BYTES: usize = 256 << 10;
 const WAITING_BATCHES: usize = 6;
@@ -59,7 +55,7 @@ impl PendingBatch {
     }
 }
 
-/// Proof of storage, which only the writer can make.
+/// Proof that batches are stored, or are on record as skipped. Only the writer can make it.
 #[derive(Clone, Copy)]
 pub(super) struct Confirmed {
     pub batches: u64,
@@ -67,11 +63,14 @@ pub(super) struct Confirmed {
 }
 
 pub(super) struct Writer {
-    session: Session,
-    queue: Queue,
+    appender: Appender,
+    overflow: Option<Overflow>,
     batches: mpsc::Receiver<Outgoing>,
+    /// Received, but too large to merge with the batch before it.
+    left_over: Option<Outgoing>,
+    /// How many batches have been written.
+    written: u64,
     confirmed: watch::Sender<Confirmed>,
-    sequence: u64,
 }
 
 impl Writer {
@@ -79,69 +78,56 @@ impl Writer {
         session: &Session,
         queue: &Queue,
     ) -> Result<(Self, mpsc::Sender<Outgoing>, watch::Receiver<Confirmed>), Fault> {
-        let sequence = session.bus.last_sequence(queue, 0).await?.state.last_sequence;
+        let appender = Appender::open(session, queue).await?;
+        let overflow = Overflow::open(&appender).await?;
         let (sender, batches) = mpsc::channel(WAITING_BATCHES);
-        let (confirmed, watcher) = watch::channel(Confirmed { batches: 0, sequence });
-        Ok((Self { session: session.clone(), queue: queue.clone(), batches, confirmed, sequence }, sender, watcher))
+        let (confirmed, watcher) = watch::channel(Confirmed { batches: 0, sequence: appender.sequence });
+        Ok((Self { appender, overflow, batches, left_over: None, written: 0, confirmed }, sender, watcher))
     }
 
     pub async fn run(mut self) -> Result<(), Fault> {
-        let (mut left_over, mut batches) = (None, 0);
         loop {
-            let first = if left_over.is_some() { left_over.take() } else { self.batches.recv().await };
-            batches += 1;
-            match first {
-                None => return Ok(()),
-                Some(Outgoing::Stored(message)) => self.publish(message).await?,
-                Some(Outgoing::Events(mut pending)) => {
-                    while left_over.is_none() {
-                        match self.batches.try_recv() {
-                            Ok(Outgoing::Events(mut next)) if pending.takes(&next.events[0], next.bytes) => {
-                                pending.bytes += next.bytes;
-                                pending.events.append(&mut next.events);
-                                batches += 1;
-                            }
-                            Ok(other) => left_over = Some(other),
-                            Err(_) => break,
+            let received = match (self.left_over.take(), self.overflow.as_ref().and_then(Overflow::next_tick)) {
+                (Some(left_over), _) => Ok(Some(left_over)),
+                (None, Some(tick)) => timeout_at(tick, self.batches.recv()).await,
+                (None, None) => Ok(self.batches.recv().await),
+            };
+            if let Ok(received) = received {
+                let Some(first) = received else { return Ok(()) };
+                self.write(first).await?;
+            }
+            if let Some(overflow) = &mut self.overflow
+                && !overflow.tick(&mut self.appender).await?
+            {
+                continue;
+            }
+            self.confirmed.send_replace(Confirmed { batches: self.written, sequence: self.appender.sequence });
+        }
+    }
+
+    /// Writes the batch, merged with those that wait behind it as far as they fit.
+    async fn write(&mut self, first: Outgoing) -> Result<(), Fault> {
+        self.written += 1;
+        let messages = match first {
+            Outgoing::Stored(message) => vec![message],
+            Outgoing::Events(mut pending) => {
+                while self.left_over.is_none() {
+                    match self.batches.try_recv() {
+                        Ok(Outgoing::Events(mut next)) if pending.takes(&next.events[0], next.bytes) => {
+                            pending.bytes += next.bytes;
+                            pending.events.append(&mut next.events);
+                            self.written += 1;
                         }
+                        Ok(other) => self.left_over = Some(other),
+                        Err(_) => break,
                     }
-                    self.write(pending.events).await?;
                 }
+                self.appender.encode(pending.events)
             }
-            self.confirmed.send_replace(Confirmed { batches, sequence: self.sequence });
-        }
-    }
-
-    async fn write(&mut self, events: Vec<Event>) -> Result<(), Fault> {
-        let frames = frame::cut(&batch::pack(self.session.revision, events));
-        // The reader acks no frame until it has them all, so a batch larger than the queue would wait for ever.
-        let size: u64 = frames.iter().map(|frame| frame.data.len() as u64 + 256).sum();
-        if size > self.session.deployed.plan.bus.max_queue_size {
-            let cause = format!("an event of {size} bytes cannot fit in the queue {}", self.queue);
-            return Err(Fault::new(cause).fix("raise `bus.max_queue_size`"));
-        }
-        for frame in frames {
-            self.publish(frame.encode_to_vec().into()).await?;
-        }
-        Ok(())
-    }
-
-    /// Publishes with the expected last sequence, which fences off a former owner and this writer's own late messages.
-    async fn publish(&mut self, payload: Bytes) -> Result<(), Fault> {
-        let Self { session, queue, sequence, .. } = self;
-        let (mut waiting, mut refusals) = (None, 0);
-        loop {
-            match session.bus.nats.publish(queue.subject(), payload.clone(), Expect::Stream(*sequence)).await? {
-                Published::At(stored) => {
-                    *sequence = stored;
-                    return Ok(());
-                }
-                Published::Conflict => return Err(Fault::new(format!("another replica wrote to the queue {queue}"))),
-                Published::Full => refusals += 1,
-            }
-            let full = || Fault::new(format!("the queue {queue} is full")).fix("see why its reader is behind");
-            waiting.get_or_insert_with(|| session.reporter.wait(&full()));
-            tokio::time::sleep(backoff::after(refusals, Duration::from_millis(500))).await;
+        };
+        match &mut self.overflow {
+            Some(overflow) => overflow.write(&mut self.appender, messages).await,
+            None => self.appender.append(&messages).await,
         }
     }
 }

@@ -66,6 +66,14 @@ impl<W: Worker, M: Send + 'static> Intake<W, M> {
         self.ready.front().map(|(events, _)| events.iter().any(|event| !event.op.is_document()))
     }
 
+    /// Makes the first such message that is ready the next one. False if there is none.
+    pub fn bring_forward(&mut self, is_wanted: impl Fn(&M) -> bool) -> bool {
+        let found = self.ready.iter().position(|(_, boundary)| is_wanted(boundary));
+        let Some(message) = found.and_then(|at| self.ready.remove(at)) else { return false };
+        self.ready.push_front(message);
+        true
+    }
+
     pub fn pop(&mut self) -> Option<Message<M>> {
         self.ready.pop_front()
     }

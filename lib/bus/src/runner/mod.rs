@@ -6,6 +6,7 @@
 //! - `intake` holds the messages that are read and not yet in the window.
 //! - `dispatcher` runs batches, here or on another replica, where `helper` takes them.
 //! - `outputs` writes the results: forwarded events, dead letters and the cursor.
+//! - `letters` stores the dead letters within their limit, and `replays` brings them back as events.
 //! - `queue_runner` is the loop around them.
 
 mod answer;
@@ -14,9 +15,11 @@ mod destination;
 mod dispatcher;
 mod helper;
 mod intake;
+mod letters;
 mod outputs;
 mod parking;
 mod queue_runner;
+mod replays;
 mod retry;
 #[cfg(test)]
 mod tests;

@@ -1,15 +1,18 @@
 //! Writes the results of finished events, in order: forwarded events, dead letters, and then the cursor past them.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc};
 
 use bytes::Bytes;
 use opgate_config::Plan;
-use opgate_event::Event;
+use opgate_event::{Event, EventId};
 use opgate_proto::bus::Letter;
 
-use super::window::{Retired, Window};
+use super::{
+    letters::Letters,
+    window::{Retired, Window},
+};
 use crate::{
-    DeadLetters, Failure, Fault, Outcome, Queue, Target,
+    Failure, Fault, Outcome, Queue, Target,
     log::{Advance, CommitWriter, Receipt, Saved},
     owner::Session,
 };
@@ -17,7 +20,12 @@ use crate::{
 /// Ends a run of events in the window, and says where they came from: a queue message or a replay request.
 pub(super) enum Boundary {
     Message(Receipt, Option<Original>),
-    Replay { request: String, letter: Box<Letter> },
+    /// `ends` is the id of the request, if this is its last letter.
+    Replay {
+        letter: Box<Letter>,
+        event: EventId,
+        ends: Option<String>,
+    },
 }
 
 /// A message as it was read. A queue that gets exactly these events gets the same bytes, with no re-encoding.
@@ -27,7 +35,6 @@ pub(super) struct Original {
 }
 
 pub(super) struct Outputs {
-    session: Session,
     plan: Arc<Plan>,
     queue: Queue,
     pub commit_writer: CommitWriter,
@@ -35,8 +42,7 @@ pub(super) struct Outputs {
     /// The events to send to each output queue. `touched` lists the outputs that have any.
     gathered: Vec<Vec<Event>>,
     touched: Vec<usize>,
-    /// The letters being replayed, each with whether its event has failed again.
-    pub replaying: HashMap<String, bool>,
+    pub letters: Letters,
 }
 
 impl Outputs {
@@ -63,20 +69,19 @@ impl Outputs {
         saved.save(session).await?;
         session.wait_for_predecessors(queue, &queues).await?;
         Ok(Self {
-            session: session.clone(),
             plan: plan.clone(),
             queue: queue.clone(),
             commit_writer: CommitWriter::open(session, saved, &queues).await?,
             output_of: targets.into_iter().zip(0..).collect(),
             gathered: vec![Vec::new(); queues.len()],
             touched: Vec::new(),
-            replaying: HashMap::new(),
+            letters: Letters::new(session, plan, queue),
         })
     }
 
     /// Writes the window's finished events, and returns the finished replays. If cancelled, the session must end.
     pub async fn retire(&mut self, window: &mut Window<Boundary>) -> Result<Vec<String>, Fault> {
-        let (mut receipts, mut replays) = (Vec::new(), Vec::new());
+        let (mut receipts, mut replayed, mut requests) = (Vec::new(), Vec::new(), Vec::new());
         // A message that may be forwarded as is leaves only when all finished, so its outputs can be compared with it.
         let may_leave = |window: &Window<Boundary>| !matches!(window.unfinished(), Some(Boundary::Message(_, Some(_))));
         let mut open = may_leave(window);
@@ -88,7 +93,7 @@ impl Outputs {
                 Retired::Event(outcome, event) => {
                     let rejected = self.gather(outcome);
                     for ((route, fault), event) in rejected.iter().zip(event.iter().cycle()) {
-                        self.dead_letter(route, event, fault).await?;
+                        self.letters.add(route, event, fault);
                     }
                 }
                 Retired::Boundary(Boundary::Message(receipt, original)) => {
@@ -97,24 +102,29 @@ impl Outputs {
                     }
                     receipts.push(receipt);
                 }
-                Retired::Boundary(Boundary::Replay { request, letter }) => replays.push((request, letter)),
+                Retired::Boundary(Boundary::Replay { letter, event, ends }) => {
+                    replayed.push((*letter, event));
+                    requests.extend(ends);
+                }
             }
         }
         for output in std::mem::take(&mut self.touched) {
             self.commit_writer.send(output, std::mem::take(&mut self.gathered[output])).await?;
         }
+        self.letters.store().await?;
+        if self.letters.is_waiting() {
+            self.commit_writer.hold();
+        } else {
+            self.commit_writer.release().await?;
+        }
         for receipt in receipts {
             self.commit_writer.advance(Advance::Cursor(receipt)).await?;
         }
-        if !replays.is_empty() {
+        if !replayed.is_empty() {
             self.commit_writer.flush().await?;
         }
-        for (_, letter) in &replays {
-            if self.replaying.remove(&letter.id) == Some(false) {
-                self.session.bus.dead_letters().discard(letter).await?;
-            }
-        }
-        Ok(replays.into_iter().map(|(request, _)| request).collect())
+        self.letters.end_replays(replayed).await?;
+        Ok(requests)
     }
 
     /// For each queue whose gathered events end with the message's events, sends the earlier ones and then the message.
@@ -152,21 +162,5 @@ impl Outputs {
             },
             _ => Vec::new(),
         }
-    }
-
-    async fn dead_letter(&mut self, route: &str, event: &Event, fault: &Fault) -> Result<(), Fault> {
-        let Session { bus, reporter, unit, .. } = &self.session;
-        let id = DeadLetters::id_of(&self.queue, route, event);
-        let mut waiting = None;
-        while !bus.dead_letters().store(&self.queue, route, event, fault).await? {
-            let full = Fault::new("the dead-letter store is full").fix("make room with `opgate dead-letters discard`");
-            waiting.get_or_insert_with(|| reporter.wait(&full));
-            tokio::time::sleep(Duration::from_secs(1)).await;
-        }
-        let route = self.plan.route_by_id(route).map_or(route, |route| &route.name);
-        tracing::warn!(%unit, route, %id, event = %event.id, "dead letter: {fault}");
-        reporter.note_error(fault);
-        self.replaying.entry(id).and_modify(|failed| *failed = true);
-        Ok(())
     }
 }

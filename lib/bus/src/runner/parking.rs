@@ -7,7 +7,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use futures::{StreamExt, TryStreamExt, stream};
-use opgate_event::Event;
+use opgate_event::{Event, EventId};
 use opgate_proto::bus as wire;
 use tokio::time::Instant;
 
@@ -39,6 +39,7 @@ pub(super) struct Parking<S> {
     totals: Totals,
     unwritten: HashSet<u64>,
     changes: ParkedChanges,
+    replayed: Vec<EventId>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -67,6 +68,7 @@ impl<S: ParkedStore> Parking<S> {
             totals: Totals::default(),
             unwritten: HashSet::new(),
             changes: ParkedChanges::default(),
+            replayed: Vec::new(),
         };
         saved.iter().for_each(|(key, saved)| parking.insert(*key, Backlog::restore(*saved, now), window));
         parking
@@ -97,6 +99,11 @@ impl<S: ParkedStore> Parking<S> {
     /// What must be saved before the cursor moves again.
     pub fn take_changes(&mut self) -> Option<ParkedChanges> {
         (!self.changes.backlogs.is_empty()).then(|| std::mem::take(&mut self.changes))
+    }
+
+    /// The replayed events that were parked since the last call.
+    pub fn take_replayed(&mut self) -> Vec<EventId> {
+        std::mem::take(&mut self.replayed)
     }
 
     /// Gives the window a message of the queue, without the events that must join a backlog. Call `write` before the
@@ -173,6 +180,8 @@ impl<S: ParkedStore> Parking<S> {
         if messages.is_empty() {
             return Ok(());
         }
+        let events = messages.iter().flat_map(|(_, events, _)| events);
+        self.replayed.extend(events.filter(|event| event.replayed).map(|event| event.id));
         let store = &self.store;
         let write = |(number, events, in_flight): (u64, Vec<Event>, Option<u64>)| async move {
             Ok::<_, Fault>((in_flight, events.len(), store.write(number, events).await?))

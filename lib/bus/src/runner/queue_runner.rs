@@ -4,8 +4,6 @@ use std::{sync::Arc, time::Duration};
 
 use futures::FutureExt;
 use opgate_config::Plan;
-use opgate_event::Event;
-use opgate_proto::bus::request::Action;
 use tokio::time::{Instant, sleep_until};
 
 use super::{
@@ -13,13 +11,14 @@ use super::{
     intake::Intake,
     outputs::{Boundary, Original, Outputs},
     parking::Parking,
+    replays::Replays,
     window::{Sizes, Window, WorkBatch},
 };
 use crate::{
     Fault, Health, Limits, Outcome, Queue, Role, Stage, UnitId, Worker,
     log::{Advance, Delivery, Reader},
     owner::{Handled, InHand, Session, Waiting},
-    store::{Inbox, ParkedEvents},
+    store::ParkedEvents,
 };
 
 /// Buffer two batches for each concurrent call, but at least 2 MiB and at most 12 MiB.
@@ -52,7 +51,8 @@ async fn run_under<S: Stage>(stage: &S, session: &Session, plan: &Arc<Plan>, que
         let Limits { max_events, max_bytes, concurrency, .. } = dispatcher.limits;
         let sizes = Sizes { capacity: WINDOW_BYTES.0, max_events, max_bytes, concurrency };
         let mut window = Window::new(sizes, may_park(plan, queue));
-        let (store, max_parked) = (session.bus.parked_events(queue), plan.bus.max_queue_size.max(PARKED_BYTES));
+        let (store, max_parked) =
+            (session.bus.parked_events(queue), session.deployed.queue_limit(queue).max(PARKED_BYTES));
         Ok(QueueRunner {
             parking: Parking::open(store, max_parked, &saved.position.parked, &mut window, Instant::now()),
             intake: Intake::new(&dispatcher.worker, session.reporter.clone()),
@@ -61,7 +61,7 @@ async fn run_under<S: Stage>(stage: &S, session: &Session, plan: &Arc<Plan>, que
             passes_on: S::ROLE == Role::Router,
             reader,
             outputs: Outputs::open(session, plan, queue, saved).await?,
-            inbox: Inbox::open(&session.bus, &session.unit).await?,
+            replays: Replays::open(&session.bus, &session.unit).await?,
             window,
             waiting: None,
             alone: false,
@@ -96,7 +96,7 @@ struct QueueRunner<W> {
     passes_on: bool,
     reader: Reader,
     outputs: Outputs,
-    inbox: Inbox,
+    replays: Replays,
     window: Window<Boundary>,
     intake: Intake<W, Boundary>,
     parking: Parking<ParkedEvents>,
@@ -114,20 +114,24 @@ impl<W: Worker> QueueRunner<W> {
         let mut stopping = std::pin::pin!(session.stop.cancelled());
         loop {
             session.with_shutdown_timeout(GRACE, self.move_on()).await?;
+            // While a dead letter has no room, only replays enter the window.
+            let is_full = self.outputs.letters.is_waiting();
             // If this process does not have that revision yet, its arrival ends the session.
             if let Some(later) = self.later.filter(|later| *later <= session.deployed.revision())
                 && self.is_drained()
                 && self.intake.is_empty()
+                && !is_full
             {
                 self.outputs.commit_writer.advance(Advance::Revision(later)).await?;
                 return session.with_shutdown_timeout(GRACE, self.outputs.commit_writer.flush()).await;
             }
             let reads = self.wants_more();
-            // A dead letter is replayed under the newest config, which is where its cause was fixed.
-            let replays = session.revision == session.deployed.revision();
+            // A dead letter is replayed under the newest config, which is where its cause was fixed. But a runner
+            // that waits for room would never get there.
+            let replays = session.revision == session.deployed.revision() || is_full;
             let now = Instant::now();
             let due = self.dispatcher.free_replica().and_then(|_| self.window.next_due(now));
-            let due = due.into_iter().chain(self.parking.next_due(&self.window, now)).min();
+            let due = due.into_iter().chain(self.parking.next_due(&self.window, now).filter(|_| !is_full)).min();
             self.report();
             tokio::select! {
                 biased;
@@ -136,7 +140,8 @@ impl<W: Worker> QueueRunner<W> {
                 () = self.intake.split() => {}
                 delivery = self.reader.next(), if reads => self.arrive(delivery?),
                 () = async { sleep_until(due.unwrap_or_else(Instant::now)).await }, if due.is_some() => {}
-                () = self.inbox.arrival(), if replays => session.with_shutdown_timeout(GRACE, self.take_replays()).await?,
+                () = self.outputs.letters.retry() => {}
+                () = self.replays.arrival(), if replays => session.with_shutdown_timeout(GRACE, self.take_replays()).await?,
                 fault = self.outputs.commit_writer.failed() => return Err(fault),
             }
         }
@@ -169,7 +174,9 @@ impl<W: Worker> QueueRunner<W> {
             let Some(delivery) = self.reader.next().now_or_never() else { break };
             self.arrive(delivery?);
         }
-        self.parking.load(&mut self.window, Instant::now()).await?;
+        if !self.outputs.letters.is_waiting() {
+            self.parking.load(&mut self.window, Instant::now()).await?;
+        }
         self.dispatch();
         // A message with no events leaves at once.
         self.retire().await
@@ -185,7 +192,8 @@ impl<W: Worker> QueueRunner<W> {
         let Limits { max_events, max_bytes, .. } = self.dispatcher.limits;
         let busy = if self.window.ready() < twice(max_events) { twice(max_bytes) } else { 0 };
         self.window.sizes.capacity = busy.clamp(WINDOW_BYTES.0, WINDOW_BYTES.1);
-        self.window.has_room() && self.intake.has_room() && !self.parking.is_full() && self.later.is_none()
+        let is_full = self.parking.is_full() || self.outputs.letters.is_waiting();
+        self.window.has_room() && self.intake.has_room() && !is_full && self.later.is_none()
     }
 
     fn arrive(&mut self, Delivery { events, revision, receipt, stored }: Delivery) {
@@ -202,10 +210,14 @@ impl<W: Worker> QueueRunner<W> {
     /// Moves arrivals into the window. Saves before and after an event with no document, so a replay never crosses it.
     async fn admit(&mut self) -> Result<(), Fault> {
         loop {
+            let is_full = self.outputs.letters.is_waiting();
+            if is_full && !self.intake.bring_forward(|boundary| matches!(boundary, Boundary::Replay { .. })) {
+                return Ok(());
+            }
             let next = self.intake.next_goes_alone();
             if self.alone || next == Some(true) {
                 self.retire().await?;
-                if !self.is_drained() {
+                if !self.is_drained() || (!is_full && self.outputs.letters.is_waiting()) {
                     return Ok(());
                 }
                 self.outputs.commit_writer.flush().await?;
@@ -251,9 +263,10 @@ impl<W: Worker> QueueRunner<W> {
     async fn retire(&mut self) -> Result<(), Fault> {
         loop {
             self.parking.write(&mut self.window, Instant::now()).await?;
+            self.outputs.letters.note_parked(self.parking.take_replayed());
             self.save_parked().await?;
             for request in self.outputs.retire(&mut self.window).await? {
-                self.inbox.finish(&request).await?;
+                self.replays.finish(&request).await?;
             }
             if !self.parking.record(&mut self.window, Instant::now()) {
                 return Ok(());
@@ -289,22 +302,8 @@ impl<W: Worker> QueueRunner<W> {
     }
 
     async fn take_replays(&mut self) -> Result<(), Fault> {
-        let bus = self.session.bus.clone();
-        for request in self.inbox.pending() {
-            let Some(Action::Replay(replay)) = request.action else { continue };
-            if self.outputs.replaying.contains_key(&replay.letter) {
-                continue;
-            }
-            if let Some(letter) = bus.dead_letters().get(&replay.letter).await?
-                && let Some(event) = bus.dead_letters().event(&letter).await?
-            {
-                let recipients = replay.recipients.map(Arc::new).or(event.recipients);
-                self.outputs.replaying.insert(replay.letter, false);
-                let boundary = Boundary::Replay { request: request.id, letter: Box::new(letter) };
-                self.intake.push(vec![Event { replayed: true, recipients, ..event }], boundary);
-            } else {
-                self.inbox.finish(&request.id).await?;
-            }
+        for (events, boundary) in self.replays.take(&mut self.outputs.letters).await? {
+            self.intake.push(events, boundary);
         }
         Ok(())
     }

@@ -9,6 +9,7 @@ use async_nats::jetstream::{
     message::StreamMessage,
     stream::{Config, DiscardPolicy},
 };
+use bytes::Bytes;
 use opgate_proto::bus::Versioned;
 use prost::Message;
 use serde_json::json;
@@ -25,7 +26,7 @@ use crate::{
 /// misread it.
 const FORMAT: u32 = 2;
 
-/// A dead letter takes two messages, or more for a large event.
+/// As the first release set them. See `dead::legacy`.
 const DEAD_MESSAGES: i64 = 100_000;
 const DEAD_BYTES: i64 = 256 << 20;
 
@@ -55,6 +56,7 @@ impl Bus {
         Bucket::new(&self.nats, "opgate-leases")
     }
 
+    /// Where the first release kept dead letters.
     pub(crate) fn dead(&self) -> Bucket<'_> {
         Bucket::new(&self.nats, "opgate-dead")
     }
@@ -118,9 +120,7 @@ impl<'b> Bucket<'b> {
     }
 
     pub async fn put(self, key: &str, value: &impl Message, expect: Expect) -> Result<Put, Fault> {
-        let value = value.encode_to_vec();
-        let wrapped = Versioned { format: self.format, checksum: xxh3_64(&value), value: value.into() };
-        self.nats.publish(self.subject(key), wrapped.encode_to_vec().into(), expect).await
+        self.nats.publish(self.subject(key), wrap(self.format, value), expect).await
     }
 
     /// Removes exactly that revision, so a later write to its key stays.
@@ -149,7 +149,12 @@ impl<'b> Bucket<'b> {
     }
 }
 
-fn entry<T: Message + Default>(message: StreamMessage) -> Result<Entry<T>, Fault> {
+pub(super) fn wrap(format: u32, value: &impl Message) -> Bytes {
+    let value = value.encode_to_vec();
+    Versioned { format, checksum: xxh3_64(&value), value: value.into() }.encode_to_vec().into()
+}
+
+pub(super) fn entry<T: Message + Default>(message: StreamMessage) -> Result<Entry<T>, Fault> {
     let what = message.subject.trim_start_matches("$KV.");
     let wrapped = Versioned::decode(message.payload).map_err(|cause| Fault::damaged(what, cause))?;
     if wrapped.format > FORMAT {

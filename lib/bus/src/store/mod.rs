@@ -8,6 +8,7 @@ mod records;
 
 pub(crate) use bucket::Put;
 pub use dead::DeadLetters;
+pub(crate) use dead::{LetterStream, NewLetter};
 pub(crate) use inbox::Inbox;
 pub(crate) use parked::{ParkedEvents, ParkedStore};
 pub use records::{Record, Records};

@@ -57,7 +57,8 @@ impl Records<'_> {
         }
     }
 
-    async fn decoded<M: Message + Default>(self, name: &str) -> Result<(M, u64), Fault> {
+    /// Like [`Self::read`], with the revision for [`Self::swap`].
+    pub(crate) async fn decoded<M: Message + Default>(self, name: &str) -> Result<(M, u64), Fault> {
         let Some(Record { value, revision }) = self.get(name).await? else { return Ok(Default::default()) };
         Ok((M::decode(value).map_err(|cause| Fault::damaged(&format!("the record `{name}`"), cause))?, revision))
     }

@@ -130,5 +130,10 @@ fn state(fields: &Fields) -> Option<State> {
 fn bus(fields: &Fields) -> Option<BusOptions> {
     let replicas = fields.count("replicas");
     let max_queue_size = fields.get("max_queue_size")?.size();
-    Some(BusOptions { replicas: replicas?, max_queue_size: max_queue_size? })
+    let max_dead_letter_size = fields.get("max_dead_letter_size")?.size();
+    Some(BusOptions {
+        replicas: replicas?,
+        max_queue_size: max_queue_size?,
+        max_dead_letter_size: max_dead_letter_size?,
+    })
 }

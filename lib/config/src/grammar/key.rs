@@ -63,6 +63,10 @@ pub const MAX_MEMORY: Key = preset("max_memory", Shape::Size, "128MiB", "The scr
 pub const HEADERS: Key = optional("headers", Shape::Named(&Shape::Text), "Request headers, by name.");
 pub const TLS: Key = optional("tls", Shape::Section(&TLS_FILES), "A private authority, or a client certificate.");
 pub const NAME: Key = optional("name", Shape::Text, "The sink's name, by default its kind. Distinct within a route.");
+pub const MAX_QUEUE_SIZE: Key =
+    optional("max_queue_size", Shape::Size, "The size of this sink's queue, by default `bus.max_queue_size`.");
+pub const WHEN_FULL: Key =
+    choice("when_full", &["wait", "skip"], "When its queue is full: stop the source, or skip events and record a gap.");
 pub const TIMEOUT: Key = preset("timeout", Shape::Duration, "30s", "For one request.");
 pub const ONLY_FOR: Key = optional("namespace", TEXTS, "Run only for these namespaces.");
 
@@ -75,6 +79,16 @@ pub static TLS_FILES: Section = Section {
         optional("key_file", Shape::Text, "The client's private key."),
     ],
 };
+
+/// The keys of both lists. `N` is their number.
+pub const fn joined<const N: usize>(own: &[Key], shared: &[Key]) -> [Key; N] {
+    let (mut keys, mut at) = ([NAME; N], 0);
+    while at < N {
+        keys[at] = if at < own.len() { own[at] } else { shared[at - own.len()] };
+        at += 1;
+    }
+    keys
+}
 
 impl Key {
     /// The items of a default that is a list.

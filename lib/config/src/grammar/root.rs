@@ -81,6 +81,12 @@ pub static BUS: Section = Section {
     keys: &[
         preset("replicas", Count(5), "1", "Copies of each queue in a NATS cluster."),
         preset("max_queue_size", Size, "256MiB", "At least 1MiB. When a queue is full, the stage before it waits."),
+        preset(
+            "max_dead_letter_size",
+            Size,
+            "256MiB",
+            "For each route, at least 1MiB. A route that has reached it waits.",
+        ),
     ],
 };
 

@@ -73,6 +73,6 @@ pub static STEP: Section = Section { name: "step", about: "One of these.", keys:
 
 pub static SINK: Section = Section {
     name: "sink",
-    about: "One kind of sink. Its `name` may stand beside the kind or among its options.",
+    about: "One kind of sink. `name`, `max_queue_size` and `when_full` may stand beside the kind or among its options.",
     keys: SinkKind::KEYS,
 };

@@ -59,6 +59,8 @@ pub struct BusOptions {
     pub replicas: usize,
     /// Bytes; at least 1 MiB.
     pub max_queue_size: u64,
+    /// Bytes, for each route; at least 1 MiB.
+    pub max_dead_letter_size: u64,
 }
 
 #[derive(Debug, thiserror::Error)]

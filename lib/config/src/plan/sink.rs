@@ -10,6 +10,16 @@ pub struct Sink {
     pub kind: SinkKind,
     /// A copy of `kind.needs()`, which is read for every event.
     pub needs: Needs,
+    /// Bytes. None means `bus.max_queue_size`.
+    pub max_queue_size: Option<u64>,
+    pub when_full: WhenFull,
+}
+
+/// What the writer of a sink's queue does when the queue is full.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WhenFull {
+    Wait,
+    Skip,
 }
 
 impl Sink {

@@ -5,7 +5,7 @@ use opgate_event::json;
 use crate::component::*;
 
 registry! {
-    enum SinkKind: SinkType, beside NAME;
+    enum SinkKind: SinkType, beside NAME, shared MAX_QUEUE_SIZE, WHEN_FULL;
     rest::Rest => "Call a webhook.",
     elastic::Elastic => "Keep a search index equal to the route.",
     stats::Stats => "Count in time buckets.",

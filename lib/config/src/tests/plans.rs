@@ -104,3 +104,15 @@ fn a_watched_database_joins_the_route_once() {
     );
     assert!(plan.watch("r", "a/b").is_err() && plan.watch("gone", "shop").is_err());
 }
+
+#[test]
+fn a_queue_limit_stands_beside_the_kind_or_among_its_options() {
+    for (item, expected) in [
+        ("log", (None, crate::WhenFull::Wait)),
+        ("{log: {max_queue_size: 2MiB, when_full: skip}}", (Some(2 << 20), crate::WhenFull::Skip)),
+        ("{max_queue_size: 2MiB, stats: {when_full: skip}}", (Some(2 << 20), crate::WhenFull::Skip)),
+    ] {
+        let sink = route(&with_sink(item)).sinks.remove(0);
+        assert_eq!((sink.max_queue_size, sink.when_full), expected, "{item}");
+    }
+}

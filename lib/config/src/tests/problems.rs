@@ -56,6 +56,9 @@ fn sources_are_checked() {
     refused("sources: {s: {url: 'mongodb://h'}}\nroutes: []", "did you mean `uri`?");
     refused(&format!("{SOURCE}routes: []\nbus: {{max_queue_size: 100KiB}}"), "from 1MiB");
     refused(&format!("{SOURCE}routes: []\nbus: {{max_queue_size: 9999999}}"), "its unit");
+    refused(&with_sink("{log: {max_queue_size: 100KiB}}"), "from 1MiB");
+    refused(&with_sink("{when_full: skip, log: {when_full: wait}}"), "two values of `when_full`");
+    refused(&with_sink("{log: {when_full: skipp}}"), "did you mean `skip`");
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! What every sink must do. Each kind goes through the same cases, on one `opgate run`.
 
 mod cases;
+mod limits;
 mod relay;
 mod subjects;
 
@@ -46,6 +47,16 @@ macro_rules! suite {
                 cases::run::<subjects::$subject>().await;
             }
         )*
+
+        mod when_full {
+            $(
+                #[tokio::test]
+                $(#[$attribute])?
+                async fn $kind() {
+                    super::limits::run::<super::subjects::$subject>().await;
+                }
+            )*
+        }
     };
 }
 
@@ -61,7 +72,8 @@ suite! {
 #[test]
 fn every_kind_of_sink_is_covered() {
     let schema = opgate_config::schema();
-    for kind in schema["$defs"]["sink"]["properties"].as_object().unwrap().keys().filter(|key| *key != "name") {
+    let keys = schema["$defs"]["sink"]["properties"].as_object().unwrap();
+    for (kind, _) in keys.iter().filter(|(_, key)| key["$ref"].is_string()) {
         assert!(COVERED.contains(&kind.as_str()), "add the `{kind}` sink to the conformance suite");
     }
 }

@@ -9,6 +9,7 @@ mod deletes;
 mod mirror;
 mod options;
 mod order;
+mod overflow;
 mod patches;
 mod proxy;
 mod reindex;

@@ -1,0 +1,82 @@
+//! Appends messages to a queue's stream, and keeps the stream at its size limit.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use opgate_event::Event;
+use prost::Message;
+
+use super::{batch, frame};
+use crate::{
+    Fault, Queue, backoff,
+    nats::{Expect, Published},
+    owner::Session,
+};
+
+/// More than NATS adds to a message.
+const OVERHEAD_BYTES: u64 = 256;
+
+pub(super) struct Appender {
+    pub session: Session,
+    pub queue: Queue,
+    /// Of the last message stored.
+    pub sequence: u64,
+    pub limit: u64,
+    /// The stream holds more than its limit, which was lowered.
+    is_oversized: bool,
+}
+
+impl Appender {
+    pub async fn open(session: &Session, queue: &Queue) -> Result<Self, Fault> {
+        let sequence = session.bus.last_sequence(queue, 0).await?.state.last_sequence;
+        let limit = session.deployed.queue_limit(queue);
+        let is_oversized = session.bus.resize_queue(queue, limit, 0).await? > limit;
+        Ok(Self { session: session.clone(), queue: queue.clone(), sequence, limit, is_oversized })
+    }
+
+    /// The messages of one batch.
+    pub fn encode(&self, events: Vec<Event>) -> Vec<Bytes> {
+        let frames = frame::cut(&batch::pack(self.session.revision, events));
+        frames.iter().map(|frame| frame.encode_to_vec().into()).collect()
+    }
+
+    /// Stores a batch, waiting for room.
+    pub async fn append(&mut self, messages: &[Bytes]) -> Result<(), Fault> {
+        // The reader acks no frame until it has them all, so a batch larger than the queue would wait for ever.
+        if stored_size(messages) > self.limit {
+            let cause = format!("an event of {} bytes cannot fit in the queue {}", stored_size(messages), self.queue);
+            return Err(Fault::new(cause).fix("raise `bus.max_queue_size`, or the sink's own `max_queue_size`"));
+        }
+        for message in messages {
+            let (mut waiting, mut refusals) = (None, 0);
+            while !self.try_append(message).await? {
+                refusals += 1;
+                let full = Fault::new(format!("the queue {} is full", self.queue)).fix("see why its reader is behind");
+                waiting.get_or_insert_with(|| self.session.reporter.wait(&full));
+                tokio::time::sleep(backoff::after(refusals, Duration::from_millis(500))).await;
+            }
+        }
+        Ok(())
+    }
+
+    /// False if the queue is full. Publishes with the expected last sequence, which fences off a former owner and this
+    /// writer's own late messages.
+    pub async fn try_append(&mut self, message: &Bytes) -> Result<bool, Fault> {
+        let Self { session: Session { bus, .. }, queue, sequence, limit, is_oversized } = self;
+        if *is_oversized {
+            *is_oversized = bus.resize_queue(queue, *limit, 0).await? > *limit;
+        }
+        match bus.nats.publish(queue.subject(), message.clone(), Expect::Stream(*sequence)).await? {
+            Published::At(stored) => {
+                *sequence = stored;
+                Ok(true)
+            }
+            Published::Conflict => Err(Fault::new(format!("another replica wrote to the queue {queue}"))),
+            Published::Full => Ok(false),
+        }
+    }
+}
+
+pub(super) fn stored_size(messages: &[Bytes]) -> u64 {
+    messages.iter().map(|message| message.len() as u64 + OVERHEAD_BYTES).sum()
+}

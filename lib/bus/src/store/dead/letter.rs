@@ -1,0 +1,80 @@
+//! A letter is one message that holds its event. An event too large for that is stored beside it, in parts.
+
+use opgate_event::Event;
+use opgate_proto::bus::{Batch, Frame, Letter, Op};
+use prost::Message;
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::{DeadLetters, LetterStream};
+use crate::{
+    Fault, Queue,
+    log::{batch, frame},
+    now_ms,
+};
+
+/// About what NATS adds to a message: its subject and its header.
+const OVERHEAD_BYTES: usize = 120;
+
+pub(crate) struct NewLetter {
+    pub letter: Letter,
+    pub(super) parts: Vec<Frame>,
+}
+
+impl NewLetter {
+    /// A repeat of the event gets the same id, so it makes no second dead letter.
+    pub fn new(queue: &Queue, route: &str, event: &Event, fault: &Fault) -> Self {
+        let letter = Letter {
+            id: format!("{:016x}", xxh3_64(format!("{} {route} {}", queue.id(), event.id).as_bytes())),
+            queue: queue.id(),
+            route: route.to_owned(),
+            cause: fault.cause().to_owned(),
+            fix: fault.remedy().to_owned(),
+            time: now_ms(),
+            event_id: event.id.to_string(),
+            op: Op::from(event.op).into(),
+            namespace: Some(batch::pack_namespace(&event.namespace)),
+            key: event.key.clone().map(|key| key.into_bytes()).filter(|key| key.len() < 4096).unwrap_or_default(),
+            ..Letter::default()
+        };
+        Self::with_frames(letter, frame::cut(&batch::pack(0, [event.clone()])))
+    }
+
+    pub(super) fn with_frames(letter: Letter, mut parts: Vec<Frame>) -> Self {
+        let event = if parts.len() == 1 { parts.pop() } else { None };
+        Self { letter: Letter { event, parts: parts.len() as u32, ..letter }, parts }
+    }
+
+    pub fn stored_bytes(&self) -> u64 {
+        let messages = self.parts.iter().map(Frame::encoded_len).chain([self.letter.encoded_len()]);
+        messages.map(|bytes| (bytes + OVERHEAD_BYTES) as u64).sum()
+    }
+}
+
+impl DeadLetters {
+    /// None if the letter was discarded meanwhile.
+    pub async fn event(&self, letter: &Letter) -> Result<Option<Event>, Fault> {
+        let mut joiner = frame::Joiner::default();
+        for frame in self.frames(letter).await? {
+            if let Some(whole) = joiner.push::<Batch>(frame)? {
+                return Ok(batch::unpack(whole)?.pop());
+            }
+        }
+        Ok(None)
+    }
+
+    /// Empty if the letter was discarded meanwhile.
+    async fn frames(&self, letter: &Letter) -> Result<Vec<Frame>, Fault> {
+        if let Some(frame) = &letter.event {
+            return Ok(vec![frame.clone()]);
+        }
+        // A listing leaves large events out.
+        let stream = LetterStream::holding(letter)?;
+        let Some(letter) = stream.get(&self.0, &letter.id).await? else { return Ok(Vec::new()) };
+        let mut frames = Vec::from_iter(letter.event);
+        for part in 0..letter.parts {
+            let Some(frame) = stream.part(&self.0, &letter.id, part).await? else { return Ok(Vec::new()) };
+            frames.push(frame);
+        }
+        Ok(frames)
+    }
+}
