@@ -1,7 +1,7 @@
 //! What status says about queues and dead letters that near their limits, and about events that a full queue skipped.
 
 use std::{
-    collections::{HashMap, VecDeque},
+    collections::{HashMap, HashSet, VecDeque},
     sync::{Mutex, PoisonError},
     time::{Duration, Instant},
 };
@@ -36,15 +36,16 @@ impl Control {
         reports: &mut [(UnitId, Activity)],
         letter_bytes: impl Fn(&str) -> u64,
     ) -> Result<Vec<Problem>, Fault> {
-        let mut checks = Vec::new();
+        let (mut checks, with_skips) = (Vec::new(), self.bus.queues_with_skips().await?);
         for (unit, activity) in reports {
             if let UnitId::Queue(queue) = unit {
-                checks.push(self.check_queue(deployed, queue, activity));
+                checks.push(self.check_queue(deployed, queue, activity, with_skips.contains(queue)));
             }
         }
         let mut warnings: Vec<_> = try_join_all(checks).await?.into_iter().flatten().collect();
         let mut rates = self.fill_rates.0.lock().unwrap_or_else(PoisonError::into_inner);
-        rates.retain(|queue, _| deployed.queues().any(|used| used == queue));
+        let used: HashSet<_> = deployed.queues().collect();
+        rates.retain(|queue, _| used.contains(queue));
         for route in &deployed.plan.routes {
             let limit = deployed.plan.bus.max_dead_letter_size;
             warnings.extend(letters_warning(&route.name, letter_bytes(&route.id) * 100 / limit));
@@ -57,9 +58,12 @@ impl Control {
         deployed: &Deployed,
         queue: &Queue,
         activity: &mut Activity,
+        has_skips: bool,
     ) -> Result<Option<Problem>, Fault> {
         let earlier_gaps = activity.gaps.len();
-        self.bus.report_skips(deployed, queue, activity).await?;
+        if has_skips {
+            self.bus.report_skips(deployed, queue, activity).await?;
+        }
         if activity.gap_events > 0 {
             let labels = vec![("unit", queue.to_string())];
             let gauge = |name, help, value| metrics::gauge(name, help, &labels).set(value);

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use futures::future::try_join_all;
-use opgate_bus::{Deployed, Fault, Health, Name, Queue, Role, UnitId};
+use opgate_bus::{Deployed, Depth, Fault, Health, Name, Queue, Role, UnitId};
 use opgate_config::Route;
 use opgate_proto::v1::{
     Activity, Problem, RemovedQueue, Replica, RouteStatus, SinkStatus, SourceStatus, StatusResponse,
@@ -32,18 +32,16 @@ impl Control {
     }
 
     pub(crate) async fn reports(&self, deployed: &Deployed) -> Result<Vec<(UnitId, Activity)>, Fault> {
-        let report = async |(unit, role)| {
-            let report = self.bus.report(&unit).await?;
-            Ok((unit, report.unwrap_or_else(|| unowned(role))))
-        };
-        try_join_all(deployed.units().iter().cloned().map(report)).await
+        let reports = deployed.units().iter().zip(self.bus.reports(deployed).await?);
+        Ok(reports.map(|((unit, role), report)| (unit.clone(), report.unwrap_or_else(|| unowned(*role)))).collect())
     }
 
     async fn survey(&self, deployed: &Deployed) -> Result<StatusResponse, Fault> {
         let (mut reports, dead) = (self.reports(deployed).await?, self.bus.dead_letters().usage(None).await?);
+        let idle = self.bus.idle_queues(deployed).await?;
         let measured = reports.iter_mut().map(async |(unit, activity)| {
             let UnitId::Queue(queue) = unit else { return Ok::<_, Fault>(()) };
-            let depth = self.bus.depth(queue).await?;
+            let depth = if idle.contains(queue) { Depth::default() } else { self.bus.depth(queue).await? };
             (activity.queue_bytes, activity.queue_batches) = (depth.bytes, depth.batches());
             activity.queue_limit_bytes = deployed.queue_limit(queue);
             activity.dead_letters = dead.values().filter_map(|usage| usage.by_queue.get(&*queue)).sum();

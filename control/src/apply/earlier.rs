@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
+use futures::future::try_join_all;
 use opgate_bus::{Deployed, Fault, Health, Name, Queue, Revision, UnitId, now_ms};
 use opgate_proto::bus::{Deployment, Dropped, Moved};
 use tonic::Status;
 
+use super::AT_ONCE;
 use crate::{Control, unavailable};
 
 /// A failure that has lasted this long is assumed to come from the queue's settings.
@@ -90,8 +92,10 @@ impl Control {
     }
 
     async fn is_finished(&self, deployed: &Deployed, revision: &Revision) -> Result<bool, Fault> {
-        for queue in deployed.queues() {
-            if !self.bus.has_finished(deployed, &UnitId::Queue(queue.clone()), revision).await? {
+        let queues: Vec<UnitId> = deployed.queues().cloned().map(UnitId::Queue).collect();
+        for queues in queues.chunks(AT_ONCE) {
+            let finished = try_join_all(queues.iter().map(|queue| self.bus.has_finished(deployed, queue, revision)));
+            if finished.await?.contains(&false) {
                 return Ok(false);
             }
         }
@@ -102,8 +106,8 @@ impl Control {
     /// as a wrong URL.
     pub(super) async fn failing_queues(&self, deployed: &Deployed) -> Result<Vec<Queue>, Fault> {
         let mut failing = Vec::new();
-        for queue in deployed.queues() {
-            let report = self.bus.report(&UnitId::Queue(queue.clone())).await?.unwrap_or_default();
+        for (unit, report) in self.reports(deployed).await? {
+            let UnitId::Queue(queue) = &unit else { continue };
             let has_lasted = report.problem.is_some_and(|problem| now_ms() - problem.time > LASTING.as_millis() as i64);
             let mut fails = report.state == Health::Failing.name() && has_lasted;
             if report.state == Health::Stalled.name() {

@@ -12,6 +12,7 @@ mod variables;
 
 use std::time::Duration;
 
+use futures::future::try_join_all;
 use opgate_bus::{Deployed, Health, Queue, UnitId};
 use opgate_config::{ConfigSource, Plan};
 use opgate_proto::v1::{ApplyRequest, ApplyResponse};
@@ -31,6 +32,8 @@ const PATIENCE: Duration = Duration::from_secs(30);
 const FAILING: Duration = Duration::from_secs(5);
 /// How long a call waits for the events of the earlier config to be delivered. Delivery goes on after it returns.
 const DRAINING: Duration = Duration::from_secs(3);
+/// How many queues NATS is asked about at once.
+const AT_ONCE: usize = 32;
 
 impl Control {
     pub(crate) async fn apply(&self, request: ApplyRequest) -> Result<ApplyResponse, Status> {
@@ -135,8 +138,8 @@ impl Control {
         }
         let provided = async {
             self.bus.provide_buckets(new.plan.bus.replicas).await?;
-            for queue in new.queues() {
-                self.bus.provide_queue(queue, new).await?;
+            for queues in self.bus.queues_to_provide(new).await.chunks(AT_ONCE) {
+                try_join_all(queues.iter().map(|queue| self.bus.provide_queue(queue, new))).await?;
             }
             Ok(())
         };

@@ -34,6 +34,12 @@ impl Revision {
         Ok(Self { number, source: Arc::new(source), plan: Arc::new(plan), draining, superseded: Vec::new() })
     }
 
+    /// Whether the records agree in all that [`Self::check`] reads.
+    pub(super) fn is_same(one: &Deployment, other: &Deployment) -> bool {
+        (one.revision, &one.bundle, &one.ids) == (other.revision, &other.bundle, &other.ids)
+            && (&one.watched, &one.draining) == (&other.watched, &other.draining)
+    }
+
     /// This revision without the sinks dropped since it was replaced, and with its superseded queues noted.
     pub(super) fn as_earlier(&self, earlier: &Earlier) -> Self {
         let mut plan = Plan::clone(&self.plan);

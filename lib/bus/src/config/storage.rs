@@ -54,7 +54,7 @@ impl Bus {
         }
     }
 
-    /// Checks a record that may not be stored yet. Earlier revisions that `known` has are not read again.
+    /// Checks a record that may not be stored yet. Revisions that `known` has are not read or checked again.
     pub async fn check(&self, record: Deployment, known: Option<&Deployed>) -> Result<Deployed, Fault> {
         if record.encoded_len() > MAX_BYTES {
             return Err(Fault::new("the config and its scripts are over 1000 KiB").fix("shorten the scripts"));
@@ -67,7 +67,11 @@ impl Bus {
                 None => self.read_earlier(earlier.revision).await??.as_earlier(earlier),
             });
         }
-        let newest = Revision::check(&record)?;
+        let same = known.filter(|known| Revision::is_same(&known.record, &record));
+        let newest = match same.and_then(|known| known.revisions().last()) {
+            Some(revision) => revision.clone(),
+            None => Revision::check(&record)?,
+        };
         Ok(Deployed::new(record, revisions, newest))
     }
 
@@ -134,7 +138,7 @@ impl Bus {
     pub(crate) async fn follow_deployment(self) {
         let (mut ticker, mut said) = (self.ticker(POLL), None);
         loop {
-            let fault = self.load().await.err();
+            let fault = self.load_if_changed().await.err();
             if let Some(new) = fault.as_ref().filter(|_| fault != said && !self.shutdown().is_cancelled()) {
                 tracing::warn!("cannot read the config: {new}");
                 // Until a config has been read, this is why the process is not ready.
@@ -143,6 +147,16 @@ impl Bus {
             said = fault;
             ticker.tick().await;
         }
+    }
+
+    /// Spares NATS from sending a large config twice a second.
+    async fn load_if_changed(&self) -> Result<(), Fault> {
+        if let Ok(known) = self.deployed()
+            && self.state().next::<Deployment>(KEY, known.stored_at).await?.is_none()
+        {
+            return Ok(());
+        }
+        self.load().await.map(drop)
     }
 
     /// The outer error comes from NATS, and the inner one says why the revision cannot be used.

@@ -18,11 +18,10 @@ impl Bus {
             UnitId::Source(source) => return self.has_read_past(source, revision.number).await,
             UnitId::Queue(queue) => queue,
         };
-        if !revision.has(queue) {
+        if !revision.has(queue) || deployed.revision_for(queue, revision.number).number > revision.number {
             return Ok(true);
         }
-        let reached = self.position(unit).await?.unwrap_or_default().revision;
-        if reached > revision.number || deployed.revision_for(queue, revision.number).number > revision.number {
+        if self.position(unit).await?.unwrap_or_default().revision > revision.number {
             return Ok(true);
         }
         // Check its writers first, or one could add a batch after the queue was seen empty.

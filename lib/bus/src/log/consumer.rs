@@ -11,13 +11,20 @@ use async_nats::jetstream::{self, ErrorCode};
 use serde_json::{Value, json};
 
 use crate::{
-    Fault,
+    Bus, Fault, Queue,
     nats::{Nats, refused},
 };
 
 const NAMES: [&str; 4] = ["reader-a", "reader-b", "reader-c", "reader-d"];
 /// Long enough never to expire: messages are redelivered only by creating a new consumer.
 const ACK_WAIT: Duration = Duration::from_secs(30 * 24 * 3600);
+
+impl Bus {
+    /// Only for the holder of the queue's lease.
+    pub(crate) async fn delete_consumers(&self, queue: &Queue) -> Result<(), Fault> {
+        ConsumerSlot::delete_consumers(&self.nats, &queue.stream()).await.map(drop)
+    }
+}
 
 /// A queue whose consumers were deleted.
 pub(super) struct ConsumerSlot<'n> {

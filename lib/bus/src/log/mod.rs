@@ -7,6 +7,7 @@ mod consumer;
 pub(crate) mod frame;
 #[cfg(test)]
 mod fuzz_tests;
+mod listing;
 mod overflow;
 mod position;
 mod reader;
@@ -15,6 +16,7 @@ mod stream;
 mod writer;
 
 pub(crate) use commit_writer::{Advance, CommitWriter};
+pub(crate) use listing::ListedQueue;
 pub(crate) use position::{ParkedChanges, Saved};
 pub(crate) use reader::{Delivery, Reader, Receipt};
 pub use stream::Depth;

@@ -27,6 +27,7 @@ use crate::{Bus, Deployed, Depth, Fault, Health, Name, Queue, Report, Request, U
 /// How often the gap is stored while it grows, and how often an idle writer looks for room.
 const TICK: Duration = Duration::from_millis(100);
 const SCAN_POLL: Duration = Duration::from_millis(20);
+const RECORD_PREFIX: &str = "skipped ";
 
 pub(super) struct Overflow {
     sink: Sink,
@@ -212,6 +213,12 @@ impl Overflow {
 }
 
 impl Bus {
+    /// The queues for which [`Self::report_skips`] may have something to add.
+    pub async fn queues_with_skips(&self) -> Result<Vec<Queue>, Fault> {
+        let names = self.records().names(RECORD_PREFIX).await?;
+        Ok(names.iter().filter_map(|name| Queue::parse(&name[RECORD_PREFIX.len()..])).collect())
+    }
+
     /// Adds what a sink's queue has skipped to the report of its reader.
     pub async fn report_skips(&self, deployed: &Deployed, queue: &Queue, report: &mut Report) -> Result<(), Fault> {
         let Some((route, sink)) = deployed.newest_sink(queue) else { return Ok(()) };
@@ -227,7 +234,7 @@ impl Bus {
 }
 
 pub(super) fn record_name(queue: &Queue) -> String {
-    format!("skipped {}", queue.id())
+    format!("{RECORD_PREFIX}{}", queue.id())
 }
 
 async fn sink_works(Appender { session, queue, .. }: &Appender) -> Result<bool, Fault> {

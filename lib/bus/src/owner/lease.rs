@@ -32,7 +32,13 @@ pub(crate) struct Lease<K = BucketKey> {
 impl Lease {
     /// None if another process holds it. This process must not be holding it already.
     pub async fn acquire(bus: &Bus, key: String, report: Report) -> Result<Option<Self>, Fault> {
-        Self::acquire_at(BucketKey { bus: bus.clone(), key }, report).await
+        Self::acquire_at(BucketKey { bus: bus.clone(), key, notifies: true }, report).await
+    }
+
+    /// Releases the lease without making every process poll, for one that nobody is likely to be waiting for.
+    pub fn without_notice(mut self) -> Self {
+        self.key.notifies = false;
+        self
     }
 }
 
@@ -89,6 +95,7 @@ impl<K: LeaseKey> Lease<K> {
 pub(crate) struct BucketKey {
     bus: Bus,
     key: String,
+    notifies: bool,
 }
 
 impl LeaseKey for BucketKey {
@@ -109,7 +116,9 @@ impl LeaseKey for BucketKey {
         if let Some(revision) = self.own_revision().await? {
             self.bus.leases().remove(revision).await?;
         }
-        self.bus.notify().await;
+        if self.notifies {
+            self.bus.notify().await;
+        }
         Ok(())
     }
 }
@@ -126,8 +135,8 @@ pub(super) fn key(unit: &UnitId) -> String {
 }
 
 impl Bus {
-    /// The owner's latest report, at most `LEASE` old. None if there is no owner.
-    pub async fn report(&self, unit: &UnitId) -> Result<Option<Report>, Fault> {
+    /// The owner's latest report, at most `LEASE` old. None if nobody holds the lease.
+    pub(super) async fn lease_report(&self, unit: &UnitId) -> Result<Option<Report>, Fault> {
         Ok(self.leases().get(&key(unit)).await?.map(|entry| entry.value))
     }
 

@@ -2,8 +2,13 @@
 
 use std::sync::Arc;
 
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+
 use super::{LeaseDeadline, Role, lease::Lease};
-use crate::{Bus, Fault, Report, now_ms};
+use crate::{Bus, Fault, Report, UnitId, now_ms};
+
+/// In the id of each member that can leave queues idle. The first release cannot.
+const WATCHES: &str = "-watches";
 
 /// The member ids of the stage's other replicas.
 pub(crate) type Peers = tokio::sync::watch::Receiver<Vec<Arc<str>>>;
@@ -38,7 +43,7 @@ pub(super) fn members(keys: &[String], role: Role) -> Vec<Arc<str>> {
 
 /// Work is addressed to this id, so it must differ between the stages of one process, which all join at once.
 fn member_id(joined: i64, role: Role, process: &str) -> String {
-    format!("{joined:012x}-{}_{process}", role.name())
+    format!("{joined:012x}-{}{WATCHES}_{process}", role.name())
 }
 
 fn process(member: &str) -> &str {
@@ -48,6 +53,16 @@ fn process(member: &str) -> &str {
 /// How many units a member should own. The oldest get the remainder, so a newcomer takes units only to even out.
 pub(super) fn quota(units: usize, members: usize, rank: usize) -> usize {
     units / members + usize::from(rank < units % members)
+}
+
+pub(super) fn can_watch(member: &str) -> bool {
+    member.split_once('_').is_some_and(|(stage, _)| stage.ends_with(WATCHES))
+}
+
+/// The rank of the member that watches the unit. When a member comes or goes, only its own units move.
+pub(super) fn watcher_of(unit: &UnitId, members: &[Arc<str>]) -> Option<usize> {
+    let seed = xxh3_64(unit.token().as_bytes());
+    (0..members.len()).max_by_key(|rank| xxh3_64_with_seed(process(&members[*rank]).as_bytes(), seed))
 }
 
 impl Bus {
@@ -80,6 +95,19 @@ mod tests {
         let [rest, elastic] = [Role::Rest, Role::Elastic].map(|role| member_id(7, role, "host-1-ab"));
         assert_ne!(rest, elastic);
         assert_eq!(process(&rest), "host-1-ab");
+    }
+
+    #[test]
+    fn watchers_share_units_about_evenly_and_keep_them_when_another_leaves() {
+        let members: Vec<Arc<str>> = ["a", "b", "c"].map(|process| member_id(7, Role::Rest, process).into()).into();
+        assert!(can_watch(&members[0]) && !can_watch("000000000007-publisher-rest_a-watches"));
+        let mut counts = [0; 3];
+        for unit in (0..900).map(|number| UnitId::Source(crate::Name::stored(&format!("r{number}")))) {
+            let rank = watcher_of(&unit, &members).unwrap();
+            assert!(rank == 2 || watcher_of(&unit, &members[..2]) == Some(rank));
+            counts[rank] += 1;
+        }
+        assert!(counts.iter().all(|count| (240..360).contains(count)), "{counts:?}");
     }
 
     #[test]

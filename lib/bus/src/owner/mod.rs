@@ -1,5 +1,6 @@
 //! Which replica owns each queue and source, and what an owner tells the others.
 
+mod idle;
 mod lease;
 mod lease_deadline;
 mod membership;

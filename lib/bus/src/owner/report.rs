@@ -150,6 +150,23 @@ impl Reporter {
         state.health = Health::Starting;
     }
 
+    /// Shows a queue that has nothing to do as running, with no moment of `starting`.
+    pub(super) fn run_under(&self, revision: u64) {
+        let mut state = self.state();
+        (state.report.revision, state.health, state.failing) = (revision, Health::Running, None);
+        (state.busy_since, state.oldest, state.report.failing_documents) = (None, None, 0);
+    }
+
+    pub(super) fn revision(&self) -> u64 {
+        self.state().report.revision
+    }
+
+    /// How many events it has finished. None unless it is running, with nothing in hand.
+    pub(super) fn events_at_rest(&self) -> Option<u64> {
+        let state = self.state();
+        (state.condition().0 == Health::Running && state.oldest.is_none()).then_some(state.report.events)
+    }
+
     pub fn working(&self, health: Health) {
         let mut state = self.state();
         let recovered = state.failing.take().is_some();

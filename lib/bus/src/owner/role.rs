@@ -32,6 +32,11 @@ impl Role {
         matches!(self, Self::Router | Self::Processor)
     }
 
+    /// Whether its queues may be idle. Its workers must then be safe to open with no lease, and do nothing on a timer.
+    pub(crate) fn idles(self) -> bool {
+        matches!(self, Self::Processor | Self::Rest)
+    }
+
     pub(crate) fn of_sink(kind: &SinkKind) -> Self {
         match kind.needs().publisher {
             Publisher::Rest => Self::Rest,

@@ -6,16 +6,22 @@ use std::{
     time::Duration,
 };
 
+use opgate_config::Plan;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
 use super::{Health, LeaseDeadline, Member, Peers, Reporter, Role, lease::Lease};
-use crate::{Bus, Deployed, Fault, UnitId, backoff};
+use crate::{Bus, Deployed, Fault, Queue, UnitId, backoff};
 
 /// What a stage does with each unit (source or queue) that it owns.
 pub(crate) trait UnitTask: Send + Sync + 'static {
     /// Runs until `session.stop`, then finishes what is in flight and saves its position.
     fn run(&self, session: Session) -> impl Future<Output = Result<(), Fault>> + Send;
+
+    /// Opens and drops the worker of an idle queue, to find unusable options. Returns whether it keeps no state.
+    fn check(&self, _bus: &Bus, _plan: &Arc<Plan>, _queue: &Queue) -> impl Future<Output = Result<bool, Fault>> + Send {
+        std::future::ready(Ok(false))
+    }
 
     /// Works for the stage's other replicas, until shutdown.
     fn help(&self, bus: &Bus, _member: &Member) -> impl Future<Output = ()> + Send {
@@ -55,6 +61,7 @@ impl Session {
     }
 }
 
+#[derive(Clone)]
 pub(super) struct Owner {
     pub bus: Bus,
     pub role: Role,
@@ -69,21 +76,27 @@ impl Owner {
         let listed = Listed::new(&self.bus, &reporter);
         tracing::debug!(unit = %self.unit, "took over");
         let lease_deadline = lease.lease_deadline.clone();
-        let sessions = self.sessions(&*unit_task, &lease_deadline, &reporter);
-        if lease.hold(|| reporter.snapshot(), reporter.news(), sessions).await.is_none() {
-            tracing::warn!(unit = %self.unit, "lost the lease; its next owner goes on from the saved position");
-        }
+        self.hold(lease, &reporter, self.sessions(&*unit_task, &lease_deadline, &reporter)).await;
         drop(listed);
     }
 
-    async fn sessions(&self, unit_task: &impl UnitTask, lease_deadline: &LeaseDeadline, reporter: &Reporter) {
-        let mut failures = 0;
+    pub async fn hold(&self, lease: Lease, reporter: &Reporter, work: impl Future<Output = ()>) {
+        if lease.hold(|| reporter.snapshot(), reporter.news(), work).await.is_none() {
+            tracing::warn!(unit = %self.unit, "lost the lease; its next owner goes on from the saved position");
+        }
+    }
+
+    pub async fn sessions(&self, unit_task: &impl UnitTask, lease_deadline: &LeaseDeadline, reporter: &Reporter) {
+        let (mut failures, mut idle_under) = (0, Some(reporter.revision()));
         while !self.release.is_cancelled() {
             let Ok(deployed) = self.bus.deployed() else { return };
             if !self.is_in(&deployed) {
                 return;
             }
-            reporter.begin(deployed.revision());
+            // An idle queue goes on showing as running while it opens.
+            if idle_under.take() != Some(deployed.revision()) {
+                reporter.begin(deployed.revision());
+            }
             let session = Session {
                 bus: self.bus.clone(),
                 unit: self.unit.clone(),
@@ -119,7 +132,7 @@ impl Owner {
     }
 
     /// Whether the config still has this unit. False after a rename, so it restarts with new metric and log labels.
-    fn is_in(&self, deployed: &Deployed) -> bool {
+    pub fn is_in(&self, deployed: &Deployed) -> bool {
         let is_same = |unit: &UnitId| *unit == self.unit && unit.to_string() == self.unit.to_string();
         deployed.units().iter().any(|(unit, role)| *role == self.role && is_same(unit))
     }
@@ -138,10 +151,10 @@ impl Owner {
 }
 
 /// Counts an owner towards its process's readiness, for as long as this lives.
-struct Listed<'o>(&'o Bus, &'o Reporter);
+pub(super) struct Listed<'o>(&'o Bus, &'o Reporter);
 
 impl<'o> Listed<'o> {
-    fn new(bus: &'o Bus, reporter: &'o Reporter) -> Self {
+    pub fn new(bus: &'o Bus, reporter: &'o Reporter) -> Self {
         bus.reporters.lock().unwrap_or_else(PoisonError::into_inner).push(reporter.clone());
         Self(bus, reporter)
     }

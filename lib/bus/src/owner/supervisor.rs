@@ -1,14 +1,19 @@
 //! Keeps this replica a member of its stage, and the owner of its share of the stage's queues or sources.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use tokio::{sync::watch, task::JoinSet};
 use tokio_util::sync::CancellationToken;
 
 use super::{
     Member, Role, UnitTask,
+    idle::{ALWAYS_OPEN, WatchedQueue, Watcher},
     lease::{self, Lease},
-    membership::{members, quota},
+    membership::{can_watch, members, quota, watcher_of},
     session::Owner,
 };
 use crate::{Bus, Fault, Health, Report, UnitId};
@@ -22,6 +27,8 @@ pub(crate) async fn supervise<D: UnitTask>(bus: &Bus, role: Role, unit_task: Arc
         role,
         unit_task,
         peers: watch::Sender::default(),
+        watcher: Arc::new(Watcher::new()),
+        watches: false,
         owned: HashMap::new(),
         owners: JoinSet::new(),
     };
@@ -33,7 +40,7 @@ pub(crate) async fn supervise<D: UnitTask>(bus: &Bus, role: Role, unit_task: Arc
             bus.shutdown().run_until_cancelled(ticker.tick()).await;
             continue;
         };
-        let unit_task = supervisor.unit_task.clone();
+        let (unit_task, watcher) = (supervisor.unit_task.clone(), supervisor.watcher.clone());
         let balance = async {
             loop {
                 if let Err(fault) = supervisor.balance(&member).await {
@@ -43,9 +50,15 @@ pub(crate) async fn supervise<D: UnitTask>(bus: &Bus, role: Role, unit_task: Arc
             }
         };
         let take_part = async {
-            tokio::select! { () = balance => {}, () = unit_task.help(bus, &member) => {} }
+            tokio::select! {
+                () = balance => {}
+                () = unit_task.help(bus, &member) => {}
+                () = watcher.run(bus, role, &member), if role.idles() => {}
+            }
         };
         lease.hold(Report::default, Arc::default(), take_part).await;
+        // Only a member watches queues.
+        supervisor.set_watches(false);
     }
     supervisor.owners.join_all().await;
 }
@@ -55,6 +68,9 @@ struct Supervisor<D> {
     role: Role,
     unit_task: Arc<D>,
     peers: watch::Sender<Vec<Arc<str>>>,
+    watcher: Arc<Watcher>,
+    /// Whether the units in `owned` are watched, and so have a lease only while they have work.
+    watches: bool,
     /// Cancelling a token releases its unit for another replica to take.
     owned: HashMap<UnitId, (CancellationToken, tokio::task::Id)>,
     owners: JoinSet<()>,
@@ -73,6 +89,15 @@ impl<D: UnitTask> Supervisor<D> {
         let keys = self.bus.leases().keys(">").await?;
         let mut members = members(&keys, self.role);
         let Some(rank) = members.iter().position(|member| **member == me.id) else { return Ok(()) };
+        // A replica of the first release takes a share of whatever has no lease, and watches nothing.
+        let watches = self.role.idles() && units.len() > ALWAYS_OPEN && members.iter().all(|member| can_watch(member));
+        self.set_watches(watches);
+        if watches {
+            self.watch(units.into_iter().filter(|unit| watcher_of(unit, &members) == Some(rank)).collect());
+            members.remove(rank);
+            self.peers.send_replace(members);
+            return Ok(());
+        }
         let mut wanted = quota(units.len(), members.len(), rank);
         members.remove(rank);
         self.peers.send_replace(members);
@@ -88,22 +113,50 @@ impl<D: UnitTask> Supervisor<D> {
         Ok(())
     }
 
-    async fn take(&mut self, unit: UnitId, keys: &[String]) -> Result<bool, Fault> {
-        let key = lease::key(&unit);
-        // A lease whose local deadline passed while NATS was unreachable may still be this process's own.
-        if keys.contains(&key) && self.bus.report(&unit).await?.is_some_and(|held| *held.owner != *self.bus.name) {
-            return Ok(false);
+    /// On a change it releases every unit, to be taken again in the other way.
+    fn set_watches(&mut self, watches: bool) {
+        if std::mem::replace(&mut self.watches, watches) != watches {
+            self.owned.values().for_each(|(release, _)| release.cancel());
         }
-        let starting = Report { state: Health::Starting.name().into(), ..Report::default() };
-        let Some(lease) = Lease::acquire(&self.bus, key, starting).await? else { return Ok(false) };
-        let release = self.bus.shutdown().child_token();
-        let owner = Owner {
+    }
+
+    fn watch(&mut self, mut units: HashSet<UnitId>) {
+        for (unit, (release, _)) in &self.owned {
+            if !units.remove(unit) {
+                release.cancel();
+            }
+        }
+        for unit in units {
+            let UnitId::Queue(queue) = unit.clone() else { continue };
+            let owner = self.owner(&unit);
+            let release = owner.release.clone();
+            let task =
+                self.owners.spawn(WatchedQueue::new(owner, queue, self.unit_task.clone(), self.watcher.clone()).run());
+            self.owned.insert(unit, (release, task.id()));
+        }
+    }
+
+    fn owner(&self, unit: &UnitId) -> Owner {
+        Owner {
             bus: self.bus.clone(),
             role: self.role,
             unit: unit.clone(),
             peers: self.peers.subscribe(),
-            release: release.clone(),
-        };
+            release: self.bus.shutdown().child_token(),
+        }
+    }
+
+    async fn take(&mut self, unit: UnitId, keys: &[String]) -> Result<bool, Fault> {
+        let key = lease::key(&unit);
+        // A lease whose local deadline passed while NATS was unreachable may still be this process's own.
+        if keys.contains(&key) && self.bus.lease_report(&unit).await?.is_some_and(|held| *held.owner != *self.bus.name)
+        {
+            return Ok(false);
+        }
+        let starting = Report { state: Health::Starting.name().into(), ..Report::default() };
+        let Some(lease) = Lease::acquire(&self.bus, key, starting).await? else { return Ok(false) };
+        let owner = self.owner(&unit);
+        let release = owner.release.clone();
         let task = self.owners.spawn(owner.run(self.unit_task.clone(), lease));
         self.owned.insert(unit, (release, task.id()));
         Ok(true)

@@ -27,8 +27,10 @@ mod window;
 
 use std::sync::Arc;
 
+use opgate_config::Plan;
+
 use crate::{
-    Bus, Fault, Stage,
+    Bus, Fault, Queue, Stage, Worker,
     owner::{Member, Session, UnitTask, supervise},
 };
 
@@ -44,6 +46,10 @@ struct Running<S>(S);
 impl<S: Stage> UnitTask for Running<S> {
     async fn run(&self, session: Session) -> Result<(), Fault> {
         queue_runner::run(&self.0, session).await
+    }
+
+    async fn check(&self, bus: &Bus, plan: &Arc<Plan>, queue: &Queue) -> Result<bool, Fault> {
+        Ok(self.0.open(bus, plan, queue).await?.limits().shareable)
     }
 
     async fn help(&self, bus: &Bus, member: &Member) {

@@ -31,8 +31,18 @@ impl Bus {
         Ok(is_token(id) && self.state().get::<Request>(&key(inbox, id)).await?.is_some())
     }
 
+    pub(crate) async fn has_requests(&self, inbox: &UnitId) -> Result<bool, Fault> {
+        Ok(self.state().next::<Request>(&key(inbox, "*"), 0).await?.is_some())
+    }
+
     pub(crate) async fn clear_inbox(&self, inbox: &UnitId) -> Result<(), Fault> {
         self.state().purge(&key(inbox, "*")).await
+    }
+
+    /// The tokens of the units that have requests.
+    pub(crate) async fn requested_units(&self) -> Result<HashSet<String>, Fault> {
+        let keys = self.state().keys("inbox.>").await?;
+        Ok(keys.iter().filter_map(|key| key.split('.').nth(1)).map(str::to_owned).collect())
     }
 
     async fn oldest_requests(&self, inbox: &UnitId) -> Result<Vec<(u64, Request)>, Fault> {

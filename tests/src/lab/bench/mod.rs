@@ -15,6 +15,7 @@ mod report;
 mod scaling;
 mod scenarios;
 mod standings;
+mod width;
 
 use std::path::PathBuf;
 
@@ -79,6 +80,8 @@ enum Scenario {
     FanOut,
     /// Backlogs and a backfill from a MongoDB that is 30 ms away
     Distance,
+    /// 10, 100 and 1,000 routes: the start, the cost at rest, and a change to one
+    Width,
     /// The `stats` sink, and a query over a month
     Stats,
     /// Filling an index, beside prepared bulk requests
@@ -131,6 +134,8 @@ pub async fn run(options: Options) -> Result<()> {
     finish(&mut report, "Fan-out", outcome)?;
     let outcome = distance::run(&rig, &mut report).await;
     finish(&mut report, "Distance", outcome)?;
+    let outcome = width::run(&rig, &mut report).await;
+    finish(&mut report, "Width", outcome)?;
     let outcome = scenarios::large(&rig, &mut report, usual_memory).await;
     finish(&mut report, "The large backlog", outcome)?;
 

@@ -7,6 +7,7 @@ mod formats;
 mod full_disk;
 mod hangs;
 mod hosting;
+mod idle;
 mod letters;
 mod open_files;
 mod queues;

@@ -1,0 +1,166 @@
+//! The reports of the queues that a replica watches. They are stored together beside the leases, and count for a queue
+//! only while it has no lease and the replica is a member.
+
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    sync::{Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
+
+use futures::future::try_join_all;
+use prost::Message;
+use tokio::{
+    sync::Notify,
+    time::{sleep, timeout},
+};
+
+use crate::{
+    Bus, Deployed, Fault, Health, Queue, Report, Role, UnitId,
+    nats::Expect,
+    owner::{Member, lease},
+};
+
+/// The reports expire as a lease does.
+const RENEWAL: Duration = Duration::from_millis(1500);
+const PAGE_BYTES: usize = 256 << 10;
+
+#[derive(Message)]
+struct Page {
+    #[prost(string, tag = "1")]
+    owner: String,
+    /// By [`Queue::token`].
+    #[prost(map = "string, message", tag = "2")]
+    reports: HashMap<String, Report>,
+}
+
+#[derive(Default)]
+pub(super) struct IdleReports {
+    reports: Mutex<BTreeMap<String, Report>>,
+    news: Notify,
+}
+
+impl IdleReports {
+    /// A new state or revision is stored at once, and new counts with the next renewal.
+    pub fn set(&self, token: &str, report: Report) {
+        let mut reports = self.reports();
+        if reports.get(token).is_none_or(|known| (&known.state, known.revision) != (&report.state, report.revision)) {
+            self.news.notify_one();
+        }
+        reports.insert(token.to_owned(), report);
+    }
+
+    pub fn remove(&self, token: &str) {
+        self.reports().remove(token);
+        self.news.notify_one();
+    }
+
+    /// Never returns.
+    pub async fn publish(&self, bus: &Bus, role: Role, member: &Member) {
+        loop {
+            for (number, page) in self.pages(&bus.name).iter().enumerate() {
+                let key = format!("idle.{}.{}.{number}", role.name(), member.id);
+                drop(timeout(RENEWAL, bus.leases().put(&key, page, Expect::Anything)).await);
+            }
+            drop(timeout(RENEWAL, self.news.notified()).await);
+            sleep(Duration::from_millis(50)).await;
+        }
+    }
+
+    fn pages(&self, owner: &str) -> Vec<Page> {
+        let (mut pages, mut bytes) = (Vec::new(), 0);
+        for (token, report) in self.reports().iter() {
+            if bytes >= pages.len() * PAGE_BYTES {
+                pages.push(Page { owner: owner.to_owned(), reports: HashMap::new() });
+            }
+            bytes += token.len() + report.encoded_len();
+            pages.last_mut().expect("one was just added").reports.insert(token.clone(), report.clone());
+        }
+        pages
+    }
+
+    fn reports(&self) -> MutexGuard<'_, BTreeMap<String, Report>> {
+        self.reports.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Bus {
+    /// The latest report of the unit's owner, or of the replica that watches it. None if there is neither.
+    pub async fn report(&self, unit: &UnitId) -> Result<Option<Report>, Fault> {
+        let held = self.lease_report(unit).await?;
+        if held.is_some() || !matches!(unit, UnitId::Queue(Queue::Steps(_) | Queue::Sink(..))) {
+            return Ok(held);
+        }
+        Ok(self.idle_reports(&self.lease_keys().await?).await?.remove(&unit.token()))
+    }
+
+    /// [`Self::report`] for each of [`Deployed::units`], in that order. It makes no request for an idle queue.
+    pub async fn reports(&self, deployed: &Deployed) -> Result<Vec<Option<Report>>, Fault> {
+        let keys = self.lease_keys().await?;
+        let idle = self.idle_reports(&keys).await?;
+        let mut reports = Vec::new();
+        for (unit, _) in deployed.units() {
+            let (is_held, idle) = (keys.contains(&lease::key(unit)), idle.get(&unit.token()).cloned());
+            reports.push(async move {
+                let held = if is_held { self.lease_report(unit).await? } else { None };
+                Ok::<_, Fault>(held.or(idle))
+            });
+        }
+        try_join_all(reports).await
+    }
+
+    /// The queues that are idle and hold nothing, so that their depths need not be read one by one.
+    pub async fn idle_queues(&self, deployed: &Deployed) -> Result<HashSet<Queue>, Fault> {
+        let keys = self.lease_keys().await?;
+        let reports = self.idle_reports(&keys).await?;
+        if reports.is_empty() {
+            return Ok(HashSet::new());
+        }
+        let streams = self.list_queues("opgate.>").await;
+        let is_idle = |queue: &&Queue| {
+            let token = queue.token();
+            reports.get(&token).is_some_and(|report| report.state == Health::Running.name())
+                && streams.get(&token).is_some_and(|stream| stream.messages == 0)
+                && !keys.contains(&lease::key(&UnitId::Queue(Queue::clone(queue))))
+        };
+        Ok(deployed.queues().filter(is_idle).cloned().collect())
+    }
+
+    async fn lease_keys(&self) -> Result<HashSet<String>, Fault> {
+        Ok(self.leases().keys(">").await?.into_iter().collect())
+    }
+
+    async fn idle_reports(&self, keys: &HashSet<String>) -> Result<HashMap<String, Report>, Fault> {
+        let mut pages = Vec::new();
+        for key in keys {
+            if let Some((member, _)) = key.strip_prefix("idle.").and_then(|rest| rest.rsplit_once('.'))
+                && keys.contains(&format!("member.{member}"))
+            {
+                pages.extend(self.leases().get::<Page>(key).await?);
+            }
+        }
+        // A queue that has moved is on two pages until the older one expires.
+        pages.sort_by_key(|page| page.revision);
+        let mut all = HashMap::new();
+        for Page { owner, reports } in pages.into_iter().map(|page| page.value) {
+            all.extend(reports.into_iter().map(|(token, report)| (token, Report { owner: owner.clone(), ..report })));
+        }
+        Ok(all)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pages_hold_every_report_and_fit_in_a_message() {
+        let reports = IdleReports::default();
+        assert!(reports.pages("me").is_empty());
+        for number in 0..5000 {
+            reports.set(&number.to_string(), Report { state: "x".repeat(500), ..Report::default() });
+        }
+        let pages = reports.pages("me");
+        assert_eq!(pages.iter().map(|page| page.reports.len()).sum::<usize>(), 5000);
+        assert!(pages.iter().all(|page| page.encoded_len() < 2 * PAGE_BYTES));
+    }
+}
