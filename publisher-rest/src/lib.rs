@@ -6,6 +6,7 @@
 
 mod destination;
 mod endpoint;
+mod gateway;
 mod hosts;
 mod pace;
 mod preview;

@@ -11,6 +11,8 @@ use opgate_config::{EnvString, Retry};
 use opgate_http::root_cause;
 use reqwest::{Method, StatusCode, Url};
 
+use crate::gateway::Gateways;
+
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(3600);
 const MISROUTED_FOR: Duration = Duration::from_secs(3);
 
@@ -26,6 +28,7 @@ pub struct Policy<'p> {
     pub retry: &'p Retry,
     /// Nothing is sent beside a collection event, so no other answer can show whether the endpoint works.
     pub is_collection_event: bool,
+    pub gateways: &'p Gateways,
 }
 
 impl Policy<'_> {
@@ -57,6 +60,12 @@ pub fn of_status(
         let fault = Fault::new(format!("{label} answered {status}")).fix(fix);
         wait.into_iter().fold(fault, Fault::retry_after)
     };
+    let may_be_gone = method == Method::DELETE && matches!(status.as_u16(), 404 | 410);
+    match status.as_u16() {
+        200..=299 => policy.gateways.note_success(label.url),
+        300..=399 | 404 | 405 | 410 if !may_be_gone => policy.gateways.note_failure(label.url),
+        _ => {}
+    }
     Outcome::Failed(match status.as_u16() {
         200..=299 => return Outcome::Done,
         401 | 407 => Failure::Outage(fault("check the credentials in `headers` and `secret`")),
@@ -66,7 +75,8 @@ pub fn of_status(
         listed if policy.retry.statuses.contains(&listed) => {
             Failure::Retry(fault("see the endpoint's log").retry_for(policy.retry.limit))
         }
-        404 | 410 if method == Method::DELETE => return Outcome::Done,
+        _ if may_be_gone && policy.gateways.is_in_doubt(label.url) => policy.failed(fault("see the endpoint's log")),
+        _ if may_be_gone => return Outcome::Done,
         300..=399 => policy.misrouted(fault("redirects are not followed; set `url` to the final address")),
         404 | 405 | 410 => policy.misrouted(fault("check the path in `url`, and `method`")),
         403 => policy.failed(fault("check the credentials in `headers` and `secret`, and what they may do")),

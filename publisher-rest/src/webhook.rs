@@ -10,6 +10,7 @@ use opgate_script::Finder;
 use crate::{
     destination::Destination,
     endpoint::{Endpoint, Message},
+    gateway::Gateways,
     hosts, pace,
     reply::Policy,
     request::{self, Part, Request},
@@ -28,6 +29,7 @@ pub struct Webhook {
     format: Format,
     batched: bool,
     retry: Retry,
+    gateways: Gateways,
     limits: Limits,
     /// With `target`, the most requests in flight to one host.
     pub per_host: Option<usize>,
@@ -54,6 +56,7 @@ impl Webhook {
             format: options.format,
             batched: options.batch.is_some(),
             retry: options.retry.clone(),
+            gateways: Gateways::default(),
             limits,
             per_host,
         })
@@ -77,7 +80,8 @@ impl Webhook {
                 results.record(at, outcome);
             }
         }
-        let policy = Policy { retry: &self.retry, is_collection_event: !events[0].op.is_document() };
+        let policy =
+            Policy { retry: &self.retry, is_collection_event: !events[0].op.is_document(), gateways: &self.gateways };
         let mut outage = None;
         for mut request in request::group(events, &addresses, self.batched) {
             request.parts.retain(|part| results.may_send(part.event));

@@ -115,7 +115,12 @@ impl Control {
             }
             // Under the same settings its backlog would only make more dead letters, for which there is no room.
             fails |= report.dead_letters_full;
-            failing.extend((fails || report.failing_documents > 0).then(|| queue.clone()));
+            // Documents that fail say nothing about the rest of the backlog, so that is first sent as it was meant to be.
+            if report.failing_documents > 0 && !fails && !deployed.earlier().is_empty() {
+                let depth = self.bus.depth(queue).await?;
+                fails = report.state == Health::Waiting.name() || depth.batches() == depth.parked;
+            }
+            failing.extend(fails.then(|| queue.clone()));
         }
         Ok(failing)
     }

@@ -13,7 +13,7 @@ use percent_encoding::percent_decode_str;
 use tokio::sync::watch;
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
-use crate::{Deployed, Fault, backoff, nats::Nats, owner::Reporter};
+use crate::{Deployed, Fault, backoff, log::Links, nats::Nats, owner::Reporter};
 
 const NOTIFY: &str = "opgate.nudge";
 
@@ -37,6 +37,7 @@ pub struct Bus {
     pub(crate) name: Arc<str>,
     pub(crate) deployed: watch::Sender<Result<Arc<Deployed>, Fault>>,
     pub(crate) reporters: Arc<Mutex<Vec<Reporter>>>,
+    pub(crate) links: Links,
     shutdown: CancellationToken,
     notifications: watch::Sender<()>,
     _tasks: Arc<Vec<AbortOnDropHandle<()>>>,
@@ -72,6 +73,7 @@ impl Bus {
             name,
             deployed: watch::Sender::new(Err(Deployed::missing())),
             reporters: Arc::default(),
+            links: Links::default(),
             shutdown,
             notifications: watch::Sender::new(()),
             _tasks: Arc::default(),

@@ -130,7 +130,13 @@ impl Event {
     pub fn size(&self) -> usize {
         let payload = self.payload.as_ref().map(|payload| &payload.0);
         let own = [&self.key, &self.document, &self.before, &self.changes, &self.details].map(Option::as_ref);
-        size_of::<Self>() + own.into_iter().chain([payload]).flatten().map(|doc| doc.as_bytes().len()).sum::<usize>()
+        let requests = self.requests.as_ref().map_or(0, |to| {
+            to.all_hosts.len() * 8
+                + to.requests.iter().map(|request| size_of_val(request) + request.url.len()).sum::<usize>()
+        });
+        size_of::<Self>()
+            + requests
+            + own.into_iter().chain([payload]).flatten().map(|doc| doc.as_bytes().len()).sum::<usize>()
     }
 
     /// Whether the event is for the sink with these ids. An event with no `recipients` is for every sink.

@@ -9,16 +9,19 @@ use opgate_event::Event;
 use tokio::{
     sync::{Notify, mpsc, oneshot, watch},
     task::JoinSet,
+    time::{Instant, timeout_at},
 };
 
 use super::{
-    ParkedChanges, Receipt, Saved,
-    writer::{Confirmed, Outgoing, PendingBatch, Writer},
+    ParkedChanges, PendingBatch, Receipt, Saved, requeued,
+    writer::{Confirmed, Outgoing, Writer},
 };
 use crate::{Fault, Queue, owner::Session};
 
 /// The minimum time between saves. It trades the cost of saving against how much a crash repeats.
 const SAVE_PAUSE: Duration = Duration::from_millis(50);
+/// The outcomes of recent events are saved this often, if nothing else is.
+const RECENT_PAUSE: Duration = Duration::from_secs(1);
 const WAITING_ADVANCES: usize = 1024;
 
 pub(crate) enum Advance {
@@ -52,7 +55,7 @@ impl CommitWriter {
     pub async fn open(session: &Session, mut saved: Saved, queues: &[Queue]) -> Result<Self, Fault> {
         let (mut tasks, mut outputs, mut confirmed) = (JoinSet::new(), Vec::new(), Vec::new());
         let open = async |queue| {
-            let (writer, sender, watcher) = Writer::open(session, queue).await?;
+            let (writer, sender, watcher) = Writer::open(session, queue, queues.len() > 1).await?;
             let sequence = watcher.borrow().sequence;
             session.bus.check_cursor(queue, sequence).await?;
             Ok::<_, Fault>((writer, sender, watcher))
@@ -156,9 +159,18 @@ impl Saver {
     /// Returns Ok if a writer has failed, since the writer's own task reports the error.
     async fn run(mut self) -> Result<(), Fault> {
         self.saved.save(&self.session).await?;
-        let mut next = None;
+        let (mut next, mut recent_due) = (None, None);
         loop {
-            let first = if next.is_some() { next.take() } else { self.advances_waiting.recv().await };
+            if recent_due.take_if(|due| *due <= Instant::now()).is_some() {
+                self.saved.position.recent = self.session.reporter.recent();
+                self.saved.save(&self.session).await?;
+            }
+            let first = match (next.take(), recent_due) {
+                (Some(next), _) => Ok(Some(next)),
+                (None, Some(due)) => timeout_at(due, self.advances_waiting.recv()).await,
+                (None, None) => Ok(self.advances_waiting.recv().await),
+            };
+            let Ok(first) = first else { continue };
             let Some(first) = first else { return Ok(()) };
             for &(output, batches) in &first.after {
                 if self.confirmed[output].wait_for(|confirmed| confirmed.batches >= batches).await.is_err() {
@@ -173,20 +185,33 @@ impl Saver {
                 }
                 advances.push(pending.advance);
             }
-            self.save(advances).await?;
+            // Batches that were never stored do not move the position, and their writer is waiting for them.
+            if !self.save(advances).await? {
+                recent_due.get_or_insert_with(|| Instant::now() + RECENT_PAUSE);
+                continue;
+            }
             // A long list of parked documents makes each save large.
             let pause = SAVE_PAUSE * (1 + self.saved.position.parked.len() as u32 / 500);
             drop(tokio::time::timeout(pause, self.save_now.notified()).await);
         }
     }
 
-    async fn save(&mut self, advances: Vec<Advance>) -> Result<(), Fault> {
+    /// False if the position has not moved.
+    async fn save(&mut self, advances: Vec<Advance>) -> Result<bool, Fault> {
         let mut done = Vec::new();
-        self.saved.position.recent = self.session.reporter.recent();
         for advance in &advances {
             let position = &mut self.saved.position;
             match advance {
-                Advance::Cursor(receipt) => position.sequence = position.sequence.max(receipt.sequence()),
+                Advance::Cursor(Receipt::Stored(sequence, _)) => position.sequence = position.sequence.max(*sequence),
+                Advance::Cursor(Receipt::Direct(ticket)) => {
+                    position.sequence = position.sequence.max(ticket.sequence())
+                }
+                Advance::Cursor(Receipt::Requeued(stored_at)) => {
+                    requeued::advance(position);
+                    let changes = ParkedChanges { is_lost: stored_at.is_none(), ..ParkedChanges::default() };
+                    self.saved.change_parked(&self.session, &changes);
+                    done.extend(stored_at.iter().flatten());
+                }
                 Advance::Checkpoint(checkpoint) => {
                     (position.checkpoint, position.revision) = (checkpoint.clone(), self.session.revision);
                     position.sequence = self.confirmed[0].borrow().sequence;
@@ -199,7 +224,11 @@ impl Saver {
                 Advance::Flush(_) => {}
             }
         }
-        self.saved.save(&self.session).await?;
+        let has_moved = self.saved.has_changed();
+        if has_moved || advances.iter().any(|advance| matches!(advance, Advance::Flush(_))) {
+            self.saved.position.recent = self.session.reporter.recent();
+            self.saved.save(&self.session).await?;
+        }
         for advance in advances {
             match advance {
                 Advance::Cursor(receipt) => receipt.ack(&self.session.bus).await,
@@ -207,6 +236,7 @@ impl Saver {
                 Advance::Flush(done) => _ = done.send(()),
             }
         }
-        self.saved.remove_parked(&self.session, done).await
+        self.saved.remove_parked(&self.session, done).await?;
+        Ok(has_moved)
     }
 }

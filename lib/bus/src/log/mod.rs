@@ -4,20 +4,26 @@ mod appender;
 pub(crate) mod batch;
 mod commit_writer;
 mod consumer;
+mod direct;
 pub(crate) mod frame;
 #[cfg(test)]
 mod fuzz_tests;
 mod listing;
 mod overflow;
+mod pending;
 mod position;
 mod reader;
+mod receipt;
+mod requeued;
 mod skips;
 mod stream;
 mod writer;
 
 pub(crate) use commit_writer::{Advance, CommitWriter};
+pub(crate) use direct::Links;
 pub(crate) use listing::ListedQueue;
+pub(crate) use pending::PendingBatch;
 pub(crate) use position::{ParkedChanges, Saved};
-pub(crate) use reader::{Delivery, Reader, Receipt};
+pub(crate) use reader::Reader;
+pub(crate) use receipt::{Delivery, Receipt};
 pub use stream::Depth;
-pub(crate) use writer::PendingBatch;

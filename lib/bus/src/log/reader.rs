@@ -5,18 +5,17 @@
 use std::time::Duration;
 
 use async_nats::{Message, StatusCode, Subject, Subscriber, jetstream};
-use bytes::Bytes;
-use futures::StreamExt;
-use opgate_event::Event;
+use futures::{StreamExt, stream::BoxStream};
 use opgate_proto::bus::Batch;
 use serde_json::json;
 use tokio::time::{Instant, timeout_at};
 
 use super::{
-    Saved, batch,
+    Delivery, PendingBatch, Receipt, Saved, batch,
     consumer::ConsumerSlot,
+    direct::{Offered, ReaderLink},
     frame::{self, Joiner},
-    writer::PendingBatch,
+    requeued,
 };
 use crate::{Bus, Fault, Queue, nats::failed, owner::Session};
 
@@ -24,33 +23,6 @@ const PULL_MESSAGES: u64 = 8;
 const PULL_EXPIRY: Duration = Duration::from_secs(2);
 /// A live consumer answers each pull by its expiry.
 const SILENCE: Duration = Duration::from_secs(5);
-
-pub(crate) struct Delivery {
-    pub events: Vec<Event>,
-    pub revision: u64,
-    pub receipt: Receipt,
-    /// The message as it was stored, if it is a full batch in one frame.
-    pub stored: Option<Bytes>,
-}
-
-/// Acks a delivery's messages, once, by value. If it is dropped instead, the next reader gets them again.
-pub(crate) struct Receipt {
-    sequence: u64,
-    acks: Vec<Subject>,
-}
-
-impl Receipt {
-    pub(super) fn sequence(&self) -> u64 {
-        self.sequence
-    }
-
-    /// A lost ack is harmless: the message stays in the queue until the next reader skips it.
-    pub(super) async fn ack(self, bus: &Bus) {
-        for subject in self.acks {
-            drop(bus.nats.client.publish(subject, Bytes::new()).await);
-        }
-    }
-}
 
 pub(crate) struct Reader {
     context: jetstream::Context,
@@ -66,10 +38,15 @@ pub(crate) struct Reader {
     read: u64,
     joiner: Joiner,
     unfinished: Vec<Subject>,
+    /// The unfinished frames hold only events that were taken from memory already.
+    is_repeat: bool,
+    link: ReaderLink,
+    requeued: Option<BoxStream<'static, Result<Delivery, Fault>>>,
 }
 
 impl Reader {
-    pub async fn open(session: &Session, queue: &Queue) -> Result<(Self, Saved), Fault> {
+    /// `host_script` identifies the script that chooses the events' hosts, or is 0.
+    pub async fn open(session: &Session, queue: &Queue, host_script: u64) -> Result<(Self, Saved), Fault> {
         let (nats, stream) = (&session.bus.nats, queue.stream());
         // Delete consumers first, so that a former owner can ack nothing beyond the cursor that is loaded next.
         let slot = ConsumerSlot::delete_consumers(nats, &stream).await?;
@@ -78,6 +55,7 @@ impl Reader {
             saved.position.sequence = cursor;
             saved.record_gap(session, queue);
         }
+        requeued::requeue(&mut saved.position, host_script);
         let name = slot.create_consumer().await?;
         let inbox = Subject::from(nats.client.new_inbox());
         let reader = Self {
@@ -92,20 +70,36 @@ impl Reader {
             read: saved.position.sequence,
             joiner: Joiner::default(),
             unfinished: Vec::new(),
+            is_repeat: false,
+            link: session.bus.links.open(queue, saved.position.sequence),
+            requeued: requeued::read(&saved.position, session.bus.parked_events(queue)),
         };
         Ok((reader, saved))
     }
 
     /// Safe to cancel. It pulls more messages only when called, which bounds memory.
     pub async fn next(&mut self) -> Result<Delivery, Fault> {
+        if let Some(requeued) = &mut self.requeued {
+            match requeued.next().await {
+                Some(delivery) => return delivery,
+                None => self.requeued = None,
+            }
+        }
         loop {
+            if let Some(Offered { events, revision, ticket, .. }) = self.link.take() {
+                return Ok(Delivery { events, revision, receipt: Receipt::Direct(ticket), stored: None });
+            }
             if self.outstanding == 0 {
                 let pull = json!({"batch": PULL_MESSAGES, "expires": PULL_EXPIRY.as_nanos() as u64}).to_string();
                 let client = self.context.client();
                 client.publish_with_reply(self.pull.clone(), self.inbox.clone(), pull.into()).await.map_err(failed)?;
                 (self.outstanding, self.silent_at) = (PULL_MESSAGES, Instant::now() + SILENCE);
             }
-            let message = timeout_at(self.silent_at, self.messages.next()).await.ok().flatten();
+            let message = tokio::select! {
+                biased;
+                message = timeout_at(self.silent_at, self.messages.next()) => message.ok().flatten(),
+                () = self.link.offered() => continue,
+            };
             let message = message.ok_or_else(|| failed("the queue's consumer does not answer"))?;
             self.silent_at = Instant::now() + SILENCE;
             match message.status {
@@ -140,25 +134,24 @@ impl Reader {
             return Err(lost_on_the_way());
         }
         let Message { reply, payload, .. } = message.message;
-        let only_ack = |sequence, acks| Delivery {
-            events: Vec::new(),
-            revision: 0,
-            receipt: Receipt { sequence, acks },
-            stored: None,
-        };
+        let only_ack = |sequence, acks| Delivery::empty(Receipt::Stored(sequence, acks));
         if sequence <= self.read {
             // A crashed server brings acked messages back.
             return Ok((sequence <= self.cursor).then(|| only_ack(sequence, reply.into_iter().collect())));
         }
         self.read = sequence;
         let frame = frame::read(payload.clone())?;
+        self.is_repeat = self.link.note_read(sequence, &payload) && (frame.part == 0 || self.is_repeat);
         let stored = (frame.parts == 1).then_some(payload);
         // Ack the frames of a batch that its writer never finished, since the resent batch may need their space.
         let restarts = frame.part == 0 && frame.parts > 1 && !self.unfinished.is_empty();
         let orphans = restarts.then(|| only_ack(sequence - 1, std::mem::take(&mut self.unfinished)));
         self.unfinished.extend(reply);
         let Some(whole) = self.joiner.push::<Batch>(frame)? else { return Ok(orphans) };
-        let receipt = Receipt { sequence, acks: std::mem::take(&mut self.unfinished) };
+        let receipt = Receipt::Stored(sequence, std::mem::take(&mut self.unfinished));
+        if self.is_repeat {
+            return Ok(Some(Delivery::empty(receipt)));
+        }
         let (revision, events) = (whole.revision, batch::unpack(whole)?);
         Ok(Some(Delivery { stored: stored.filter(|_| PendingBatch::is_full(&events)), revision, events, receipt }))
     }

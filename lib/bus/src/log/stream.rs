@@ -124,7 +124,7 @@ impl Bus {
     pub async fn depth(&self, queue: &Queue) -> Result<Depth, Fault> {
         let Some(state) = self.nats.state(&queue.stream()).await? else { return Ok(Depth::default()) };
         let position = self.position(&UnitId::Queue(queue.clone())).await?.unwrap_or_default();
-        let backlogs = || position.parked.values();
+        let backlogs = || position.parked.values().chain(&position.requeued);
         Ok(Depth {
             bytes: if position.sequence < state.last_sequence { state.bytes } else { 0 },
             written: state.last_sequence,

@@ -1,23 +1,20 @@
 //! Writes one queue. One publish is in flight and the next batch fills meanwhile, so there is no linger timer.
 
 use bytes::Bytes;
-use opgate_event::Event;
 use tokio::{
     sync::{mpsc, watch},
-    time::timeout_at,
+    time::{Instant, sleep_until},
 };
 
-use super::{appender::Appender, overflow::Overflow};
+use super::{
+    PendingBatch,
+    appender::Appender,
+    direct::{Choice, Offers},
+    overflow::Overflow,
+};
 use crate::{Fault, Queue, owner::Session};
 
-const BATCH_BYTES: usize = 256 << 10;
 const WAITING_BATCHES: usize = 6;
-
-/// Events for one message. An event that concerns no document goes alone, so a cursor can stop before or after it.
-pub(crate) struct PendingBatch {
-    events: Vec<Event>,
-    bytes: usize,
-}
 
 pub(super) enum Outgoing {
     Events(PendingBatch),
@@ -25,38 +22,8 @@ pub(super) enum Outgoing {
     Stored(Bytes),
 }
 
-impl PendingBatch {
-    /// Whether these events are large enough that merging them with others is not worthwhile.
-    pub fn is_full(events: &[Event]) -> bool {
-        events.iter().map(Event::size).sum::<usize>() > BATCH_BYTES / 2
-    }
-
-    pub fn cut(events: Vec<Event>) -> Vec<Self> {
-        let mut batches: Vec<Self> = Vec::new();
-        for event in events {
-            let bytes = event.size();
-            match batches.last_mut() {
-                Some(last) if last.takes(&event, bytes) => {
-                    last.bytes += bytes;
-                    last.events.push(event);
-                }
-                _ => batches.push(Self { events: vec![event], bytes }),
-            }
-        }
-        batches
-    }
-
-    pub fn into_events(self) -> Vec<Event> {
-        self.events
-    }
-
-    fn takes(&self, first: &Event, bytes: usize) -> bool {
-        self.bytes + bytes <= BATCH_BYTES && self.events[0].op.is_document() && first.op.is_document()
-    }
-}
-
-/// Proof that batches are stored, or are on record as skipped. Only the writer can make it.
-#[derive(Clone, Copy)]
+/// Proof that batches are stored, finished by the reader, or on record as skipped. Only the writer can make it.
+#[derive(Clone, Copy, PartialEq)]
 pub(super) struct Confirmed {
     pub batches: u64,
     pub sequence: u64,
@@ -66,7 +33,8 @@ pub(super) struct Writer {
     appender: Appender,
     overflow: Option<Overflow>,
     batches: mpsc::Receiver<Outgoing>,
-    /// Received, but too large to merge with the batch before it.
+    offers: Offers,
+    /// Received, and not written yet.
     left_over: Option<Outgoing>,
     /// How many batches have been written.
     written: u64,
@@ -74,60 +42,109 @@ pub(super) struct Writer {
 }
 
 impl Writer {
+    /// `is_shared` means that the owner writes other queues too.
     pub async fn open(
         session: &Session,
         queue: &Queue,
+        is_shared: bool,
     ) -> Result<(Self, mpsc::Sender<Outgoing>, watch::Receiver<Confirmed>), Fault> {
         let appender = Appender::open(session, queue).await?;
         let overflow = Overflow::open(&appender).await?;
         let (sender, batches) = mpsc::channel(WAITING_BATCHES);
         let (confirmed, watcher) = watch::channel(Confirmed { batches: 0, sequence: appender.sequence });
-        Ok((Self { appender, overflow, batches, left_over: None, written: 0, confirmed }, sender, watcher))
+        let offers = Offers::new(session.bus.links.clone(), queue.clone(), is_shared, appender.sequence);
+        Ok((Self { appender, overflow, offers, batches, left_over: None, written: 0, confirmed }, sender, watcher))
     }
 
     pub async fn run(mut self) -> Result<(), Fault> {
         loop {
-            let received = match (self.left_over.take(), self.overflow.as_ref().and_then(Overflow::next_tick)) {
-                (Some(left_over), _) => Ok(Some(left_over)),
-                (None, Some(tick)) => timeout_at(tick, self.batches.recv()).await,
-                (None, None) => Ok(self.batches.recv().await),
+            let tick = self.overflow.as_ref().and_then(Overflow::next_tick);
+            let next = match self.left_over.take() {
+                Some(left_over) => Some(left_over),
+                None => tokio::select! {
+                    biased;
+                    received = self.batches.recv() => if received.is_some() { received } else { return Ok(()) },
+                    () = self.offers.changed() => None,
+                    () = async { sleep_until(tick.unwrap_or_else(Instant::now)).await }, if tick.is_some() => None,
+                },
             };
-            if let Ok(received) = received {
-                let Some(first) = received else { return Ok(()) };
-                self.write(first).await?;
+            if self.offers.is_overdue(Instant::now()) {
+                self.store_offers().await?;
+            }
+            if let Some(next) = next {
+                self.write(next).await?;
             }
             if let Some(overflow) = &mut self.overflow
                 && !overflow.tick(&mut self.appender).await?
             {
                 continue;
             }
-            self.confirmed.send_replace(Confirmed { batches: self.written, sequence: self.appender.sequence });
+            self.confirm();
         }
     }
 
-    /// Writes the batch, merged with those that wait behind it as far as they fit.
-    async fn write(&mut self, first: Outgoing) -> Result<(), Fault> {
-        self.written += 1;
-        let messages = match first {
-            Outgoing::Stored(message) => vec![message],
-            Outgoing::Events(mut pending) => {
-                while self.left_over.is_none() {
-                    match self.batches.try_recv() {
-                        Ok(Outgoing::Events(mut next)) if pending.takes(&next.events[0], next.bytes) => {
-                            pending.bytes += next.bytes;
-                            pending.events.append(&mut next.events);
-                            self.written += 1;
-                        }
-                        Ok(other) => self.left_over = Some(other),
-                        Err(_) => break,
-                    }
-                }
-                self.appender.encode(pending.events)
-            }
+    fn confirm(&mut self) {
+        let now =
+            Confirmed { batches: self.offers.first_open().unwrap_or(self.written), sequence: self.appender.sequence };
+        self.confirmed.send_if_modified(|known| std::mem::replace(known, now) != now);
+    }
+
+    async fn write(&mut self, next: Outgoing) -> Result<(), Fault> {
+        let batch = match next {
+            Outgoing::Events(batch) => batch,
+            Outgoing::Stored(message) => return self.store(vec![message]).await,
         };
+        let (sequence, now) = (self.appender.sequence, Instant::now());
+        // A queue that skips when it is full must decide that for each batch in turn.
+        match if self.overflow.is_some() { Choice::Store } else { self.offers.choose(&batch, sequence, now) } {
+            Choice::Offer => {
+                self.offers.offer(batch, self.appender.session.revision, (self.written, sequence), now);
+                self.written += 1;
+            }
+            Choice::Wait => {
+                self.left_over = Some(Outgoing::Events(batch));
+                self.confirm();
+                self.offers.changed().await;
+            }
+            Choice::Store => {
+                let batch = self.merge_waiting(batch);
+                self.store(self.appender.encode(batch.into_events())).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds the batches that wait behind this one, as far as they fit.
+    fn merge_waiting(&mut self, mut batch: PendingBatch) -> PendingBatch {
+        while self.left_over.is_none() {
+            match self.batches.try_recv() {
+                Ok(Outgoing::Events(next)) if batch.can_merge(&next) => {
+                    batch.merge(next);
+                    self.written += 1;
+                }
+                Ok(other) => self.left_over = Some(other),
+                Err(_) => break,
+            }
+        }
+        batch
+    }
+
+    async fn store(&mut self, messages: Vec<Bytes>) -> Result<(), Fault> {
+        self.store_offers().await?;
+        self.written += 1;
         match &mut self.overflow {
             Some(overflow) => overflow.write(&mut self.appender, messages).await,
             None => self.appender.append(&messages).await,
         }
+    }
+
+    async fn store_offers(&mut self) -> Result<(), Fault> {
+        for unfinished in self.offers.end() {
+            let messages = self.appender.encode(unfinished.batch.events().to_vec());
+            unfinished.will_be_stored(self.appender.sequence, &messages);
+            self.appender.append(&messages).await?;
+            unfinished.is_stored(self.appender.sequence);
+        }
+        Ok(())
     }
 }

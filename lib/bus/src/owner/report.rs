@@ -310,7 +310,12 @@ impl Reporter {
 impl State {
     fn condition(&self) -> (Health, Option<Problem>) {
         let waiting = self.waiting.first().map(|problem| (Health::Waiting, problem.clone()));
-        let trouble = self.failing.clone().or(waiting);
+        let mut trouble = self.failing.clone().or(waiting);
+        if let Some(((_, problem), also)) =
+            trouble.as_mut().filter(|_| self.failing.is_some()).zip(self.waiting.first())
+        {
+            problem.cause = format!("{}; and {}", problem.cause, also.cause);
+        }
         let stalled = self.busy_since.is_some_and(|since| since.elapsed() > STALL);
         match trouble {
             Some((Health::Failing | Health::Waiting, problem)) if stalled => (Health::Stalled, Some(problem)),

@@ -226,7 +226,7 @@ impl<S: ParkedStore> Parking<S> {
     }
 
     fn loadable_destinations<M>(&self, window: &Window<M>) -> impl Iterator<Item = u64> {
-        let is_loadable = |key: &u64| window.has_room_for(*key) && window.backlog_of(*key).0 <= 2 * self.share();
+        let is_loadable = |key: &u64| window.has_room_for(*key) && window.backlog_of(*key).0 <= 8 * self.share();
         self.waiting_destinations.iter().copied().filter(is_loadable)
     }
 

@@ -5,6 +5,7 @@ use std::{sync::Arc, time::Duration};
 use futures::FutureExt;
 use opgate_config::Plan;
 use tokio::time::{Instant, sleep_until};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
     dispatcher::Dispatcher,
@@ -46,7 +47,9 @@ pub(super) async fn run<S: Stage>(stage: &S, mut session: Session) -> Result<(),
 async fn run_under<S: Stage>(stage: &S, session: &Session, plan: &Arc<Plan>, queue: &Queue) -> Result<(), Fault> {
     let open = async {
         let worker = stage.open(&session.bus, plan, queue).await?;
-        let (reader, saved) = Reader::open(session, queue).await?;
+        let host_script = queue.sink_in(plan).and_then(|(_, sink)| sink.kind.host_script());
+        let (reader, saved) =
+            Reader::open(session, queue, host_script.map_or(0, |text| xxh3_64(text.as_bytes()))).await?;
         let dispatcher = Dispatcher::new(session, S::ROLE, worker);
         let Limits { max_events, max_bytes, concurrency, .. } = dispatcher.limits;
         let sizes = Sizes { capacity: WINDOW_BYTES.0, max_events, max_bytes, concurrency };
@@ -296,7 +299,7 @@ impl<W: Worker> QueueRunner<W> {
                 .then_some("a collection event or the end of a scan waits for the parked events"),
         };
         if reason != self.waiting.as_ref().map(|(reason, _)| *reason) {
-            let fix = "see the last error; a shorter `retry.for` makes events that keep failing dead letters sooner";
+            let fix = "see the last error. Once the sink has accepted another event, those that fail become dead letters after `retry.for`";
             self.waiting = reason.map(|reason| (reason, reporter.wait(&Fault::new(reason).fix(fix))));
         }
     }

@@ -14,6 +14,8 @@ const MIN_SOLO_FAILURES: u32 = 3;
 const LONGEST_PAUSE: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(300));
 /// This many failures in a row are treated as an outage, though each might be its event's fault.
 const STREAK: u32 = 3;
+/// During an outage, an event whose failure is not explained yet is tried more often than this.
+const UNEXPLAINED_FOR: Duration = Duration::from_secs(12);
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(3600);
 
 /// How a group of events has failed so far.
@@ -36,7 +38,7 @@ impl Attempts {
     pub const AFTER_DEAD_LETTER: Self = Self {
         failures: 1,
         was_alone: true,
-        solo_failures: 0,
+        solo_failures: 1,
         solo_time: Duration::ZERO,
         pause: Duration::ZERO,
         batch: 0,
@@ -52,6 +54,16 @@ pub(super) enum Verdict {
     /// The destination may be down, so send one of the events alone to find out.
     Probe(Duration),
     GiveUp,
+}
+
+/// What a batch's outcomes show of its destination.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Answer {
+    /// It accepted or refused something.
+    Given,
+    /// Every event was skipped or became a dead letter, perhaps without being sent.
+    NotNeeded,
+    None,
 }
 
 /// A batch as the breaker knows it. Batches are numbered as they are sent.
@@ -70,6 +82,10 @@ pub(super) struct CircuitBreaker {
     accepted: u64,
     /// The latest batch in which an event failed for the first time, or that was sent before an outage was detected.
     fresh_failure: u64,
+    /// How many events have been accepted on a retry since then.
+    recovered: usize,
+    /// When an event last failed that has not been seen to fail while others were accepted.
+    unexplained_at: Option<Instant>,
     /// Failures in a row, where all the batches in flight together count as one.
     streak: u32,
     streak_at: u64,
@@ -115,13 +131,18 @@ impl CircuitBreaker {
         self.accepted > self.fresh_failure
     }
 
-    /// Call this first for every batch that ends. `all_clear` means that no event is left to retry.
-    pub fn ended(&mut self, sent: Sent, answered: bool, all_clear: bool, outage: bool) {
+    /// Call this first for every batch that ends. `failing` is how many documents or groups are left to retry.
+    pub fn ended(&mut self, sent: Sent, attempts: &Attempts, answer: Answer, failing: usize, outage: bool) {
         self.probe.take_if(|probe| *probe == sent.number);
-        if !answered && !all_clear {
+        let all_clear = answer != Answer::None && failing == 0;
+        if answer != Answer::Given && !all_clear {
             return;
         }
-        self.accepted = self.accepted.max(sent.number);
+        // A destination that keeps crashing accepts a retry now and then. That says little about the other retries.
+        self.recovered += usize::from(attempts.was_alone);
+        if !attempts.was_alone || self.recovered >= failing {
+            self.accepted = self.accepted.max(sent.number);
+        }
         if !outage && sent.number > self.streak_at {
             (self.streak, self.tripped) = (0, None);
         }
@@ -133,6 +154,7 @@ impl CircuitBreaker {
     pub fn outage(&mut self, sent: Sent, fault: &Fault, now: Instant) {
         self.lengthen_streak(sent);
         (self.fresh_failure, self.down_at) = (self.sent, self.sent);
+        self.recovered = 0;
         (self.is_down, self.trouble) = (true, Some(fault.clone()));
         self.trip(fault.wait(), now);
     }
@@ -164,13 +186,19 @@ impl CircuitBreaker {
         attempts.failures += 1;
         attempts.was_alone |= events == 1;
         if attempts.failures == 1 {
-            self.fresh_failure = self.fresh_failure.max(sent.number);
+            (self.fresh_failure, self.recovered) = (self.fresh_failure.max(sent.number), 0);
         }
         // Among many bad events there is always a new failure, so what was accepted since the last try counts too.
         let previous = std::mem::replace(&mut attempts.batch, sent.number);
-        let works = self.works() || (previous > 0 && self.accepted > previous && self.streak == 0);
+        let mut works = self.works() || (previous > 0 && self.accepted > previous && self.streak == 0);
+        // If only events that are known to be bad fail, this is no outage. Nothing else may be left to show that, for
+        // example after a restart, when a drop waits for them.
+        if !works && attempts.solo_failures > 0 && self.unexplained_at.is_none_or(|at| now > at + UNEXPLAINED_FOR) {
+            (works, self.streak, self.tripped, self.trouble) = (true, 0, None, None);
+        }
         if !works {
-            if attempts.failures == 1 || events > 1 || self.is_tripped() {
+            if attempts.solo_failures == 0 {
+                self.unexplained_at = Some(now);
                 self.lengthen_streak(sent);
             }
             if self.streak >= STREAK || self.is_tripped() {

@@ -43,6 +43,12 @@ pub trait SinkType {
         ""
     }
 
+    /// The script that chooses each event's hosts, if there is one. Events that are parked for a host are assigned again
+    /// when this changes.
+    fn host_script(&self) -> Option<&str> {
+        None
+    }
+
     /// The text of a warning about what an update loses on a source with `documents: none`. `skipped` is a step that
     /// the update skips because it has no document. `is_fetched` is true if some step fetches the document.
     fn loss_without_documents(&self, _skipped: Option<&Step>, _is_fetched: bool) -> Option<String> {

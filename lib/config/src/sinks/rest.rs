@@ -136,6 +136,10 @@ impl SinkType for Rest {
         matches!(other, SinkKind::Rest(other) if self.destination == other.destination)
     }
 
+    fn host_script(&self) -> Option<&str> {
+        if let Destination::Target { script, .. } = &self.destination { Some(script.source()) } else { None }
+    }
+
     fn has_same_output(&self, other: &SinkKind) -> bool {
         let SinkKind::Rest(other) = other else { return false };
         (&self.destination, &self.method, self.format) == (&other.destination, &other.method, other.format)

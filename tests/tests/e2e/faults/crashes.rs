@@ -7,7 +7,7 @@ const READERS: [&str; 2] = ["change_stream", "oplog"];
 
 /// One source for each reader, each with a route through the processor and one around it. Every stage then has at
 /// least two queues, so both of its replicas own one, and a fault in either hits an owner.
-fn config(mongo: &Mongo, database: &str, hook: &Webhook, ledger: &Ledger) -> String {
+pub fn config(mongo: &Mongo, database: &str, hook: &Webhook, ledger: &Ledger) -> String {
     let (mut sources, mut routes) = (String::new(), String::new());
     for reader in READERS {
         sources += &format!("  {reader}: {{uri: '{}', read: {reader}}}\n", mongo.uri());
@@ -26,7 +26,7 @@ fn config(mongo: &Mongo, database: &str, hook: &Webhook, ledger: &Ledger) -> Str
 }
 
 /// Lets some more writes pass, so that the next fault meets work in flight.
-async fn some_writes(ledger: &Ledger) {
+pub async fn some_writes(ledger: &Ledger) {
     let before = ledger.written();
     until("more writes", async || ledger.written() > before + 20).await;
 }

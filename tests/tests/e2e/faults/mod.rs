@@ -2,4 +2,5 @@
 
 mod cluster;
 mod crashes;
+mod direct;
 mod stalls;

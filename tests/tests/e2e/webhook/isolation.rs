@@ -169,6 +169,48 @@ async fn a_host_that_is_down_or_hangs_holds_up_no_other() {
 }
 
 #[tokio::test]
+async fn parked_events_keep_their_order_when_the_sink_is_changed_to_another_target() {
+    let (shop, old) = (Shop::open().await, Webhook::start().await);
+    old.reply_with(|request| Reply::status(if id_of(request) == 0 { 500 } else { 200 }));
+    let rest = |to: String| format!("sinks: [rest: {{{to}, retry: {{for: 1h}}}}]");
+    let target = |hook: &Webhook, method: &str| {
+        let script = format!("e => ({{url: \"{}/\" + e.key._id, verb: \"{method}\"}})", hook.url());
+        rest(format!("target: {{script: '{script}', allow_hosts: 127.0.0.1}}"))
+    };
+    let opgate = shop.opgate(&[&rest(format!("url: '{}/{{key._id}}'", old.url()))]).start().await;
+
+    for (n, next) in [target(&old, "PUT"), target(&shop.hook, "POST")].iter().enumerate() {
+        shop.replace(padded(0, n as i32, 1)).await;
+        shop.replace(padded(1, n as i32, 1)).await;
+        eventually_eq("the parked changes", Value::from(n + 1), async || parked(&opgate).await).await;
+        opgate.write("next.yaml", &shop.config(&[next]));
+        opgate.cli(&["apply", "-c", "next.yaml"]).await.success();
+        let is_moved = || old.requests().iter().any(|request| request.method == "PUT" && id_of(request) == 0);
+        until("the parked change to go where the script says", async || is_moved()).await;
+    }
+    shop.replace(padded(0, 2, 1)).await;
+
+    let all = BTreeMap::from([(0, vec![0, 1, 2])]);
+    eventually_eq("the changes at the new host", all, async || changes(&shop.hook, |id| id == 0)).await;
+    eventually_eq("the end of parking", Value::from(0), async || parked(&opgate).await).await;
+}
+
+#[tokio::test]
+async fn a_delete_waits_out_a_gateway_that_answers_404_to_everything() {
+    let shop = Shop::open().await;
+    let script = format!("e => ({{url: \"{}/\" + e.key._id, verb: e.document.verb}})", shop.hook.url());
+    let opgate = shop.run(&format!("target: {{script: '{script}', allow_hosts: 127.0.0.1}}, concurrency: 1")).await;
+    shop.hook.reply_with(|_| Reply::status(404));
+
+    shop.insert([doc! {"_id": 1, "verb": "PUT"}, doc! {"_id": 2, "verb": "DELETE"}]).await;
+    until("the delete", async || shop.hook.requests().iter().any(|request| request.method == "DELETE")).await;
+    shop.hook.reply_with(|_| Reply::ok());
+
+    eventually_eq("both requests", 2, async || count_accepted(&shop.hook)).await;
+    assert!(dead_letters(&opgate, 0).await.is_empty());
+}
+
+#[tokio::test]
 async fn a_route_is_unhealthy_while_most_of_its_events_become_dead_letters() {
     let shop = Shop::open().await;
     let opgate = shop.opgate(&["sinks: [rest: {url: '${HOOK}/{key._id}'}]", "sinks: [log]"]).start().await;

@@ -25,11 +25,14 @@ impl Shop {
     }
 
     /// One route over the database for each item, which holds its steps and sinks. `${HOOK}` is the endpoint.
-    fn opgate(&self, routes: &[&str]) -> Opgate {
+    fn config(&self, routes: &[&str]) -> String {
         let route = |(n, keys)| format!("  - {{name: r{n}, match: {{namespace: {}}}, {keys}}}\n", self.db.name());
         let routes: String = routes.iter().enumerate().map(route).collect();
-        let config = format!("sources: {{shop: {{uri: '${{MONGO_URI}}'}}}}\nroutes:\n{routes}");
-        Opgate::new(&config).env("MONGO_URI", self.mongo.uri()).env("HOOK", &self.hook.url())
+        format!("sources: {{shop: {{uri: '${{MONGO_URI}}'}}}}\nroutes:\n{routes}")
+    }
+
+    fn opgate(&self, routes: &[&str]) -> Opgate {
+        Opgate::new(&self.config(routes)).env("MONGO_URI", self.mongo.uri()).env("HOOK", &self.hook.url())
     }
 
     /// One route with one `rest` sink, started.

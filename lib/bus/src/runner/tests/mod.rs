@@ -46,6 +46,34 @@ async fn an_outage_of_any_kind_is_waited_out_with_few_requests_and_no_dead_lette
 }
 
 #[tokio::test(start_paused = true)]
+async fn one_accepted_retry_or_an_event_that_is_never_sent_does_not_end_an_outage() {
+    for seed in SEEDS.step_by(2) {
+        let (scenario, mut was_up) = (Scenario::new(seed, (0..40).map(|number| event(number, number))), false);
+        let run = run(scenario, |events, time| match document(&events[0]) {
+            39 => answer(events, true, Failure::DeadLetter),
+            _ if time > seconds(20) && !std::mem::replace(&mut was_up, true) => answer(events, false, Failure::Retry),
+            _ => answer(events, time < seconds(300), Failure::Retry),
+        });
+        assert!(run.await.dead.into_keys().eq([39]), "seed {seed}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_bad_event_becomes_a_dead_letter_though_nothing_is_accepted_after_a_restart_or_an_outage() {
+    for seed in SEEDS.step_by(2) {
+        let scenario = Scenario::new(seed, (0..4).map(|number| event(number, number)));
+        let run = run(Scenario { crashes: Some(seconds(60)), ..scenario }, |events, time| {
+            let is_down = (seconds(20)..seconds(30)).contains(&time);
+            let failure = |fault: Fault| {
+                if is_down { Failure::Outage(fault) } else { Failure::Retry(fault.retry_for(seconds(200))) }
+            };
+            answer(events, document(&events[0]) == 0, failure)
+        });
+        assert!(run.await.dead.into_keys().eq([0]), "seed {seed}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn only_the_culprit_of_a_failing_request_becomes_a_dead_letter() {
     for (seed, failure) in SEEDS.zip([Failure::SplitBatch, Failure::Retry, Failure::Retry].into_iter().cycle()) {
         let is_culprit = |event: &Event| event.id.0 == u128::from(seed);

@@ -11,7 +11,7 @@ use crate::{
     owner::Handled,
     runner::{
         destination::Group,
-        retry::{Attempts, Sent, Verdict},
+        retry::{Answer, Attempts, Sent, Verdict},
     },
 };
 
@@ -20,6 +20,7 @@ impl<M> Window<M> {
     pub fn finish(&mut self, work: WorkBatch, outcomes: Vec<Outcome>, now: Instant) -> Handled {
         let WorkBatch { events, group: Group { numbers, attempts }, destination, sent } = work;
         let (mut handled, mut failed, alone) = (Handled::default(), Failed::default(), events.len() == 1);
+        let was_refused = outcomes.iter().any(|outcome| matches!(outcome, Outcome::Failed(Failure::SplitBatch(_))));
         for ((number, event), outcome) in numbers.into_iter().zip(events).zip(outcomes) {
             self.bytes_in_flight -= self.slot(number).bytes;
             let slot = self.slot(number);
@@ -48,10 +49,13 @@ impl<M> Window<M> {
         }
         let Failed { groups: [outage, retry, refused], .. } = failed;
         let to = self.destinations.entry(destination).or_default();
-        // A skipped event never reached the destination, so it counts as a success only if no failure is outstanding.
-        let answered = handled.counts.done + handled.counts.dead > 0 || refused.is_some();
-        let all_clear = handled.counts.retried == 0 && to.retry_queue.is_empty() && to.parked_failing == 0;
-        to.breaker.ended(sent, answered, all_clear, outage.is_some());
+        let answer = match handled.counts {
+            counts if counts.done > 0 || was_refused => Answer::Given,
+            counts if counts.retried == 0 => Answer::NotNeeded,
+            _ => Answer::None,
+        };
+        let failing = to.retry_queue.len() + to.parked_failing + usize::from(handled.counts.retried > 0);
+        to.breaker.ended(sent, &attempts, answer, failing, outage.is_some());
         if let Some((numbers, _)) = refused {
             self.halve(&numbers, attempts, now);
         }

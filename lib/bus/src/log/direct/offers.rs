@@ -1,0 +1,223 @@
+//! The writer's side: decides which batches are offered in memory, and keeps them until they are finished or stored.
+//! The caller passes in the time; no I/O.
+
+use std::{collections::VecDeque, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use opgate_event::{Doc, Event};
+use tokio::time::{Instant, sleep_until};
+
+use super::link::{Link, Links, Stage, Ticket};
+use crate::{Queue, log::PendingBatch};
+
+/// How much may be offered and not finished, and how much of that not even taken.
+const MAX_OPEN_BYTES: usize = 16 << 20;
+const MAX_UNTAKEN_BYTES: usize = 1 << 20;
+/// A reader that is at most this many stored messages behind is given time to catch up.
+const MAX_BEHIND: u64 = 256;
+/// After a reader has been too slow, the writer does not wait for it for this long.
+const REST: Duration = Duration::from_secs(5);
+
+#[derive(Debug, PartialEq)]
+pub(crate) enum Choice {
+    Offer,
+    Wait,
+    /// All open offers must be stored first.
+    Store,
+}
+
+pub(crate) struct Offers {
+    links: Links,
+    queue: Queue,
+    /// How long a batch may stay unconfirmed.
+    patience: Duration,
+    link: Option<Arc<Link>>,
+    open: VecDeque<Offer>,
+    bytes: usize,
+    /// The stream's sequence when the writer began.
+    began_at: u64,
+    catches_up_by: Option<Instant>,
+    /// When a rest ends, and what the reader had read when it began.
+    rest: Option<(Instant, u64)>,
+}
+
+struct Offer {
+    batch: PendingBatch,
+    ticket: Arc<Ticket>,
+    at: Instant,
+    /// How many of the writer's batches came before it.
+    after: u64,
+}
+
+/// Open offers, merged into a batch that is to be stored.
+pub(crate) struct Unfinished {
+    pub batch: PendingBatch,
+    /// Set if the reader has the events.
+    taken: Option<(Arc<Link>, Arc<Ticket>)>,
+}
+
+impl Offers {
+    /// `is_shared` means that the writer's owner feeds other queues too, which wait while it waits.
+    pub fn new(links: Links, queue: Queue, is_shared: bool, began_at: u64) -> Self {
+        // Longer upstream, so that a slow reader makes only its own writer store. All are under the time that an owner
+        // has to stop.
+        let patience = Duration::from_millis(match queue {
+            _ if is_shared => 200,
+            Queue::Sink(..) => 500,
+            Queue::Steps(_) => 1000,
+            Queue::Changes(_) => 1500,
+        });
+        let open = VecDeque::new();
+        Self { links, queue, patience, link: None, open, bytes: 0, began_at, catches_up_by: None, rest: None }
+    }
+
+    /// `sequence` is that of the last stored message.
+    pub fn choose(&mut self, batch: &PendingBatch, sequence: u64, now: Instant) -> Choice {
+        let catches_up_by = self.catches_up_by.take();
+        // The first batch is stored, since that is what fences off a former owner's late message. Jobs and collection
+        // events are paced by the sequences of stored messages.
+        if sequence == self.began_at || !batch.events().iter().all(|event| event.op.is_document() && !is_of_job(event))
+        {
+            return Choice::Store;
+        }
+        if self.open.is_empty() {
+            self.link = self.links.get(&self.queue);
+        }
+        let Some(read) = self.read() else { return Choice::Store };
+        let untaken = self.open.iter().rev().take_while(|offer| offer.ticket.stage() == Stage::Offered);
+        let has_room =
+            self.bytes < MAX_OPEN_BYTES && untaken.map(|offer| offer.batch.bytes()).sum::<usize>() < MAX_UNTAKEN_BYTES;
+        if read == sequence && has_room {
+            return Choice::Offer;
+        }
+        if self.rest.is_some_and(|(until, read_then)| now < until || (read == read_then && read != sequence)) {
+            return Choice::Store;
+        }
+        if !self.open.is_empty() {
+            return Choice::Wait;
+        }
+        // Only in a backlog does a reader need the writer to wait, or it would never catch up.
+        if !PendingBatch::is_full(batch.events()) || sequence.saturating_sub(read) > MAX_BEHIND {
+            return Choice::Store;
+        }
+        self.catches_up_by = Some(catches_up_by.unwrap_or(now + self.patience)).filter(|by| now < *by);
+        if self.catches_up_by.is_some() {
+            return Choice::Wait;
+        }
+        self.rest = Some((now + REST, read));
+        Choice::Store
+    }
+
+    /// How far the reader has read. None if there is none.
+    fn read(&self) -> Option<u64> {
+        let state = self.link.as_ref()?.state();
+        (!state.is_closed).then_some(state.read)
+    }
+
+    /// Call this only after [`Choice::Offer`]. `after` is how many of the writer's batches came before it.
+    pub fn offer(&mut self, mut batch: PendingBatch, revision: u64, (after, sequence): (u64, u64), now: Instant) {
+        compact(&mut batch);
+        let link = self.link.as_ref().expect("an offer is chosen only with a reader");
+        self.bytes += batch.bytes();
+        let ticket = link.offer(batch.events().to_vec(), revision, sequence);
+        self.open.push_back(Offer { batch, ticket, at: now, after });
+    }
+
+    /// Forgets the finished offers. Returns how many batches came before the first that is still open.
+    pub fn first_open(&mut self) -> Option<u64> {
+        while let Some(finished) = self.open.pop_front_if(|offer| offer.ticket.stage() == Stage::Finished) {
+            self.bytes -= finished.batch.bytes();
+        }
+        self.open.front().map(|offer| offer.after)
+    }
+
+    /// Whether the open offers must be stored now.
+    pub fn is_overdue(&mut self, now: Instant) -> bool {
+        self.first_open();
+        let Some(oldest) = self.open.front() else { return false };
+        let Some(read) = self.read() else { return true };
+        let is_late = now >= oldest.at + self.patience;
+        if is_late {
+            self.rest = Some((now + REST, read));
+        }
+        is_late
+    }
+
+    /// Returns when the reader has done something that matters, or a time is up.
+    pub async fn changed(&self) {
+        let Some(link) = &self.link else { return std::future::pending().await };
+        let due = self.open.front().map(|oldest| oldest.at + self.patience).or(self.catches_up_by);
+        // With nothing to wait for, it still returns on the reader's news, since the last offer may have just finished.
+        let Some(due) = due else { return link.to_writer.notified().await };
+        tokio::select! { biased; () = link.to_writer.notified() => {}, () = sleep_until(due) => {} }
+    }
+
+    /// Ends all open offers. Every one must be stored, even if it is finished meanwhile: after a crash, an earlier one
+    /// alone would be repeated after a later change.
+    pub fn end(&mut self) -> Vec<Unfinished> {
+        self.first_open();
+        self.withdraw();
+        let mut unfinished: Vec<Unfinished> = Vec::new();
+        for Offer { batch, ticket, .. } in std::mem::take(&mut self.open) {
+            let taken = self.link.clone().filter(|_| ticket.stage() != Stage::Withdrawn).map(|link| (link, ticket));
+            match unfinished.last_mut() {
+                Some(last) if last.taken.is_some() == taken.is_some() && last.batch.can_merge(&batch) => {
+                    last.batch.merge(batch);
+                    last.taken = taken;
+                }
+                _ => unfinished.push(Unfinished { batch, taken }),
+            }
+        }
+        self.bytes = 0;
+        unfinished
+    }
+
+    /// From the last, so that the reader cannot take one after it has skipped another.
+    fn withdraw(&self) {
+        self.open.iter().rev().for_each(|offer| _ = offer.ticket.change(Stage::Offered, Stage::Withdrawn));
+    }
+}
+
+impl Drop for Offers {
+    fn drop(&mut self) {
+        self.withdraw();
+    }
+}
+
+impl Unfinished {
+    /// Call this before its messages are stored after that sequence.
+    pub fn will_be_stored(&self, after: u64, messages: &[Bytes]) {
+        if let Some((link, _)) = &self.taken {
+            link.state().repeats.extend((after + 1..).zip(messages.iter().cloned()));
+        }
+    }
+
+    pub fn is_stored(&self, sequence: u64) {
+        if let Some((_, ticket)) = &self.taken {
+            ticket.change(Stage::Taken, Stage::Stored(sequence));
+        }
+    }
+}
+
+fn is_of_job(event: &Event) -> bool {
+    event.op == opgate_event::Op::Read || event.recipients.as_ref().is_some_and(|to| !to.job.is_empty())
+}
+
+/// Copies the documents into one buffer. They may be small parts of large replies, which a slow reader would keep alive.
+fn compact(batch: &mut PendingBatch) {
+    let mut buffer = Vec::with_capacity(batch.bytes() - size_of_val(batch.events()));
+    batch
+        .events_mut()
+        .iter_mut()
+        .flat_map(documents)
+        .for_each(|document| buffer.extend_from_slice(document.as_bytes()));
+    let mut buffer = Bytes::from(buffer);
+    for document in batch.events_mut().iter_mut().flat_map(documents) {
+        *document = Doc::new(buffer.split_to(document.as_bytes().len())).expect("a copy of a document is a document");
+    }
+}
+
+fn documents(event: &mut Event) -> impl Iterator<Item = &mut Doc> {
+    let own = [&mut event.key, &mut event.document, &mut event.before, &mut event.changes, &mut event.details];
+    own.into_iter().flatten().chain(event.payload.as_mut().map(|payload| &mut payload.0))
+}
