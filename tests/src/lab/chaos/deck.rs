@@ -55,8 +55,9 @@ impl Fault {
     }
 
     /// A round hits each once at most, so that a majority of every replicated part survives.
-    fn target(self) -> &'static str {
+    fn target(self, one_process: bool) -> &'static str {
         match self {
+            Self::TimedKill(_) | Self::Kill(_) | Self::Freeze(_) | Self::Stop(_) if one_process => "opgate",
             Self::TimedKill(stage) | Self::Kill(stage) | Self::Freeze(stage) | Self::Stop(stage) => stage,
             Self::KillControl | Self::Apply => "control",
             Self::KillNats | Self::FreezeNats | Self::HangNats => "nats",
@@ -68,7 +69,7 @@ impl Fault {
 }
 
 /// A short deck has fewer and fuller rounds, and spares the search server its slow start.
-pub fn deal(random: &mut fastrand::Rng, short: bool) -> Vec<Round> {
+pub fn deal(random: &mut fastrand::Rng, short: bool, one_process: bool) -> Vec<Round> {
     use Fault::*;
     // The ledger sees the deliveries of the first four stages as they happen.
     let mut timed = STAGES[..4].to_vec();
@@ -82,7 +83,8 @@ pub fn deal(random: &mut fastrand::Rng, short: bool) -> Vec<Round> {
     let (most, mut rounds) = (if short { 6 } else { 4 }, Vec::<Round>::new());
     for fault in faults {
         let fits = |round: &&mut Round| {
-            round.faults.len() < most && round.faults.iter().all(|other| other.target() != fault.target())
+            round.faults.len() < most
+                && round.faults.iter().all(|other| other.target(one_process) != fault.target(one_process))
         };
         match rounds.iter_mut().find(fits) {
             Some(round) => round.faults.push(fault),

@@ -16,7 +16,8 @@ pub struct Deployment {
     pub ledger: Ledger,
     pub bad: BadDocuments,
     pub control: Opgate,
-    stages: Vec<(&'static str, Opgate)>,
+    stages: Vec<Opgate>,
+    pub one_process: bool,
     pub hook: Webhook,
     pub search: Search,
     pub nats: Nats,
@@ -27,7 +28,7 @@ pub struct Deployment {
 }
 
 impl Deployment {
-    pub async fn start() -> Self {
+    pub async fn start(one_process: bool) -> Self {
         // A killed member replays its oplog from its last checkpoint. On a busy machine every operation counts as slow.
         let mongo = Mongo::private().members(3).arg("--syncdelay=5").arg("--slowms=60000");
         let (mongo, nats, search, hook, bad) =
@@ -45,7 +46,10 @@ impl Deployment {
                 .env("SEARCH_URL", search.url())
                 .spawn()
         };
-        let stages = STAGES.repeat(2).into_iter().map(|stage| (stage, spawn(Opgate::stage(stage, &nats)))).collect();
+        let stages = match one_process {
+            true => Vec::from([(); 2].map(|()| spawn(Opgate::new(&config::revision(0)).nats(&nats)))),
+            false => STAGES.repeat(2).into_iter().map(|stage| spawn(Opgate::stage(stage, &nats))).collect(),
+        };
         let control = spawn(Opgate::control(&config::revision(0), &nats));
         control.ready().await;
         Self {
@@ -53,6 +57,7 @@ impl Deployment {
             bad,
             control,
             stages,
+            one_process,
             hook,
             search,
             nats,
@@ -88,7 +93,7 @@ impl Deployment {
             };
             // An owner is named `host-pid-random`.
             let pid: u32 = activity["owner"].as_str()?.rsplit('-').nth(1)?.parse().ok()?;
-            self.stages.iter().map(|(_, replica)| replica).find(|replica| replica.id() == pid)
+            self.stages.iter().find(|replica| replica.id() == pid)
         })
         .await
     }
@@ -112,7 +117,7 @@ impl Deployment {
     }
 
     pub fn assert_all_running(&self) {
-        for service in self.stages.iter().map(|(_, replica)| replica).chain([&self.control]) {
+        for service in self.stages.iter().chain([&self.control]) {
             assert_eq!(service.status(), None, "the service at {} ended by itself", service.address());
         }
     }

@@ -44,7 +44,7 @@ impl Deployment {
             Fault::Freeze(stage) => {
                 owner.freeze();
                 sleep(Duration::from_secs(6) + outage / 4).await;
-                if stage == "publisher-rest" {
+                if stage == "publisher-rest" || self.one_process {
                     self.ledger.expect_late_requests();
                     self.bad.ledger.expect_late_requests();
                 }

@@ -32,6 +32,9 @@ pub struct Options {
     /// Run one of the parts
     #[arg(long, value_enum)]
     only: Option<Part>,
+    /// Inject the faults into two replicas of `opgate run`, whose stages pass changes in memory
+    #[arg(long)]
+    one_process: bool,
     /// Repeats the writes and the order of faults of an earlier run [default: random]
     #[arg(long)]
     seed: Option<u64>,
@@ -76,7 +79,7 @@ pub async fn run(options: Options) -> Result<()> {
 
 async fn inject_faults(options: &Options, seed: u64) -> Result<()> {
     eprintln!("Starting three MongoDB members, three NATS nodes, OpenSearch, and two of each stage");
-    let (deployment, mut random) = (Deployment::start().await, fastrand::Rng::with_seed(seed));
+    let (deployment, mut random) = (Deployment::start(options.one_process).await, fastrand::Rng::with_seed(seed));
     let ledger = &deployment.ledger;
     let writer = Writer::start(ledger, deployment.shop(), seed, options.rate);
     let bad_writer = deployment.bad.write(deployment.picky(), seed);
@@ -87,7 +90,7 @@ async fn inject_faults(options: &Options, seed: u64) -> Result<()> {
         injected.values().sum::<usize>() >= options.faults && ledger.written() >= options.changes
     };
     'decks: for deck in 0.. {
-        for round in deck::deal(&mut random, options.short) {
+        for round in deck::deal(&mut random, options.short, options.one_process) {
             // The first deck is played out, so that every kind of fault occurs.
             if deck > 0 && enough(&injected) {
                 break 'decks;
