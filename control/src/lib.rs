@@ -4,6 +4,7 @@ mod api;
 mod apply;
 mod config_file;
 mod console;
+mod fill_rates;
 mod guard;
 mod host;
 mod json;
@@ -30,7 +31,7 @@ struct Control {
     bus: Bus,
     /// Serialises config changes within this process. A lock on the bus does so between processes.
     turn: Arc<tokio::sync::Mutex<()>>,
-    fill_rates: Arc<limits::FillRates>,
+    fill_rates: Arc<fill_rates::FillRates>,
 }
 
 impl Control {

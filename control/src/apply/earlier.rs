@@ -7,9 +7,10 @@ use opgate_bus::{Deployed, Fault, Health, Name, Queue, Revision, UnitId, now_ms}
 use opgate_proto::bus::{Deployment, Dropped, Moved};
 use tonic::Status;
 
-use super::AT_ONCE;
 use crate::{Control, unavailable};
 
+/// How many queues NATS is asked about at once.
+pub(super) const AT_ONCE: usize = 32;
 /// A failure that has lasted this long is assumed to come from the queue's settings.
 const LASTING: Duration = Duration::from_secs(3);
 

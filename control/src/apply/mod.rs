@@ -32,8 +32,6 @@ const PATIENCE: Duration = Duration::from_secs(30);
 const FAILING: Duration = Duration::from_secs(5);
 /// How long a call waits for the events of the earlier config to be delivered. Delivery goes on after it returns.
 const DRAINING: Duration = Duration::from_secs(3);
-/// How many queues NATS is asked about at once.
-const AT_ONCE: usize = 32;
 
 impl Control {
     pub(crate) async fn apply(&self, request: ApplyRequest) -> Result<ApplyResponse, Status> {
@@ -138,7 +136,7 @@ impl Control {
         }
         let provided = async {
             self.bus.provide_buckets(new.plan.bus.replicas).await?;
-            for queues in self.bus.queues_to_provide(new).await.chunks(AT_ONCE) {
+            for queues in self.bus.queues_to_provide(new).await.chunks(earlier::AT_ONCE) {
                 try_join_all(queues.iter().map(|queue| self.bus.provide_queue(queue, new))).await?;
             }
             Ok(())

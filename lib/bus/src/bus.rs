@@ -13,7 +13,7 @@ use percent_encoding::percent_decode_str;
 use tokio::sync::watch;
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
-use crate::{Deployed, Fault, backoff, log::Links, nats::Nats, owner::Reporter};
+use crate::{Deployed, Fault, Shortage, backoff, log::Links, nats::Nats, owner::Reporter};
 
 const NOTIFY: &str = "opgate.nudge";
 
@@ -105,6 +105,20 @@ impl Bus {
     pub fn ready(&self) -> Result<(), String> {
         self.connected().and_then(|()| self.deployed()).map_err(|fault| fault.cause().to_owned())?;
         self.reporters.lock().unwrap_or_else(PoisonError::into_inner).iter().try_for_each(Reporter::ready)
+    }
+
+    /// From now on, each request that the shortage holds fails with its fault.
+    pub fn set_shortage(&self, shortage: Option<(Shortage, Fault)>) {
+        self.nats.shortage.send_replace(shortage);
+    }
+
+    pub fn shortage(&self) -> Option<Fault> {
+        self.nats.shortage.borrow().as_ref().map(|(_, fault)| fault.clone())
+    }
+
+    /// Whether JetStream is on and answers. The call takes each stream's lock, so one stuck stream fails it too.
+    pub async fn is_jetstream_alive(&self) -> bool {
+        matches!(self.nats.ask("INFO".to_owned(), serde_json::Value::Null).await, Ok(Ok(_)))
     }
 
     /// Tells every process to poll now. This is only a shortcut: all shared state is also polled on a timer, because a

@@ -27,7 +27,6 @@ use crate::{Bus, Deployed, Depth, Fault, Health, Name, Queue, Report, Request, U
 /// How often the gap is stored while it grows, and how often an idle writer looks for room.
 const TICK: Duration = Duration::from_millis(100);
 const SCAN_POLL: Duration = Duration::from_millis(20);
-const RECORD_PREFIX: &str = "skipped ";
 
 pub(super) struct Overflow {
     sink: Sink,
@@ -51,7 +50,7 @@ impl Overflow {
     /// None unless the queue is a sink's. A sink with `wait` has one too, since it may have had `skip` before.
     pub async fn open(Appender { session, queue, limit, .. }: &Appender) -> Result<Option<Self>, Fault> {
         let Some((route, sink)) = session.deployed.newest_sink(queue) else { return Ok(None) };
-        let (stored, revision) = session.bus.records().decoded(&record_name(queue)).await?;
+        let (stored, revision) = session.bus.records().decoded(&skips::record_name(queue)).await?;
         Ok(Some(Self {
             sink: sink.clone(),
             label: format!("{}/{}", route.name, sink.name),
@@ -205,7 +204,7 @@ impl Overflow {
     /// Saves by compare-and-set, so that a former owner cannot change the record.
     async fn save(&mut self, Appender { session, queue, .. }: &Appender) -> Result<(), Fault> {
         let value = self.skips.save().encode_to_vec();
-        let saved = session.bus.records().swap(&record_name(queue), self.revision, value).await?;
+        let saved = session.bus.records().swap(&skips::record_name(queue), self.revision, value).await?;
         self.revision = saved.ok_or_else(|| Fault::new(format!("another replica wrote to the queue {queue}")))?;
         self.is_unsaved = false;
         Ok(())
@@ -215,14 +214,14 @@ impl Overflow {
 impl Bus {
     /// The queues for which [`Self::report_skips`] may have something to add.
     pub async fn queues_with_skips(&self) -> Result<Vec<Queue>, Fault> {
-        let names = self.records().names(RECORD_PREFIX).await?;
-        Ok(names.iter().filter_map(|name| Queue::parse(&name[RECORD_PREFIX.len()..])).collect())
+        let names = self.records().names(skips::RECORD_PREFIX).await?;
+        Ok(names.iter().filter_map(|name| Queue::parse(&name[skips::RECORD_PREFIX.len()..])).collect())
     }
 
     /// Adds what a sink's queue has skipped to the report of its reader.
     pub async fn report_skips(&self, deployed: &Deployed, queue: &Queue, report: &mut Report) -> Result<(), Fault> {
         let Some((route, sink)) = deployed.newest_sink(queue) else { return Ok(()) };
-        let Skipped { ranges, is_open, .. } = self.records().read(&record_name(queue)).await?;
+        let Skipped { ranges, is_open, .. } = self.records().read(&skips::record_name(queue)).await?;
         let describe = |range: &SkippedRange| {
             let fault = skips::describe(range, &format!("{}/{}", route.name, sink.name), route.rescans(sink));
             Problem { cause: fault.cause().to_owned(), fix: fault.remedy().to_owned(), time: range.noticed }
@@ -231,10 +230,6 @@ impl Bus {
         (report.gap_events, report.skipping) = (ranges.iter().map(|range| range.events).sum(), is_open);
         Ok(())
     }
-}
-
-pub(super) fn record_name(queue: &Queue) -> String {
-    format!("{RECORD_PREFIX}{}", queue.id())
 }
 
 async fn sink_works(Appender { session, queue, .. }: &Appender) -> Result<bool, Fault> {

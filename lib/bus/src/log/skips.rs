@@ -7,14 +7,19 @@ use opgate_event::{Event, Op, Purpose, date_text};
 use opgate_proto::bus::{Skipped, SkippedRange};
 
 use super::batch;
-use crate::Fault;
+use crate::{Fault, Queue};
 
+pub(super) const RECORD_PREFIX: &str = "skipped ";
 /// Beyond this, the two oldest become one, so the total stays exact.
 const MAX_RANGES: usize = 10;
 /// A crash repeats the events since the last saved position. So the ids of this many saves are remembered, up to a limit.
 const REMEMBERED_SAVES: usize = 10;
 const REMEMBERED_IDS: usize = 8192;
 const MAX_KEPT_BYTES: usize = 256 << 10;
+
+pub(super) fn record_name(queue: &Queue) -> String {
+    format!("{RECORD_PREFIX}{}", queue.id())
+}
 
 #[derive(Default)]
 pub(super) struct Skips {

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::{
     frame::{self, Joiner},
-    overflow,
+    skips,
 };
 use crate::{Bus, Deployed, Fault, Queue, UnitId};
 
@@ -98,7 +98,7 @@ impl Bus {
             self.clear_inbox(&unit).await?;
         }
         self.parked_events(queue).remove_all().await?;
-        self.records().delete(&overflow::record_name(queue)).await?;
+        self.records().delete(&skips::record_name(queue)).await?;
         self.nats.call(format!("STREAM.DELETE.{}", queue.stream()), Value::Null).await.map(drop)
     }
 

@@ -63,10 +63,10 @@ pub async fn inserts(rig: &Rig, report: &mut Report) -> Result<[f64; 2]> {
     runs.tabulate(report, &format!("A backlog of {} inserts, medians of {}", backlog.count, rig.options.rounds));
 
     for (what, contender, to, least) in [
-        ("Change stream, times the bare read", STREAM, BARE, 0.6),
+        ("Change stream, times the bare read", STREAM, BARE, 0.95),
         ("Change stream, times mq-bridge", STREAM, MQ_BRIDGE, 2.0),
         ("Change stream, times Debezium", STREAM, DEBEZIUM, 4.0),
-        ("Oplog, times the bare read", OPLOG, BARE, 1.0),
+        ("Oplog, times the bare read", OPLOG, BARE, 2.0),
         ("Oplog, times mq-bridge", OPLOG, MQ_BRIDGE, 3.0),
         ("Change stream with a `map` script, times without", stream(Work::Mapped), STREAM, 0.6),
         ("Oplog with a `map` script, times without", oplog(Work::Mapped), OPLOG, 0.6),
@@ -80,6 +80,11 @@ pub async fn inserts(rig: &Rig, report: &mut Report) -> Result<[f64; 2]> {
     report.target("`stats` sink, events/s", runs.rate(stream(Work::CountedLive)), AtLeast(20_000.0));
     let memory = [STREAM, OPLOG].map(|contender| runs.median(contender, |run| run.memory));
     report.target("Peak MB of `opgate run`", memory[0].max(memory[1]), AtMost(100.0));
+    let with_nats = [STREAM, OPLOG].map(|contender| runs.median(contender, |run| run.memory + run.nats_memory));
+    report.target("Peak MB with the private NATS", with_nats[0].max(with_nats[1]), AtMost(120.0));
+    let [stream, oplog, theirs] =
+        [STREAM, OPLOG, MQ_BRIDGE].map(|contender| runs.median(contender, |run| run.tool_cpu));
+    report.target("CPU an event, NATS included, times mq-bridge's", stream.max(oplog) / theirs, AtMost(0.8));
     if rig.wants(Scenario::Insert) {
         let bars = HEADLINE.iter().map(|&contender| (contender.name(), runs.rate(contender)));
         let bars: Vec<_> = bars.filter(|bar| bar.1.is_finite()).collect();
@@ -131,8 +136,8 @@ pub async fn latency(rig: &Rig, report: &mut Report) -> Result<()> {
         runs.iter().map(|run| (run.0.name(), vec![of(run.0, 0), of(run.0, 1)])),
     );
     for (reader, contender) in [("change stream", STREAM), ("oplog", OPLOG)] {
-        report.target(&format!("p50 beyond the bare read, {reader}, ms"), of(contender, 0) - of(BARE, 0), AtMost(3.0));
-        report.target(&format!("p99 beyond the bare read, {reader}, ms"), of(contender, 1) - of(BARE, 1), AtMost(15.0));
+        report.target(&format!("p50 beyond the bare read, {reader}, ms"), of(contender, 0) - of(BARE, 0), AtMost(0.5));
+        report.target(&format!("p99 beyond the bare read, {reader}, ms"), of(contender, 1) - of(BARE, 1), AtMost(2.5));
     }
     Ok(())
 }

@@ -6,6 +6,7 @@
 //! of a parked document are outside that order.
 
 mod parked;
+mod progress;
 mod settle;
 
 use std::{
@@ -14,7 +15,8 @@ use std::{
 };
 
 use opgate_event::Event;
-pub(super) use parked::{Amount, Progress, Retrying, Taken};
+pub(super) use parked::Taken;
+pub(super) use progress::{Amount, Progress, Retrying};
 use tokio::time::Instant;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 

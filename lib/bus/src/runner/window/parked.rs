@@ -5,11 +5,8 @@ use std::{collections::HashSet, time::Duration};
 use opgate_event::Event;
 use tokio::time::Instant;
 
-use super::{End, Keys, Slot, State, Window};
-use crate::runner::{
-    destination::{Destination, RetryKey},
-    retry::Attempts,
-};
+use super::{Amount, End, Keys, Progress, Retrying, Slot, State, Window};
+use crate::runner::{destination::Destination, retry::Attempts};
 
 /// A document that is only slow is parked once it has been in a full window for this long.
 const SLOW: Duration = Duration::from_secs(1);
@@ -17,38 +14,6 @@ const SLOW: Duration = Duration::from_secs(1);
 const FAILING: Duration = Duration::from_secs(5);
 /// How much of its parked documents one destination may have in memory, and all of them together.
 const LOADED_BYTES: (usize, usize) = (1 << 20, 8 << 20);
-
-/// A head's place in its destination's retry queue.
-#[derive(Clone, Copy)]
-pub struct Retrying {
-    pub key: RetryKey,
-    pub attempts: Attempts,
-}
-
-/// What has happened to parked events in memory.
-pub enum Progress {
-    /// The document's first event has left the window.
-    Document(u64, Amount),
-    /// The destination's first message has left the window.
-    Destination(u64, Amount),
-    /// The document's unsettled events were dropped from memory until its retry.
-    Unloaded(u64, Retrying),
-}
-
-#[derive(Clone, Copy)]
-pub struct Amount {
-    pub events: usize,
-    pub bytes: usize,
-    /// Of the last change.
-    pub time: i64,
-}
-
-impl Amount {
-    pub fn of(events: &[Event]) -> Self {
-        let time = events.last().map_or(0, |event| event.time);
-        Self { events: events.len(), bytes: events.iter().map(Event::size).sum(), time }
-    }
-}
 
 /// A document's unsettled events, in order.
 pub struct Taken {

@@ -1,11 +1,10 @@
 //! A letter is one message that holds its event. An event too large for that is stored beside it, in parts.
 
 use opgate_event::Event;
-use opgate_proto::bus::{Batch, Frame, Letter, Op};
+use opgate_proto::bus::{Frame, Letter, Op};
 use prost::Message;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{DeadLetters, LetterStream};
 use crate::{
     Fault, Queue,
     log::{batch, frame},
@@ -47,34 +46,5 @@ impl NewLetter {
     pub fn stored_bytes(&self) -> u64 {
         let messages = self.parts.iter().map(Frame::encoded_len).chain([self.letter.encoded_len()]);
         messages.map(|bytes| (bytes + OVERHEAD_BYTES) as u64).sum()
-    }
-}
-
-impl DeadLetters {
-    /// None if the letter was discarded meanwhile.
-    pub async fn event(&self, letter: &Letter) -> Result<Option<Event>, Fault> {
-        let mut joiner = frame::Joiner::default();
-        for frame in self.frames(letter).await? {
-            if let Some(whole) = joiner.push::<Batch>(frame)? {
-                return Ok(batch::unpack(whole)?.pop());
-            }
-        }
-        Ok(None)
-    }
-
-    /// Empty if the letter was discarded meanwhile.
-    async fn frames(&self, letter: &Letter) -> Result<Vec<Frame>, Fault> {
-        if let Some(frame) = &letter.event {
-            return Ok(vec![frame.clone()]);
-        }
-        // A listing leaves large events out.
-        let stream = LetterStream::holding(letter)?;
-        let Some(letter) = stream.get(&self.0, &letter.id).await? else { return Ok(Vec::new()) };
-        let mut frames = Vec::from_iter(letter.event);
-        for part in 0..letter.parts {
-            let Some(frame) = stream.part(&self.0, &letter.id, part).await? else { return Ok(Vec::new()) };
-            frames.push(frame);
-        }
-        Ok(frames)
     }
 }

@@ -8,6 +8,7 @@
 //!
 //! Routes are named by their ids here.
 
+mod event;
 mod legacy;
 mod letter;
 mod listing;
@@ -20,12 +21,10 @@ use futures::future::try_join_all;
 pub(crate) use letter::NewLetter;
 use opgate_proto::bus::Letter;
 pub(crate) use stream::LetterStream;
+use stream::PIPELINED;
 
 use super::bucket::is_token;
 use crate::{Bus, Fault, Queue};
-
-/// How many calls to NATS are in flight at once.
-const PIPELINED: usize = 64;
 
 #[derive(Clone)]
 pub struct DeadLetters(Bus);

@@ -11,12 +11,15 @@ use opgate_proto::bus::{Frame, Letter};
 use prost::Message;
 use serde_json::{Value, json};
 
-use super::{NewLetter, PIPELINED};
+use super::NewLetter;
 use crate::{
     Bus, Fault, Queue,
     nats::Expect,
     store::{Put, bucket},
 };
+
+/// How many calls to NATS are in flight at once.
+pub(super) const PIPELINED: usize = 64;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct LetterStream {
