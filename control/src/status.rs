@@ -61,11 +61,11 @@ impl Control {
         let letter_bytes = |route: &str| dead.get(route).map_or(0, |usage| usage.bytes);
         let mut warnings = self.check_limits(deployed, &mut reports, letter_bytes).await?;
         let ready = readiness(deployed, &reports).is_ok();
-        let healthy = reports.iter().all(|(_, activity)| Health::is_good(&activity.state));
         let undecided: HashMap<_, _> =
             reports.iter().flat_map(|(_, activity)| activity.undecided_updates.clone()).collect();
-        let troubled = reports.iter().filter(|(_, activity)| !Health::is_good(&activity.state));
+        let troubled = reports.iter().filter(|(_, activity)| !Health::is_good(&activity.state) || activity.skipping);
         let troubled: HashSet<_> = troubled.map(|(unit, _)| unit.clone()).collect();
+        let healthy = troubled.is_empty();
         let mut reports: HashMap<_, _> = reports.into_iter().collect();
         let removed = deployed.queues().filter(|queue| deployed.is_removed(queue));
         let removed = removed

@@ -19,7 +19,11 @@ pub async fn split(destination: &Destination, events: &[Event]) -> Result<Vec<Ev
     let chosen = futures::future::join_all(unsplit.chunks(CHUNK).map(|chunk| destination.addresses(chunk))).await;
     let mut copies = Vec::with_capacity(events.len());
     for (event, addresses) in events.iter().zip(chosen.into_iter().flatten()) {
-        let copy = |requests| Event { requests: Some(Arc::new(requests)), ..event.clone() };
+        let copy = |requests: Requests| {
+            // Its new host may have had later changes of the document already.
+            let has_moved = event.requests.as_ref().is_some_and(|earlier| earlier.host != requests.host);
+            Event { requests: Some(Arc::new(requests)), replayed: event.replayed || has_moved, ..event.clone() }
+        };
         let hosts = by_host(addresses)?;
         let hosts = if let Some(earlier) = &event.requests { in_place_of(earlier, hosts) } else { hosts };
         copies.extend(hosts.into_iter().map(copy));

@@ -123,7 +123,7 @@ impl Outcomes<'_> {
         let repeats = match outcome {
             Outcome::Done => return,
             Outcome::Skipped | Outcome::Failed(Failure::DeadLetter(_)) | Outcome::Forward(_) => false,
-            Outcome::Failed(_) => true,
+            Outcome::Failed(_) | Outcome::FailedAfterMatch { .. } => true,
         };
         if repeats {
             let first = self.waiting.entry(self.events[at].document_hash()).or_insert(at);

@@ -80,6 +80,11 @@ fn needs(deployed: &Deployed) -> Vec<Need> {
         let state = if plan.state.uri.is_some() { "/state/" } else { &source };
         if route.matcher.follow {
             add(Queue::Changes(Name::source_of(route)).into(), state);
+            // The next queue's reader finishes a match that the router has deferred.
+            add(Queue::Steps(route.into()).into(), state);
+            for sink in route.sinks.iter().filter(|_| route.steps.is_empty()) {
+                add(Queue::sink(route, sink).into(), state);
+            }
         }
         add(Queue::Steps(route.into()).into(), &format!("/routes/{at}/steps/"));
         if route.steps.iter().any(reads_source) {

@@ -72,6 +72,11 @@ pub enum Outcome {
     Skipped,
     Forward(Forward),
     Failed(Failure),
+    /// A deferred event failed after its match was finished. It is kept as that left it, so it is not matched again.
+    FailedAfterMatch {
+        excluded: bool,
+        failure: Failure,
+    },
 }
 
 impl From<Failure> for Outcome {

@@ -88,6 +88,7 @@ impl Tracer {
 impl Outcome {
     fn name(&self) -> &'static str {
         match self {
+            Self::FailedAfterMatch { failure, .. } => Self::Failed(failure.clone()).name(),
             Self::Done => "done",
             Self::Forward(forward) if !forward.rejected.is_empty() => "rejected",
             Self::Forward(forward) if !forward.to.is_empty() => "done",
@@ -103,7 +104,7 @@ impl Outcome {
         match self {
             Self::Done | Self::Skipped => None,
             Self::Forward(forward) => forward.rejected.first().map(|(_, fault)| fault),
-            Self::Failed(failure) => Some(failure.fault()),
+            Self::Failed(failure) | Self::FailedAfterMatch { failure, .. } => Some(failure.fault()),
         }
     }
 }

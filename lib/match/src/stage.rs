@@ -105,7 +105,7 @@ impl<W: Worker> MatchingWorker<W> {
             Ok(conclusions) => conclusions.into_iter(),
             Err(fault) => return vec![Failure::Outage(fault).into(); events.len()],
         };
-        // For each event: whether the worker gets it, and why its match failed.
+        // For each event: if the worker gets it, whether as an excluded one; and why its match failed.
         let (mut results, mut passed) = (Vec::new(), Vec::new());
         for event in events {
             let (event, fault) = if let Some(fault) = self.known_fault(event) {
@@ -116,13 +116,16 @@ impl<W: Worker> MatchingWorker<W> {
             } else {
                 (Some(event.clone()), None)
             };
-            results.push((event.is_some(), fault));
+            results.push((event.as_ref().map(|event| event.excluded), fault));
             passed.extend(event);
         }
         let mut handled = if passed.is_empty() { Vec::new() } else { self.worker.handle(&passed).await }.into_iter();
-        let outcome = |(is_passed, fault): (bool, Option<Fault>)| {
-            let outcome = if is_passed { handled.next().expect("an outcome for each event") } else { Outcome::Skipped };
-            self.with_fault(outcome, fault)
+        let outcome = |(excluded, fault): (Option<bool>, Option<Fault>)| {
+            let Some(excluded) = excluded else { return self.with_fault(Outcome::Skipped, fault) };
+            match handled.next().expect("an outcome for each event") {
+                Outcome::Failed(failure) if fault.is_none() => Outcome::FailedAfterMatch { excluded, failure },
+                outcome => self.with_fault(outcome, fault),
+            }
         };
         let mut outcomes: Vec<_> = results.into_iter().map(outcome).collect();
         outcomes.resize_with(events.len(), || Failure::Outage(self.too_slow()).into());

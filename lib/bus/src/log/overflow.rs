@@ -65,6 +65,11 @@ impl Overflow {
         }))
     }
 
+    /// If so, every batch must go through [`Self::write`].
+    pub fn may_skip(&self) -> bool {
+        self.sink.when_full == WhenFull::Skip || self.skips.is_open || self.skips.scan_is_incomplete
+    }
+
     /// Stores or skips one batch.
     pub async fn write(&mut self, appender: &mut Appender, mut messages: Vec<Bytes>) -> Result<(), Fault> {
         self.resume(appender).await?;

@@ -95,8 +95,8 @@ impl Writer {
             Outgoing::Stored(message) => return self.store(vec![message]).await,
         };
         let (sequence, now) = (self.appender.sequence, Instant::now());
-        // A queue that skips when it is full must decide that for each batch in turn.
-        match if self.overflow.is_some() { Choice::Store } else { self.offers.choose(&batch, sequence, now) } {
+        let must_store = self.overflow.as_ref().is_some_and(Overflow::may_skip);
+        match if must_store { Choice::Store } else { self.offers.choose(&batch, sequence, now) } {
             Choice::Offer => {
                 self.offers.offer(batch, self.appender.session.revision, (self.written, sequence), now);
                 self.written += 1;

@@ -10,7 +10,12 @@ pub(super) fn pack(outcomes: Vec<Outcome>) -> Answer {
     let mut outputs = Vec::new();
     let verdict = |outcome| {
         let failed = |kind, fault| (kind, vec![(String::new(), fault)], Vec::new());
+        let (excluded, outcome) = match outcome {
+            Outcome::FailedAfterMatch { excluded, failure } => (Some(excluded), failure.into()),
+            other => (None, other),
+        };
         let (kind, failures, to) = match outcome {
+            Outcome::FailedAfterMatch { .. } => unreachable!("it was taken apart above"),
             Outcome::Done => (Kind::Done, Vec::new(), Vec::new()),
             Outcome::Skipped => (Kind::Skipped, Vec::new(), Vec::new()),
             Outcome::Forward(forward) => (Kind::Forward, forward.rejected, forward.to),
@@ -33,7 +38,7 @@ pub(super) fn pack(outcomes: Vec<Outcome>) -> Answer {
             retry_after_ms: fault.wait().map(|wait| wait.as_millis() as u64),
             retry_for_ms: fault.retry_limit().map(|limit| limit.as_millis() as u64),
         });
-        Verdict { kind: kind.into(), destinations: destinations.collect(), failures: failures.collect() }
+        Verdict { kind: kind.into(), destinations: destinations.collect(), failures: failures.collect(), excluded }
     };
     let verdicts = outcomes.into_iter().map(verdict).collect();
     Answer { verdicts, outputs: Some(batch::pack(0, outputs)) }
@@ -55,7 +60,7 @@ pub(super) fn unpack(answer: Answer) -> Option<Vec<Outcome>> {
             let target = sink.map_or(Target::Steps { route }, |sink| Target::Sink { route, sink: sink as usize });
             Some((target, outputs.next()?))
         });
-        Some(match kind {
+        let outcome = match kind {
             Kind::Done => Outcome::Done,
             Kind::Skipped => Outcome::Skipped,
             Kind::Forward => Outcome::Forward(Forward { to: to.collect::<Option<_>>()?, rejected: failures.collect() }),
@@ -63,6 +68,10 @@ pub(super) fn unpack(answer: Answer) -> Option<Vec<Outcome>> {
             Kind::Retry => Outcome::Failed(Failure::Retry(failures.next()?.1)),
             Kind::SplitBatch => Outcome::Failed(Failure::SplitBatch(failures.next()?.1)),
             Kind::DeadLetter => Outcome::Failed(Failure::DeadLetter(failures.next()?.1)),
+        };
+        Some(match (outcome, verdict.excluded) {
+            (Outcome::Failed(failure), Some(excluded)) => Outcome::FailedAfterMatch { excluded, failure },
+            (outcome, _) => outcome,
         })
     };
     answer.verdicts.into_iter().map(outcome).collect()

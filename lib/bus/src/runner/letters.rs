@@ -93,7 +93,8 @@ impl Letters {
                 Entry::Occupied(known) => known.into_mut(),
                 Entry::Vacant(unknown) => unknown.insert(self.session.bus.dead_letters().bytes_of(&route).await?),
             };
-            if *bytes < limit {
+            // A parked replay frees its room only once the cursor is saved, which this letter would prevent.
+            if *bytes < limit || !self.replayed.is_empty() {
                 *bytes += new.stored_bytes();
                 self.placed.entry(route).or_default().push(new);
             } else {

@@ -52,10 +52,10 @@ static BATCH: Section = Section {
 
 static RETRY: Section = Section {
     name: "retry",
-    about: "For an event that fails while the endpoint accepts others. An outage is waited out however long it lasts.",
+    about: "For an event that fails while the endpoint accepts others. Until it accepts one, that is an outage, which is waited out.",
     keys: &[
         preset("for", Shape::Duration, "15s", "How long it is tried, with growing pauses, before it is a dead letter."),
-        optional("statuses", OneOrList(&Shape::Count(599)), "More answers to retry, such as `[404, 409]`."),
+        optional("statuses", OneOrList(&Shape::Count(599)), "More answers to retry, from 300 to 599, such as `[404, 409]`."),
     ],
 };
 

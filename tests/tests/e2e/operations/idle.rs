@@ -160,3 +160,21 @@ async fn every_queue_has_an_owner_beside_a_released_replica() {
         shop.expect_every_route_to_deliver(2).await;
     }
 }
+
+#[tokio::test]
+async fn steps_stay_open_until_the_gap_of_their_sink_has_ended() {
+    let (shop, nats) = (Shop::open().await, Nats::start().await);
+    let config =
+        shop.many_routes(IDENTITY).replacen(".c0}", ".orders}", 1).replacen("/0/'", "/0/', when_full: skip", 1);
+    let opgate = Opgate::new(&config).nats(&nats).start().await;
+    shop.hook.reply_with(|request| Reply::status(if request.path == "/0/" { 429 } else { 200 }));
+    shop.insert_noise(0..300, 20_000).await;
+    shows(&opgate, "/routes/0/sinks/0/publisher/skipping", true).await;
+    // Another route's queues open later, so they close later.
+    shop.insert_for(1, 1).await;
+    shop.expect_at("/1/", 1).await;
+    expect_open_queues(&nats, 3).await;
+
+    shop.hook.reply_with(|_| Reply::ok());
+    shows(&opgate, "/routes/0/sinks/0/publisher/skipping", false).await;
+}

@@ -212,3 +212,28 @@ async fn the_letters_of_each_release_are_listed_shown_replayed_and_discarded() {
         assert!(refusal.contains("has format 2"), "{refusal}");
     }
 }
+
+#[tokio::test]
+async fn a_full_route_replays_the_letters_of_a_document_that_is_still_parked() {
+    let shop = Shop::open().await;
+    let config = shop.limited(None, "").replacen("rest: {", "rest: {retry: {for: 1ms}, ", 1);
+    let opgate = Opgate::run(&config).await;
+    shop.hook.reply_with(|request| {
+        Reply::status(if request.path == "/first" && request.body.len() > 9000 { 500 } else { 200 })
+    });
+    let (orders, mut random) = (shop.database.collection::<Document>("orders"), fastrand::Rng::with_seed(1));
+    for n in 0..12 {
+        let order = doc! {"n": n, "text": String::from_iter((0..400_000).map(|_| random.alphanumeric()))};
+        orders.replace_one(doc! {"_id": 0}, order).upsert(true).await.unwrap();
+    }
+    shop.insert_noise(1..2, 1).await;
+    shows(&opgate, "/routes/0/sinks/0/publisher/dead_letters_full", true).await;
+
+    shop.hook.reply_with(|_| Reply::ok());
+    let accepted = || shop.hook.accepted().into_iter().filter(|request| request.path == "/first");
+    eventually_eq("every change", 13, async || {
+        all(&opgate, "replay", "first").await;
+        accepted().map(|request| request.header("webhook-id").unwrap().to_owned()).collect::<BTreeSet<_>>().len()
+    })
+    .await;
+}

@@ -174,3 +174,23 @@ async fn replay_all(opgate: &Opgate, route: &str) {
     let is_empty = async || opgate.cli(&["dead-letters", "list", "--json"]).await.success().json_lines().is_empty();
     until("the replay", is_empty).await;
 }
+
+#[tokio::test]
+async fn a_dead_letter_whose_deferred_match_had_passed_is_not_matched_again() {
+    let shop = Shop::open().await;
+    let config = |n| {
+        let wait = "for (const end = Date.now() + 400; Date.now() < end; );";
+        let matcher = format!("{{namespace: $DB.orders, script: 'e => {{ {wait} return e.document.n == {n} }}'}}");
+        shop.config("", &format!("\n  - {{name: slow, match: {matcher}, sinks: [rest: {{url: '$HOOK/slow'}}]}}"))
+    };
+    let opgate = Opgate::run(&config(1)).await;
+    shop.hook.reply_with(|_| opgate_tests::Reply::status(400));
+    shop.collection("orders").insert_one(doc! {"_id": 1, "step": 1, "n": 1}).await.unwrap();
+    dead_letters(&opgate, 1).await;
+
+    opgate.write("next.yaml", &config(0));
+    opgate.cli(&["apply", "-c", "next.yaml"]).await.success();
+    shop.hook.reply_with(|_| opgate_tests::Reply::ok());
+    opgate.cli(&["dead-letters", "replay", "--route", "slow"]).await.success();
+    shop.expect("/slow", &[1]).await;
+}

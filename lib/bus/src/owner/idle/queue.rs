@@ -12,7 +12,7 @@ use tokio::{
 
 use super::{Found, Watcher};
 use crate::{
-    Deployed, Fault, Queue,
+    Deployed, Fault, Queue, Report,
     nats::failed,
     owner::{
         Reporter, UnitTask,
@@ -123,15 +123,27 @@ impl<T: UnitTask> WatchedQueue<T> {
         Ok(may_close)
     }
 
-    /// The saved position, if nothing waits in the queue, among its parked events or in its inbox.
+    /// The saved position, if nothing waits in the queue, among its parked events or in its inbox, and no output is skipping.
     async fn finished_position(&self) -> Result<Option<Position>, Fault> {
         let Owner { bus, unit, .. } = &self.owner;
         if bus.has_requests(unit).await? {
             return Ok(None);
         }
+        // Only a queue's writer ends a gap, and starts the rescan that follows it.
+        let deployed = bus.deployed()?;
+        if let (Queue::Steps(_), Some(route)) = (&self.queue, self.queue.route_in(&deployed.plan)) {
+            for sink in &route.sinks {
+                let mut report = Report::default();
+                bus.report_skips(&deployed, &Queue::sink(route, sink), &mut report).await?;
+                if report.skipping {
+                    return Ok(None);
+                }
+            }
+        }
         let position = bus.position(unit).await?.unwrap_or_default();
         let written = bus.nats.state(&self.queue.stream()).await?.map(|state| state.last_sequence);
-        Ok((written == Some(position.sequence) && position.parked.is_empty()).then_some(position))
+        let has_parked = !position.parked.is_empty() || !position.requeued.is_empty();
+        Ok((written == Some(position.sequence) && !has_parked).then_some(position))
     }
 
     /// Waits for a former owner to give the lease up. None if this replica is to release the queue first.

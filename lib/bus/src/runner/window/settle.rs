@@ -17,9 +17,15 @@ use crate::{
 
 impl<M> Window<M> {
     /// Records a batch's outcomes.
-    pub fn finish(&mut self, work: WorkBatch, outcomes: Vec<Outcome>, now: Instant) -> Handled {
-        let WorkBatch { events, group: Group { numbers, attempts }, destination, sent } = work;
+    pub fn finish(&mut self, work: WorkBatch, mut outcomes: Vec<Outcome>, now: Instant) -> Handled {
+        let WorkBatch { mut events, group: Group { numbers, attempts }, destination, sent } = work;
         let (mut handled, mut failed, alone) = (Handled::default(), Failed::default(), events.len() == 1);
+        for (event, outcome) in events.iter_mut().zip(&mut outcomes) {
+            if let Outcome::FailedAfterMatch { excluded, failure } = outcome {
+                (event.deferred, event.excluded) = (false, *excluded);
+                *outcome = failure.clone().into();
+            }
+        }
         let was_refused = outcomes.iter().any(|outcome| matches!(outcome, Outcome::Failed(Failure::SplitBatch(_))));
         for ((number, event), outcome) in numbers.into_iter().zip(events).zip(outcomes) {
             self.bytes_in_flight -= self.slot(number).bytes;
@@ -34,6 +40,7 @@ impl<M> Window<M> {
                 Outcome::Done | Outcome::Skipped | Outcome::Forward(_) | Outcome::Failed(Failure::DeadLetter(_)) => {
                     Ok(outcome)
                 }
+                Outcome::FailedAfterMatch { .. } => unreachable!("it was taken apart above"),
             };
             match outcome {
                 Ok(outcome) => {

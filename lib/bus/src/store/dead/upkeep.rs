@@ -25,6 +25,8 @@ impl DeadLetters {
 
     /// Deletes the empty streams that nothing can write to any more. The config must not change meanwhile.
     pub async fn delete_unused(&self, deployed: &Deployed) -> Result<(), Fault> {
+        // Otherwise the first release's letters could be moved into a stream that was just found empty.
+        self.migrate().await?;
         for (route, usage) in self.usage(None).await? {
             let is_routed = deployed.revisions().iter().any(|revision| revision.plan.route_by_id(&route).is_some());
             if is_routed || usage.letters() > 0 {
