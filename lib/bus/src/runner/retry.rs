@@ -16,6 +16,8 @@ const LONGEST_PAUSE: (Duration, Duration) = (Duration::from_secs(2), Duration::f
 const STREAK: u32 = 3;
 /// During an outage, an event whose failure is not explained yet is tried more often than this.
 const UNEXPLAINED_FOR: Duration = Duration::from_secs(12);
+/// A batch is taken apart after this many failures.
+pub(super) const FIRST_PROBE: u32 = 3;
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(3600);
 
 /// How a group of events has failed so far.
@@ -215,8 +217,8 @@ impl CircuitBreaker {
             backoff::after(attempts.failures, if works { LONGEST_PAUSE.0 } else { backoff::LONGEST }).max(asked);
         match events {
             1 if works || attempts.solo_failures > 0 => attempts.fail_alone(works, now - sent.at, asked, fault),
-            2.. if attempts.failures > 2 && works => Verdict::Halve(asked),
-            2.. if attempts.failures > 2 => Verdict::Probe(pause),
+            2.. if attempts.failures >= FIRST_PROBE && works => Verdict::Halve(asked),
+            2.. if attempts.failures >= FIRST_PROBE => Verdict::Probe(pause),
             _ => Verdict::Retry(pause),
         }
     }
@@ -234,6 +236,11 @@ impl CircuitBreaker {
 }
 
 impl Attempts {
+    /// Whether it is a batch, or the first probe taken from one, that has failed no more often than it takes to get there.
+    pub fn is_unprobed(&self) -> bool {
+        !self.was_alone && (1..=FIRST_PROBE).contains(&self.failures)
+    }
+
     /// `counts` is false if the destination may be down. `took` is how long the request lasted.
     fn fail_alone(&mut self, counts: bool, took: Duration, asked: Duration, fault: &Fault) -> Verdict {
         let limit = fault.retry_limit().unwrap_or(RETRY_FOR);

@@ -84,9 +84,9 @@ async fn drops_and_renames_in_a_gap_are_made_up_for_and_a_reindex_through_it_is_
     eventually_eq("the indexes", left.clone(), async || shop.indexes("DB.*").await).await;
     until("the scans to end", async || status(&opgate).await["sources"][0]["tailer"]["scans"][0].is_null()).await;
 
-    let reindex = Process::spawn("reindex", opgate.cli_command(&["reindex", "r"]));
-    until("the reindex", async || !status(&opgate).await["sources"][0]["tailer"]["scans"][0].is_null()).await;
     opgate.cli(&["pause", "r"]).await.success();
+    let reindex = Process::spawn("reindex", opgate.cli_command(&["reindex", "r"]));
+    opgate.wait_for_log("job=\"reindex-").await;
     shop.insert("items", noise(200..400)).await;
     until("a second gap", async || is_skipping(&opgate).await).await;
     opgate.cli(&["resume", "r"]).await.success();

@@ -12,7 +12,7 @@ async fn a_damaged_or_newer_checkpoint_stops_its_source_and_is_never_taken_for_n
     let (shop, nats) = (Shop::open().await, Nats::start().await);
     let opgate = Opgate::new(&shop.config(&[("orders", "")])).nats(&nats).start().await;
     let mut connection = TcpStream::connect(nats.url().trim_start_matches("nats://")).await.unwrap();
-    for (format, cause) in [(1, "is damaged: its checksum is wrong"), (2, "has format 2, and this build reads up to 1")]
+    for (format, cause) in [(1, "is damaged: its checksum is wrong"), (3, "has format 3, and this build reads up to 2")]
     {
         opgate.stop().await;
         let value = Versioned { format, ..Versioned::default() }.encode_to_vec();

@@ -116,7 +116,8 @@ async fn a_broken_match_holds_up_no_other_route_and_loses_nothing() {
     apply(&opgate, &config("e => true"), &[]).await.success();
     all(&opgate, "replay", "first").await;
     let rest: BTreeSet<_> = (0..=i64::from(ORDERS)).filter(|id| !discarded.contains(id)).collect();
-    eventually_eq("all that was not discarded", rest, async || shop.delivered("first")).await;
+    // The new config restarts the reader from its cursor, so some discarded events may come too.
+    until("all that was not discarded", async || shop.delivered("first").is_superset(&rest)).await;
 }
 
 #[tokio::test]

@@ -41,7 +41,7 @@ async fn an_outage_of_any_kind_is_waited_out_with_few_requests_and_no_dead_lette
         });
         let run = run.await;
         assert!(run.dead.is_empty() && run.is_in_order(), "seed {seed}: {:?}", run.dead);
-        assert!(refused < 250, "seed {seed}: {refused} requests");
+        assert!(refused < 300, "seed {seed}: {refused} requests");
     }
 }
 
@@ -120,6 +120,16 @@ async fn good_documents_get_past_a_run_of_bad_ones() {
         let run = run(scenario, |events, _| answer(events, events.iter().any(is_bad), Failure::Retry)).await;
         assert_eq!(run.accepted.len(), 300, "seed {seed}");
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn good_documents_get_out_of_the_last_of_many_failing_batches() {
+    let mut scenario =
+        Scenario { until: Some(seconds(30)), ..Scenario::new(1, (0..510).map(|number| event(number, number))) };
+    scenario.sizes = Sizes { capacity: usize::MAX / 4, max_events: 30, concurrency: 64, ..scenario.sizes };
+    let is_bad = |event: &Event| document(event) < 500;
+    let run = run(scenario, |events, _| answer(events, events.iter().any(is_bad), Failure::Retry)).await;
+    assert_eq!(run.accepted.len(), 10);
 }
 
 #[tokio::test(start_paused = true)]

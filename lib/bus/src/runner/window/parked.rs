@@ -118,7 +118,7 @@ impl<M> Window<M> {
         {
             group.numbers.retain(|number| !numbers.contains(number));
             if group.numbers.is_empty() {
-                to.retry_queue.remove(&key);
+                to.remove_retry(key);
             }
         }
         taken

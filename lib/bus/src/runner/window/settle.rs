@@ -11,7 +11,7 @@ use crate::{
     owner::Handled,
     runner::{
         destination::Group,
-        retry::{Answer, Attempts, Sent, Verdict},
+        retry::{Answer, Attempts, FIRST_PROBE, Sent, Verdict},
     },
 };
 
@@ -101,7 +101,8 @@ impl<M> Window<M> {
             Verdict::Probe(pause) => {
                 // Bad events often come in a run, so the first probe is the one furthest from the oldest.
                 let heads: Vec<_> = (0..numbers.len()).filter(|at| self.slot(numbers[*at]).is_head).collect();
-                let chosen = if attempts.failures == 3 { heads.len() - 1 } else { fastrand::usize(..heads.len()) };
+                let chosen =
+                    if attempts.failures == FIRST_PROBE { heads.len() - 1 } else { fastrand::usize(..heads.len()) };
                 let probe = numbers.remove(heads[chosen]);
                 self.retry_later(&[probe], attempts, Some(now + pause));
                 self.retry_later(&numbers, attempts, Some(now + pause + pause / 8));
@@ -156,7 +157,7 @@ impl<M> Window<M> {
             self.retrying.insert(document, Retrying { key: (due, first), attempts });
         }
         let keys = self.slot(first).keys;
-        self.destination(keys).retry_queue.insert((due, first), Group { numbers: kept, attempts });
+        self.destination(keys).add_retry((due, first), Group { numbers: kept, attempts });
         heads
     }
 
