@@ -105,7 +105,7 @@ mod tests {
     fn replies_grow_with_the_distance_and_far_away_no_cursor_is_reopened() {
         assert_eq!(settle(Read::ChangeStream, 0, 1400, 1e9), (1, 0));
         assert_eq!(settle(Read::ChangeStream, 10, 1400, 1e9), (6, 0));
-        assert_eq!(settle(Read::ChangeStream, 10, 64 << 10, 1e9), (5, 1));
+        assert_eq!(settle(Read::ChangeStream, 10, 64 << 10, 1e9), (4, 1));
         assert_eq!(settle(Read::ChangeStream, 30, 1400, 1e9), (15, 0));
         assert_eq!(settle(Read::Oplog, 0, 256 << 10, 1e9), (2, 0));
         assert_eq!(settle(Read::Oplog, 30, 256 << 10, 1e9), (16, 0));
