@@ -24,6 +24,9 @@ pub(super) struct Appender {
     pub limit: u64,
     /// The stream holds more than its limit, which was lowered.
     is_oversized: bool,
+    /// An empty batch must go first. A NATS 2.9 cluster that was frozen can store a former writer's last message on one
+    /// node only, and then give its sequence to this writer's first. A reader would get just one of the two.
+    needs_spacer: bool,
 }
 
 impl Appender {
@@ -31,7 +34,8 @@ impl Appender {
         let sequence = session.bus.last_sequence(queue, 0).await?.state.last_sequence;
         let limit = session.deployed.queue_limit(queue);
         let is_oversized = session.bus.resize_queue(queue, limit, 0).await? > limit;
-        Ok(Self { session: session.clone(), queue: queue.clone(), sequence, limit, is_oversized })
+        let needs_spacer = session.deployed.plan.bus.replicas > 1;
+        Ok(Self { session: session.clone(), queue: queue.clone(), sequence, limit, is_oversized, needs_spacer })
     }
 
     /// The messages of one batch.
@@ -59,10 +63,17 @@ impl Appender {
         Ok(())
     }
 
-    /// False if the queue is full. Publishes with the expected last sequence, which fences off a former owner and this
-    /// writer's own late messages.
+    /// False if the queue is full.
     pub async fn try_append(&mut self, message: &Bytes) -> Result<bool, Fault> {
-        let Self { session: Session { bus, .. }, queue, sequence, limit, is_oversized } = self;
+        if self.needs_spacer {
+            self.needs_spacer = !self.publish(&self.encode(Vec::new())[0]).await?;
+        }
+        Ok(!self.needs_spacer && self.publish(message).await?)
+    }
+
+    /// States the expected last sequence, which fences off a former owner and this writer's own late messages.
+    async fn publish(&mut self, message: &Bytes) -> Result<bool, Fault> {
+        let Self { session: Session { bus, .. }, queue, sequence, limit, is_oversized, .. } = self;
         if *is_oversized {
             *is_oversized = bus.resize_queue(queue, *limit, 0).await? > *limit;
         }
