@@ -8,9 +8,11 @@ use std::{
 use opgate_bus::Fault;
 use opgate_event::{Event, Verdict};
 use opgate_script::{Call, Finder};
-use tokio::sync::{Semaphore, oneshot};
 
-use crate::rule::{Decision, Rule};
+use crate::{
+    rule::{Decision, Rule},
+    searches::Searches,
+};
 
 /// The events of one call, which other threads can read too.
 pub struct Batch<'e> {
@@ -82,22 +84,13 @@ impl Rule {
         Ok(())
     }
 
-    /// A search cannot be interrupted. If the caller stops waiting, the thread keeps its permit until that search ends.
-    async fn run_query(&self, searches: &Arc<Semaphore>, batch: &Batch<'_>, cases: &mut [Case]) -> Result<(), Fault> {
+    async fn run_query(&self, searches: &Searches, batch: &Batch<'_>, cases: &mut [Case]) -> Result<(), Fault> {
         let open: Vec<_> = cases.iter().filter(|case| case.state == State::NeedsQuery).map(|case| case.at).collect();
         if open.is_empty() {
             return Ok(());
         }
-        let permit = searches.clone().acquire_owned().await;
         let (selection, events) = (self.selection.clone(), batch.shared.get_or_init(|| batch.events.into()).clone());
-        let (sender, verdicts) = oneshot::channel();
-        tokio::task::spawn_blocking(move || {
-            let wanted = open.into_iter().take_while(|_| !sender.is_closed());
-            let verdicts: Vec<_> = wanted.map(|at| selection.judge(&events[at])).collect();
-            drop(permit);
-            let _ = sender.send(verdicts);
-        });
-        let verdicts = verdicts.await.map_err(Fault::new)?;
+        let verdicts = searches.run(open, move |at| selection.judge(&events[at])).await?;
         for (case, verdict) in cases.iter_mut().filter(|case| case.state == State::NeedsQuery).zip(verdicts) {
             case.state = self.with_verdict(&batch.events[case.at], verdict);
         }

@@ -9,6 +9,7 @@ mod finisher;
 mod follow;
 mod line;
 mod rule;
+mod searches;
 mod stage;
 
 pub use case::{Batch, Case, State};

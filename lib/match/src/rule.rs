@@ -1,11 +1,12 @@
 //! One route's decision on an event in its namespaces.
 
-use std::{sync::Arc, thread};
+use std::sync::Arc;
 
 use opgate_bus::{Fault, Target};
 use opgate_config::{Plan, Route, Sink};
 use opgate_event::{Event, Location, Namespace, Op, Purpose, Query, Selection, Undecided, Verdict};
-use tokio::sync::Semaphore;
+
+use crate::searches::Searches;
 
 pub struct Rule {
     /// The route's index in the plan.
@@ -13,7 +14,7 @@ pub struct Rule {
     pub route: Route,
     pub(crate) selection: Arc<Selection>,
     /// Limits the threads that run the query. None if it is always quick, and so needs none.
-    pub(crate) searches: Option<Arc<Semaphore>>,
+    pub(crate) searches: Option<Searches>,
     /// Whether it has `follow`, and a condition that a document could stop meeting.
     pub follows: bool,
     mirrored: bool,
@@ -43,11 +44,10 @@ impl Rule {
     pub fn new(plan: &Plan, index: usize) -> Self {
         let route = &plan.routes[index];
         let matcher = &route.matcher;
-        let one_a_core = || Arc::new(Semaphore::new(thread::available_parallelism().map_or(1, usize::from)));
         Self {
             index,
             selection: Arc::new(plan.selection(route)),
-            searches: matcher.query.as_ref().is_some_and(Query::may_be_slow).then(one_a_core),
+            searches: matcher.query.as_ref().is_some_and(Query::may_be_slow).then(Searches::new),
             follows: matcher.follow && (matcher.query.is_some() || matcher.script.is_some()),
             mirrored: route.is_mirrored(),
             route: route.clone(),

@@ -153,7 +153,7 @@ impl Child {
                     if let Some(outage) = outage {
                         last.error = wire::pack_error(&outage);
                     }
-                    if is_last {
+                    if is_last || self.process.as_ref().is_some_and(Process::has_lowered_priority) {
                         self.ends = Some(Instant::now());
                     }
                     return Ok(answers);
@@ -179,6 +179,13 @@ async fn search(request: SearchRequest, finder: Option<&Arc<dyn Finder>>) -> Res
 }
 
 impl Process {
+    /// It cannot get its priority back, so it must serve no further call.
+    fn has_lowered_priority(&self) -> bool {
+        let priority = rustix::process::getpriority_process;
+        priority(Some(rustix::process::Pid::from_child(&self.0)))
+            .is_ok_and(|own| priority(None).is_ok_and(|ours| own > ours))
+    }
+
     fn end(&mut self) -> io::Result<process::ExitStatus> {
         self.0.kill()?;
         self.0.wait()

@@ -13,6 +13,9 @@ use crate::error::ScriptError;
 const CHECK_EVERY: Duration = Duration::from_millis(20);
 /// CPU time in which QuickJS may still stop the call by itself, which keeps the worker and its other scripts.
 const GRACE: Duration = Duration::from_millis(30);
+/// After this much CPU time in one call, the worker takes the lowest priority. Otherwise one such call for each core
+/// would delay everything else on the machine.
+const SLOW: Duration = Duration::from_millis(30);
 
 /// The engine's thread must unpark this one when a turn begins.
 pub fn run(parent: &Parent) -> ! {
@@ -34,6 +37,10 @@ pub fn run(parent: &Parent) -> ! {
         let now = Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap_or_default();
         match (parent.running(), seen) {
             (Some(running), Some((earlier, since))) if running == earlier => {
+                if now.saturating_sub(since) > SLOW {
+                    // The worker is alone in its group, and this reaches all its threads.
+                    let _ = rustix::process::setpriority_pgrp(None, 19);
+                }
                 if now.saturating_sub(since) > timeout.saturating_add(GRACE) {
                     parent.exit_with(progress, &ScriptError::Timeout(timeout));
                 }
