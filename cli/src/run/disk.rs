@@ -14,6 +14,8 @@ use tokio::sync::watch;
 /// The room below which sources wait. On a small disk it is a quarter of the disk.
 const RESERVE: u64 = 128 << 20;
 const POLL: Duration = Duration::from_millis(100);
+/// Within a few reserves of full. A backlog can take the room between two levels in less than `POLL`.
+const CLOSE_POLL: Duration = Duration::from_millis(5);
 
 pub struct Disk {
     directory: PathBuf,
@@ -62,7 +64,8 @@ impl Disk {
                 }
                 bus.set_shortage(shortage);
             }
-            tokio::time::sleep(POLL).await;
+            let is_close = Space::of(&self.directory).is_some_and(|space| space.free < 3 * space.reserve());
+            tokio::time::sleep(if is_close { CLOSE_POLL } else { POLL }).await;
         }
     }
 
