@@ -39,16 +39,16 @@ impl Scope {
         Ok(Self { scanned, indexes })
     }
 
-    /// Whether the scan left a collection out because it is gone, and `on_drop: keep` protects its documents.
+    /// Whether the scan left a collection out because it is gone, and `on_drop` protects its documents.
     pub fn keeps(&self, sink: &Sink, namespace: &Namespace) -> bool {
-        sink.options().on_drop == OnDrop::Keep && !self.scanned.contains(namespace)
+        sink.options().on_drop != OnDrop::Delete && !self.scanned.contains(namespace)
     }
 
     /// Why the scan does not account for everything in an index, if it does not.
     pub async fn obstacle(&self, sink: &Sink, index: &str) -> Result<Option<String>, Failure> {
         let feeders = self.indexes.get(index).map_or(&[][..], Vec::as_slice);
         if let Some(gone) = feeders.iter().find(|namespace| self.keeps(sink, namespace)) {
-            return Ok(Some(format!("it holds `{gone}`, which is gone, and `on_drop` is `keep`")));
+            return Ok(Some(format!("it holds `{gone}`, which is gone, and `on_drop` keeps its documents")));
         }
         sink.sharer(index, feeders).await
     }

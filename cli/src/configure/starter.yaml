@@ -16,7 +16,7 @@ routes:
     sinks:
       - log: {note: an order changed}
       # - rest: {url: "http://localhost:9000/{collection}"}
-      # - elastic: {url: "http://localhost:9200"}
+      # - elastic: {url: "http://localhost:9200", max_sweep: 25%}
 
 tests:
   - name: a new order is logged

@@ -14,7 +14,7 @@ use crate::{locations::addresses_in, sink::Sink};
 pub async fn collection_gone(sink: &Sink, event: &Event) -> Result<Outcome, Failure> {
     // The source may have had another name when the event was read.
     let gone = &sink.namespace(&event.namespace.db, &event.namespace.collection);
-    if sink.options().on_drop == OnDrop::Keep || !sink.route.matcher.covers(&gone.db, &gone.collection) {
+    if sink.options().on_drop != OnDrop::Delete || !sink.route.matcher.covers(&gone.db, &gone.collection) {
         return Ok(Outcome::Skipped);
     }
     let claimed = sink.claimed().await?.into_iter().filter(|(_, namespace)| namespace == gone);

@@ -2,6 +2,7 @@
 
 mod ids;
 mod matcher;
+mod max_sweep;
 mod namespace;
 mod recipients;
 mod selection;
@@ -12,6 +13,7 @@ mod test;
 
 pub use ids::NameScope;
 pub use matcher::{DEFAULT_OPS, Matcher, Pattern};
+pub use max_sweep::MaxSweep;
 pub use namespace::{NamespaceError, NamespacePattern};
 pub use sink::*;
 pub use source::*;

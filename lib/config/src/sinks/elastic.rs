@@ -1,6 +1,6 @@
 //! The `elastic` sink's options. `publisher-elastic` runs it.
 
-use crate::component::*;
+use crate::{MaxSweep, component::*};
 
 pub(super) static KEYS: Section = Section {
     name: "elastic",
@@ -22,7 +22,18 @@ pub(super) static KEYS: Section = Section {
         ),
         optional("delete_index_pattern", Text, "Where a `stateless` delete searches for a document's location."),
         preset("delete_protection", Flag, "true", "A delete that searches acts only on a single hit."),
-        choice("on_drop", &["keep", "delete"], "`delete` removes an index that the dropped collection alone feeds."),
+        preset(
+            "max_sweep",
+            Text,
+            "90%",
+            "A scan that would remove more of an index than this, and at least 10 documents, waits for `opgate sweep`.",
+        ),
+        choice(
+            "on_drop",
+            &["keep", "delete", "resync"],
+            "`delete` removes an index that the dropped collection alone feeds. `resync` scans again once the \
+             collection is back.",
+        ),
         optional("patches", Shape::Section(&PATCHES), "Keep each document's history. `{}` takes the defaults."),
         optional("user", Text, "For basic authentication."),
         optional("password", Text, "For basic authentication."),
@@ -67,6 +78,7 @@ pub struct Elastic {
     pub deletes: Deletes,
     pub delete_index_pattern: Option<String>,
     pub delete_protection: bool,
+    pub max_sweep: MaxSweep,
     pub on_drop: OnDrop,
     pub patches: Option<Patches>,
     pub user: Option<EnvString>,
@@ -96,6 +108,7 @@ pub enum Deletes {
 pub enum OnDrop {
     Keep,
     Delete,
+    Resync,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -119,7 +132,8 @@ impl SinkType for Elastic {
         let choices = [Deletes::Stateless, Deletes::Stateful, Deletes::Ignore];
         let deletes = fields.optional("deletes", |_| fields.choice("deletes", &choices));
         let delete_protection = fields.read("delete_protection", Field::flag);
-        let on_drop = fields.choice("on_drop", &[OnDrop::Keep, OnDrop::Delete]);
+        let max_sweep = fields.read("max_sweep", MaxSweep::read);
+        let on_drop = fields.choice("on_drop", &[OnDrop::Keep, OnDrop::Delete, OnDrop::Resync]);
         let patches = fields.optional("patches", patches);
         let [user, password, api_key] = ["user", "password", "api_key"].map(|key| fields.optional(key, Field::text));
         let (timeout, tls) = (fields.read("timeout", Field::duration), request::tls(fields));
@@ -140,6 +154,7 @@ impl SinkType for Elastic {
             deletes: deletes?.unwrap_or(if moves { Deletes::Stateful } else { Deletes::Stateless }),
             delete_index_pattern: delete_index_pattern?,
             delete_protection: delete_protection?,
+            max_sweep: max_sweep?,
             on_drop: on_drop?,
             patches: patches?,
             user: user?,
@@ -154,7 +169,18 @@ impl SinkType for Elastic {
         let (mirror, drops) =
             ((self.deletes != Deletes::Ignore).then_some("deletes: ignore"), self.on_drop == OnDrop::Delete);
         let state = self.deletes == Deletes::Stateful;
-        Needs { publisher: Publisher::Elastic, state, mirror, documents: true, drops, scan_markers: true, repairs: true, ..Needs::default() }
+        Needs {
+            publisher: Publisher::Elastic,
+            state,
+            mirror,
+            max_sweep: mirror.map(|_| self.max_sweep),
+            documents: true,
+            drops,
+            resyncs: self.on_drop == OnDrop::Resync,
+            scan_markers: true,
+            repairs: true,
+            ..Needs::default()
+        }
     }
 
     fn has_same_destination(&self, other: &SinkKind) -> bool {
@@ -170,6 +196,22 @@ impl SinkType for Elastic {
 
     fn location(&self) -> &str {
         self.index.text().written()
+    }
+
+    fn placement(&self) -> Vec<String> {
+        // A URL's origin leaves out its password, whose change moves no document.
+        let mut origins: Vec<_> = self.urls.iter().map(EnvString::origin).collect();
+        origins.sort();
+        origins.dedup();
+        let parent = self.join.as_ref().and_then(|join| join.parent.as_ref());
+        let templates = [self.id.as_ref(), self.routing.as_ref(), parent];
+        let written = templates.map(|template| template.map_or("", |template| template.text().written()).to_owned());
+        let join = self.join.iter().flat_map(|join| [join.field.clone(), join.name.clone()]);
+        [origins.join(" ")].into_iter().chain(written).chain(join).collect()
+    }
+
+    fn schema(&self) -> Option<&serde_json::Value> {
+        self.create.as_ref()
     }
 }
 

@@ -2,7 +2,7 @@
 
 use opgate_event::json;
 
-use crate::component::*;
+use crate::{MaxSweep, component::*};
 
 registry! {
     enum SinkKind: SinkType, beside NAME, shared MAX_QUEUE_SIZE, WHEN_FULL;
@@ -43,6 +43,16 @@ pub trait SinkType {
         ""
     }
 
+    /// The other options that decide where a document goes, with no secret. A change of these causes a rescan too.
+    fn placement(&self) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// The settings that take effect only when the destination is made anew, as by `opgate apply --reindex`.
+    fn schema(&self) -> Option<&serde_json::Value> {
+        None
+    }
+
     /// The script that chooses each event's hosts, if there is one. Events that are parked for a host are assigned again
     /// when this changes.
     fn host_script(&self) -> Option<&str> {
@@ -80,10 +90,14 @@ pub struct Needs {
     pub publisher: Publisher,
     /// Set if the sink holds exactly what its route selects. The text is the option that turns this off, for messages.
     pub mirror: Option<&'static str>,
+    /// Set if a mirror removes what a scan did not select through `opgate_bus::Sweeps`.
+    pub max_sweep: Option<MaxSweep>,
     /// The sink stores each document's state even if it is not a mirror, so it needs whole documents and rescans.
     pub documents: bool,
     /// The sink gets drops and renames that its route's `ops` leave out, even if it is not a mirror.
     pub drops: bool,
+    /// The route is scanned again for the sink once a dropped collection is back.
+    pub resyncs: bool,
     /// The sink gets an event when a scan starts and when it finishes.
     pub scan_markers: bool,
     /// The sink takes part in `opgate verify` and `opgate reindex`.
