@@ -1,5 +1,7 @@
 //! Writes many documents in few requests, with a result for each.
 
+use std::borrow::Cow;
+
 use opgate_bus::Failure;
 use opgate_event::json;
 use reqwest::Method;
@@ -16,14 +18,17 @@ const REQUEST_BYTES: usize = 8 << 20;
 
 /// Actions in order. Those on one document and shard are applied in that order.
 #[derive(Default)]
-pub struct Bulk {
-    requests: Vec<Request>,
+pub struct Bulk<'a> {
+    actions: Vec<Action<'a>>,
 }
 
-#[derive(Default)]
-struct Request {
-    lines: Vec<u8>,
-    actions: usize,
+struct Action<'a> {
+    address: Cow<'a, Address>,
+    /// Added to the index's name.
+    suffix: &'a str,
+    /// None for a delete.
+    put: Option<&'a Put>,
+    version: Version<'a>,
 }
 
 #[derive(Clone, Copy)]
@@ -32,6 +37,8 @@ pub enum Version<'v> {
     AtLeast(u64),
     /// A step chose the number and its `version_type`.
     Chosen(i64, &'v str),
+    /// The write is applied only if there is no copy.
+    Absent,
 }
 
 #[derive(Clone, Debug)]
@@ -45,12 +52,12 @@ pub enum Item {
 
 #[derive(Deserialize)]
 struct Answer {
-    items: Vec<Action>,
+    items: Vec<Answered>,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "lowercase")]
-enum Action {
+enum Answered {
     Index(Status),
     Create(Status),
     Delete(Status),
@@ -62,92 +69,141 @@ struct Status {
     error: Option<ServerError>,
 }
 
-impl Bulk {
+impl<'a> Bulk<'a> {
     /// `suffix` is added to the index's name.
-    pub fn put(&mut self, put: &Put, suffix: &str, version: Version<'_>) {
-        let lines = self.action("index", &put.address, suffix, version, put.body.len());
-        if let Some(pipeline) = &put.pipeline {
-            field(lines, "pipeline", pipeline);
-        }
-        lines.extend_from_slice(b"}}\n");
-        lines.extend_from_slice(&put.body);
-        lines.push(b'\n');
+    pub fn put(&mut self, put: &'a Put, suffix: &'a str, version: Version<'a>) {
+        self.actions.push(Action { address: Cow::Borrowed(&put.address), suffix, put: Some(put), version });
     }
 
-    pub fn delete(&mut self, address: &Address, suffix: &str, version: u64) {
-        self.action("delete", address, suffix, Version::AtLeast(version), 0).extend_from_slice(b"}}\n");
-    }
-
-    /// Writes an action line up to its closing braces.
-    fn action(
-        &mut self,
-        name: &str,
-        address: &Address,
-        suffix: &str,
-        version: Version<'_>,
-        more: usize,
-    ) -> &mut Vec<u8> {
-        if self.requests.last().is_none_or(|last| last.lines.len() + more > REQUEST_BYTES) {
-            self.requests.push(Request::default());
-        }
-        let Request { lines, actions } = self.requests.last_mut().expect("one was just added");
-        *actions += 1;
-        for piece in ["{\"", name, "\":{\"_id\":"] {
-            lines.extend_from_slice(piece.as_bytes());
-        }
-        json::string(lines, &address.id);
-        match suffix {
-            "" => field(lines, "_index", &address.index),
-            suffix => field(lines, "_index", &[&address.index, suffix].concat()),
-        }
-        if let Some(routing) = &address.routing {
-            field(lines, "routing", routing);
-        }
-        let (number, kind) = match version {
-            Version::AtLeast(number) => (i128::from(number), "external_gte"),
-            Version::Chosen(number, kind) => (i128::from(number), kind),
-        };
-        if kind != "internal" {
-            lines.extend_from_slice(b",\"version\":");
-            lines.extend_from_slice(itoa::Buffer::new().format(number).as_bytes());
-            field(lines, "version_type", kind);
-        }
-        lines
+    pub fn delete(&mut self, address: &Address, suffix: &'a str, version: u64) {
+        let (address, version) = (Cow::Owned(address.clone()), Version::AtLeast(version));
+        self.actions.push(Action { address, suffix, put: None, version });
     }
 
     /// Returns one item for each action. If a request fails, later ones are not sent and fail too, to keep the order.
-    pub async fn send(self, cluster: &Cluster) -> Vec<Item> {
-        let total = self.requests.iter().map(|request| request.actions).sum();
-        let mut items = Vec::with_capacity(total);
-        for request in self.requests {
-            match request.send(cluster).await {
+    pub async fn send(mut self, cluster: &Cluster) -> Vec<Item> {
+        let count = self.actions.len();
+        let causes = match self.resolve_aliases(cluster).await {
+            Ok(causes) => causes,
+            Err(failure) => return vec![Item::Failed(failure); count],
+        };
+        let mut items = Vec::with_capacity(self.actions.len());
+        while items.len() < self.actions.len() {
+            match request(cluster, &self.actions[items.len()..]).await {
                 Ok(answer) => items.extend(answer.items.into_iter().map(classify)),
-                Err(failure) => {
-                    items.resize(total, Item::Failed(failure));
-                    break;
-                }
+                Err(failure) => items.resize(self.actions.len(), Item::Failed(failure)),
+            }
+        }
+        for (cause, item) in causes.into_iter().zip(items.split_off(count)) {
+            if matches!(item, Item::Failed(_)) {
+                items[cause] = item;
             }
         }
         items
     }
-}
 
-impl Request {
-    async fn send(self, cluster: &Cluster) -> Result<Answer, Failure> {
-        let query = "filter_path=error,items.*.status,items.*.error.type,items.*.error.reason";
-        let body = Some(("application/x-ndjson", self.lines.into()));
-        let reply = cluster.send(Method::POST, &["_bulk"], query, body).await?;
-        if reply.status != 200 {
-            return Err(refusal::of_bulk(&reply));
+    /// Points each action on an alias at the backing index that holds its copy, or else at the write index. Appends a
+    /// delete for each further copy, and returns the position of the action that each of those belongs to.
+    async fn resolve_aliases(&mut self, cluster: &Cluster) -> Result<Vec<usize>, Failure> {
+        let names = self.actions.iter().filter_map(Action::name).collect();
+        let (count, mut causes) = (self.actions.len(), Vec::new());
+        for (name, backing) in cluster.backings(names).await? {
+            if backing.is_data_stream {
+                continue;
+            }
+            let positions: Vec<_> = (0..count).filter(|at| self.actions[*at].name() == Some(&name)).collect();
+            let addresses: Vec<_> = positions.iter().map(|at| &*self.actions[*at].address).collect();
+            let copies = cluster.copies(&backing, &addresses, false).await?;
+            for (position, copies) in positions.into_iter().zip(copies) {
+                let action = &mut self.actions[position];
+                let holder = copies.first().map(|copy| &copy.index).or(backing.write_index.as_ref());
+                let Some(holder) = holder else { continue };
+                let mut others: Vec<_> = copies.iter().skip(1).map(|copy| (&copy.index, copy.version)).collect();
+                if let (None, Version::AtLeast(version)) = (action.put, action.version) {
+                    others.iter_mut().for_each(|other| other.1 = version);
+                    // A repeated older write would go to the write index, so that must know of the delete too.
+                    others.extend(backing.write_index.iter().filter(|index| *index != holder).map(|i| (i, version)));
+                }
+                let address = backing.address_in(holder, &action.address);
+                action.address = Cow::Owned(address.clone());
+                for (index, version) in others {
+                    self.delete(&backing.address_in(index, &address), "", version);
+                    causes.push(position);
+                }
+            }
         }
-        Some(reply.parse::<Answer>()?).filter(|answer| answer.items.len() == self.actions).ok_or_else(not_a_cluster)
+        Ok(causes)
     }
 }
 
-fn classify(action: Action) -> Item {
-    match action {
-        Action::Delete(Status { status: 404, .. }) => Item::Applied,
-        Action::Index(result) | Action::Create(result) | Action::Delete(result) => match result {
+impl Action<'_> {
+    /// The name that may be an alias. An index that is being rebuilt never is.
+    fn name(&self) -> Option<&str> {
+        self.suffix.is_empty().then_some(&self.address.index)
+    }
+
+    fn write(&self, lines: &mut Vec<u8>) {
+        lines.extend_from_slice(match (self.put, self.version) {
+            (None, _) => br#"{"delete":{"_id":"#.as_slice(),
+            (Some(_), Version::Absent) => br#"{"create":{"_id":"#,
+            (Some(_), _) => br#"{"index":{"_id":"#,
+        });
+        json::string(lines, &self.address.id);
+        match self.suffix {
+            "" => field(lines, "_index", &self.address.index),
+            suffix => field(lines, "_index", &[&self.address.index, suffix].concat()),
+        }
+        if let Some(routing) = &self.address.routing {
+            field(lines, "routing", routing);
+        }
+        match self.version {
+            Version::Chosen(_, "internal") | Version::Absent => {}
+            Version::AtLeast(version) => {
+                number(lines, "version", version);
+                field(lines, "version_type", "external_gte");
+            }
+            Version::Chosen(version, kind) => {
+                number(lines, "version", version);
+                field(lines, "version_type", kind);
+            }
+        }
+        if let Some(pipeline) = self.put.and_then(|put| put.pipeline.as_ref()) {
+            field(lines, "pipeline", pipeline);
+        }
+        lines.extend_from_slice(b"}}\n");
+        if let Some(put) = self.put {
+            lines.extend_from_slice(&put.body);
+            lines.push(b'\n');
+        }
+    }
+}
+
+/// Sends as many of the actions as fit in one request, and at least one.
+async fn request(cluster: &Cluster, actions: &[Action<'_>]) -> Result<Answer, Failure> {
+    let (mut lines, mut count) = (Vec::new(), 0);
+    for action in actions {
+        if count > 0 && lines.len() + action.put.map_or(0, |put| put.body.len()) > REQUEST_BYTES {
+            break;
+        }
+        action.write(&mut lines);
+        count += 1;
+    }
+    let query = "filter_path=error,items.*.status,items.*.error.type,items.*.error.reason,items.*.error.caused_by";
+    let reply = cluster.send(Method::POST, &["_bulk"], query, Some(("application/x-ndjson", lines.into()))).await?;
+    if reply.status != 200 {
+        return Err(refusal::of_bulk(&reply));
+    }
+    Some(reply.parse::<Answer>()?).filter(|answer| answer.items.len() == count).ok_or_else(not_a_cluster)
+}
+
+fn classify(answered: Answered) -> Item {
+    match answered {
+        Answered::Delete(Status { status: 404, error })
+            if error.as_ref().is_none_or(|error| error.kind == "index_not_found_exception") =>
+        {
+            Item::Applied
+        }
+        Answered::Index(result) | Answered::Create(result) | Answered::Delete(result) => match result {
             Status { status: 200..300, .. } => Item::Applied,
             Status { status: 409, error } => Item::Outdated(error.and_then(|e| e.current_version()).unwrap_or(0)),
             Status { status, error } => Item::Failed(refusal::of_item(status, &error.unwrap_or_default())),
@@ -155,9 +211,18 @@ fn classify(action: Action) -> Item {
     }
 }
 
-fn field(line: &mut Vec<u8>, name: &str, value: &str) {
+fn key(line: &mut Vec<u8>, name: &str) {
     for piece in [",\"", name, "\":"] {
         line.extend_from_slice(piece.as_bytes());
     }
+}
+
+fn field(line: &mut Vec<u8>, name: &str, value: &str) {
+    key(line, name);
     json::string(line, value);
+}
+
+fn number(line: &mut Vec<u8>, name: &str, value: impl itoa::Integer) {
+    key(line, name);
+    line.extend_from_slice(itoa::Buffer::new().format(value).as_bytes());
 }

@@ -1,5 +1,7 @@
 //! Reads documents back: by address, which sees every write, and by search, which needs a refresh first.
 
+use std::collections::HashMap;
+
 use opgate_bus::{Failure, Fault};
 use reqwest::Method;
 use serde::Deserialize;
@@ -71,6 +73,29 @@ struct Hits {
 impl Cluster {
     /// The current copy at each address. `suffix` is added to the index's name.
     pub async fn get(&self, addresses: &[&Address], suffix: &str, source: bool) -> Result<Vec<Option<Hit>>, Failure> {
+        let names = addresses.iter().filter(|_| suffix.is_empty()).map(|address| address.index.as_str()).collect();
+        let backings = self.backings(names).await?;
+        let direct: Vec<_> = addresses.iter().copied().filter(|at| !backings.contains_key(&at.index)).collect();
+        let mut direct = self.multi_get(&direct, suffix, source).await?.into_iter();
+        let mut behind = HashMap::new();
+        for (name, backing) in &backings {
+            let own: Vec<_> = addresses.iter().copied().filter(|address| address.index == *name).collect();
+            behind.insert(name, self.copies(backing, &own, source).await?.into_iter());
+        }
+        let next = |address: &&Address| match behind.get_mut(&address.index) {
+            Some(copies) => copies.next()?.into_iter().next(),
+            None => direct.next()?,
+        };
+        Ok(addresses.iter().map(next).collect())
+    }
+
+    /// As [`Self::get`], for names that each stand for one index.
+    pub(super) async fn multi_get(
+        &self,
+        addresses: &[&Address],
+        suffix: &str,
+        source: bool,
+    ) -> Result<Vec<Option<Hit>>, Failure> {
         #[derive(Deserialize)]
         struct Answer {
             docs: Vec<Hit>,

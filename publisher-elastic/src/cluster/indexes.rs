@@ -17,14 +17,9 @@ pub struct Aliases {
 }
 
 impl Cluster {
-    /// Whether an index or an alias has this name.
+    /// Whether an index, an alias or a data stream has this name.
     pub async fn exists(&self, name: &str) -> Result<bool, Failure> {
-        let reply = self.send(Method::HEAD, &[name], "", None).await?;
-        match reply.status {
-            200 => Ok(true),
-            404 => Ok(false),
-            _ => Err(refusal::of_request(&reply)),
-        }
+        Ok(self.describe(name).await?.is_some())
     }
 
     /// Creates an index. If it already exists, it is left unchanged.

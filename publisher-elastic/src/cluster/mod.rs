@@ -1,5 +1,6 @@
 //! The search cluster, through the part of the HTTP API that Elasticsearch 7 to 9 and OpenSearch share.
 
+mod backing;
 mod bulk;
 mod documents;
 mod indexes;
@@ -21,6 +22,7 @@ use opgate_bus::{Failure, Fault};
 use opgate_config::{Elastic, EnvString};
 use opgate_http::{Pool, root_cause};
 use refusal::Reply;
+pub use refusal::data_stream_refusal;
 use reqwest::{Method, RequestBuilder, Url, header};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -32,6 +34,7 @@ pub struct Cluster {
     secrets: Arc<[EnvString]>,
     next: AtomicUsize,
     credentials: Credentials,
+    single_indexes: backing::SingleIndexes,
 }
 
 enum Credentials {
@@ -67,7 +70,7 @@ impl Cluster {
         let pool = Pool::open(&options.tls, options.timeout, options.timeout.min(Duration::from_secs(5)))?;
         let nodes = options.urls.iter().map(node).collect::<Result<_, Fault>>()?;
         let secrets = options.urls.iter().chain(&options.password).chain(&options.api_key).cloned().collect();
-        Ok(Self { pool, nodes, secrets, next: AtomicUsize::new(0), credentials })
+        Ok(Self { pool, nodes, secrets, next: AtomicUsize::new(0), credentials, single_indexes: Default::default() })
     }
 
     /// The cluster's own id, if it can be had.
@@ -76,7 +79,7 @@ impl Cluster {
         about["cluster_uuid"].as_str().filter(|uuid| *uuid != "_na_").map(str::to_owned)
     }
 
-    /// Sends a request and parses the JSON reply. None on a 404.
+    /// Sends a request and parses the JSON reply. None if the cluster itself answers 404.
     async fn json<T: DeserializeOwned>(
         &self,
         method: Method,
@@ -88,7 +91,7 @@ impl Cluster {
         let reply = self.send(method, path, query, body).await?;
         match reply.status {
             200..300 => reply.parse().map(Some),
-            404 => Ok(None),
+            404 if refusal::is_from_cluster(&reply) => Ok(None),
             _ => Err(refusal::of_request(&reply)),
         }
     }

@@ -55,6 +55,10 @@ impl ServerError {
         }
     }
 
+    fn is_shard_limit(&self) -> bool {
+        self.reason().starts_with("Validation Failed") && self.reason().contains("this action would add")
+    }
+
     /// The version that won a conflict.
     pub fn current_version(&self) -> Option<u64> {
         self.reason().rsplit_once("current version [")?.1.split(']').next()?.parse().ok()
@@ -66,10 +70,13 @@ pub fn of_item(status: u16, error: &ServerError) -> Failure {
     let fault = Fault::new(format!("the index answered {status} ({})", error.summary()));
     let says = |words| error.reason().starts_with(words);
     match (status, error.kind.as_str()) {
+        _ if error.is_shard_limit() => shard_limit(error),
+        _ if says("only write ops with an op_type of create") => data_stream_refusal(),
         (_, "cluster_block_exception") => Failure::Outage(fault.fix("free disk space, or lift the index's block")),
         (_, "index_closed_exception") => Failure::Outage(fault.fix("open the index")),
         (_, "index_not_found_exception") => Failure::Denied(fault.fix("create the index, or give the sink `create`")),
-        (_, "validation_exception") => Failure::Denied(fault.fix("check the cluster's limit on shards")),
+        (_, "validation_exception") => Failure::Denied(fault.fix("check the index's settings and its template")),
+        (404, _) => Failure::Outage(fault.fix("check the cluster's health")),
         (401 | 403, _) => Failure::Denied(fault.fix(GRANT)),
         (408 | 429 | 502..=504 | 507, _) => Failure::Outage(fault.fix("check the cluster's health and load")),
         _ if says("pipeline with id [") => Failure::Denied(fault.fix("create the ingest pipeline")),
@@ -85,6 +92,7 @@ pub(super) fn of_bulk(reply: &Reply) -> Failure {
     let fault =
         || Fault::new(format!("the cluster answered {} {}", reply.status, error.summary()).trim_end().to_owned());
     match reply.status {
+        _ if error.is_shard_limit() => shard_limit(&error),
         413 => Failure::SplitBatch(fault().fix("make the document smaller, or raise `http.max_content_length`")),
         // A 400 with no error body is not about the documents. One cause is plain HTTP sent to a TLS port.
         400 if !error.kind.is_empty() => Failure::SplitBatch(fault().fix("check the id and version that a step set")),
@@ -103,12 +111,32 @@ pub(super) fn of_request(reply: &Reply) -> Failure {
         None => fault,
     };
     match reply.status {
+        _ if error.is_shard_limit() => shard_limit(&error),
+        404 if !is_from_cluster(reply) => Failure::Outage(
+            Fault::new("something other than the cluster answered 404")
+                .fix("check any proxy in front of the cluster, and that `url` has no index in its path"),
+        ),
         401 => Failure::Outage(Fault::new("the cluster refused the credentials (401)").fix(GRANT)),
         403 if error.kind == "cluster_block_exception" => Failure::Denied(fault.fix("lift the index's block")),
         403 => Failure::Denied(fault.fix(GRANT)),
         408 | 429 | 500.. => Failure::Outage(fault.fix("check the cluster's health and load")),
         _ => Failure::Denied(fault.fix("check the sink's `url`, `index` and `create`")),
     }
+}
+
+/// A proxy answers 404 when it has no route to the cluster, which says nothing about an index or a document.
+pub(super) fn is_from_cluster(reply: &Reply) -> bool {
+    error_in(reply).kind.ends_with("_exception")
+}
+
+fn shard_limit(error: &ServerError) -> Failure {
+    let fault = Fault::new(format!("the cluster has reached its limit on shards: {:.300}", error.reason()));
+    Failure::Denied(fault.fix("delete indexes, add nodes, use fewer shards, or raise `cluster.max_shards_per_node`"))
+}
+
+pub fn data_stream_refusal() -> Failure {
+    let fault = Fault::new("the index is a data stream, in which nothing can be replaced or deleted");
+    Failure::Denied(fault.fix("set `deletes: ignore` to append each change, or name an ordinary index"))
 }
 
 pub(super) fn error_in(reply: &Reply) -> ServerError {

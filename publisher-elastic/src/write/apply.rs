@@ -6,7 +6,7 @@ use opgate_bus::Failure;
 use opgate_event::Purpose;
 use opgate_proto::bus::IndexJobs;
 
-use super::{change::Change, copies::Copies, patches::Histories};
+use super::{append::append, change::Change, copies::Copies, patches::Histories};
 use crate::{
     cluster::{Bulk, Item, Version},
     layout::{Intent, as_it_was},
@@ -16,6 +16,7 @@ use crate::{
 
 pub async fn apply(sink: &Sink, jobs: &IndexJobs, changes: &mut [Change<'_>]) -> Result<(), Failure> {
     prepare_indexes(sink, jobs, changes).await?;
+    append(sink, changes).await?;
     let mut copies = Copies::find(sink, changes).await?;
     let mut histories = Histories::read(sink, changes, &copies).await?;
     let rebuilding = rebuild::filling(jobs);
@@ -24,6 +25,7 @@ pub async fn apply(sink: &Sink, jobs: &IndexJobs, changes: &mut [Change<'_>]) ->
     for (position, change) in changes.iter_mut().enumerate() {
         let old = copies.supersede(sink, change);
         histories.extend(sink, change);
+        let change = &*change;
         let version = change.chosen_version().unwrap_or(Version::AtLeast(change.version));
         for suffix in [Some(""), rebuilding.map(|rebuild| rebuild.suffix.as_str())].into_iter().flatten() {
             // Deletes come first: the old copy may share its shard, and so its identity, with the new one.
@@ -34,8 +36,8 @@ pub async fn apply(sink: &Sink, jobs: &IndexJobs, changes: &mut [Change<'_>]) ->
         }
     }
     copies.remember(sink).await?;
-    let mut unfit = Vec::new();
-    for ((position, rebuilt), item) in actions.into_iter().zip(bulk.send(&sink.cluster).await) {
+    let (items, mut unfit) = (bulk.send(&sink.cluster).await, Vec::new());
+    for ((position, rebuilt), item) in actions.into_iter().zip(items) {
         match item {
             Item::Failed(Failure::DeadLetter(fault)) if rebuilt => unfit.push((position, fault)),
             item => changes[position].note(item),

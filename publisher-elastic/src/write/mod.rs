@@ -1,5 +1,6 @@
 //! Turns a batch of events into one bulk of versioned writes, and the answer into an outcome for each.
 
+mod append;
 mod apply;
 mod change;
 mod conflict;

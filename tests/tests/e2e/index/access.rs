@@ -78,3 +78,25 @@ async fn a_blocked_or_closed_index_is_waited_for() {
     shop.mirrors("items", "items", doc! {}).await;
     assert!(dead_letters(&opgate).await.is_empty());
 }
+
+#[tokio::test]
+async fn a_proxys_404_and_the_limit_on_shards_are_waited_out() {
+    let shop = Shop::new().await;
+    let proxy = Proxy::before(&shop.search).await;
+    let searching = format!("url: '{}', delete_index_pattern: DB.items", proxy.url());
+    let huge = "url: URL, create: {settings: {number_of_shards: 1000, number_of_replicas: 1000}}";
+    let opgate = shop.run(&[&route("items", &searching), &route("huge", huge)]).await;
+    shop.insert("items", numbered(1..3)).await;
+    shop.mirrors("items", "items", doc! {}).await;
+
+    proxy.rules().unrouted = Some("/_search");
+    shop.delete("items", 1).await;
+    problem(&opgate, 0, "something other than the cluster answered 404").await;
+    proxy.rules().unrouted = None;
+    shop.mirrors("items", "items", doc! {}).await;
+
+    problem(&opgate, 1, "cluster.max_shards_per_node").await;
+    shop.request("PUT", "DB.huge", json!({})).await;
+    shop.mirrors("huge", "items", doc! {}).await;
+    assert!(dead_letters(&opgate).await.is_empty());
+}

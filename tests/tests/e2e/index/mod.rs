@@ -13,6 +13,7 @@ mod overflow;
 mod patches;
 mod proxy;
 mod reindex;
+mod rollover;
 mod sweep;
 mod upgrade;
 mod verify;

@@ -33,6 +33,8 @@ pub struct Rules {
     pub credentials: Vec<&'static str>,
     /// A request whose path ends so gets 403.
     pub forbidden: Option<&'static str>,
+    /// A request whose path ends so gets 404, as from a proxy that has lost its route.
+    pub unrouted: Option<&'static str>,
     /// A larger request gets 413.
     pub max_bytes: Option<usize>,
     /// The first write to this id in a bulk request gets 429 and is not passed on, this many more times.
@@ -105,6 +107,9 @@ async fn relay(
         }
         if rules.forbidden.is_some_and(|end| uri.path().ends_with(end)) {
             return (StatusCode::FORBIDDEN, r#"{"error": {"type": "security_exception", "reason": "no"}}"#.into());
+        }
+        if rules.unrouted.is_some_and(|end| uri.path().ends_with(end)) {
+            return (StatusCode::NOT_FOUND, r#"{"error": "no route", "status": 404}"#.into());
         }
         if rules.max_bytes.is_some_and(|limit| body.len() > limit) {
             return (StatusCode::PAYLOAD_TOO_LARGE, Vec::new());
