@@ -80,8 +80,15 @@ impl<S: Subject> Run<S> {
         if S::MIRRORS {
             eventually_eq("the rescan", (1..116).collect(), async || self.held().await).await;
         } else {
-            eventually_eq("all that was not skipped", self.changes - skipped, async || self.held().await.len()).await;
-            assert!(self.held().await.contains(&115));
+            // The other route shows how many events came twice. One that was queued and then skipped counts as skipped.
+            let is_exact = async || {
+                let events = self.subject.events(&self.opgate).await;
+                let distinct = BTreeSet::from_iter(events.iter().map(|event| event["id"].to_string()));
+                let (missed, repeats) = (self.changes - distinct.len(), self.other.accepted().len() - self.changes);
+                (missed..=missed + repeats).contains(&skipped)
+            };
+            until("all that was not skipped", is_exact).await;
+            until("the last document", async || self.held().await.contains(&115)).await;
         }
         self.shows("queue_batches", 0).await;
     }

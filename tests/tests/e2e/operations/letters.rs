@@ -66,7 +66,8 @@ fn ids(letters: &[Value]) -> BTreeSet<i64> {
 async fn fill(shop: &Shop, opgate: &Opgate) -> usize {
     shop.hook.reply_with(|request| Reply::status(if request.json()["key"]["_id"] == -1 { 422 } else { 200 }));
     shop.insert_noise(0..ORDERS, 20_000).await;
-    until("the limit", async || letters(opgate, "first").await.len() >= 50).await;
+    until("the limit", async || status(opgate).await.to_string().contains(r#""dead_letters_full":true"#)).await;
+    until("the letters", async || letters(opgate, "first").await.len() >= 50).await;
     shop.insert([-1, ORDERS]).await;
     shop.expect_delivered("second", 0..ORDERS + 1).await;
     eventually_eq("the other route's letter", 1, async || letters(opgate, "second").await.len()).await;
@@ -93,7 +94,8 @@ async fn a_broken_step_holds_up_only_its_route_and_a_fix_with_a_replay_delivers_
     assert!(time(&after[0]) > time(&before[listed - 1]), "they were not tried again");
 
     apply(&opgate, &shop.limited(None, &steps("e => e")), &[]).await.success();
-    assert_eq!(all(&opgate, "replay", "first").await, listed);
+    // The first replays make room for the letter that the endpoint causes, which may then be replayed too.
+    assert!((listed..=listed + 1).contains(&all(&opgate, "replay", "first").await));
     shop.expect_delivered("first", 0..ORDERS + 1).await;
     eventually_eq("what the endpoint refuses", [-1].into(), async || ids(&letters(&opgate, "first").await)).await;
 }

@@ -70,7 +70,8 @@ async fn the_time_limit_holds_in_built_ins_and_leaves_nothing_running() {
         cpu() == before
     })
     .await;
-    assert!((1..=6).contains(&workers(&opgate).len()), "{} workers", workers(&opgate).len());
+    // There may be none, since a worker ends after a slow call.
+    until("the spent workers to end", async || workers(&opgate).len() <= 6).await;
 }
 
 #[tokio::test]
