@@ -1,7 +1,13 @@
 //! The MongoDB replica set and the search server that the tests share.
 
+use std::process::Stdio;
+
 use anyhow::{Result, ensure};
 use opgate_tests::{Mongo, Search};
+use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::process::ChildStdout;
+
+const PANIC_LINES: usize = 4;
 
 /// Start the servers that the tests share, but for those that a variable already names
 #[derive(clap::Args)]
@@ -22,8 +28,26 @@ pub async fn run(options: Options) -> Result<()> {
         variables.iter().for_each(|(name, value)| println!("export {name}='{value}'"));
         return std::future::pending().await;
     };
-    let status =
-        tokio::process::Command::new(program).args(arguments).envs(variables).kill_on_drop(true).status().await?;
-    ensure!(status.success(), "`{}` failed", options.command.join(" "));
+    let mut command = tokio::process::Command::new(program);
+    let mut child = command.args(arguments).envs(variables).stdout(Stdio::piped()).kill_on_drop(true).spawn()?;
+    let panics = print_and_collect_panics(child.stdout.take().unwrap()).await?;
+    ensure!(child.wait().await?.success(), "`{}` failed\n{panics}", options.command.join(" "));
     Ok(())
+}
+
+/// A failed test prints its services' logs, which bury its message. So the messages are shown again at the end.
+async fn print_and_collect_panics(output: ChildStdout) -> Result<String> {
+    let (mut lines, mut panics, mut wanted) = (BufReader::new(output).split(b'\n'), String::new(), 0);
+    while let Some(line) = lines.next_segment().await? {
+        let line = String::from_utf8_lossy(&line);
+        println!("{line}");
+        if line.contains(" panicked at ") {
+            wanted = PANIC_LINES;
+        }
+        if wanted > 0 {
+            wanted -= 1;
+            panics.extend(line.chars().take(400).chain(['\n']));
+        }
+    }
+    Ok(panics)
 }
