@@ -7,14 +7,14 @@ use bytes::Bytes;
 use futures::future::try_join_all;
 use opgate_event::Event;
 use tokio::{
-    sync::{Notify, mpsc, oneshot, watch},
+    sync::{Notify, Semaphore, mpsc, oneshot, watch},
     task::JoinSet,
     time::{Instant, timeout_at},
 };
 
 use super::{
     ParkedChanges, PendingBatch, Receipt, Saved, requeued,
-    writer::{Confirmed, Outgoing, Writer},
+    writer::{Confirmed, Outgoing, Unopened},
 };
 use crate::{Fault, Queue, owner::Session};
 
@@ -23,6 +23,10 @@ const SAVE_PAUSE: Duration = Duration::from_millis(50);
 /// The outcomes of recent events are saved this often, if nothing else is.
 const RECENT_PAUSE: Duration = Duration::from_secs(1);
 const WAITING_ADVANCES: usize = 1024;
+/// Opening a queue takes several requests. An owner waits only for its first few, so that a new config does not pause a
+/// source with many routes. The others open when they get a batch, or else a few at a time.
+const OPENED_FIRST: usize = 16;
+const BACKGROUND_OPENS: usize = 2;
 
 pub(crate) enum Advance {
     Cursor(Receipt),
@@ -54,16 +58,20 @@ pub(crate) struct CommitWriter {
 impl CommitWriter {
     pub async fn open(session: &Session, mut saved: Saved, queues: &[Queue]) -> Result<Self, Fault> {
         let (mut tasks, mut outputs, mut confirmed) = (JoinSet::new(), Vec::new(), Vec::new());
-        let open = async |queue| {
-            let (writer, sender, watcher) = Writer::open(session, queue, queues.len() > 1).await?;
-            let sequence = watcher.borrow().sequence;
-            session.bus.check_cursor(queue, sequence).await?;
-            Ok::<_, Fault>((writer, sender, watcher))
-        };
-        for (writer, sender, watcher) in try_join_all(queues.iter().map(open)).await? {
-            tasks.spawn(session.lease_deadline.guard(writer.run()));
+        let mut unopened = Vec::new();
+        for queue in queues {
+            let (writer, sender, watcher) = Unopened::new(session, queue, queues.len() > 1);
+            unopened.push(writer);
             outputs.push((sender, 0));
             confirmed.push(watcher);
+        }
+        let turns = Arc::new(Semaphore::new(BACKGROUND_OPENS));
+        for writer in unopened.split_off(OPENED_FIRST.min(queues.len())) {
+            let turns = turns.clone();
+            tasks.spawn(session.lease_deadline.guard(async move { writer.open_in_turn(&turns).await?.run().await }));
+        }
+        for writer in try_join_all(unopened.into_iter().map(Unopened::open)).await? {
+            tasks.spawn(session.lease_deadline.guard(writer.run()));
         }
         if !saved.position.checkpoint.is_empty() {
             saved.position.sequence = confirmed[0].borrow().sequence;

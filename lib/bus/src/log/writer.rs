@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use tokio::{
-    sync::{mpsc, watch},
+    sync::{Semaphore, mpsc, watch},
     time::{Instant, sleep_until},
 };
 
@@ -41,21 +41,49 @@ pub(super) struct Writer {
     confirmed: watch::Sender<Confirmed>,
 }
 
-impl Writer {
+/// A writer that takes batches, and has not looked at its queue yet.
+pub(super) struct Unopened {
+    session: Session,
+    queue: Queue,
+    is_shared: bool,
+    batches: mpsc::Receiver<Outgoing>,
+    confirmed: watch::Sender<Confirmed>,
+}
+
+impl Unopened {
     /// `is_shared` means that the owner writes other queues too.
-    pub async fn open(
+    pub fn new(
         session: &Session,
         queue: &Queue,
         is_shared: bool,
-    ) -> Result<(Self, mpsc::Sender<Outgoing>, watch::Receiver<Confirmed>), Fault> {
-        let appender = Appender::open(session, queue).await?;
-        let overflow = Overflow::open(&appender).await?;
+    ) -> (Self, mpsc::Sender<Outgoing>, watch::Receiver<Confirmed>) {
         let (sender, batches) = mpsc::channel(WAITING_BATCHES);
-        let (confirmed, watcher) = watch::channel(Confirmed { batches: 0, sequence: appender.sequence });
-        let offers = Offers::new(session.bus.links.clone(), queue.clone(), is_shared, appender.sequence);
-        Ok((Self { appender, overflow, offers, batches, left_over: None, written: 0, confirmed }, sender, watcher))
+        let (confirmed, watcher) = watch::channel(Confirmed { batches: 0, sequence: 0 });
+        (Self { session: session.clone(), queue: queue.clone(), is_shared, batches, confirmed }, sender, watcher)
     }
 
+    pub async fn open(self) -> Result<Writer, Fault> {
+        let Self { session, queue, is_shared, batches, confirmed } = self;
+        let appender = Appender::open(&session, &queue).await?;
+        let overflow = Overflow::open(&appender).await?;
+        session.bus.check_cursor(&queue, appender.sequence).await?;
+        confirmed.send_replace(Confirmed { batches: 0, sequence: appender.sequence });
+        let offers = Offers::new(session.bus.links.clone(), queue, is_shared, appender.sequence);
+        Ok(Writer { appender, overflow, offers, batches, left_over: None, written: 0, confirmed })
+    }
+
+    /// Opens once it has a batch or a turn. It must open without a batch too, to resize the queue or to end a gap.
+    pub async fn open_in_turn(mut self, turns: &Semaphore) -> Result<Writer, Fault> {
+        let (left_over, _turn) = tokio::select! {
+            first = self.batches.recv() => (first, None),
+            turn = turns.acquire() => (None, turn.ok()),
+        };
+        // Boxed, so that the task does not keep the memory that opening takes.
+        Ok(Writer { left_over, ..Box::pin(self.open()).await? })
+    }
+}
+
+impl Writer {
     pub async fn run(mut self) -> Result<(), Fault> {
         loop {
             let tick = self.overflow.as_ref().and_then(Overflow::next_tick);

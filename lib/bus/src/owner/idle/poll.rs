@@ -9,7 +9,9 @@ use tokio::{sync::watch, time::sleep};
 
 use crate::{Bus, Role, log::ListedQueue};
 
-const POLL: Duration = Duration::from_secs(4);
+const INBOX_POLL: Duration = Duration::from_secs(4);
+/// Listing the streams is most of what idle queues cost, and it only makes up for a write that a subscription missed.
+const STREAM_POLL: Duration = Duration::from_secs(12);
 
 /// The result of the latest polls, by [`crate::Queue::token`].
 #[derive(Default)]
@@ -31,7 +33,7 @@ impl Found {
 pub(super) async fn streams(bus: &Bus, role: Role, found: &watch::Sender<Found>) {
     let subjects = if role == Role::Processor { "opgate.steps.>" } else { "opgate.sink.>" };
     loop {
-        sleep(POLL).await;
+        sleep(STREAM_POLL).await;
         if found.receiver_count() > 0 && bus.connected().is_ok() {
             let streams = bus.list_queues(subjects).await;
             found.send_modify(|found| found.streams = Some(streams));
@@ -40,7 +42,7 @@ pub(super) async fn streams(bus: &Bus, role: Role, found: &watch::Sender<Found>)
 }
 
 pub(super) async fn inboxes(bus: &Bus, found: &watch::Sender<Found>) {
-    let mut ticker = bus.ticker(POLL);
+    let mut ticker = bus.ticker(INBOX_POLL);
     loop {
         ticker.tick().await;
         if found.receiver_count() > 0
