@@ -5,8 +5,8 @@ use std::{borrow::Cow, sync::Arc};
 use opgate_bus::{Failure, Fault, Outcome};
 use opgate_config::{AllowedHost, EnvString, EnvTemplate, Rest, check_url};
 use opgate_event::{ChosenRequest, Event, Purpose, Requests, Template, Value};
+use opgate_http::{Method, Url};
 use opgate_script::{Call, Finder, Script};
-use reqwest::{Method, Url};
 
 const MAX_REQUESTS: usize = 1000;
 const SHAPE: &str = "return `{url, verb}`, a list of them, or null from the `target` script";

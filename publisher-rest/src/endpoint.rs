@@ -4,9 +4,8 @@ use std::time::Duration;
 
 use opgate_bus::{Failure, Fault, Outcome};
 use opgate_config::{EnvString, Rest};
-use opgate_http::Pool;
-use reqwest::{
-    Response,
+use opgate_http::{
+    Pool, Request,
     header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue, RETRY_AFTER},
 };
 
@@ -59,7 +58,7 @@ impl Endpoint {
         if let Some(pace) = &self.pace {
             pace.turn().await;
         }
-        let mut headers = HeaderMap::with_capacity(self.headers.len() + 8);
+        let mut headers = HeaderMap::with_capacity(self.headers.len() + 12);
         headers.extend(self.headers.iter().map(|(name, value)| (name.clone(), value.clone())));
         if message.body.is_some() {
             headers.entry(CONTENT_TYPE).or_insert(HeaderValue::from_static("application/json"));
@@ -77,32 +76,21 @@ impl Endpoint {
         if message.replayed {
             set("opgate-replay", "true".to_owned());
         }
-        let mut request = connection.request(address.method.clone(), address.url.clone()).headers(headers);
-        if let Some(body) = message.body {
-            request = request.body(body);
-        }
+        let body = message.body.unwrap_or_default().into();
+        let request = Request { method: address.method.clone(), url: &address.url, headers, body };
 
         let label = Label { written: self.url.as_ref(), url: &address.url };
-        match request.send().await {
+        match connection.send(request).await {
             Ok(answer) => {
-                let wait = answer.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok());
+                let wait = answer.headers.get(RETRY_AFTER).and_then(|value| value.to_str().ok());
                 let wait = wait.and_then(|value| reply::retry_after(value, jiff::Timestamp::now()));
-                let outcome = reply::of_status(&label, &address.method, answer.status(), wait, policy);
-                drain(answer).await;
+                let outcome = reply::of_status(&label, &address.method, answer.status, wait, policy);
+                // The status has decided the outcome, so a body that fails or never ends changes nothing.
+                drop(answer.body(MAX_ANSWER_BYTES).await);
                 outcome
             }
             Err(error) => reply::of_error(&label, &error, policy),
         }
-    }
-}
-
-/// The status has decided the outcome, so a body that fails or never ends changes nothing.
-async fn drain(mut answer: Response) {
-    let mut left = MAX_ANSWER_BYTES;
-    while let Ok(Some(chunk)) = answer.chunk().await
-        && chunk.len() < left
-    {
-        left -= chunk.len();
     }
 }
 

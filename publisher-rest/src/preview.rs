@@ -5,8 +5,8 @@ use std::sync::Arc;
 use opgate_bus::{Failure, Fault, Outcome};
 use opgate_config::{EnvTemplate, Pending, Preview, PreviewInput, Rest, SinkClient, SinkKind};
 use opgate_event::{Event, Template};
+use opgate_http::Method;
 use opgate_script::Finder;
-use reqwest::Method;
 
 use crate::{
     destination::{self, Address, Destination, Target},

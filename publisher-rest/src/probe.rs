@@ -4,8 +4,7 @@ use std::time::Duration;
 
 use opgate_bus::Fault;
 use opgate_config::{EnvString, Rest, Tls, check_url};
-use opgate_http::Pool;
-use reqwest::{Method, Url};
+use opgate_http::{Method, Pool, Request, Url};
 
 use crate::{
     reply::{self, Label},
@@ -23,7 +22,7 @@ pub async fn probe(written: &EnvString, tls: &Tls) -> Result<(), Fault> {
     let root: Url = url.origin().ascii_serialization().parse().map_err(Fault::new)?;
     let pool = Pool::open(tls, TIMEOUT, TIMEOUT)?;
     let connection = pool.connection(&root).await?;
-    let answer = connection.request(Method::HEAD, root).send().await;
+    let answer = connection.send(Request::new(Method::HEAD, &root)).await;
     answer.map(drop).map_err(|error| reply::unreachable(&Label { written: Some(written), url: &url }, &error))
 }
 

@@ -8,8 +8,7 @@ use std::{fmt, time::Duration};
 use jiff::Timestamp;
 use opgate_bus::{Failure, Fault, Outcome};
 use opgate_config::{EnvString, Retry};
-use opgate_http::root_cause;
-use reqwest::{Method, StatusCode, Url};
+use opgate_http::{Error, ErrorKind, Method, StatusCode, Url};
 
 use crate::gateway::Gateways;
 
@@ -86,25 +85,25 @@ pub fn of_status(
     })
 }
 
-pub fn of_error(label: &Label, error: &reqwest::Error, policy: Policy) -> Outcome {
-    if error.is_builder() {
+pub fn of_error(label: &Label, error: &Error, policy: Policy) -> Outcome {
+    if error.kind == ErrorKind::Invalid {
         return Outcome::Failed(Failure::DeadLetter(
             Fault::new(format!("the URL for {label} is not valid")).fix("check `url` or `target`"),
         ));
     }
     let fault = unreachable(label, error);
-    if error.is_connect() || is_about_certificates(&root_cause(error)) {
+    if error.kind == ErrorKind::Connect || is_about_certificates(&error.cause) {
         Outcome::Failed(Failure::Outage(fault))
     } else {
         Outcome::Failed(policy.failed(fault))
     }
 }
 
-pub fn unreachable(label: &Label, error: &reqwest::Error) -> Fault {
-    if error.is_timeout() && !error.is_connect() {
+pub fn unreachable(label: &Label, error: &Error) -> Fault {
+    if error.kind == ErrorKind::Timeout {
         return Fault::new(format!("{label} did not answer in time")).fix("check the endpoint, or raise `timeout`");
     }
-    let mut cause = root_cause(error);
+    let mut cause = error.cause.clone();
     let fix = match cause.as_str() {
         cause if cause.contains("UnknownIssuer") => "if its certificate is from a private authority, set `tls.ca_file`",
         cause if cause.contains("invalid peer certificate") => "check the server's certificate, and `tls.ca_file`",
@@ -116,7 +115,7 @@ pub fn unreachable(label: &Label, error: &reqwest::Error) -> Fault {
     if let Some(host) = label.url.host_str().filter(|host| !label.to_string().contains(host)) {
         cause = cause.replace(host, "…");
     }
-    let what = if error.is_connect() { "cannot connect to" } else { "lost the connection to" };
+    let what = if error.kind == ErrorKind::Connect { "cannot connect to" } else { "lost the connection to" };
     Fault::new(format!("{what} {label}: {cause}")).fix(fix)
 }
 

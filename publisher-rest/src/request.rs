@@ -6,7 +6,7 @@ use opgate_event::{
     Event,
     json::{self, Format},
 };
-use reqwest::Method;
+use opgate_http::Method;
 use xxhash_rust::xxh3::{xxh3_128, xxh3_128_with_seed};
 
 use crate::destination::{Address, Addresses};

@@ -7,7 +7,7 @@ use std::{
 
 use crate::shares::Host;
 
-pub const IDLE_TIME: Duration = Duration::from_secs(90);
+const IDLE_TIME: Duration = Duration::from_secs(90);
 
 pub struct Idle<C> {
     /// By a number that rises, so the first has been idle longest.
@@ -28,7 +28,8 @@ impl<C> Idle<C> {
     }
 
     /// The host's most recently used one, so that those it no longer needs expire.
-    pub fn take(&mut self, host: Host) -> Option<C> {
+    pub fn take(&mut self, host: Host, now: Instant) -> Option<C> {
+        self.trim(usize::MAX, now);
         let newest = *self.of_hosts.range((host, 0)..=(host, u64::MAX)).next_back()?;
         self.of_hosts.remove(&newest);
         self.connections.remove(&newest.1).map(|(.., connection)| connection)
@@ -61,8 +62,7 @@ mod tests {
             idle.put(host, name, now);
         }
         idle.trim(3, now);
-        assert_eq!([idle.take(a), idle.take(a), idle.take(a)], [Some("a3"), Some("a2"), None]);
-        idle.trim(3, now + IDLE_TIME * 2);
-        assert_eq!(idle.take(b), None);
+        assert_eq!([a; 3].map(|host| idle.take(host, now)), [Some("a3"), Some("a2"), None]);
+        assert_eq!(idle.take(b, now + IDLE_TIME * 2), None);
     }
 }

@@ -1,17 +1,20 @@
-//! The HTTP client that stages reach users' endpoints with. All its connections, idle ones too, share one budget for the
-//! process, which leaves open files for NATS, MongoDB and health checks.
+//! The HTTP/1.1 client that stages reach users' endpoints with. All its connections, idle ones too, share one budget for
+//! the process, which leaves open files for NATS, MongoDB and health checks.
+//!
+//! It uses hyper's connections directly, because a client's own pool can neither count nor close its idle connections.
 
+mod connection;
+mod error;
 mod idle;
 mod pool;
+mod request;
 mod shares;
+mod socket;
 mod tls;
 
-use std::error::Error;
-
-pub use pool::{Connection, Pool};
-
-/// The innermost cause of an error. The outermost message is never used, because it holds the resolved URL.
-pub fn root_cause(error: &reqwest::Error) -> String {
-    let innermost = std::iter::successors(error.source(), |&cause| cause.source()).last();
-    innermost.map_or_else(|| "no reason given".to_owned(), ToString::to_string)
-}
+pub use connection::{Connection, Response};
+pub use error::{Error, ErrorKind};
+pub use hyper::{Method, StatusCode, header};
+pub use pool::Pool;
+pub use request::{Request, basic_auth};
+pub use url::Url;

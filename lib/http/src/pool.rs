@@ -1,12 +1,9 @@
 //! The connections of one sink or step, taken from the process's budget.
-//!
-//! A `reqwest` client can neither count nor close its idle connections. So each connection here is a client of its own,
-//! which is used for one host and one request at a time.
 
 use std::{
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     sync::{
-        LazyLock, Mutex, MutexGuard, PoisonError,
+        Arc, LazyLock, Mutex, MutexGuard, PoisonError,
         atomic::{AtomicU64, Ordering},
     },
     time::{Duration, Instant},
@@ -14,13 +11,14 @@ use std::{
 
 use opgate_config::Tls;
 use opgate_fault::Fault;
-use reqwest::{Client, Method, RequestBuilder, Url, redirect::Policy};
 use tokio::sync::oneshot;
+use url::Url;
 
 use crate::{
-    idle::{IDLE_TIME, Idle},
-    root_cause,
+    Connection,
+    idle::Idle,
     shares::{Host, Shares},
+    socket::Socket,
 };
 
 /// The budget under a very high limit of open files. It bounds the memory that connections take.
@@ -31,27 +29,21 @@ const MAX_WAIT: Duration = Duration::from_secs(30);
 /// Follows no redirects, and repeats no request.
 pub struct Pool {
     id: u64,
-    tls: rustls::ClientConfig,
-    timeout: Duration,
-    connect_timeout: Duration,
-}
-
-/// Keep it until the answer's body has been read.
-pub struct Connection {
-    client: Client,
-    _permit: Permit,
+    pub(crate) tls: Arc<rustls::ClientConfig>,
+    pub(crate) timeout: Duration,
+    pub(crate) connect_timeout: Duration,
 }
 
 /// One connection's place in the budget.
-struct Permit {
+pub(crate) struct Permit {
     host: Host,
-    /// Becomes idle when the permit is dropped.
-    client: Option<Client>,
+    /// Becomes idle when the permit is dropped, so it is here only between requests.
+    pub socket: Option<Socket>,
 }
 
 struct Budget {
     shares: Shares<oneshot::Sender<Permit>>,
-    idle: Idle<Client>,
+    idle: Idle<Socket>,
 }
 
 impl Pool {
@@ -60,40 +52,25 @@ impl Pool {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         Ok(Self {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
-            tls: crate::tls::config(tls)?,
+            tls: crate::tls::config(tls)?.into(),
             timeout,
             connect_timeout,
         })
     }
 
     /// Waits for this pool's turn. A fault says nothing about the endpoint or the event.
-    pub async fn connection(&self, url: &Url) -> Result<Connection, Fault> {
+    pub async fn connection(&self, url: &Url) -> Result<Connection<'_>, Fault> {
         let origin = (url.scheme(), url.host_str(), url.port());
         let host = Host { pool: self.id, origin: BuildHasherDefault::<DefaultHasher>::new().hash_one(origin) };
         let mut permit = Permit::acquire(host).await?;
-        let idle = {
-            let Budget { shares, idle } = &mut *budget();
-            let client = idle.take(host);
-            idle.trim(shares.unused(), Instant::now());
-            client
+        let socket = {
+            let (Budget { shares, idle }, now) = (&mut *budget(), Instant::now());
+            let socket = idle.take(host, now);
+            idle.trim(shares.unused(), now);
+            socket
         };
-        let client = idle.map_or_else(|| self.client(), Ok)?;
-        permit.client = Some(client.clone());
-        Ok(Connection { client, _permit: permit })
-    }
-
-    fn client(&self) -> Result<Client, Fault> {
-        Client::builder()
-            .tls_backend_preconfigured(self.tls.clone())
-            .redirect(Policy::none())
-            .retry(reqwest::retry::never())
-            .user_agent(concat!("opgate/", env!("CARGO_PKG_VERSION")))
-            .timeout(self.timeout)
-            .connect_timeout(self.connect_timeout)
-            .pool_max_idle_per_host(1)
-            .pool_idle_timeout(IDLE_TIME)
-            .build()
-            .map_err(|error| Fault::new(format!("cannot set up HTTP: {}", root_cause(&error))))
+        permit.socket = socket;
+        Ok(Connection { pool: self, permit })
     }
 }
 
@@ -103,19 +80,12 @@ impl Drop for Pool {
     }
 }
 
-impl Connection {
-    /// `url` must be of the host that the connection was taken for.
-    pub fn request(&self, method: Method, url: Url) -> RequestBuilder {
-        self.client.request(method, url)
-    }
-}
-
 impl Permit {
     async fn acquire(host: Host) -> Result<Self, Fault> {
         let (turn, size) = {
             let shares = &mut budget().shares;
             if shares.try_take(host) {
-                return Ok(Self { host, client: None });
+                return Ok(Self { host, socket: None });
             }
             let (sender, turn) = oneshot::channel();
             shares.wait(host, sender);
@@ -132,14 +102,14 @@ impl Drop for Permit {
     fn drop(&mut self) {
         let served = {
             let Budget { shares, idle } = &mut *budget();
-            if let Some(client) = self.client.take() {
-                idle.put(self.host, client, Instant::now());
+            if let Some(socket) = self.socket.take() {
+                idle.put(self.host, socket, Instant::now());
             }
             shares.release(self.host, |request| !request.is_closed())
         };
         // Outside the lock, since a permit that nobody receives is dropped here.
         for (host, request) in served {
-            drop(request.send(Self { host, client: None }));
+            drop(request.send(Self { host, socket: None }));
         }
     }
 }

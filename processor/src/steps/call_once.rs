@@ -11,9 +11,11 @@ use std::{
 use opgate_bus::{Bus, Failure, Fault};
 use opgate_config::{Route, Step};
 use opgate_event::{Event, Purpose};
-use opgate_http::{Pool, root_cause};
+use opgate_http::{
+    Method, Pool, Request, Url,
+    header::{CONTENT_TYPE, HeaderName},
+};
 use opgate_script::Finder;
-use reqwest::{Method, Url, header::CONTENT_TYPE};
 use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
 use xxhash_rust::xxh3::xxh3_128;
@@ -149,20 +151,25 @@ impl CallOnce {
         let invalid = |error| Fault::new(format!("{url} is not a valid URL: {error}")).fix("check its variables");
         let address = Url::parse(&resolve(url)?).map_err(invalid)?;
         let connection = self.pool.connection(&address).await?;
-        let mut request = connection.request(method.parse::<Method>().map_err(Fault::new)?, address);
+        let mut request = Request::new(method.parse::<Method>().map_err(Fault::new)?, &address);
+        let mut add_header = |name: &str, value: String| {
+            let header = HeaderName::try_from(name).ok().zip(value.try_into().ok());
+            let (name, value) = header.ok_or_else(|| Fault::new(format!("the header `{name}` is not valid")))?;
+            Ok::<_, Fault>(request.headers.append(name, value))
+        };
         for (name, value) in headers {
-            request = request.header(name, resolve(value)?);
+            add_header(name, resolve(value)?)?;
         }
         if let Some(content_type) = content_type {
-            request = request.header(CONTENT_TYPE, content_type);
+            add_header(CONTENT_TYPE.as_str(), content_type.clone())?;
         }
         if let Some(body) = body {
-            request = request.body(if *is_json { body.resolve_json().map_err(Fault::new)? } else { resolve(body)? });
+            request.body = if *is_json { body.resolve_json().map_err(Fault::new)? } else { resolve(body)? }.into();
         }
-        let cause = match request.send().await {
-            Ok(response) if response.status().is_success() => return Ok(()),
-            Ok(response) => format!("was answered with {}", response.status()),
-            Err(error) => format!("failed: {}", url.conceal(&root_cause(&error))),
+        let cause = match connection.send(request).await {
+            Ok(response) if response.status.is_success() => return Ok(()),
+            Ok(response) => format!("was answered with {}", response.status),
+            Err(error) => format!("failed: {}", url.conceal(&error.cause)),
         };
         Err(Fault::new(format!("{method} {url} {cause}"))
             .fix("the route waits until it succeeds: correct the endpoint, or change or remove the step"))

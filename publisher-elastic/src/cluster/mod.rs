@@ -20,10 +20,9 @@ pub use documents::Hit;
 pub use indexes::Aliases;
 use opgate_bus::{Failure, Fault};
 use opgate_config::{Elastic, EnvString};
-use opgate_http::{Pool, root_cause};
+use opgate_http::{Connection, Error, ErrorKind, Method, Pool, Request, Url, basic_auth, header};
 use refusal::Reply;
 pub use refusal::data_stream_refusal;
-use reqwest::{Method, RequestBuilder, Url, header};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
@@ -40,8 +39,7 @@ pub struct Cluster {
 enum Credentials {
     /// No credentials, except any in the URL.
     None,
-    Basic(String, Option<String>),
-    ApiKey(header::HeaderValue),
+    Header(header::HeaderValue),
 }
 
 impl Cluster {
@@ -62,9 +60,11 @@ impl Cluster {
                 let invalid = |_| Fault::new("`api_key` cannot be sent in a header").fix("give its `encoded` form");
                 let mut value = header::HeaderValue::try_from(format!("ApiKey {}", key.trim())).map_err(invalid)?;
                 value.set_sensitive(true);
-                Credentials::ApiKey(value)
+                Credentials::Header(value)
             }
-            (None, Some(user)) => Credentials::Basic(user, given(&options.password)?),
+            (None, Some(user)) => {
+                Credentials::Header(basic_auth(&user, &given(&options.password)?.unwrap_or_default()))
+            }
             (None, None) => Credentials::None,
         };
         let pool = Pool::open(&options.tls, options.timeout, options.timeout.min(Duration::from_secs(5)))?;
@@ -114,25 +114,21 @@ impl Cluster {
             }
             url.set_query(Some(query).filter(|query| !query.is_empty()));
             let connection = self.pool.connection(&url).await.map_err(Failure::Outage)?;
-            let mut request = self.authorized(connection.request(method.clone(), url));
-            if let Some((content_type, body)) = &body {
-                request = request.header(header::CONTENT_TYPE, *content_type).body(body.clone());
+            let mut request = Request::new(method.clone(), &url);
+            if let Credentials::Header(value) = &self.credentials {
+                request.headers.insert(header::AUTHORIZATION, value.clone());
             }
-            result = exchange(request, &self.secrets).await.map_err(|error| unreachable(written, &error));
+            if let Some((content_type, body)) = &body {
+                request.headers.insert(header::CONTENT_TYPE, header::HeaderValue::from_static(content_type));
+                request.body = body.clone();
+            }
+            result = exchange(connection, request, &self.secrets).await.map_err(|error| unreachable(written, &error));
             if result.as_ref().is_ok_and(|reply| !matches!(reply.status, 502..=504)) {
                 self.next.store(position, Relaxed);
                 break;
             }
         }
         result
-    }
-
-    fn authorized(&self, request: RequestBuilder) -> RequestBuilder {
-        match &self.credentials {
-            Credentials::None => request,
-            Credentials::Basic(user, password) => request.basic_auth(user, password.as_ref()),
-            Credentials::ApiKey(value) => request.header(header::AUTHORIZATION, value),
-        }
     }
 }
 
@@ -162,21 +158,24 @@ fn not_a_cluster() -> Failure {
     Failure::Denied(fault.fix("point `url` at the cluster's HTTP port, with no index in the path"))
 }
 
-async fn exchange(request: RequestBuilder, secrets: &Arc<[EnvString]>) -> reqwest::Result<Reply> {
-    let response = request.send().await?;
-    let seconds = response.headers().get(header::RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
-    let (status, retry_after) = (response.status().as_u16(), seconds.map(Duration::from_secs));
-    Ok(Reply { status, retry_after, body: response.bytes().await?, secrets: secrets.clone() })
+async fn exchange(
+    connection: Connection<'_>,
+    request: Request<'_>,
+    secrets: &Arc<[EnvString]>,
+) -> Result<Reply, Error> {
+    let response = connection.send(request).await?;
+    let seconds = response.headers.get(header::RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
+    let (status, retry_after) = (response.status.as_u16(), seconds.map(Duration::from_secs));
+    Ok(Reply { status, retry_after, body: response.body(usize::MAX).await?, secrets: secrets.clone() })
 }
 
-fn unreachable(node: &EnvString, error: &reqwest::Error) -> Failure {
-    let cause = root_cause(error);
+fn unreachable(node: &EnvString, Error { kind, cause }: &Error) -> Failure {
     let fix = if cause.contains("certificate") {
         "name the cluster's certificate authority in `tls.ca_file`"
-    } else if error.is_timeout() {
+    } else if *kind == ErrorKind::Timeout {
         "check the cluster's load, or raise `timeout`"
     } else {
         "check that the cluster is up, and whether it expects http or https"
     };
-    Failure::Outage(Fault::new(format!("no answer from {node}: {}", node.conceal(&cause))).fix(fix))
+    Failure::Outage(Fault::new(format!("no answer from {node}: {}", node.conceal(cause))).fix(fix))
 }

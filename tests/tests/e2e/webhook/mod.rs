@@ -1,5 +1,6 @@
 //! The `rest` and `log` sinks.
 
+mod connections;
 mod delivery;
 mod failures;
 mod isolation;

@@ -1,0 +1,129 @@
+//! One open connection, to a host or to the proxy that `HTTP_PROXY`, `HTTPS_PROXY` or `ALL_PROXY` names for it.
+//!
+//! It has no task of its own. The request's task does its I/O, which saves two switches between tasks for each request.
+
+use std::{
+    error,
+    future::poll_fn,
+    pin::{Pin, pin},
+    sync::{Arc, LazyLock},
+    task::{Context, Waker},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use http_body_util::Full;
+use hyper::{
+    Uri,
+    body::Incoming,
+    client::conn::{TrySendError, http1},
+    header::PROXY_AUTHORIZATION,
+};
+use hyper_rustls::HttpsConnector;
+use hyper_util::client::{
+    legacy::connect::{HttpConnector, proxy::Tunnel},
+    proxy::matcher::{Intercept, Matcher},
+};
+use rustls::ClientConfig;
+use tower_service::Service;
+use url::{Position, Url};
+
+use crate::{
+    Error, ErrorKind,
+    request::{Message, absolute},
+};
+
+const KEEPALIVE: Duration = Duration::from_secs(15);
+
+static PROXIES: LazyLock<Matcher> = LazyLock::new(Matcher::from_env);
+
+trait Io: hyper::rt::Read + hyper::rt::Write + Send + Unpin {}
+
+impl<T: hyper::rt::Read + hyper::rt::Write + Send + Unpin> Io for T {}
+
+pub struct Socket {
+    sender: http1::SendRequest<Full<Bytes>>,
+    io: Driver,
+    /// The proxy, if it is sent the requests themselves. That is so for `http`; `https` goes through a tunnel.
+    proxy: Option<Intercept>,
+}
+
+type Http1 = http1::Connection<Box<dyn Io>, Full<Bytes>>;
+
+/// None once the connection has closed.
+struct Driver(Option<Box<Http1>>);
+
+impl Socket {
+    pub async fn connect(url: &Url, tls: &Arc<ClientConfig>) -> Result<Self, Error> {
+        let mut tcp = HttpConnector::new();
+        tcp.enforce_http(false);
+        tcp.set_nodelay(true);
+        tcp.set_keepalive(Some(KEEPALIVE));
+        tcp.set_keepalive_interval(Some(KEEPALIVE));
+        tcp.set_keepalive_retries(Some(3));
+        let (direct, origin) = (HttpsConnector::from((tcp, tls.clone())), absolute(url, Position::AfterPort)?);
+        let (io, proxy) = match PROXIES.intercept(&origin) {
+            None => (dial(direct, origin).await?, None),
+            Some(proxy) if url.scheme() == "http" => (dial(direct, proxy.uri().clone()).await?, Some(proxy)),
+            Some(proxy) => {
+                let tunnel = Tunnel::new(proxy.uri().clone(), direct);
+                let tunnel = proxy.basic_auth().cloned().into_iter().fold(tunnel, Tunnel::with_auth);
+                (dial(HttpsConnector::from((tunnel, tls.clone())), origin).await?, None)
+            }
+        };
+        let (sender, io) = http1::handshake(io).await.map_err(|error| Error::new(ErrorKind::Connect, error))?;
+        Ok(Self { sender, io: Driver(Some(Box::new(io))), proxy })
+    }
+
+    /// False if the server has closed it, or answered the last request before all of that was sent.
+    pub fn is_ready(&mut self) -> bool {
+        self.io.poll(&mut Context::from_waker(Waker::noop()));
+        self.sender.is_ready()
+    }
+
+    /// Addresses the message to the proxy, if there is one.
+    pub fn address(&self, message: &mut Message, url: &Url) -> Result<(), Error> {
+        if let Some(proxy) = &self.proxy {
+            *message.uri_mut() = absolute(url, Position::AfterQuery)?;
+            if let Some(credentials) = proxy.basic_auth() {
+                message.headers_mut().entry(PROXY_AUTHORIZATION).or_insert(credentials.clone());
+            }
+        }
+        Ok(())
+    }
+
+    /// An error holds the message if none of it was sent.
+    pub async fn send(&mut self, message: Message) -> Result<hyper::Response<Incoming>, TrySendError<Message>> {
+        self.io.run(self.sender.try_send_request(message)).await
+    }
+
+    /// Does the connection's I/O until `work` ends.
+    pub async fn run<T>(&mut self, work: impl Future<Output = T>) -> T {
+        self.io.run(work).await
+    }
+}
+
+impl Driver {
+    async fn run<T>(&mut self, work: impl Future<Output = T>) -> T {
+        let mut work = pin!(work);
+        poll_fn(|context| {
+            self.poll(context);
+            work.as_mut().poll(context)
+        })
+        .await
+    }
+
+    /// An error goes to the request or the body that is waiting.
+    fn poll(&mut self, context: &mut Context<'_>) {
+        self.0.take_if(|io| Pin::new(&mut **io).poll(context).is_ready());
+    }
+}
+
+async fn dial<C>(mut connector: C, uri: Uri) -> Result<Box<dyn Io>, Error>
+where
+    C: Service<Uri, Response: Io + 'static, Error = Box<dyn error::Error + Send + Sync>>,
+{
+    let failed = |error| Error::new(ErrorKind::Connect, error);
+    poll_fn(|context| connector.poll_ready(context)).await.map_err(failed)?;
+    Ok(Box::new(connector.call(uri).await.map_err(failed)?))
+}
