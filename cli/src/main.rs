@@ -3,6 +3,7 @@
 mod clients;
 mod configure;
 mod discover;
+mod history;
 mod operate;
 mod output;
 mod repair;
@@ -27,6 +28,8 @@ enum Command {
     #[command(flatten)]
     Operate(operate::Command),
     #[command(flatten)]
+    History(history::Command),
+    #[command(flatten)]
     Repair(repair::Command),
     /// List the fields of each collection in a database, with their types.
     Discover(discover::Discover),
@@ -50,6 +53,7 @@ fn main() -> ExitCode {
             Command::Configure(command) => command.run().await,
             Command::Try(command) => command.run().await,
             Command::Operate(command) => command.run().await,
+            Command::History(command) => command.run().await,
             Command::Repair(command) => command.run().await,
             Command::Discover(command) => command.run().await,
             Command::Airbyte(command) => command.run().await,

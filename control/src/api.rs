@@ -22,6 +22,22 @@ impl control_server::Control for Control {
         applied.map_err(|error| Status::internal(error.to_string()))?.map(Response::new)
     }
 
+    async fn show_config(&self, request: Request<v1::ShowConfigRequest>) -> Reply<v1::ShowConfigResponse> {
+        self.show_config(request.into_inner()).await.map(Response::new)
+    }
+
+    type ConfigHistoryStream = Replies<v1::ConfigRevision>;
+
+    async fn config_history(&self, request: Request<v1::ConfigHistoryRequest>) -> Reply<Replies<v1::ConfigRevision>> {
+        self.config_history(request.get_ref().limit).await.map(Response::new)
+    }
+
+    async fn rollback(&self, request: Request<v1::RollbackRequest>) -> Reply<v1::ApplyResponse> {
+        let control = self.clone();
+        let applied = tokio::spawn(async move { control.rollback(request.into_inner()).await }).await;
+        applied.map_err(|error| Status::internal(error.to_string()))?.map(Response::new)
+    }
+
     async fn pause(&self, request: Request<v1::RouteRequest>) -> Reply<v1::Empty> {
         self.set_paused(&request.get_ref().route, true).await.map(Response::new)
     }

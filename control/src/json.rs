@@ -28,6 +28,9 @@ pub(crate) fn routes(control: Control) -> Router {
 async fn call(control: &Control, method: &str, body: &[u8]) -> Result<Response, Status> {
     Ok(match method {
         "Status" => one(Api::status(control, parse(body)?).await?),
+        "ShowConfig" => one(Api::show_config(control, parse(body)?).await?),
+        "ConfigHistory" => lines(Api::config_history(control, parse(body)?).await?),
+        "Rollback" => one(Api::rollback(control, parse(body)?).await?),
         "Apply" => one(Api::apply(control, parse(body)?).await?),
         "Pause" => one(Api::pause(control, parse(body)?).await?),
         "Resume" => one(Api::resume(control, parse(body)?).await?),

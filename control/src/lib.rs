@@ -6,6 +6,7 @@ mod config_file;
 mod console;
 mod fill_rates;
 mod guard;
+mod history;
 mod host;
 mod json;
 mod letters;

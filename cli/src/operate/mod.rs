@@ -11,7 +11,7 @@ use std::{
 };
 
 use client::{ClientFlags, refused};
-use opgate_proto::v1::{ApplyRequest, Change, RouteRequest, SeekRequest};
+use opgate_proto::v1::{ApplyRequest, ApplyResponse, Change, RouteRequest, SeekRequest};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -104,9 +104,16 @@ async fn apply(config: &Path, dry_run: bool, force: bool, client: &ClientFlags) 
     let files = source.files.into_iter().collect();
     let request = ApplyRequest { config: source.text, files, name: source.name, dry_run, force };
     let reply = client.connect().await?.apply(request).await.map_err(refused)?.into_inner();
+    print_applied(&reply, dry_run, client)
+}
+
+pub fn print_applied(reply: &ApplyResponse, dry_run: bool, client: &ClientFlags) -> anyhow::Result<ExitCode> {
     let mut lines: Vec<_> = reply.changes.iter().map(describe).collect();
     if lines.is_empty() {
         lines.push("no changes".to_owned());
+    }
+    if reply.rolled_back_to > 0 {
+        lines.insert(0, format!("going back to the config of revision {}", reply.rolled_back_to));
     }
     lines.push(match (dry_run, reply.pending.is_empty()) {
         (true, _) => "this was a dry run; nothing was applied".to_owned(),
@@ -116,7 +123,7 @@ async fn apply(config: &Path, dry_run: bool, force: bool, client: &ClientFlags) 
     lines.extend(reply.pending.iter().map(|reason| format!("  {reason}")));
     let still = |queue| format!("the removed queue {queue} still delivers what was read before; see `opgate status`");
     lines.extend(reply.draining.iter().map(still));
-    client.print(&reply, &lines.join("\n"))?;
+    client.print(reply, &lines.join("\n"))?;
     Ok(if reply.pending.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 

@@ -20,3 +20,8 @@ pub fn table<const N: usize>(head: [&str; N], rows: Vec<[String; N]>) -> String 
 pub fn plain(text: &str) -> String {
     text.replace(char::is_control, " ")
 }
+
+/// As [`plain`], but it keeps line breaks and tabs.
+pub fn plain_lines(text: &str) -> String {
+    text.replace(|c: char| c.is_control() && c != '\n' && c != '\t', " ")
+}

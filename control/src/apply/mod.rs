@@ -14,8 +14,8 @@ use std::time::Duration;
 
 use futures::future::try_join_all;
 use opgate_bus::{Deployed, Health, Queue, UnitId};
-use opgate_config::{ConfigSource, Plan};
-use opgate_proto::v1::{ApplyRequest, ApplyResponse};
+use opgate_config::{ConfigSource, HIDDEN, Plan};
+use opgate_proto::v1::{ApplyRequest, ApplyResponse, RollbackRequest};
 use tokio::time::{Instant, sleep};
 use tonic::Status;
 
@@ -40,8 +40,20 @@ impl Control {
         let text = opgate_config::decode_text(text.into_bytes())?;
         let mut config = ConfigSource::from_text(name, text);
         config.files.extend(files);
-        let mut response = self.store(&config, Options { dry_run, force, ..Options::default() }).await?;
-        if !dry_run {
+        self.put_in_force(&config, Options { dry_run, force, ..Options::default() }).await
+    }
+
+    pub(crate) async fn rollback(&self, request: RollbackRequest) -> Result<ApplyResponse, Status> {
+        let RollbackRequest { revision, dry_run, force } = request;
+        let target = self.rollback_target(revision).await?;
+        let rolled_back_to = target.applied.revision;
+        let options = Options { dry_run, force, rollback_to: Some(rolled_back_to), ..Options::default() };
+        Ok(ApplyResponse { rolled_back_to, ..self.put_in_force(&target.config, options).await? })
+    }
+
+    async fn put_in_force(&self, config: &ConfigSource, options: Options) -> Result<ApplyResponse, Status> {
+        let mut response = self.store(config, options).await?;
+        if !options.dry_run {
             response.pending = self.wait_in_force(response.revision).await?;
             let deadline = Instant::now() + DRAINING;
             while !self.tidy_earlier().await? && Instant::now() < deadline {
@@ -55,6 +67,12 @@ impl Control {
     }
 
     async fn store(&self, config: &ConfigSource, options: Options) -> Result<ApplyResponse, Status> {
+        if config.files.values().chain([&config.text]).any(|text| holds_hidden_secret(text)) {
+            return Err(Status::invalid_argument(format!(
+                "the config holds {HIDDEN}, where `opgate config show` hid a secret; put the secret back, or use \
+                 `opgate rollback`"
+            )));
+        }
         let (config, plan) = &config.resolve().map_err(|problems| Status::invalid_argument(problems.to_string()))?;
         if options.dry_run {
             return self.replace(config, plan, options).await;
@@ -89,7 +107,11 @@ impl Control {
             let check = async |record| {
                 self.bus.check(record, old).await.map_err(|fault| Status::invalid_argument(fault.to_string()))
             };
-            let record = successor(old, config, plan, options.file);
+            let mut record = successor(old, config, plan, options.file);
+            let is_new = old.is_none_or(|old| old.revision() != record.revision);
+            if is_new {
+                record.applied = Some(options.applied(record.revision, name, kept.is_some()));
+            }
             if options.is_start() && old.is_some_and(|old| old.record == record) {
                 return Ok(ApplyResponse { revision: record.revision, ..ApplyResponse::default() });
             }
@@ -120,8 +142,11 @@ impl Control {
                 }
             }
             self.provide(old, &new).await?;
+            if let Some(old) = old.filter(|_| is_new) {
+                self.archive(&old.record).await?;
+            }
             if self.bus.store(&new.record, old).await.map_err(unavailable)? {
-                if old.is_none_or(|old| old.revision() != new.revision()) {
+                if is_new {
                     tracing::info!(revision = new.revision(), "stored the config {}", config.name);
                 }
                 return self.delete_unused().await.map(|()| response);
@@ -169,4 +194,9 @@ impl Control {
             sleep(POLL).await;
         }
     }
+}
+
+/// A hidden comment does no harm.
+fn holds_hidden_secret(text: &str) -> bool {
+    text.match_indices(HIDDEN).any(|(at, _)| !text[..at].ends_with("# "))
 }

@@ -1,6 +1,6 @@
 //! How a config is applied, and which version of the file of `-c` it is.
 
-use opgate_proto::bus::Deployment;
+use opgate_proto::bus::{Applied, Deployment};
 
 #[derive(Clone, Copy, Default)]
 pub struct Options {
@@ -10,11 +10,24 @@ pub struct Options {
     pub file: Option<FileVersion>,
     /// The config in force stays, and is only resolved again.
     pub keeps_text: bool,
+    /// For a rollback, the revision whose config is applied again.
+    pub rollback_to: Option<u64>,
 }
 
 impl Options {
     pub fn keeps_text_of(self, record: &Deployment) -> bool {
         self.keeps_text || self.file.is_some_and(|file| file.text == record.file_hash)
+    }
+
+    /// What the history says about the config `name`. `keeps_text` means that only the values of variables are new.
+    pub fn applied(self, revision: u64, name: &str, keeps_text: bool) -> Applied {
+        let origin = match self.rollback_to {
+            Some(earlier) => format!("rollback to revision {earlier}"),
+            None if keeps_text => "start with new values of variables".to_owned(),
+            None if self.file.is_some() => format!("start with {name:.200}"),
+            None => format!("apply of {name:.200}"),
+        };
+        Applied { revision, time: opgate_bus::now_ms(), origin }
     }
 
     pub fn is_start(self) -> bool {

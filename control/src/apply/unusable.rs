@@ -71,12 +71,14 @@ impl Control {
             )));
         }
         let mut record = new.record.clone();
+        record.applied = Some(options.applied(record.revision, &config.name, false));
         let gap = |(queue, from): &(Queue, Option<i64>)| {
             Some(Dropped { sink: queue.to_string(), from: (*from)?, to: now_ms(), ..Dropped::default() })
         };
         record.gaps.extend(losses.iter().filter_map(gap));
         record.gaps.drain(..record.gaps.len().saturating_sub(KEPT_GAPS));
         self.provide(None, &new).await?;
+        self.archive(old).await?;
         if !self.bus.store_over(&record, old).await.map_err(unavailable)? {
             return Ok(None);
         }

@@ -6,6 +6,7 @@ mod commands;
 mod formats;
 mod full_disk;
 mod hangs;
+mod history;
 mod hosting;
 mod idle;
 mod letters;
