@@ -2,7 +2,7 @@
 
 use bson::{Document, doc};
 use mongodb::Collection;
-use opgate_tests::{Mongo, Opgate, Webhook, until};
+use opgate_tests::{Mongo, Opgate, Webhook, eventually_eq, until};
 use serde_json::{Value, json};
 
 struct Shop {
@@ -150,6 +150,7 @@ async fn a_throwing_script_is_a_dead_letter_for_its_route_alone() {
 
     assert_eq!(summary(&shop.events_until("big", 3).await), ["insert 3"]);
     assert_eq!(summary(&shop.events_until("all", 3).await), ["insert 1", "insert 2", "insert 3"]);
-    let letters = shop.opgate.cli(&["dead-letters", "list", "--json"]).await.success().json_lines();
-    assert_eq!(letters.iter().map(|letter| &letter["route"]).collect::<Vec<_>>(), ["big"]);
+    let letters = async || shop.opgate.cli(&["dead-letters", "list", "--json"]).await.success().json_lines();
+    let routes = async || letters().await.iter().map(|letter| letter["route"].clone()).collect();
+    eventually_eq("the dead letter", vec![json!("big")], routes).await;
 }

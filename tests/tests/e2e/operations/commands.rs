@@ -71,16 +71,16 @@ async fn status_names_the_sink_that_holds_up_its_source() {
     let shop = Shop::open().await;
     let config = shop.config(&[("orders", "")]).replace("/orders'", "/orders', concurrency: 1");
     let opgate = Opgate::run(&format!("bus: {{max_queue_size: 1MiB}}\n{config}")).await;
-    shop.hook.reply_with(|_| Reply::status(503));
+    // `Retry-After` makes it an outage. Otherwise the orders would be parked, which frees the source now and then.
+    shop.hook.reply_with(|_| Reply::status(503).header("retry-after", "1"));
     let noise = || String::from_iter(std::iter::repeat_with(fastrand::alphanumeric).take(100_000));
     let orders = shop.database.collection::<Document>("orders");
     orders.insert_many((0..100).map(|id| doc! {"_id": id, "noise": noise()})).await.unwrap();
     shows(&opgate, "/sources/0/tailer/state", "waiting").await;
     shows(&opgate, &format!("{SINK}/state"), "failing").await;
     assert_eq!(status(&opgate).await["healthy"], false);
-    let text = opgate.cli(&["status"]).await.success().stdout;
     for expected in ["held up by the sink orders/rest", "503", "of oplog is left", "fix: "] {
-        assert!(text.contains(expected), "{text}");
+        until(expected, async || opgate.cli(&["status"]).await.stdout.contains(expected)).await;
     }
     shop.hook.reply_with(|_| Reply::ok());
     until("every order", async || shop.hook.accepted().len() >= 100).await;

@@ -2,7 +2,7 @@
 
 use bson::{Document, doc};
 use opgate_tests::{
-    Nats, Opgate, SmallDisk,
+    Nats, Opgate, SmallDisk, eventually_eq,
     ledger::{Ledger, Writer},
     until,
 };
@@ -119,5 +119,5 @@ async fn a_queue_whose_sequence_fell_back_skips_no_new_event() {
     shop.insert([2]).await;
     status_says(&opgate, "NATS lost the end of the queue sink.orders.rest").await;
     opgate.cli(&["resume", "orders"]).await.success();
-    assert_eq!(shop.ids(2).await, [1, 2]);
+    eventually_eq("both orders", [1, 2].into(), async || shop.delivered("orders")).await;
 }

@@ -2,7 +2,7 @@
 
 use std::{fs, os::unix::fs::PermissionsExt, time::Duration};
 
-use opgate_tests::{Opgate, programs, until};
+use opgate_tests::{Opgate, eventually_eq, programs, until};
 use rustix::process::{Signal, kill_process, test_kill_process};
 
 use super::Shop;
@@ -31,7 +31,7 @@ async fn a_hung_server_is_replaced() {
     let hung = opgate.private_nats();
     kill_process(hung, Signal::STOP).unwrap();
     shop.insert([1]).await;
-    assert_eq!(shop.ids(1).await, [1]);
+    eventually_eq("the order", [1].into(), async || shop.delivered("orders")).await;
     assert!(test_kill_process(hung).is_err() && opgate.logs().contains("replacing it"), "{}", opgate.logs());
 }
 
@@ -49,7 +49,7 @@ async fn a_suspended_machine_is_not_taken_for_a_hung_server() {
     tokio::time::sleep(Duration::from_secs(1)).await;
     kill_process(server, Signal::CONT).unwrap();
     shop.insert([1]).await;
-    assert_eq!(shop.ids(1).await, [1]);
+    eventually_eq("the order", [1].into(), async || shop.delivered("orders")).await;
     assert_eq!(opgate.private_nats(), server);
 }
 
@@ -60,7 +60,7 @@ async fn a_server_that_is_slow_to_recover_its_store_is_waited_for() {
     opgate.write("is-large", "");
     kill_process(opgate.private_nats(), Signal::KILL).unwrap();
     shop.insert([1]).await;
-    assert_eq!(shop.ids(1).await, [1]);
+    eventually_eq("the order", [1].into(), async || shop.delivered("orders")).await;
     assert_eq!(starts(&opgate), 2);
 }
 

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 
-use opgate_tests::{Nats, Opgate, opgate, output, until};
+use opgate_tests::{Nats, Opgate, eventually_eq, opgate, output, until};
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::Shop;
@@ -13,7 +13,7 @@ async fn the_private_nats_is_restarted_is_not_shared_and_ends_with_a_killed_run(
     let running = Opgate::run(&shop.config(&[("orders", "")])).await;
     kill_process(running.private_nats(), Signal::KILL).unwrap();
     shop.insert([1]).await;
-    assert_eq!(shop.ids(1).await, [1]);
+    eventually_eq("the order", [1].into(), async || shop.delivered("orders")).await;
 
     let mut second = opgate(&["run", "--listen", "127.0.0.1:0"]);
     second.current_dir(running.directory());

@@ -97,7 +97,7 @@ async fn an_idle_queue_keeps_its_status_and_opens_for_events_replays_and_pauses(
 #[tokio::test]
 async fn parked_events_open_their_queue_after_a_restart() {
     let shop = Shop::open().await;
-    let opgate = Opgate::run(&shop.many_routes("")).await;
+    let opgate = Opgate::run(&shop.many_routes("").replacen("/0/'", "/0/', retry: {for: 1h}", 1)).await;
     shop.hook.reply_with(|request| if request.json()["key"]["_id"] == 0 { Reply::status(500) } else { Reply::ok() });
     let (mut ids, sink) = (0.., "/routes/0/sinks/0/publisher");
     until("a parked event", async || {

@@ -1,6 +1,7 @@
 //! A sink's own queue limit: the warning before it, changing it, and large events under `when_full: skip`.
 
-use opgate_tests::{Opgate, eventually_eq, until};
+use opgate_tests::{Opgate, eventually, eventually_eq, until};
+use serde_json::Value;
 
 use super::{Shop, apply, shows, status};
 
@@ -25,9 +26,11 @@ async fn status_gives_the_time_left_and_a_lower_limit_drops_nothing_that_is_queu
     shows(&opgate, &format!("{SINK}/queue_limit_bytes"), 8 << 20).await;
     shop.insert_noise(0..150, 20_000).await;
     shop.expect_count("second", 150).await;
-    let warned = status(&opgate).await;
+    // Each queue has a writer of its own, so this one may not have all the orders yet.
+    let is_filled = |status: &Value| status["warnings"][0]["cause"].to_string().contains("sink.first.rest is 3");
+    let warned = eventually("the warning", async || Some(status(&opgate).await).filter(is_filled)).await;
     let warning = warned["warnings"][0]["cause"].as_str().unwrap();
-    assert!(warning.contains("sink.first.rest is 3") && warning.contains("is left at the current rate"), "{warning}");
+    assert!(warning.contains("is left at the current rate"), "{warning}");
     assert!(warned.pointer(&format!("{SINK}/queue_seconds_left")).unwrap().is_u64());
 
     apply(&opgate, &shop.with_queue("max_queue_size: 1MiB"), &[]).await.success();
@@ -54,6 +57,8 @@ async fn skip_frees_a_waiting_source_and_wait_ends_the_gap() {
     shop.insert_noise(300..400, 20_000).await;
     opgate.cli(&["resume", "first"]).await.success();
     until("the later orders", async || shop.delivered("first").range(300..).count() == 100).await;
+    // An earlier order may still be on its way.
+    shows(&opgate, &format!("{SINK}/queue_batches"), 0).await;
     let sink = status(&opgate).await.pointer(SINK).cloned().unwrap();
     // The router's restart may repeat an order that was queued, which then counts as skipped too.
     let (missing, skipped) = (400 - shop.delivered("first").len() as u64, sink["gap_events"].as_u64().unwrap());

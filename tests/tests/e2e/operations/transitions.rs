@@ -81,6 +81,8 @@ routes:
     shop.insert([0]).await;
     shop.hook.reply_with(|request| Reply::status(if request.json()["key"]["_id"] == 1 { 400 } else { 200 }));
     let opgate = Opgate::run(&config("shop", "old", "a")).await;
+    // A scan that was still running would read the next order too.
+    opgate.wait_for_log("scan finished").await;
     shop.hook.wait_events(1).await;
     shop.insert([1]).await;
     shows(&opgate, "/routes/0/dead_letters", 1).await;

@@ -76,6 +76,13 @@ async fn a_crash_repeats_only_the_chunks_in_flight_and_a_restart_nothing() {
     assert!(scan["done"].as_u64() > Some(4000), "{scan}");
     shop.insert("orders", doc! {"_id": -1}).await;
     shop.until("insert -1").await;
+    // A sink can be several chunks ahead of its saved cursor, and the crash would repeat those too.
+    until("empty queues", async || {
+        let status = opgate.cli(&["status", "--json"]).await.json();
+        let readers = [&status["sources"][0]["router"], &status["routes"][0]["sinks"][0]["publisher"]];
+        readers.iter().all(|reader| reader["queue_batches"] == 0)
+    })
+    .await;
 
     opgate.kill();
     open(&shop, 5000).await;

@@ -84,7 +84,7 @@ async fn a_restore_or_a_rebuild_is_lost_history_and_a_crash_is_not() {
         stops_for_lost_history(opgate).await;
         opgate.cli(&["seek", "shop", "now"]).await.success();
         flows(shop, 5).await;
-        assert!(tailer(opgate).await["gaps"].to_string().contains("missing for orders"));
+        until("the seek's gap", async || tailer(opgate).await["gaps"].to_string().contains("missing for orders")).await;
     }))
     .await;
     quiet.ready().await;

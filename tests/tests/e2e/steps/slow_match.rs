@@ -1,7 +1,9 @@
 //! A slow match delays its own route only, and that route still gets what it would have got.
 
+use std::time::Duration;
+
 use bson::{Document, doc};
-use opgate_tests::{Opgate, Search, eventually_eq, until};
+use opgate_tests::{Opgate, Search, eventually_eq, until, within};
 use serde_json::Value;
 
 use super::{Shop, dead_letters};
@@ -117,8 +119,10 @@ async fn check_failures(conditions: &str, bad: usize, cause: &str) -> (Shop, Opg
     shop.collection("orders").insert_many(orders).await.unwrap();
 
     shop.bodies("/healthy", bad + 1).await;
-    let failed = opgate.metric("opgate_events_total", &["dead_letter"]).await;
-    assert!(failed < bad as f64, "the healthy route waited for all {bad} failures");
+    let failed = async || opgate.metric("opgate_events_total", &["dead_letter"]).await as usize;
+    assert!(failed().await < bad, "the healthy route waited for all {bad} failures");
+    // Slow matches run at the lowest priority, so beside busy tests they get about a seventieth of a core.
+    within(Duration::from_secs(600), "the failures", async || (failed().await >= bad).then_some(())).await;
     let letters = dead_letters(&opgate, bad).await;
     assert!(
         letters.iter().all(|letter| letter["route"] == "slow" && letter["cause"].as_str().unwrap().contains(cause))

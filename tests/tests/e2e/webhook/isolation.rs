@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use bson::{Document, doc};
-use opgate_tests::{Opgate, Reply, Request, Webhook, eventually_eq, until};
+use opgate_tests::{Opgate, Reply, Request, Webhook, eventually, eventually_eq, until};
 use serde_json::Value;
 
 use super::{Shop, dead_letters, ids, sink_status};
@@ -54,8 +54,8 @@ async fn a_failing_document_is_parked_survives_a_crash_and_returns_in_order() {
 
     eventually_eq("the other documents", 1500, async || count_accepted(&shop.hook)).await;
     eventually_eq("the parked changes", Value::from(60), async || parked(&opgate).await).await;
-    let status = sink_status(&opgate).await;
-    assert_eq!((&status["state"], &status["failing_documents"]), (&"running".into(), &1.into()), "{status}");
+    let is_running = |status: &Value| status["state"] == "running" && status["failing_documents"] == 1;
+    let status = eventually("one failing document", async || Some(sink_status(&opgate).await).filter(is_running)).await;
     assert!(status["oldest_waiting"].as_i64() > Some(0) && status["last_success"].as_i64() > Some(0), "{status}");
 
     opgate.process().kill();
@@ -215,19 +215,23 @@ async fn a_route_is_unhealthy_while_most_of_its_events_become_dead_letters() {
     let shop = Shop::open().await;
     let opgate = shop.opgate(&["sinks: [rest: {url: '${HOOK}/{key._id}'}]", "sinks: [log]"]).start().await;
     let check = async || opgate.cli(&["status", "--check", "--json"]).await;
-    check().await.success();
+    // Readiness does not wait for the sinks to start.
+    until("health at the start", async || check().await.code == 0).await;
     shop.hook.reply_with(|request| Reply::status(if id_of(request) < 30 { 400 } else { 422 }));
 
     shop.insert((0..100).map(|id| doc! {"_id": id})).await;
     dead_letters(&opgate, 100).await;
     for _ in ["before a restart", "after it"] {
-        until("`degraded`", async || sink_status(&opgate).await["state"] == "degraded").await;
-        let (checked, status) = (check().await, opgate.cli(&["status", "--json"]).await.success().json());
-        assert_eq!(checked.code, 1);
+        // The sink's report may be from when only the first orders had failed.
+        let has_cause = |status: &Value| {
+            let sink = &status["routes"][0]["sinks"][0]["publisher"];
+            sink["state"] == "degraded" && sink["problem"]["cause"].to_string().contains("answered 422")
+        };
+        let current = async || Some(opgate.cli(&["status", "--json"]).await.success().json()).filter(has_cause);
+        let status = eventually("`degraded`, with the commonest cause", current).await;
+        assert_eq!(check().await.code, 1);
         let health = [&status["healthy"], &status["routes"][0]["healthy"], &status["ready"]];
         assert_eq!(health, [false, false, true], "{status}");
-        let problem = &status["routes"][0]["sinks"][0]["publisher"]["problem"];
-        assert!(problem["cause"].as_str().unwrap().contains("422"), "{problem}");
         until("the other route's health", async || opgate.metric("opgate_route_healthy", &["r1"]).await == 1.0).await;
         opgate.restart().await;
     }
