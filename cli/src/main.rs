@@ -1,8 +1,8 @@
 //! The `opgate` command.
 
-mod clients;
 mod configure;
 mod discover;
+mod explain;
 mod history;
 mod operate;
 mod output;
@@ -30,6 +30,8 @@ enum Command {
     #[command(flatten)]
     History(history::Command),
     #[command(flatten)]
+    Explain(explain::Command),
+    #[command(flatten)]
     Repair(repair::Command),
     /// List the fields of each collection in a database, with their types.
     Discover(discover::Discover),
@@ -53,6 +55,7 @@ fn main() -> ExitCode {
             Command::Configure(command) => command.run().await,
             Command::Try(command) => command.run().await,
             Command::Operate(command) => command.run().await,
+            Command::Explain(command) => command.run().await,
             Command::History(command) => command.run().await,
             Command::Repair(command) => command.run().await,
             Command::Discover(command) => command.run().await,

@@ -26,6 +26,16 @@ impl control_server::Control for Control {
         self.show_config(request.into_inner()).await.map(Response::new)
     }
 
+    type ExplainStream = Replies<v1::ExplainResponse>;
+
+    async fn explain(&self, request: Request<v1::ExplainRequest>) -> Reply<Replies<v1::ExplainResponse>> {
+        self.explain(request.into_inner()).await.map(Response::new)
+    }
+
+    async fn deliveries(&self, request: Request<v1::DeliveriesRequest>) -> Reply<v1::DeliveriesResponse> {
+        self.deliveries(request.into_inner()).await.map(Response::new)
+    }
+
     type ConfigHistoryStream = Replies<v1::ConfigRevision>;
 
     async fn config_history(&self, request: Request<v1::ConfigHistoryRequest>) -> Reply<Replies<v1::ConfigRevision>> {

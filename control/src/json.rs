@@ -28,6 +28,8 @@ pub(crate) fn routes(control: Control) -> Router {
 async fn call(control: &Control, method: &str, body: &[u8]) -> Result<Response, Status> {
     Ok(match method {
         "Status" => one(Api::status(control, parse(body)?).await?),
+        "Explain" => lines(Api::explain(control, parse(body)?).await?),
+        "Deliveries" => one(Api::deliveries(control, parse(body)?).await?),
         "ShowConfig" => one(Api::show_config(control, parse(body)?).await?),
         "ConfigHistory" => lines(Api::config_history(control, parse(body)?).await?),
         "Rollback" => one(Api::rollback(control, parse(body)?).await?),

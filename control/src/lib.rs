@@ -2,8 +2,11 @@
 
 mod api;
 mod apply;
+mod arguments;
 mod config_file;
 mod console;
+mod deliveries;
+mod explain;
 mod fill_rates;
 mod guard;
 mod history;
@@ -12,6 +15,7 @@ mod json;
 mod letters;
 mod limits;
 mod operate;
+pub mod preview;
 mod repair;
 mod statistics;
 mod status;

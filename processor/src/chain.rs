@@ -38,7 +38,12 @@ impl Chain {
     /// The steps as they run in production, but with no server: MongoDB looks empty, and `call_once` and `plugin`
     /// pass every event on.
     pub fn offline(route: &Route) -> Self {
-        Self::new(route, None, empty_finder()).expect("only a step that needs a server can fail to open")
+        Self::reading(route, empty_finder())
+    }
+
+    /// As [`Self::offline`], but MongoDB is read through the finder.
+    pub fn reading(route: &Route, finder: Arc<dyn Finder>) -> Self {
+        Self::new(route, None, finder).expect("only a step that needs a server can fail to open")
     }
 
     fn new(route: &Route, bus: Option<&Bus>, finder: Arc<dyn Finder>) -> Result<Self, Fault> {
@@ -67,6 +72,19 @@ impl Chain {
         }
         let alone = slots.len() == 1;
         slots.into_iter().map(|slot| self.conclude(slot, alone)).collect()
+    }
+
+    /// As [`Self::run`] for one event. It also names the step that excluded the event, if one did.
+    pub async fn run_one(&self, event: Event) -> (Processed, Option<&str>) {
+        let (mut slot, mut excluded_by) = (Slot { event, failure: None }, None);
+        for (name, step) in &self.steps {
+            if self.takes(&**step, &slot) {
+                let was_excluded = slot.event.excluded;
+                step.run(name, &self.finder, vec![&mut slot]).await;
+                excluded_by = excluded_by.or((slot.event.excluded && !was_excluded).then_some(name.as_str()));
+            }
+        }
+        (self.conclude(slot, true), excluded_by)
     }
 
     fn takes(&self, step: &dyn Runtime, Slot { event, failure }: &Slot) -> bool {

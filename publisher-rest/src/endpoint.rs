@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use opgate_bus::{Failure, Fault, Outcome};
+use opgate_bus::{Failure, Fault, Outcome, Sending};
 use opgate_config::{EnvString, Rest};
 use opgate_http::{
     Pool, Request,
@@ -13,10 +13,11 @@ use crate::{
     destination::Address,
     pace::Pace,
     reply::{self, Label, Policy},
+    response::ResponseKeeper,
     signature::Signer,
 };
 
-/// A response body is read only so that its connection can be reused. Beyond this size that is not worth it.
+/// A response body is read mainly so that its connection can be reused. Beyond this size that is not worth it.
 const MAX_ANSWER_BYTES: usize = 64 << 10;
 const MAX_CONNECT_TIME: Duration = Duration::from_secs(10);
 
@@ -25,6 +26,7 @@ pub struct Endpoint {
     headers: HeaderMap,
     signer: Option<Signer>,
     pace: Option<Pace>,
+    responses: Option<ResponseKeeper>,
     /// None when a script chooses the URLs.
     url: Option<EnvString>,
 }
@@ -46,14 +48,21 @@ impl Endpoint {
             opgate_config::Destination::Target { .. } => None,
         };
         let (headers, signer) = (headers(&options.headers)?, Signer::open(&options.secrets)?);
-        Ok(Self { pool, headers, signer, pace: options.rate_limit.map(Pace::new), url })
+        Ok(Self {
+            pool,
+            headers,
+            signer,
+            pace: options.rate_limit.map(Pace::new),
+            responses: ResponseKeeper::new(options),
+            url,
+        })
     }
 
-    pub async fn send(&self, address: &Address, message: Message, policy: Policy<'_>) -> Outcome {
+    pub async fn send(&self, address: &Address, message: Message, policy: Policy<'_>) -> (Outcome, Sending) {
         // First, so that the wait for a connection neither bunches paced requests nor ages a signature.
         let connection = match self.pool.connection(&address.url).await {
             Ok(connection) => connection,
-            Err(fault) => return Failure::Outage(fault).into(),
+            Err(fault) => return (Failure::Outage(fault).into(), Sending::begin()),
         };
         if let Some(pace) = &self.pace {
             pace.turn().await;
@@ -80,17 +89,23 @@ impl Endpoint {
         let request = Request { method: address.method.clone(), url: &address.url, headers, body };
 
         let label = Label { written: self.url.as_ref(), url: &address.url };
-        match connection.send(request).await {
+        let mut sending = Sending::begin();
+        let outcome = match connection.send(request).await {
             Ok(answer) => {
+                sending.status = answer.status.as_u16();
                 let wait = answer.headers.get(RETRY_AFTER).and_then(|value| value.to_str().ok());
                 let wait = wait.and_then(|value| reply::retry_after(value, jiff::Timestamp::now()));
-                let outcome = reply::of_status(&label, &address.method, answer.status, wait, policy);
+                let mut outcome = reply::of_status(&label, &address.method, answer.status, wait, policy);
                 // The status has decided the outcome, so a body that fails or never ends changes nothing.
-                drop(answer.body(MAX_ANSWER_BYTES).await);
+                let body = answer.body(MAX_ANSWER_BYTES).await.unwrap_or_default();
+                if let (Outcome::Failed(failure), Some(responses)) = (&mut outcome, &self.responses) {
+                    failure.fault_mut().set_response(&responses.excerpt(&body));
+                }
                 outcome
             }
             Err(error) => reply::of_error(&label, &error, policy),
-        }
+        };
+        (outcome, sending)
     }
 }
 

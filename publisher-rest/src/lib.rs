@@ -13,6 +13,7 @@ mod preview;
 mod probe;
 mod reply;
 mod request;
+mod response;
 mod signature;
 mod webhook;
 
@@ -42,7 +43,7 @@ impl Stage for Publisher {
     const ROLE: Role = Role::Rest;
     type Worker = Sink;
 
-    async fn open(&self, _: &Bus, plan: &Arc<Plan>, queue: &Queue) -> Result<Sink, Fault> {
+    async fn open(&self, bus: &Bus, plan: &Arc<Plan>, queue: &Queue) -> Result<Sink, Fault> {
         let gone = || Fault::new("the config has no sink for this queue");
         let (route, sink) = queue.sink_in(plan).ok_or_else(gone)?;
         let name = format!("{}/{}", route.name, sink.name);
@@ -50,7 +51,8 @@ impl Stage for Publisher {
             SinkKind::Rest(options) => {
                 // Only a target script's find helpers need the source, so this service may well lack its variable.
                 let uri = plan.source(&route.source).and_then(|source| source.uri.resolve().ok());
-                Ok(Sink::Webhook(Webhook::open(name, options, uri.map(|uri| opgate_mongo::finder(&uri)))?.into()))
+                let finder = uri.map(|uri| opgate_mongo::finder(&uri));
+                Ok(Sink::Webhook(Webhook::open(name, options, finder)?.recording_in(bus.delivery_log(queue)).into()))
             }
             kind => Ok(Sink::Direct(name, kind.clone().into())),
         }
@@ -64,6 +66,10 @@ impl Worker for Sink {
             // One call at a time, on the queue's owner, so that one process writes all the events in order.
             Self::Direct(..) => Limits { max_events: 256, max_bytes: 1 << 20, concurrency: 1, shareable: false },
         }
+    }
+
+    fn records_attempts(&self) -> bool {
+        matches!(self, Self::Webhook(_))
     }
 
     fn concurrency_per_host(&self) -> Option<usize> {

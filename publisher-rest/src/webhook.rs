@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use opgate_bus::{Failure, Fault, Limits, Outcome};
+use opgate_bus::{DeliveryLog, Failure, Fault, Limits, Outcome};
 use opgate_config::{Format, Rest, Retry};
 use opgate_event::Event;
 use opgate_script::Finder;
@@ -30,6 +30,7 @@ pub struct Webhook {
     batched: bool,
     retry: Retry,
     gateways: Gateways,
+    deliveries: DeliveryLog,
     limits: Limits,
     /// With `target`, the most requests in flight to one host.
     pub per_host: Option<usize>,
@@ -57,9 +58,14 @@ impl Webhook {
             batched: options.batch.is_some(),
             retry: options.retry.clone(),
             gateways: Gateways::default(),
+            deliveries: DeliveryLog::default(),
             limits,
             per_host,
         })
+    }
+
+    pub fn recording_in(self, deliveries: DeliveryLog) -> Self {
+        Self { deliveries, ..self }
     }
 
     pub fn limits(&self) -> Limits {
@@ -90,12 +96,18 @@ impl Webhook {
             }
             let outcome = match outage.take() {
                 Some(known) => known,
-                None => self.endpoint.send(request.address, self.message(&request, events), policy).await,
+                None => self.send(&request, events, policy).await,
             };
             request.parts.iter().for_each(|part| results.record(part.event, &outcome));
             outage = matches!(outcome, Outcome::Failed(Failure::Outage(_))).then_some(outcome);
         }
         results.outcomes
+    }
+
+    async fn send(&self, request: &Request<'_>, events: &[Event], policy: Policy<'_>) -> Outcome {
+        let (outcome, sending) = self.endpoint.send(request.address, self.message(request, events), policy).await;
+        self.deliveries.record(sending, &outcome, request.parts.iter().map(|part| (part.ordinal, &events[part.event])));
+        outcome
     }
 
     fn message(&self, request: &Request, events: &[Event]) -> Message {

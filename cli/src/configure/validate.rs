@@ -76,7 +76,7 @@ fn endpoints(route: &Route) -> Vec<Check<'_>> {
     }
     for sink in &route.sinks {
         let subject = format!("sink {}/{}", route.name, sink.name);
-        match crate::clients::of(&sink.kind) {
+        match opgate_control::preview::client(&sink.kind) {
             Some(client) => checks.extend(client.probe().map(|attempt| check(subject, attempt))),
             None => checks.extend(sink.kind.probe().map(|result| check(subject, async { result }))),
         }

@@ -65,7 +65,8 @@ impl Command {
                     ("fix", fix),
                     ("event", event),
                 ];
-                let lines = fields.map(|(name, value)| format!("{name:6}{}", plain(value)));
+                let mut lines = fields.map(|(name, value)| format!("{name:6}{}", plain(value))).to_vec();
+                lines.extend((!letter.response.is_empty()).then(|| format!("response {}", plain(&letter.response))));
                 flags.print(&for_programs(&letter)?, &lines.join("\n"))
             }
             Self::Replay(chosen) => {

@@ -1,7 +1,8 @@
 //! Runs one event through the router, the steps and the sinks' own code, but sends nothing.
 
 use opgate_bus::{Fault, Target};
-use opgate_config::{Plan, Preview, PreviewInput, Route, Sink};
+use opgate_config::{Plan, Preview, PreviewInput};
+use opgate_control::preview::previews;
 use opgate_event::Event;
 use opgate_processor::{Chain, Processed, empty_finder};
 use opgate_router::{Followed, Routes};
@@ -32,7 +33,7 @@ pub async fn run(plan: &Plan, event: &Event) -> Result<Vec<(String, Vec<Action>)
         }
         for (sink, event) in route.sinks.iter().zip(arrived) {
             let previews = match event {
-                Some(event) => previews(plan, route, sink, &event)
+                Some(event) => previews(sink, PreviewInput { plan, route, event: &event, finder: empty_finder() })
                     .await
                     .map_or_else(|fault| vec![Err(fault)], |all| all.into_iter().map(Ok).collect()),
                 None => fault.iter().cloned().map(Err).collect(),
@@ -41,11 +42,4 @@ pub async fn run(plan: &Plan, event: &Event) -> Result<Vec<(String, Vec<Action>)
         }
     }
     Ok(results)
-}
-
-async fn previews(plan: &Plan, route: &Route, sink: &Sink, event: &Event) -> Result<Vec<Preview>, Fault> {
-    match crate::clients::of(&sink.kind) {
-        Some(client) => client.preview(PreviewInput { plan, route, event, finder: empty_finder() }).await,
-        None => Ok(vec![Preview { body: Some(sink.kind.preview(event)?), ..Preview::default() }]),
-    }
 }

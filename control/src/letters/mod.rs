@@ -120,6 +120,7 @@ fn describe(letter: Letter, deployed: Option<&Deployed>) -> DeadLetter {
         stage: stage.to_owned(),
         cause: letter.cause,
         fix: letter.fix,
+        response: letter.response,
         time: opgate_event::date_text(letter.time),
         event_id: letter.event_id,
         op,

@@ -13,7 +13,7 @@ use percent_encoding::percent_decode_str;
 use tokio::sync::watch;
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
-use crate::{Deployed, Fault, Shortage, backoff, log::Links, nats::Nats, owner::Reporter};
+use crate::{Deployed, Fault, Shortage, backoff, deliveries::DeliveryLogs, log::Links, nats::Nats, owner::Reporter};
 
 const NOTIFY: &str = "opgate.nudge";
 
@@ -38,6 +38,7 @@ pub struct Bus {
     pub(crate) deployed: watch::Sender<Result<Arc<Deployed>, Fault>>,
     pub(crate) reporters: Arc<Mutex<Vec<Reporter>>>,
     pub(crate) links: Links,
+    pub(crate) delivery_logs: DeliveryLogs,
     shutdown: CancellationToken,
     notifications: watch::Sender<()>,
     _tasks: Arc<Vec<AbortOnDropHandle<()>>>,
@@ -74,6 +75,7 @@ impl Bus {
             deployed: watch::Sender::new(Err(Deployed::missing())),
             reporters: Arc::default(),
             links: Links::default(),
+            delivery_logs: DeliveryLogs::default(),
             shutdown,
             notifications: watch::Sender::new(()),
             _tasks: Arc::default(),
@@ -88,6 +90,7 @@ impl Bus {
             tokio::spawn(listen),
             tokio::spawn(bus.clone().follow_deployment()),
             tokio::spawn(bus.clone().answer_about_variables()),
+            tokio::spawn(bus.clone().answer_about_attempts()),
         ];
         Ok(Self { _tasks: Arc::new(tasks.map(AbortOnDropHandle::new).into()), ..bus })
     }

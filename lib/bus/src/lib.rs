@@ -1,6 +1,7 @@
 //! Queues, leases, dead letters and the stage runner. The only crate that knows NATS.
 //!
 //! - `config`: the stored config, and how a new one takes effect.
+//! - `deliveries`: each sink's recent attempts.
 //! - `log`: a queue's writer and reader, and the position that is saved once writes are confirmed.
 //! - `owner`: which replica owns which queue or source, and what it reports.
 //! - `runner`: runs a [`Stage`] over a queue, in order, with retries and help from other replicas.
@@ -10,6 +11,7 @@ mod backoff;
 mod bus;
 mod config;
 mod created;
+mod deliveries;
 mod launch;
 mod log;
 mod nats;
@@ -24,8 +26,9 @@ mod trace;
 
 pub use bus::{Bus, NatsFlags};
 pub use config::{Deployed, FileClaim, Handover, Revision};
+pub use deliveries::{DeliveryLog, Sending};
 pub use launch::{ServiceFlags, Serving, main, until_stopped};
-pub use log::Depth;
+pub use log::{Depth, Unfinished};
 pub use opgate_fault::{Failure, Fault};
 pub use opgate_proto::{bus::Request, v1::Activity as Report};
 pub use owner::{Health, LEASE, Role};

@@ -34,6 +34,11 @@ pub trait Worker: Send + Sync + 'static {
     /// in the queue's order. The call must end by itself, since a change of owner waits for it.
     fn handle(&self, events: &[Event]) -> impl Future<Output = Vec<Outcome>> + Send;
 
+    /// Whether a sink records each of its requests in [`Bus::delivery_log`]. Otherwise each call is recorded for it.
+    fn records_attempts(&self) -> bool {
+        false
+    }
+
     /// Set if events go to several hosts, each of which may be down by itself: the most calls in flight for one host.
     fn concurrency_per_host(&self) -> Option<usize> {
         None

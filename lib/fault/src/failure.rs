@@ -27,6 +27,16 @@ impl Failure {
         }
     }
 
+    pub fn fault_mut(&mut self) -> &mut Fault {
+        match self {
+            Self::Outage(fault)
+            | Self::Denied(fault)
+            | Self::Retry(fault)
+            | Self::SplitBatch(fault)
+            | Self::DeadLetter(fault) => fault,
+        }
+    }
+
     /// Whether trying again may be enough.
     pub fn is_transient(&self) -> bool {
         matches!(self, Self::Outage(_) | Self::Retry(_))

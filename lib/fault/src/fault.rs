@@ -1,6 +1,6 @@
 //! What went wrong, in the words that status and the log show.
 
-use std::{fmt, time::Duration};
+use std::{fmt, sync::Arc, time::Duration};
 
 /// A cause and its fix. Neither may hold a secret or a document's contents.
 #[derive(Clone, Debug, PartialEq)]
@@ -13,6 +13,23 @@ struct Details {
     retry_after: Option<Duration>,
     retry_for: Option<Duration>,
     is_history_lost: bool,
+    response: Response,
+}
+
+/// An endpoint's answer. It may hold a document's contents, so it is never printed, and tells no two faults apart.
+#[derive(Clone, Default)]
+struct Response(Option<Arc<str>>);
+
+impl fmt::Debug for Response {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("…")
+    }
+}
+
+impl PartialEq for Response {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
 }
 
 impl Fault {
@@ -24,6 +41,7 @@ impl Fault {
             retry_after: None,
             retry_for: None,
             is_history_lost: false,
+            response: Response::default(),
         }))
     }
 
@@ -48,6 +66,16 @@ impl Fault {
     pub fn history_lost(mut self) -> Self {
         self.0.is_history_lost = true;
         self
+    }
+
+    /// For the sink's attempts and the dead letter. No log or status shows it.
+    pub fn set_response(&mut self, body: &str) {
+        self.0.response = Response((!body.is_empty()).then(|| body.into()));
+    }
+
+    /// Empty if none was kept.
+    pub fn response(&self) -> &str {
+        self.0.response.0.as_deref().unwrap_or_default()
     }
 
     pub fn cause(&self) -> &str {

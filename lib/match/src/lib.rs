@@ -5,6 +5,7 @@
 //! dead letter, are that route's alone.
 
 mod case;
+mod explain;
 mod finisher;
 mod follow;
 mod line;
@@ -13,6 +14,7 @@ mod searches;
 mod stage;
 
 pub use case::{Batch, Case, State};
+pub use explain::Explanation;
 pub use follow::{Followed, Store};
 pub use rule::{Conclusion, Decision, Rule};
 pub use stage::Matching;

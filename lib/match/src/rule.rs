@@ -96,7 +96,7 @@ impl Rule {
     }
 
     /// A route that only feeds mirrors need not run its steps on an update whose document is gone.
-    fn has_no_use_for(&self, event: &Event) -> bool {
+    pub(crate) fn has_no_use_for(&self, event: &Event) -> bool {
         let Route { matcher, sinks, stop, .. } = &self.route;
         let is_gone = event.op == Op::Update && event.document.is_none() && matcher.query.is_some();
         is_gone && !stop && sinks.iter().all(Sink::mirrors)

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use opgate_bus::{Bus, Failure, Fault, Limits, Outcome, Queue, Role, Stage, Worker};
+use opgate_bus::{Bus, DeliveryLog, Failure, Fault, Limits, Outcome, Queue, Role, Sending, Stage, Worker};
 use opgate_config::{Plan, Sink};
-use opgate_event::{Event, Requests};
+use opgate_event::{Event, Purpose, Requests};
 
 use crate::{
     finisher::{Finisher, LONGEST_CALL},
@@ -22,6 +22,8 @@ pub struct MatchingWorker<W> {
     sink: Option<Sink>,
     /// Messages are split concurrently, but `follow` must see a document's events in order.
     splits: Line,
+    /// Set for a sink that does not record its own attempts.
+    deliveries: Option<DeliveryLog>,
 }
 
 impl<S: Stage> Stage for Matching<S> {
@@ -34,7 +36,8 @@ impl<S: Stage> Stage for Matching<S> {
         let finisher = route.and_then(|route| Finisher::new(plan, route));
         let finisher = finisher.ok_or_else(|| Fault::new("the config has no route for this queue"))?;
         let sink = queue.sink_in(plan).map(|(_, sink)| sink.clone());
-        Ok(MatchingWorker { worker, finisher, sink, splits: Line::default() })
+        let deliveries = (sink.is_some() && !worker.records_attempts()).then(|| bus.delivery_log(queue));
+        Ok(MatchingWorker { worker, finisher, sink, splits: Line::default(), deliveries })
     }
 }
 
@@ -47,7 +50,7 @@ impl<W: Worker> Worker for MatchingWorker<W> {
         if events.iter().any(|event| event.deferred) {
             return Box::pin(self.finish_and_handle(events)).await;
         }
-        self.worker.handle(events).await
+        self.pass_on(events).await
     }
 
     fn concurrency_per_host(&self) -> Option<usize> {
@@ -71,6 +74,19 @@ impl<W: Worker> Worker for MatchingWorker<W> {
 }
 
 impl<W: Worker> MatchingWorker<W> {
+    async fn pass_on(&self, events: &[Event]) -> Vec<Outcome> {
+        let recording = self.deliveries.as_ref().map(|deliveries| (deliveries, Sending::begin()));
+        let outcomes = self.worker.handle(events).await;
+        let Some((deliveries, sending)) = recording else { return outcomes };
+        let (is_sent, mut events) =
+            (|it: &&Event| !it.op.is_marker() && it.purpose() != Purpose::Verify, events.iter());
+        for run in outcomes.chunk_by(PartialEq::eq) {
+            let events = events.by_ref().take(run.len()).filter(|event| run[0] != Outcome::Skipped && is_sent(event));
+            deliveries.record(sending, &run[0], events.map(|event| (0, event)));
+        }
+        outcomes
+    }
+
     /// An event that does not match becomes an excluded one. One whose match fails stays deferred, and carries the cause.
     async fn finish_all(&self, events: &[Event]) -> Result<Vec<Event>, Fault> {
         let deferred = |event: &Event| event.deferred.then(|| Event { requests: None, ..event.clone() });
@@ -119,7 +135,7 @@ impl<W: Worker> MatchingWorker<W> {
             results.push((event.as_ref().map(|event| event.excluded), fault));
             passed.extend(event);
         }
-        let mut handled = if passed.is_empty() { Vec::new() } else { self.worker.handle(&passed).await }.into_iter();
+        let mut handled = if passed.is_empty() { Vec::new() } else { self.pass_on(&passed).await }.into_iter();
         let outcome = |(excluded, fault): (Option<bool>, Option<Fault>)| {
             let Some(excluded) = excluded else { return self.with_fault(Outcome::Skipped, fault) };
             match handled.next().expect("an outcome for each event") {

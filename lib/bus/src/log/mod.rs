@@ -17,6 +17,7 @@ mod receipt;
 mod requeued;
 mod skips;
 mod stream;
+mod unfinished;
 mod writer;
 
 pub(crate) use commit_writer::{Advance, CommitWriter};
@@ -27,3 +28,4 @@ pub(crate) use position::{ParkedChanges, Saved};
 pub(crate) use reader::Reader;
 pub(crate) use receipt::{Delivery, Receipt};
 pub use stream::Depth;
+pub use unfinished::Unfinished;

@@ -35,6 +35,7 @@ pub(super) fn pack(outcomes: Vec<Outcome>) -> Answer {
             route,
             cause: fault.cause().to_owned(),
             fix: fault.remedy().to_owned(),
+            response: fault.response().to_owned(),
             retry_after_ms: fault.wait().map(|wait| wait.as_millis() as u64),
             retry_for_ms: fault.retry_limit().map(|limit| limit.as_millis() as u64),
         });
@@ -50,8 +51,9 @@ pub(super) fn unpack(answer: Answer) -> Option<Vec<Outcome>> {
     let outcome = |verdict: Verdict| {
         let kind = Kind::try_from(verdict.kind).ok()?;
         let mut failures = verdict.failures.into_iter().map(|failure| {
-            let WireFailure { route, cause, fix, retry_after_ms, retry_for_ms } = failure;
-            let fault = Fault::new(cause).fix(fix);
+            let WireFailure { route, cause, fix, retry_after_ms, retry_for_ms, response } = failure;
+            let mut fault = Fault::new(cause).fix(fix);
+            fault.set_response(&response);
             let fault = retry_after_ms.into_iter().map(Duration::from_millis).fold(fault, Fault::retry_after);
             (route, retry_for_ms.into_iter().map(Duration::from_millis).fold(fault, Fault::retry_for))
         });

@@ -26,6 +26,12 @@ pub(super) static KEYS: Section = Section {
         ),
         TIMEOUT,
         optional("retry", Shape::Section(&RETRY), "Which answers are retried, and for how long."),
+        preset(
+            "keep_response",
+            Shape::Flag,
+            "false",
+            "Keep the first 4 KiB of a failed request's answer, for `opgate deliveries` and the dead letter.",
+        ),
         optional("rate_limit", Text, "Requests per period, retries included: `100/s`, `30/m`, `5/10s`."),
         optional("secret", TEXTS, "A Standard Webhooks secret (`whsec_…`), or two during a rotation."),
         TLS,
@@ -71,6 +77,7 @@ pub struct Rest {
     pub concurrency: usize,
     pub timeout: Duration,
     pub retry: Retry,
+    pub keep_response: bool,
     pub rate_limit: Option<Rate>,
     /// Every request is signed with each secret. There are two during a rotation.
     pub secrets: Vec<EnvString>,
@@ -115,6 +122,7 @@ impl SinkType for Rest {
         let (concurrency, timeout) = (fields.count("concurrency"), fields.read("timeout", Field::duration));
         let rate_limit = fields.optional("rate_limit", rate);
         let retry = fields.section_or_defaults("retry", &RETRY).and_then(|fields| retry(&fields));
+        let keep_response = fields.read("keep_response", Field::flag);
         let secrets = fields.optional("secret", secrets);
         let (headers, tls) = (request::headers(fields), request::tls(fields));
         Some(Rest {
@@ -126,6 +134,7 @@ impl SinkType for Rest {
             concurrency: concurrency?,
             timeout: timeout?,
             retry: retry?,
+            keep_response: keep_response?,
             rate_limit: rate_limit?.flatten(),
             secrets: secrets?.unwrap_or_default(),
             tls: tls?,

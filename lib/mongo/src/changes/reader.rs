@@ -185,7 +185,8 @@ impl Reader {
         self.position = change.position.clone();
         // Before MongoDB 6.0 a change event has no wall clock time.
         let is_timed = self.deployment.has_images() || self.watch.read == Read::Oplog;
-        if !(is_timed && self.origin.is_past(change.event.version, change.event.time)) {
+        let is_past = is_timed && self.origin.is_past(change.event.version, change.event.time);
+        if !is_past && self.watch.has_document_of(&change.event) {
             self.changes.push(change);
         }
     }

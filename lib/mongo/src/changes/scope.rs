@@ -77,6 +77,10 @@ pub(super) fn command(
     if !filter.is_empty() {
         pipeline.push(rawdoc! {"$match": filter});
     }
+    if !watch.keys.is_empty() {
+        let ids: RawArrayBuf = watch.ids().map(|id| id.to_raw_bson()).collect();
+        pipeline.push(rawdoc! {"$match": {"$or": [{"documentKey._id": {"$in": ids}}, {"documentKey": null}]}});
+    }
     for stage in &watch.stages {
         pipeline.push(match stage.get_document("$match") {
             Ok(query) => rawdoc! {"$match": {"$or": [{"operationType": "invalidate"}, query.to_owned()]}},

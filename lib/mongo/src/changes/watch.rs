@@ -2,7 +2,7 @@
 
 use bson::RawDocumentBuf;
 use opgate_config::{Documents, NamespacePattern, Plan, Read, Route, Sink, Source};
-use opgate_event::Op;
+use opgate_event::{Doc, Event, Op, Value, compare};
 
 use crate::{Deployment, Error, ErrorKind, Result, is_internal, pipeline};
 
@@ -17,6 +17,8 @@ pub struct Watch {
     /// At least one.
     pub namespaces: Vec<NamespacePattern>,
     pub ops: Vec<Op>,
+    /// If there are any, only the documents with these `{_id: …}`, and events about no document.
+    pub keys: Vec<Doc>,
     /// Never captured, or Opgate would read its own writes as changes.
     pub state_database: String,
     pub read: Read,
@@ -38,6 +40,7 @@ impl Watch {
             source_id: source.to_owned(),
             namespaces,
             ops: Op::public().collect(),
+            keys: Vec::new(),
             state_database: String::new(),
             read: Read::ChangeStream,
             documents: Documents::Lookup,
@@ -115,6 +118,14 @@ impl Watch {
         db != self.state_database
             && !is_internal(db, collection)
             && self.namespaces.iter().any(|pattern| pattern.matches(db, collection))
+    }
+
+    pub(super) fn ids(&self) -> impl Iterator<Item = Value<'_>> {
+        self.keys.iter().filter_map(|key| key.value().get("_id"))
+    }
+
+    pub(super) fn has_document_of(&self, event: &Event) -> bool {
+        self.keys.is_empty() || event.document_id().is_none_or(|own| self.ids().any(|id| compare(id, own).is_eq()))
     }
 
     /// Fails if this deployment or this reader does not support one of the options, and names that option.

@@ -3,6 +3,8 @@
 mod access;
 mod apply;
 mod commands;
+mod deliveries;
+mod explain;
 mod formats;
 mod full_disk;
 mod hangs;

@@ -29,6 +29,7 @@ impl NewLetter {
             cause: fault.cause().to_owned(),
             fix: fault.remedy().to_owned(),
             time: now_ms(),
+            response: fault.response().to_owned(),
             event_id: event.id.to_string(),
             op: Op::from(event.op).into(),
             namespace: Some(batch::pack_namespace(&event.namespace)),

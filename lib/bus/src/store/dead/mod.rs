@@ -12,6 +12,7 @@ mod event;
 mod legacy;
 mod letter;
 mod listing;
+mod lookup;
 mod stream;
 mod upkeep;
 

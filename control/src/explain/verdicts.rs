@@ -1,0 +1,137 @@
+//! Takes an event through each route's match, steps and sinks, with the services' own code. It only reads MongoDB.
+
+use std::sync::Arc;
+
+use opgate_bus::Fault;
+use opgate_config::{Plan, Preview, PreviewInput, Route, Sink, Source, redact_url};
+use opgate_event::{
+    Event, Op, date_text,
+    json::{self, Format},
+};
+use opgate_match::{Explanation, Followed, Rule, Store};
+use opgate_mongo::Change;
+use opgate_processor::{Chain, Processed};
+use opgate_proto::v1::{ExplainedChange, Output, RouteVerdict, SinkVerdict};
+use opgate_script::Finder;
+
+use super::{Question, read::Found, traces::Traces};
+use crate::preview::previews;
+
+const MAX_JSON_BYTES: usize = 16 << 10;
+
+pub(super) struct Judge<'q> {
+    plan: &'q Plan,
+    rules: Vec<Rule>,
+    /// One for each rule.
+    chains: Vec<Chain>,
+    /// Read from the state database, and never written back.
+    followed: Followed,
+    finder: Arc<dyn Finder>,
+}
+
+impl<'q> Judge<'q> {
+    pub async fn open(question: &'q Question, source: &Source, found: &Found) -> Result<Self, Fault> {
+        let (plan, finder) = (&*question.deployed.plan, opgate_mongo::source_finder(&source.uri));
+        let rules = Vec::from_iter(question.routes(source).map(|(index, _)| Rule::new(plan, index)));
+        let chains = rules.iter().map(|rule| Chain::reading(&rule.route, finder.clone())).collect();
+        let events = Vec::from_iter(found.changes.iter().map(|change| &change.event).chain(&found.now).cloned());
+        let followed = Store::open(plan, source, &rules).await?.load(&events).await?;
+        Ok(Self { plan, rules, chains, followed, finder })
+    }
+
+    /// Call it in the order of the changes. `history` is None for the document as it is now.
+    pub async fn explain(
+        &mut self,
+        event: &Event,
+        history: Option<(&Traces, &Change)>,
+    ) -> Result<ExplainedChange, Fault> {
+        let mut text = Vec::new();
+        json::event(&mut text, event, Format::Plain);
+        let source = event.namespace.source.clone();
+        let mut change = ExplainedChange { source, op: "now".into(), event: shortened(&text), ..Default::default() };
+        if history.is_some() {
+            (change.op, change.time) = (event.op.to_string(), date_text(event.time));
+            change.event_id = event.id.to_string();
+        }
+        let mut stopped_by = None;
+        for (rule, chain) in self.rules.iter().zip(&self.chains) {
+            let route = &rule.route;
+            let event = Event { op: if history.is_some() { event.op } else { present_op(route) }, ..event.clone() };
+            let explanation = rule.explain(&event, stopped_by, &mut self.followed, &self.finder).await?;
+            stopped_by = stopped_by.or(explanation.stops.then_some(route.name.as_str()));
+            let (mut verdict, processed) = through_steps(chain, explanation).await;
+            if history.is_none() && event.op != Op::Read {
+                verdict.notes.push(format!("judged as `{}`, since the route takes no `read` events", event.op));
+            }
+            for (at, sink) in route.sinks.iter().enumerate() {
+                let would_send = match processed.as_ref().filter(|processed| processed.sinks.contains(&at)) {
+                    Some(processed) => self.outputs(route, sink, &processed.event, &change.event).await,
+                    None => Vec::new(),
+                };
+                let expected = !would_send.is_empty() || verdict.verdict == "failed";
+                let traced = history.and_then(|(traces, change)| traces.at_sink(route, sink, change, expected));
+                if traced.is_some() || !would_send.is_empty() {
+                    verdict.sinks.push(SinkVerdict {
+                        sink: sink.name.clone(),
+                        would_send,
+                        ..traced.unwrap_or_default()
+                    });
+                }
+            }
+            change.routes.push(verdict);
+        }
+        Ok(change)
+    }
+
+    /// `shown` is the event's JSON, whose words need not be hidden in a URL.
+    async fn outputs(&self, route: &Route, sink: &Sink, event: &Event, shown: &str) -> Vec<Output> {
+        let is_public = |word: &str| word == route.name || shown.contains(word);
+        let output = |Preview { url, method, index, id, body, removed, .. }| Output {
+            method: method.unwrap_or_default(),
+            url: url.map(|url| redact_url(&url, &is_public)).unwrap_or_default(),
+            index: index.unwrap_or_default(),
+            id: id.unwrap_or_default(),
+            body: shortened(&body.unwrap_or_default()),
+            removed,
+            failure: String::new(),
+        };
+        match previews(sink, PreviewInput { plan: self.plan, route, event, finder: self.finder.clone() }).await {
+            Ok(previews) => previews.into_iter().map(output).collect(),
+            Err(fault) => vec![Output { failure: fault.to_string(), ..Output::default() }],
+        }
+    }
+}
+
+/// The verdict without its sinks, and what the steps made of the event if they got it.
+async fn through_steps(chain: &Chain, explanation: Explanation) -> (RouteVerdict, Option<Processed>) {
+    let Explanation { conclusion, mut refusal, note, .. } = explanation;
+    let (route, mut fault, mut processed) = (chain.route(), conclusion.fault, None);
+    let mut notes = Vec::from_iter(note.map(str::to_owned));
+    if let Some(event) = conclusion.event.filter(|event| route.recipients(event).next().is_some()) {
+        let (result, excluded_by) = chain.run_one(event).await;
+        refusal = refusal.or(excluded_by.map(|step| ("step", format!("{step} dropped it"))));
+        fault = fault.or(result.failure.as_ref().map(|failure| failure.fault().clone()));
+        let remote =
+            route.steps.iter().enumerate().filter(|(_, step)| step.server().is_some() && !result.event.excluded);
+        let skipped = "was not called, and is taken to pass the event on unchanged";
+        notes.extend(remote.map(|(at, step)| format!("step {} ({}) {skipped}", at + 1, step.name())));
+        processed = Some(result);
+    }
+    let (verdict, condition, detail) = match (fault, refusal) {
+        (Some(fault), _) => ("failed", "", fault.to_string()),
+        (None, Some((condition, detail))) => ("turned_away", condition, detail),
+        (None, None) => ("matched", "", String::new()),
+    };
+    let (route, verdict, condition) = (route.name.clone(), verdict.to_owned(), condition.to_owned());
+    (RouteVerdict { route, verdict, condition, detail, notes, sinks: Vec::new() }, processed)
+}
+
+/// The kind of event as which the route would get the whole document.
+fn present_op(route: &Route) -> Op {
+    [Op::Read, Op::Insert, Op::Replace, Op::Update].into_iter().find(|op| route.matcher.has_op(*op)).unwrap_or(Op::Read)
+}
+
+fn shortened(json: &[u8]) -> String {
+    let text = String::from_utf8_lossy(&json[..json.len().min(MAX_JSON_BYTES)]);
+    if json.len() > MAX_JSON_BYTES { format!("{text}…") } else { text.into_owned() }
+}
