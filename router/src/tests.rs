@@ -237,7 +237,7 @@ async fn a_match_that_is_slow_or_fails_is_left_to_the_routes_next_queues() {
 #[tokio::test]
 async fn a_stop_that_a_later_route_depends_on_is_waited_for() {
     let script = "script: 'e => { for (const end = Date.now() + 100; Date.now() < end; ); return e.document.n.x }'";
-    let routes = [route("first", script, "stop: true"), route("last", script, "stop: true")];
+    let routes = [route("first", script, "stop: true"), route("last", "script: 'e => { for (;;); }'", "stop: true")];
     let cases = [
         ("insert, document: {_id: 1, n: {x: true}}", "first/log"),
         ("insert, document: {_id: 1, n: {x: false}}", "?last/log"),

@@ -1,4 +1,4 @@
-//! Runs a route's regular expressions off the caller's thread, and at the lowest priority while they are slow.
+//! Runs a route's regular expressions off the caller's thread, and at a low priority while they are slow.
 
 use std::{
     sync::{
@@ -10,7 +10,7 @@ use std::{
 };
 
 use opgate_bus::Fault;
-use rustix::time::{ClockId, clock_gettime};
+use opgate_script::thread_cpu_time;
 use tokio::sync::{Semaphore, oneshot};
 
 /// CPU time for one event.
@@ -37,10 +37,10 @@ impl Searches {
         let (sender, results) = oneshot::channel();
         let was_slow = is_slow.load(Relaxed);
         let work = move || {
-            let began = cpu_time();
+            let began = thread_cpu_time();
             let results: Vec<_> = events.into_iter().take_while(|_| !sender.is_closed()).map(search).collect();
             if !results.is_empty() {
-                is_slow.store(cpu_time().saturating_sub(began) > SLOW * results.len() as u32, Relaxed);
+                is_slow.store(thread_cpu_time().saturating_sub(began) > SLOW * results.len() as u32, Relaxed);
             }
             drop(permit);
             let _ = sender.send(results);
@@ -49,7 +49,7 @@ impl Searches {
             // A thread cannot get its priority back, so this one is not from the pool.
             let slowly = move || {
                 #[cfg(target_os = "linux")] // Elsewhere the priority is the whole process's.
-                let _ = rustix::process::setpriority_process(None, 19);
+                let _ = rustix::process::setpriority_process(None, opgate_script::low_priority());
                 work();
             };
             thread::Builder::new().name("slow-search".into()).spawn(slowly).map_err(Fault::new)?;
@@ -58,8 +58,4 @@ impl Searches {
         }
         results.await.map_err(Fault::new)
     }
-}
-
-fn cpu_time() -> Duration {
-    Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default()
 }

@@ -6,6 +6,7 @@
 
 mod call;
 mod child;
+mod cpu;
 mod error;
 mod finder;
 mod limits;
@@ -19,6 +20,7 @@ mod worker;
 
 pub use call::Call;
 pub use child::host_workers;
+pub use cpu::{low_priority, thread_cpu_time};
 pub use error::{CompileError, ScriptError};
 pub use finder::{FindError, Finder, Found, Search};
 pub use limits::Limits;

@@ -8,9 +8,8 @@ use std::{
 };
 
 use rquickjs::allocator::{Allocator, RustAllocator};
-use rustix::time::{ClockId, clock_gettime};
 
-use crate::{error::ScriptError, limits::Limits};
+use crate::{cpu::thread_cpu_time, error::ScriptError, limits::Limits};
 
 /// Reading the CPU clock is a system call, so calls that follow each other this closely share one reading.
 const CLOCK_SLACK: Duration = Duration::from_millis(1);
@@ -35,14 +34,14 @@ enum Breach {
 
 impl Meter {
     pub fn new(limits: Limits) -> Self {
-        let began = Cell::new((Instant::now(), cpu_time()));
+        let began = Cell::new((Instant::now(), thread_cpu_time()));
         Self { limits, used: Cell::new(0), began, armed: Cell::new(false), breach: Cell::new(None) }
     }
 
     pub fn begin_call(&self, now: Instant) {
         self.armed.set(true);
         if now.duration_since(self.began.get().0) > CLOCK_SLACK {
-            self.began.set((now, cpu_time()));
+            self.began.set((now, thread_cpu_time()));
         }
     }
 
@@ -54,7 +53,7 @@ impl Meter {
     pub fn breach(&self) -> Option<ScriptError> {
         let (wall, cpu) = self.began.get();
         let allowed = self.limits.timeout.saturating_add(CLOCK_SLACK);
-        if self.breach.get().is_none() && wall.elapsed() > allowed && cpu_time().saturating_sub(cpu) > allowed {
+        if self.breach.get().is_none() && wall.elapsed() > allowed && thread_cpu_time().saturating_sub(cpu) > allowed {
             self.breach.set(Some(Breach::Time));
         }
         self.breach.get().map(|breach| match breach {
@@ -90,10 +89,6 @@ impl Meter {
     pub fn release(&self, bytes: usize) {
         self.used.set(self.used.get() - bytes);
     }
-}
-
-fn cpu_time() -> Duration {
-    Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default()
 }
 
 /// QuickJS's heap, on the process's own allocator.

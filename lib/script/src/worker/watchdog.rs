@@ -13,12 +13,13 @@ use crate::error::ScriptError;
 const CHECK_EVERY: Duration = Duration::from_millis(20);
 /// CPU time in which QuickJS may still stop the call by itself, which keeps the worker and its other scripts.
 const GRACE: Duration = Duration::from_millis(30);
-/// After this much CPU time in one call, the worker takes the lowest priority. Otherwise one such call for each core
+/// After this much CPU time in one call, the worker takes a low priority. Otherwise one such call for each core
 /// would delay everything else on the machine.
 const SLOW: Duration = Duration::from_millis(30);
 
 /// The engine's thread must unpark this one when a turn begins.
 pub fn run(parent: &Parent) -> ! {
+    let low_priority = crate::low_priority();
     let started_by = parent_id();
     // The code that ran at the last check, and the CPU time when it was first seen.
     let mut seen = None;
@@ -39,7 +40,7 @@ pub fn run(parent: &Parent) -> ! {
             (Some(running), Some((earlier, since))) if running == earlier => {
                 if now.saturating_sub(since) > SLOW {
                     // The worker is alone in its group, and this reaches all its threads.
-                    let _ = rustix::process::setpriority_pgrp(None, 19);
+                    let _ = rustix::process::setpriority_pgrp(None, low_priority);
                 }
                 if now.saturating_sub(since) > timeout.saturating_add(GRACE) {
                     parent.exit_with(progress, &ScriptError::Timeout(timeout));

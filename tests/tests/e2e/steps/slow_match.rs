@@ -121,7 +121,7 @@ async fn check_failures(conditions: &str, bad: usize, cause: &str) -> (Shop, Opg
     shop.bodies("/healthy", bad + 1).await;
     let failed = async || opgate.metric("opgate_events_total", &["dead_letter"]).await as usize;
     assert!(failed().await < bad, "the healthy route waited for all {bad} failures");
-    // Slow matches run at the lowest priority, so beside busy tests they get about a seventieth of a core.
+    // Slow matches run at a low priority, so beside busy tests they get about a tenth of a core.
     within(Duration::from_secs(600), "the failures", async || (failed().await >= bad).then_some(())).await;
     let letters = dead_letters(&opgate, bad).await;
     assert!(
