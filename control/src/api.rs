@@ -52,6 +52,10 @@ impl control_server::Control for Control {
         self.set_paused(&request.get_ref().route, true).await.map(Response::new)
     }
 
+    async fn pause_route(&self, request: Request<v1::RouteRequest>) -> Reply<v1::PauseResponse> {
+        self.pause_route(&request.get_ref().route).await.map(Response::new)
+    }
+
     async fn resume(&self, request: Request<v1::RouteRequest>) -> Reply<v1::Empty> {
         self.set_paused(&request.get_ref().route, false).await.map(Response::new)
     }
@@ -62,6 +66,20 @@ impl control_server::Control for Control {
 
     async fn seek(&self, request: Request<v1::SeekRequest>) -> Reply<v1::Empty> {
         self.seek(request.into_inner()).await.map(Response::new)
+    }
+
+    type ReplayStream = Replies<v1::ReplayResponse>;
+
+    async fn replay(&self, request: Request<v1::ReplayRequest>) -> Reply<Replies<v1::ReplayResponse>> {
+        self.replay(request.into_inner()).await.map(Response::new)
+    }
+
+    async fn skip(&self, request: Request<v1::SkipRequest>) -> Reply<v1::SkipResponse> {
+        self.skip(request.into_inner()).await.map(Response::new)
+    }
+
+    async fn count_dead_letters(&self, request: Request<v1::ListDeadLettersRequest>) -> Reply<v1::DeadLetterCounts> {
+        self.count_letters(request.into_inner()).await.map(Response::new)
     }
 
     type ListDeadLettersStream = Replies<v1::DeadLetter>;

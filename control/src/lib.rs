@@ -17,6 +17,7 @@ mod limits;
 mod operate;
 pub mod preview;
 mod repair;
+mod replay;
 mod statistics;
 mod status;
 mod storage;

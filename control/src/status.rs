@@ -137,7 +137,7 @@ fn readiness(deployed: &Deployed, reports: &[(UnitId, Activity)]) -> Result<(), 
     })
 }
 
-/// If a source or a router waits for room, names the fullest downstream sink as the cause.
+/// If a source or a router waits for room, names the fullest downstream sink, or paused steps, as the cause.
 fn blame_sink(mut activity: Activity, source: &str, routes: &[RouteStatus]) -> Activity {
     let waits = [Health::Waiting, Health::Stalled].map(Health::name).contains(&activity.state.as_str());
     let sinks = routes
@@ -153,6 +153,13 @@ fn blame_sink(mut activity: Activity, source: &str, routes: &[RouteStatus]) -> A
             true => format!("run `opgate resume {}`", route.name),
             false => "fix that sink, or remove it with `opgate apply --force`, before the oplog runs out".to_owned(),
         };
+    }
+    let is_full = |steps: &Activity| steps.queue_bytes > steps.queue_limit_bytes / 2;
+    let holds_up = |route: &&RouteStatus| route.source == source && route.steps.as_ref().is_some_and(is_full);
+    let paused = routes.iter().filter(|route| waits && route.paused).find(holds_up);
+    if let Some((RouteStatus { name, .. }, problem)) = paused.zip(activity.problem.as_mut()) {
+        problem.cause = format!("{}, held up by the paused route {name}", problem.cause);
+        problem.fix = format!("run `opgate resume {name}`");
     }
     activity
 }

@@ -11,7 +11,7 @@ use std::sync::Arc;
 pub use chain::{Chain, Processed, empty_finder};
 use opgate_bus::{Bus, Failure, Fault, Forward, Limits, Outcome, Queue, Role, Serving, Stage, Target, Worker};
 use opgate_config::Plan;
-use opgate_event::Event;
+use opgate_event::{Event, OriginalDocument};
 
 pub fn serve(bus: Bus) -> Serving {
     Box::pin(async move { bus.serve(opgate_match::Matching(Processor)).await })
@@ -42,19 +42,34 @@ impl Worker for RouteWorker {
     }
 
     async fn handle(&self, events: &[Event]) -> Vec<Outcome> {
-        self.chain.run(events.to_vec()).await.into_iter().map(|processed| self.outcome(processed)).collect()
+        self.chain
+            .run(events.to_vec())
+            .await
+            .into_iter()
+            .zip(events)
+            .map(|(processed, input)| self.outcome(processed, input))
+            .collect()
     }
 }
 
 impl RouteWorker {
-    fn outcome(&self, Processed { event, sinks, failure }: Processed) -> Outcome {
+    fn outcome(&self, Processed { event, sinks, failure }: Processed, input: &Event) -> Outcome {
         let rejected = match failure {
             None if sinks.is_empty() => return Outcome::Skipped,
             None => Vec::new(),
             Some(Failure::DeadLetter(fault)) if !sinks.is_empty() => vec![(self.chain.route().id.clone(), fault)],
             Some(failure) => return failure.into(),
         };
-        let targets = sinks.iter().map(|&sink| Target::Sink { route: self.route, sink });
-        Outcome::Forward(Forward { to: targets.zip(std::iter::repeat_n(event, sinks.len())).collect(), rejected })
+        let is_same = event.document == input.document;
+        let addressed = |(sink, event): (usize, Event)| {
+            let original = match (is_same, self.chain.route().sinks[sink].mirrors()) {
+                (true, _) => OriginalDocument::Same,
+                (false, false) => OriginalDocument::Replaced(input.document.clone()),
+                (false, true) => OriginalDocument::Unknown,
+            };
+            (Target::Sink { route: self.route, sink }, Event { original, ..event })
+        };
+        let copies = std::iter::repeat_n(event, sinks.len());
+        Outcome::Forward(Forward { to: sinks.into_iter().zip(copies).map(addressed).collect(), rejected })
     }
 }

@@ -35,6 +35,8 @@ pub struct Message {
     pub id: String,
     pub traceparent: String,
     pub replayed: bool,
+    /// The highest of its events.
+    pub version: u64,
     pub body: Option<Vec<u8>>,
 }
 
@@ -82,6 +84,7 @@ impl Endpoint {
         }
         set("webhook-id", message.id);
         set("traceparent", message.traceparent);
+        set("opgate-version", message.version.to_string());
         if message.replayed {
             set("opgate-replay", "true".to_owned());
         }

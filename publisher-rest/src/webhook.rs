@@ -117,6 +117,7 @@ impl Webhook {
             id: request.id(&self.name, events),
             traceparent: traced.traceparent(),
             replayed: held.clone().any(|event| event.replayed),
+            version: held.clone().map(|event| event.version).max().unwrap_or_default(),
             body: request::has_body(&request.address.method).then(|| request::body(held, self.format, self.batched)),
         }
     }

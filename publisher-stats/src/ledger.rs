@@ -40,14 +40,18 @@ pub struct Entry {
     /// The change id, which is stored, and the event's own id.
     ids: [u128; 2],
     version: i64,
+    /// It is a dead letter, which no range of versions covers.
     replayed: bool,
+    /// It comes from `opgate replay`. It may have been counted, as after a `seek`, but it begins no range.
+    is_history: bool,
 }
 
 impl Entry {
     /// A dead letter is recorded under a different id, so that its replay can still be counted.
     pub fn of(event: &Event, rejected: bool) -> Self {
         let ids = [event.change_id().unwrap_or(event.id), event.id].map(|id| if rejected { !id.0 } else { id.0 });
-        Self { ids, version: version(event), replayed: event.replayed }
+        let is_history = event.is_requested();
+        Self { ids, version: version(event), replayed: event.replayed && !is_history, is_history }
     }
 }
 
@@ -79,7 +83,7 @@ impl Coverage {
 pub async fn enter(session: &mut Session, coverage: &mut Coverage, entries: &[Entry]) -> Attempt<Vec<bool>> {
     let name = session.store.collection(LEDGER);
     if coverage.first == i64::MAX {
-        let in_order = entries.iter().filter(|entry| !entry.replayed);
+        let in_order = entries.iter().filter(|entry| !entry.replayed && !entry.is_history);
         coverage.first = in_order.map(|entry| entry.version).min().unwrap_or(i64::MAX);
     }
     let open = || entries.iter().filter(|entry| coverage.is_stray(entry) || entry.version >= coverage.floor);

@@ -76,7 +76,7 @@ impl Checkpoint {
             position: stored.position.parse().map_err(|_| Unreadable::Damaged)?,
             history: Doc::new(stored.history).map(|history| History::from_doc(&history)).unwrap_or_default(),
             deployment: Identity { name, id, hosts, addresses },
-            jobs: Jobs::restore(stored.jobs).ok_or(Unreadable::Damaged)?,
+            jobs: Jobs::restore([stored.jobs, stored.replays].concat()).ok_or(Unreadable::Damaged)?,
             backfilled: stored.backfilled.into_iter().map(|entry| (entry.sink.clone(), entry)).collect(),
             requests: stored.requests,
             gaps: Gaps::restore(stored.gaps),
@@ -88,12 +88,15 @@ impl Checkpoint {
 
     pub(crate) fn encode(&self) -> Bytes {
         let Identity { name, id, hosts, addresses } = self.deployment.clone();
+        let is_replay = |job: &stored::Job| matches!(job.work, Some(stored::job::Work::History(_)));
+        let (replays, jobs) = self.jobs.stored().into_iter().partition(is_replay);
         let stored = stored::Checkpoint {
             format: FORMAT,
             position: self.position.to_string(),
             history: self.history.to_doc().into_bytes(),
             deployment: Some(stored::DeploymentIdentity { name, id, hosts, addresses }),
-            jobs: self.jobs.stored(),
+            jobs,
+            replays,
             backfilled: self.backfilled.values().cloned().collect(),
             requests: self.requests.clone(),
             gaps: self.gaps.stored(),

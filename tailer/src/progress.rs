@@ -1,5 +1,5 @@
-//! What `status` shows of a checkpoint: its scans, gaps, undecided updates and failing jobs. A scan also gets a bar on a
-//! terminal, and log lines elsewhere.
+//! What `status` shows of a checkpoint: its scans, replays, gaps, undecided updates and failing jobs. A scan also gets a
+//! bar on a terminal, and log lines elsewhere.
 
 use std::{
     collections::HashMap,
@@ -44,6 +44,7 @@ impl Progress {
         });
         writer.report(|report| {
             (report.scans, report.gaps) = (scans, gaps);
+            report.replays = checkpoint.jobs.replays(writer.plan());
             report.undecided_updates = checkpoint.undecided.by_route();
             report.last_error = failure.or(report.last_error.take());
         });

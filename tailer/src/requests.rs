@@ -4,14 +4,12 @@ use bytes::Bytes;
 use opgate_bus::{Fault, SourceWriter};
 use opgate_event::{Recipients, date_text};
 use opgate_mongo::{Position, Result, Watch, oldest_if_lost};
-use opgate_proto::bus::{MatchJob, Missed, Refusal, Refusals, Request, Reread, Scan, Seek, request::Action};
+use opgate_proto::bus::{MatchJob, Missed, Refusal, ReplayHistory, Request, Reread, Scan, Seek, request::Action};
 
 use crate::{checkpoint::Checkpoint, context::Context};
 
-const KEPT_REFUSALS: usize = 16;
-
-/// The requests to act on. A seek to before the oplog's start is refused and taken out of the inbox here, so it changes
-/// nothing. `admitted` are the requests that the checkpoint already holds.
+/// The requests to act on. A seek or a replay from before the oplog's start is refused and taken out of the inbox here,
+/// so it changes nothing. `admitted` are the requests that the checkpoint already holds.
 pub(crate) async fn pending(
     writer: &mut SourceWriter,
     context: &Context,
@@ -20,14 +18,19 @@ pub(crate) async fn pending(
 ) -> Result<Vec<Request>, Fault> {
     let mut accepted = Vec::new();
     for request in writer.requests() {
-        if let Some(Action::Seek(Seek { time })) = request.action
+        let start = match &request.action {
+            Some(Action::Seek(Seek { time })) => Some((*time, "seek to")),
+            Some(Action::ReplayHistory(ReplayHistory { job: Some(job), .. })) => Some((job.since, "replay from")),
+            _ => None,
+        };
+        if let Some((time, verb)) = start
             && !admitted.contains(&request.id)
             && !watch.namespaces.is_empty()
             && let Some(oldest) = oldest_if_lost(&context.mongo, watch, &Position::at_millis(time)).await?
         {
             let (time, oldest) = (date_text(time), date_text(oldest.millis()));
             let reason = format!(
-                "MongoDB's oplog does not reach back to {time}, so nothing was changed; the oldest time to seek to is {oldest}"
+                "MongoDB's oplog does not reach back to {time}, so nothing was changed; the oldest time to {verb} is {oldest}"
             );
             refuse(writer, &context.source.name, Refusal { request: request.id, reason }).await?;
         } else {
@@ -39,12 +42,9 @@ pub(crate) async fn pending(
 
 async fn refuse(writer: &mut SourceWriter, source: &str, refusal: Refusal) -> Result<(), Fault> {
     tracing::warn!(source, "refused a request: {}", refusal.reason);
-    let add = |Refusals { refusals }: &mut Refusals| {
-        refusals.insert(0, refusal.clone());
-        refusals.truncate(KEPT_REFUSALS);
-    };
-    writer.bus().records().update(&Refusals::name(source), add).await?;
-    writer.finish(&refusal.request).await
+    let request = refusal.request.clone();
+    writer.bus().refuse(source, refusal).await?;
+    writer.finish(&request).await
 }
 
 /// Acts on a request, unless the checkpoint shows that this was done before a crash. True if the position moved.
@@ -76,12 +76,17 @@ pub(crate) async fn admit(context: &Context, checkpoint: &mut Checkpoint, reques
                 None => {}
             }
         }
+        Some(Action::ReplayHistory(ReplayHistory { recipients, job })) => {
+            if let Some((recipients, job)) = known(recipients).zip(job) {
+                checkpoint.jobs.add_replay(recipients, job, &checkpoint.position);
+            }
+        }
         Some(Action::Cancel(cancel)) => checkpoint.jobs.cancel(&cancel.job),
         Some(Action::Seek(Seek { time })) => {
             seek(context, checkpoint, time).await?;
             moved = true;
         }
-        Some(Action::Replay(_)) | None => {
+        Some(Action::Replay(_) | Action::Skip(_)) | None => {
             tracing::warn!(
                 source = context.source.name,
                 request = id,

@@ -1,20 +1,26 @@
 //! `opgate dead-letters`.
 
-use opgate_proto::v1::{DeadLetter, DeadLettersRequest, ListDeadLettersRequest, ShowDeadLetterRequest};
+use std::{process::ExitCode, time::Duration};
+
+use opgate_proto::v1::{
+    DeadLetter, DeadLetterCounts, DeadLettersRequest, ListDeadLettersRequest, ShowDeadLetterRequest, StatusRequest,
+};
 use serde_json::value::RawValue;
 
 use super::{
-    client::{ClientFlags, refused},
+    client::{Client, ClientFlags, refused},
     table::{plain, table},
 };
 
+const SHOWN_CAUSES: usize = 20;
+const PROGRESS_EVERY: Duration = Duration::from_secs(5);
+
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// List them, oldest first
+    /// Count them by cause, and list them oldest first
     List {
-        /// Only this route's
-        #[arg(long)]
-        route: Option<String>,
+        #[command(flatten)]
+        filter: Filter,
         /// At most this many
         #[arg(long, value_name = "N")]
         limit: Option<u32>,
@@ -22,38 +28,50 @@ pub enum Command {
     /// Show one, with its event
     Show { id: String },
     /// Try again. An index gets the document as it is now
-    Replay(Chosen),
+    Replay {
+        #[command(flatten)]
+        chosen: Chosen,
+        /// Pass the original change through today's steps
+        #[arg(long, conflicts_with = "current")]
+        rerun: bool,
+        /// Send the document as it is now, in order with live changes, or a delete if it is gone
+        #[arg(long)]
+        current: bool,
+    },
     /// Delete for good
     Discard(Chosen),
 }
 
 #[derive(clap::Args)]
-#[group(required = true, multiple = false)]
-pub struct Chosen {
-    /// One dead letter
-    id: Option<String>,
-    /// All of a route's
+pub struct Filter {
+    /// Only this route's
     #[arg(long)]
     route: Option<String>,
+    /// Only those whose cause holds this text
+    #[arg(long, value_name = "TEXT")]
+    cause: Option<String>,
+    /// Only those that failed since then: RFC 3339, or a duration ago such as 2h
+    #[arg(long, value_name = "TIME")]
+    since: Option<String>,
+    /// Only those of the document with this _id, or with this event id. May be repeated
+    #[arg(long = "id", value_name = "ID")]
+    ids: Vec<String>,
+}
+
+#[derive(clap::Args)]
+pub struct Chosen {
+    /// One dead letter
+    #[arg(conflicts_with = "Filter", required_unless_present = "Filter")]
+    id: Option<String>,
+    #[command(flatten)]
+    filter: Filter,
 }
 
 impl Command {
-    pub async fn run(self, flags: &ClientFlags) -> anyhow::Result<()> {
+    pub async fn run(self, flags: &ClientFlags) -> anyhow::Result<ExitCode> {
         let mut client = flags.connect().await?;
         match self {
-            Self::List { route, limit } => {
-                let request = ListDeadLettersRequest { route: route.unwrap_or_default(), limit: limit.unwrap_or(0) };
-                let mut letters = client.list_dead_letters(request).await.map_err(refused)?.into_inner();
-                let mut rows = Vec::new();
-                while let Some(letter) = letters.message().await.map_err(refused)? {
-                    if flags.json { flags.print(&for_programs(&letter)?, "")? } else { rows.push(row(letter)) }
-                }
-                match (flags.json, rows.is_empty()) {
-                    (true, _) => Ok(()),
-                    (false, true) => crate::print("no dead letters\n"),
-                    (false, false) => crate::print(&table(["ID", "TIME", "AT", "EVENT", "CAUSE"], rows)),
-                }
-            }
+            Self::List { filter, limit } => list(client, filter.request(limit.unwrap_or(0)), flags).await?,
             Self::Show { id } => {
                 let letter = client.show_dead_letter(ShowDeadLetterRequest { id }).await.map_err(refused)?.into_inner();
                 let DeadLetter { id, time, cause, fix, event, .. } = &letter;
@@ -67,23 +85,74 @@ impl Command {
                 ];
                 let mut lines = fields.map(|(name, value)| format!("{name:6}{}", plain(value))).to_vec();
                 lines.extend((!letter.response.is_empty()).then(|| format!("response {}", plain(&letter.response))));
-                flags.print(&for_programs(&letter)?, &lines.join("\n"))
+                flags.print(&for_programs(&letter)?, &lines.join("\n"))?;
             }
-            Self::Replay(chosen) => {
-                let reply = client.replay_dead_letters(chosen.request()).await.map_err(refused)?.into_inner();
-                flags.print(&reply, &format!("replayed {}; one that fails again is listed again", reply.count))
+            Self::Replay { chosen, rerun, current } => {
+                let request = DeadLettersRequest { rerun, current, ..chosen.request() };
+                let reply = with_progress(client.clone(), client.replay_dead_letters(request)).await?;
+                flags.print(&reply, &format!("replayed {}; one that fails again is listed again", reply.count))?;
+                reply.warnings.iter().for_each(|warning| eprintln!("warning: {}", plain(warning)));
+                if reply.kept > 0 {
+                    return Ok(ExitCode::FAILURE);
+                }
             }
             Self::Discard(chosen) => {
-                let reply = client.discard_dead_letters(chosen.request()).await.map_err(refused)?.into_inner();
-                flags.print(&reply, &format!("discarded {}", reply.count))
+                let reply = with_progress(client.clone(), client.discard_dead_letters(chosen.request())).await?;
+                flags.print(&reply, &format!("discarded {}", reply.count))?;
             }
         }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+impl Filter {
+    fn request(self, limit: u32) -> ListDeadLettersRequest {
+        let [route, cause, since] = [self.route, self.cause, self.since].map(Option::unwrap_or_default);
+        ListDeadLettersRequest { route, limit, cause, since, ids: self.ids }
     }
 }
 
 impl Chosen {
     fn request(self) -> DeadLettersRequest {
-        DeadLettersRequest { id: self.id.unwrap_or_default(), route: self.route.unwrap_or_default() }
+        let ListDeadLettersRequest { route, cause, since, ids, .. } = self.filter.request(0);
+        DeadLettersRequest { id: self.id.unwrap_or_default(), route, cause, since, ids, ..Default::default() }
+    }
+}
+
+/// With `--json`, one letter on each line and nothing else.
+async fn list(mut client: Client, request: ListDeadLettersRequest, flags: &ClientFlags) -> anyhow::Result<()> {
+    let mut letters = client.list_dead_letters(request.clone()).await.map_err(refused)?.into_inner();
+    let mut rows = Vec::new();
+    while let Some(letter) = letters.message().await.map_err(refused)? {
+        if flags.json { flags.print(&for_programs(&letter)?, "")? } else { rows.push(row(letter)) }
+    }
+    if rows.is_empty() {
+        return crate::print(if flags.json { "" } else { "no dead letters\n" });
+    }
+    let DeadLetterCounts { total, mut causes } =
+        client.count_dead_letters(request).await.map_err(refused)?.into_inner();
+    causes.truncate(SHOWN_CAUSES);
+    let others = total - causes.iter().map(|cause| cause.count).sum::<u64>();
+    let mut counts: Vec<_> = causes.into_iter().map(|it| [it.count.to_string(), it.cause]).collect();
+    counts.extend((others > 0).then(|| [others.to_string(), "other causes".to_owned()]));
+    let letters = table(["ID", "TIME", "AT", "EVENT", "CAUSE"], rows);
+    crate::print(&format!("{}\n{letters}", table(["COUNT", "CAUSE"], counts)))
+}
+
+/// Says on stderr how many dead letters are left, for as long as the call lasts.
+async fn with_progress<T>(
+    mut client: Client,
+    call: impl Future<Output = Result<tonic::Response<T>, tonic::Status>>,
+) -> anyhow::Result<T> {
+    let mut call = std::pin::pin!(call);
+    loop {
+        if let Ok(reply) = tokio::time::timeout(PROGRESS_EVERY, &mut call).await {
+            return Ok(reply.map_err(refused)?.into_inner());
+        }
+        if let Ok(status) = client.status(StatusRequest {}).await {
+            let left: u64 = status.get_ref().routes.iter().map(|route| route.dead_letters).sum();
+            eprintln!("working; the routes have {left} dead letters left");
+        }
     }
 }
 

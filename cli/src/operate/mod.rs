@@ -2,6 +2,7 @@
 
 pub mod client;
 mod letters;
+mod replay;
 mod status;
 pub mod table;
 
@@ -11,7 +12,7 @@ use std::{
 };
 
 use client::{ClientFlags, refused};
-use opgate_proto::v1::{ApplyRequest, ApplyResponse, Change, RouteRequest, SeekRequest};
+use opgate_proto::v1::{ApplyRequest, ApplyResponse, Change, RouteRequest, SeekRequest, SkipRequest};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -37,7 +38,7 @@ pub enum Command {
         #[command(flatten)]
         client: ClientFlags,
     },
-    /// Hold a route's events in its queues
+    /// Hold a route's events before its steps
     Pause(OnRoute),
     /// Deliver a paused route's events again
     Resume(OnRoute),
@@ -48,6 +49,17 @@ pub enum Command {
         source: String,
         /// RFC 3339, such as 2026-03-01T10:15:00Z, or `now`
         time: String,
+        #[command(flatten)]
+        client: ClientFlags,
+    },
+    /// Send a stretch of history again, through today's match and steps
+    Replay(replay::Replay),
+    /// Make a dead letter of an event that is being retried
+    Skip {
+        /// A route, or one of its sinks as ROUTE/SINK
+        route: String,
+        /// The event's id
+        event: String,
         #[command(flatten)]
         client: ClientFlags,
     },
@@ -72,11 +84,18 @@ impl Command {
         match self {
             Self::Status { check, client } => return status::run(check, &client).await,
             Self::Apply { config, dry_run, force, client } => return apply(&config, dry_run, force, &client).await,
-            Self::DeadLetters { command, client } => command.run(&client).await?,
-            Self::Pause(OnRoute { route, client }) => {
-                let text = format!("paused {route}; its events wait in its queues");
-                let reply = client.connect().await?.pause(RouteRequest { route }).await.map_err(refused)?;
+            Self::DeadLetters { command, client } => return command.run(&client).await,
+            Self::Replay(replay) => return replay.run().await,
+            Self::Skip { route, event, client } => {
+                let text = format!("skipped {event}; `opgate dead-letters list --id {event}` shows its dead letter");
+                let reply = client.connect().await?.skip(SkipRequest { route, event }).await.map_err(refused)?;
                 client.print(reply.get_ref(), &text)?;
+            }
+            Self::Pause(OnRoute { route, client }) => {
+                let request = RouteRequest { route: route.clone() };
+                let reply = client.connect().await?.pause_route(request).await.map_err(refused)?.into_inner();
+                let (about, passed) = (if reply.is_lower_bound { "at least " } else { "" }, reply.passed);
+                client.print(&reply, &format!("paused {route}; {about}{passed} events had already passed the steps"))?;
             }
             Self::Resume(OnRoute { route, client }) => {
                 let text = format!("resumed {route}");

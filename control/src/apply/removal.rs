@@ -36,7 +36,9 @@ impl Control {
     }
 
     async fn stuck_on_path(&self, new: &Deployed, sink: &Queue, is_paused: bool) -> Result<Option<Queue>, Fault> {
-        for queue in path(new, sink).into_iter().filter(|queue| new.is_removed(queue)) {
+        // The events that wait for a paused route's steps are for the sink too, even if the steps stay.
+        let matters = |queue: &Queue| new.is_removed(queue) || (is_paused && matches!(queue, Queue::Steps(_)));
+        for queue in path(new, sink).into_iter().filter(matters) {
             let report = self.bus.report(&UnitId::Queue(queue.clone())).await?.unwrap_or_default();
             let fails = [Health::Failing, Health::Stalled].map(Health::name).contains(&report.state.as_str())
                 || report.failing_documents > 0;

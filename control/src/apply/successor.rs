@@ -35,6 +35,10 @@ pub(super) fn successor(
     next_revision(&mut record, config);
     let Some(old) = old else { return record };
     record.earlier.push(Earlier { revision: old.revision(), ..Earlier::default() });
+    for earlier in &mut record.earlier {
+        earlier.paused.retain(|route| !record.paused.contains(route));
+        earlier.paused.extend_from_slice(&record.paused);
+    }
     record.ids = renames::next_ids(&old.plan, &record.ids, plan);
     let plan = forget_removed_routes(&mut record, plan);
     note_moves(&mut record, &old.plan, &plan);

@@ -1,8 +1,11 @@
-//! Listing, showing, replaying and discarding dead letters.
+//! Listing, counting, showing, replaying and discarding dead letters.
 
+mod actions;
+mod filter;
+mod outdated;
 mod replay;
 
-use std::{convert::Infallible, time::Duration};
+use std::{cmp::Reverse, collections::HashMap, convert::Infallible, future::ready, time::Duration};
 
 use futures::{
     Stream, StreamExt, TryStreamExt,
@@ -15,13 +18,15 @@ use opgate_event::{
 };
 use opgate_proto::{
     bus::Letter,
-    v1::{DeadLetter, DeadLettersRequest, DeadLettersResponse, ListDeadLettersRequest},
+    v1::{CauseCount, DeadLetter, DeadLetterCounts, DeadLettersRequest, DeadLettersResponse, ListDeadLettersRequest},
 };
 use tonic::Status;
 
+use self::filter::Filter;
 use crate::{Control, find_route, unavailable};
 
 const DISCARDED_AT_ONCE: usize = 256;
+const MAX_CAUSES: usize = 1000;
 const UPKEEP: Duration = Duration::from_secs(2);
 
 impl Control {
@@ -29,11 +34,25 @@ impl Control {
         &self,
         request: ListDeadLettersRequest,
     ) -> Result<impl Stream<Item = Result<DeadLetter, Status>> + use<>, Status> {
-        let route = if request.route.is_empty() { None } else { Some(self.route_id(&request.route).await?) };
         let deployed = self.bus.load().await.map_err(unavailable)?;
         let limit = if request.limit == 0 { usize::MAX } else { request.limit as usize };
-        let letters = self.bus.dead_letters().list(route.as_deref()).await.map_err(unavailable)?;
+        let letters = self.letters(&request.route, Filter::new(&request.cause, &request.since, &request.ids)?).await?;
         Ok(letters.take(limit).map_ok(move |letter| describe(letter, deployed.as_deref())).map_err(unavailable))
+    }
+
+    pub(crate) async fn count_letters(&self, request: ListDeadLettersRequest) -> Result<DeadLetterCounts, Status> {
+        let mut letters =
+            self.letters(&request.route, Filter::new(&request.cause, &request.since, &request.ids)?).await?;
+        let (mut total, mut causes) = (0, HashMap::new());
+        while let Some(Letter { cause, fix, .. }) = letters.try_next().await.map_err(unavailable)? {
+            total += 1;
+            if causes.len() < MAX_CAUSES || causes.contains_key(&cause) {
+                causes.entry(cause.clone()).or_insert(CauseCount { cause, fix, count: 0 }).count += 1;
+            }
+        }
+        let mut causes = Vec::from_iter(causes.into_values());
+        causes.sort_by_cached_key(|it| (Reverse(it.count), it.cause.clone()));
+        Ok(DeadLetterCounts { total, causes })
     }
 
     pub(crate) async fn show_letter(&self, id: &str) -> Result<DeadLetter, Status> {
@@ -51,7 +70,7 @@ impl Control {
             self.bus.dead_letters().discard(&page).await.map_err(unavailable)?;
             count += page.len() as u64;
         }
-        Ok(DeadLettersResponse { count })
+        Ok(DeadLettersResponse { count, ..DeadLettersResponse::default() })
     }
 
     /// Provides the letters' streams for each config, and moves the letters that the first release stores.
@@ -71,15 +90,21 @@ impl Control {
     }
 
     async fn choose(&self, request: &DeadLettersRequest) -> Result<BoxStream<'static, Result<Letter, Fault>>, Status> {
-        match (request.id.as_str(), request.route.as_str()) {
-            ("", "") => Err(Status::invalid_argument("give a dead letter's id, or a route")),
-            (id, "") => Ok(stream::iter([Ok(self.letter(id).await?)]).boxed()),
-            ("", route) => {
-                let route = self.route_id(route).await?;
-                self.bus.dead_letters().list(Some(&route)).await.map_err(unavailable)
-            }
-            _ => Err(Status::invalid_argument("give a dead letter's id or a route, not both")),
+        let DeadLettersRequest { id, route, cause, since, ids, .. } = request;
+        let has_filter = !(route.is_empty() && cause.is_empty() && since.is_empty() && ids.is_empty());
+        match (id.is_empty(), has_filter) {
+            (true, false) => Err(Status::invalid_argument("give a dead letter's id, or a route or another filter")),
+            (false, false) => Ok(stream::iter([Ok(self.letter(id).await?)]).boxed()),
+            (true, true) => self.letters(route, Filter::new(cause, since, ids)?).await,
+            (false, true) => Err(Status::invalid_argument("give a dead letter's id or filters, not both")),
         }
+    }
+
+    /// An empty `route` means all.
+    async fn letters(&self, route: &str, filter: Filter) -> Result<BoxStream<'static, Result<Letter, Fault>>, Status> {
+        let route = if route.is_empty() { None } else { Some(self.route_id(route).await?) };
+        let letters = self.bus.dead_letters().list(route.as_deref()).await.map_err(unavailable)?;
+        Ok(letters.try_filter(move |letter| ready(filter.admits(letter))).boxed())
     }
 
     /// A removed route is still known, by its id, while it has letters.

@@ -1,14 +1,20 @@
 //! Replays dead letters. Many go in one request to the owner of their queue, or to their source's tailer.
 
+use std::collections::BTreeMap;
+
 use futures::TryStreamExt;
-use opgate_bus::{Bus, Deployed, Fault, Name, Queue, Request, UnitId};
-use opgate_event::{Event, Purpose, Recipients};
+use opgate_bus::{Bus, Fault, Request, UnitId};
+use opgate_event::Event;
 use opgate_proto::{
-    bus::{Letter, Replay, Reread, Scan, request::Action},
+    bus::{Letter, request::Action},
     v1::{DeadLettersRequest, DeadLettersResponse},
 };
 use tonic::Status;
 
+use super::{
+    actions::{self, Kept, Mode},
+    outdated::Outdated,
+};
 use crate::{Control, operate::is_taken, request_id, unavailable};
 
 /// Limits on one request. An owner holds the events of a few in memory, and a tailer the keys in its checkpoint.
@@ -19,33 +25,48 @@ const MAX_KEY_BYTES: usize = 32 << 10;
 impl Control {
     /// Requests the replays, and waits for them to be tried for as long as they make progress.
     pub(crate) async fn replay_letters(&self, request: DeadLettersRequest) -> Result<DeadLettersResponse, Status> {
+        let mode = match (request.rerun, request.current) {
+            (false, false) => Mode::Plain,
+            (true, false) => Mode::Rerun,
+            (false, true) => Mode::Current,
+            (true, true) => return Err(Status::invalid_argument("give --rerun or --current, not both")),
+        };
         let (deployed, store) = (self.deployed().await?, self.bus.dead_letters());
         let (mut letters, mut batch, mut sent) = (self.choose(&request).await?, Batch::default(), Vec::new());
-        let (mut count, mut orphans, mut first_orphan) = (0, 0, None);
+        let (mut count, mut kept, mut outdated) = (0, BTreeMap::new(), Outdated::new(&deployed.plan));
         while let Some(letter) = letters.try_next().await.map_err(unavailable)? {
             let Some(event) = store.event(&letter).await.map_err(unavailable)? else { continue };
-            let actions = replays(&deployed, &letter, &event);
-            if actions.is_empty() {
-                orphans += 1;
-                first_orphan.get_or_insert(letter);
-                continue;
+            match actions::of(&deployed, &letter, &event, mode) {
+                Ok(actions) => {
+                    count += 1;
+                    outdated.add(&letter, &event, &actions);
+                    batch.add(letter, &event, actions);
+                }
+                Err(reason) => kept.entry(reason).or_insert((0, letter)).0 += 1,
             }
-            count += 1;
-            batch.add(letter, &event, actions);
             if batch.is_full() {
+                outdated.check().await;
                 sent.extend(std::mem::take(&mut batch).send(&self.bus).await.map_err(unavailable)?);
             }
         }
+        outdated.check().await;
         sent.extend(batch.send(&self.bus).await.map_err(unavailable)?);
+        let mut warnings = outdated.warnings();
         for (inbox, id) in &sent {
             if !is_taken(&self.bus, inbox, id).await? {
+                warnings.push(format!("{inbox} has not finished them yet, and goes on by itself; see `opgate status`"));
                 break;
             }
         }
-        let Some(Letter { id, queue, .. }) = first_orphan else { return Ok(DeadLettersResponse { count }) };
-        Err(Status::failed_precondition(format!(
-            "replayed {count} and kept {orphans}, such as {id}, whose queue {queue} is no longer in the config; put it back, or discard them"
-        )))
+        let describe = |(reason, (count, first)): (&Kept, &(u64, Letter))| {
+            format!("kept {count}, such as {}, {}", first.id, reason.explain(first))
+        };
+        let reasons: Vec<_> = kept.iter().map(describe).collect();
+        if kept.contains_key(&Kept::NoQueue) {
+            return Err(Status::failed_precondition(format!("replayed {count} and {}", reasons.join(", and "))));
+        }
+        warnings.extend(reasons);
+        Ok(DeadLettersResponse { count, kept: kept.values().map(|(count, _)| count).sum(), warnings })
     }
 }
 
@@ -95,7 +116,8 @@ impl Batch {
 fn absorb(known: &mut Action, new: &mut Action) -> bool {
     match (known, new) {
         (Action::Replay(known), Action::Replay(new))
-            if known.route == new.route && known.queue == new.queue && known.recipients == new.recipients =>
+            if (&known.route, &known.queue, known.is_rerun) == (&new.route, &new.queue, new.is_rerun)
+                && known.recipients == new.recipients =>
         {
             known.letters.append(&mut new.letters);
             true
@@ -108,48 +130,4 @@ fn absorb(known: &mut Action, new: &mut Action) -> bool {
         }
         (known, new) => known == new,
     }
-}
-
-/// A sink that mirrors its route gets the document as it is now, so that a replay cannot overwrite a newer state.
-/// Any other gets the event again.
-fn replays(deployed: &Deployed, letter: &Letter, event: &Event) -> Vec<(UnitId, Action)> {
-    let Some((queue, route)) = Queue::parse(&letter.queue).zip(deployed.plan.route_by_id(&letter.route)) else {
-        return Vec::new();
-    };
-    // The route may have moved to another source since.
-    let queue = if let Queue::Changes(_) = queue { Queue::Changes(Name::source_of(route)) } else { queue };
-    let missed = route.sinks.iter().filter(|sink| match &queue {
-        Queue::Sink(_, name) => name.id == sink.id,
-        Queue::Changes(_) | Queue::Steps(_) => event.is_for(&route.id, &sink.id),
-    });
-    let recipients = |mirrors: bool| {
-        let sinks = missed.clone().filter(|sink| sink.mirrors() == mirrors);
-        let sinks: Vec<_> = sinks.map(|sink| route.address(sink)).collect();
-        (!sinks.is_empty()).then(|| Recipients { sinks, ..Recipients::default() })
-    };
-    let reread = recipients(true).map(|recipients| {
-        let (recipients, namespace) = (Some(recipients), &event.namespace);
-        let action = match event.key.clone() {
-            None => Action::Scan(Scan { recipients }),
-            Some(key) => {
-                let (db, collection) = (namespace.db.clone(), namespace.collection.clone());
-                Action::Reread(Reread { recipients, db, collection, keys: vec![key.into_bytes()] })
-            }
-        };
-        (UnitId::Source(Name::source_of(route)), action)
-    });
-    let again = recipients(false).filter(|_| event.purpose() == Purpose::Deliver).map(|recipients| {
-        let replay = Replay {
-            recipients: Some(recipients),
-            route: letter.route.clone(),
-            queue: letter.queue.clone(),
-            letters: vec![letter.id.clone()],
-            ..Replay::default()
-        };
-        (UnitId::Queue(queue.clone()), Action::Replay(replay))
-    });
-    if again.is_some() && deployed.is_removed(&queue) {
-        return Vec::new();
-    }
-    reread.into_iter().chain(again).collect()
 }

@@ -59,7 +59,7 @@ impl Indexes {
     /// Does nothing if the tailer is already scanning for this job.
     pub async fn scan(&self, job: &str, purpose: Purpose) -> Result<(), Status> {
         let sinks = self.sinks.iter().map(|sink| format!("{}/{}", self.route.id, sink.id)).collect();
-        let recipients = Recipients { sinks, purpose: purpose.into(), job: job.to_owned(), note: String::new() };
+        let recipients = Recipients { sinks, purpose: purpose.into(), job: job.to_owned(), ..Recipients::default() };
         self.ask(Action::Scan(Scan { recipients: Some(recipients) })).await
     }
 

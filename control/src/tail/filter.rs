@@ -2,7 +2,6 @@
 
 use std::collections::{HashMap, HashSet};
 
-use bson::Bson;
 use opgate_event::{Answer, Event, Namespace, Op, Query, Selection, Verdict};
 use opgate_proto::v1::TailRequest;
 use tonic::Status;
@@ -23,7 +22,7 @@ pub(super) struct Filter {
 impl Filter {
     pub fn new(request: &TailRequest) -> Result<Self, Status> {
         let (query, warnings) = query(&request.query)?;
-        let ids = request.ids.iter().map(|text| meanings(text)).collect::<Result<Vec<_>, _>>()?.concat();
+        let ids = crate::arguments::ids(&request.ids)?;
         let follows = request.follow && query.is_some();
         let selection = Selection::new(query, &ids, follows);
         Ok(Self { ops: ops(&request.ops)?, selection, follows, followed: HashMap::new(), count: 0, warnings })
@@ -92,16 +91,4 @@ pub(super) fn query(text: &str) -> Result<(Option<Query>, Vec<String>), Status> 
     let read = opgate_config::read_query("--query", text);
     let (query, warnings) = read.map_err(|problems| Status::invalid_argument(problems.to_string()))?;
     Ok((Some(query), warnings.lines()))
-}
-
-/// The ids that an `--id` may mean. A shell cannot tell `42` from `"42"`, so both are included.
-fn meanings(text: &str) -> Result<Vec<Bson>, Status> {
-    let json = serde_json::from_str::<serde_json::Value>(text).map_err(|error| error.to_string());
-    let value = json.and_then(|json| Bson::try_from(json).map_err(|error| error.to_string()));
-    match value.or_else(|cause| opgate_config::read_id(text).ok_or(cause)) {
-        Err(cause) if text.starts_with('{') || text.starts_with("ObjectId(") => Err(Status::invalid_argument(format!(
-            r#"invalid --id: {cause}; write Extended JSON, as in '{{"$numberLong": "42"}}'"#
-        ))),
-        value => Ok(value.into_iter().chain([text.into()]).collect()),
-    }
 }

@@ -22,6 +22,7 @@ pub struct Event {
     /// oplog. It is 0 for an event that is not a change, or if it is not known.
     pub ordinal: u32,
     pub document: Option<Doc>,
+    pub original: OriginalDocument,
     pub before: Option<Doc>,
     /// `{updated: {path: value}, removed: [path], truncated: [{field, newSize}]}`, and MongoDB's
     /// `disambiguatedPaths` if it gave any, which users do not see.
@@ -39,10 +40,19 @@ pub struct Event {
     /// The router did not finish the route's match, so the reader of the route's queue must. `excluded` then means that
     /// an earlier route stopped the event.
     pub deferred: bool,
-    /// The event is a replayed dead letter, so it may be out of order.
+    /// The event is a replayed dead letter or replayed history, so it may be out of order.
     pub replayed: bool,
     /// The span of the stage that has the event, or 0 if it is not sampled. The trace's id is the event's.
     pub span: u64,
+}
+
+/// An event's document as it was before its route's steps. With it, a sink's dead letter can pass the steps again.
+#[derive(Clone, Debug, PartialEq)]
+pub enum OriginalDocument {
+    Same,
+    Replaced(Option<Doc>),
+    /// An earlier build made the event, or its sink is a mirror, which is repaired by reading the document again.
+    Unknown,
 }
 
 /// The same on every replay of a change, and different between any two changes.
@@ -69,6 +79,7 @@ impl Event {
             version: 0,
             ordinal: 0,
             document: None,
+            original: OriginalDocument::Same,
             before: None,
             changes: None,
             details: None,
@@ -134,9 +145,25 @@ impl Event {
             to.all_hosts.len() * 8
                 + to.requests.iter().map(|request| size_of_val(request) + request.url.len()).sum::<usize>()
         });
+        let original = if let OriginalDocument::Replaced(document) = &self.original { document.as_ref() } else { None };
         size_of::<Self>()
             + requests
-            + own.into_iter().chain([payload]).flatten().map(|doc| doc.as_bytes().len()).sum::<usize>()
+            + own.into_iter().chain([payload, original]).flatten().map(|doc| doc.as_bytes().len()).sum::<usize>()
+    }
+
+    /// The event as it was before its route's steps, if that is known.
+    pub fn before_steps(&self) -> Option<Self> {
+        let document = match &self.original {
+            OriginalDocument::Same => self.document.clone(),
+            OriginalDocument::Replaced(document) => document.clone(),
+            OriginalDocument::Unknown => return None,
+        };
+        Some(Self { document, original: OriginalDocument::Same, payload: None, location: None, ..self.clone() })
+    }
+
+    /// Whether an operator asked for it again. See [`Recipients::is_requested`].
+    pub fn is_requested(&self) -> bool {
+        self.recipients.as_ref().is_some_and(|to| to.is_requested)
     }
 
     /// Whether the event is for the sink with these ids. An event with no `recipients` is for every sink.

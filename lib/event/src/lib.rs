@@ -22,7 +22,7 @@ mod value;
 pub use builder::DocBuilder;
 pub use changes::{shows, touches};
 pub use doc::{Doc, Payload};
-pub use event::{Event, EventId, Namespace};
+pub use event::{Event, EventId, Namespace, OriginalDocument};
 pub use op::Op;
 pub use opgate_proto::bus::{ChosenRequest, Location, Purpose, Recipients, Requests};
 pub use order::compare;

@@ -14,7 +14,7 @@ use tokio::sync::OnceCell;
 use crate::{
     case::{Batch, Case, State},
     follow::Store,
-    rule::{Conclusion, Rule},
+    rule::{Conclusion, Decision, Rule},
 };
 
 /// After this long no more events are begun, so that finished ones move on and a new config can take effect.
@@ -46,7 +46,15 @@ impl Finisher {
         let store =
             self.store.get_or_try_init(|| Store::open(&self.plan, &self.source, std::slice::from_ref(rule))).await?;
         // The router sets `excluded` on a deferred event that an earlier route has stopped.
-        let case = |(at, event): (usize, &Event)| Case { at, state: rule.begin(event, event.excluded) };
+        let case = |(at, event): (usize, &Event)| {
+            // The route may have lost a namespace while it was paused.
+            let state = if rule.concerns(event) {
+                rule.begin(event, event.excluded)
+            } else {
+                State::Decided(Decision::Ignored)
+            };
+            Case { at, state }
+        };
         let mut cases: Vec<_> = events.iter().enumerate().map(case).collect();
         let mut finished = 0;
         while finished < cases.len() && (finished == 0 || began.elapsed() < LONGEST_CALL) {
@@ -59,6 +67,7 @@ impl Finisher {
             let state = followed.apply(rule, event, state, event.excluded);
             followed.note_finished(rule, event);
             match state {
+                _ if !rule.concerns(event) => Conclusion { event: None, fault: None },
                 State::Decided(decision) => Conclusion { event: rule.passed(event, decision), fault: None },
                 State::Failed(fault) => rule.failed(event, fault),
                 State::NeedsQuery | State::NeedsScript(_) => unreachable!("the case was finished"),

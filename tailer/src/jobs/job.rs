@@ -6,12 +6,13 @@ use opgate_mongo::Error;
 use opgate_proto::bus::{self as stored, MatchJob, job::Work as StoredWork};
 use tokio::time::Instant;
 
-use super::{matching::Matching, pace::Pace, scan::Scan, view_read::ViewRead};
+use super::{history::History, matching::Matching, pace::Pace, scan::Scan, view_read::ViewRead};
 use crate::context::{Context, route_of};
 
 /// How many chunks a job may be ahead of its sinks. A scan needs throughput; a fan-out must not delay live changes.
 const SCAN_AHEAD: usize = 24;
 const FAN_OUT_AHEAD: usize = 3;
+const REPLAY_AHEAD: usize = 4;
 
 pub(crate) struct Job {
     pub(crate) id: String,
@@ -31,6 +32,7 @@ pub(crate) struct Job {
 pub(super) enum Work {
     Scan(Scan),
     Matching(Matching),
+    History(History),
 }
 
 impl Job {
@@ -38,7 +40,8 @@ impl Job {
     pub(super) fn restore(job: stored::Job) -> Option<Self> {
         let work = match job.work? {
             StoredWork::Scan(scan) if job.recipients.is_some() => Work::Scan(Scan::new(scan)?),
-            StoredWork::Scan(_) => return None,
+            StoredWork::History(history) if job.recipients.is_some() => Work::History(History::new(history)?),
+            StoredWork::Scan(_) | StoredWork::History(_) => return None,
             StoredWork::Matching(matching) => Work::Matching(Matching::new(matching)?),
         };
         Some(Self::new(job.id, job.recipients, job.caused_at, work))
@@ -48,6 +51,7 @@ impl Job {
         let work = match &self.work {
             Work::Scan(scan) => StoredWork::Scan(scan.cursor.clone()),
             Work::Matching(matching) => StoredWork::Matching(matching.cursor.clone()),
+            Work::History(history) => StoredWork::History(history.stored()),
         };
         stored::Job {
             id: self.id.clone(),
@@ -64,8 +68,13 @@ impl Job {
     pub(super) fn matching(&self) -> Option<&MatchJob> {
         match &self.work {
             Work::Matching(matching) => Some(&matching.cursor),
-            Work::Scan(_) => None,
+            Work::Scan(_) | Work::History(_) => None,
         }
+    }
+
+    /// Whether it is a replay that has ended, and is kept only for its result.
+    pub(super) fn is_over(&self) -> bool {
+        matches!(&self.work, Work::History(history) if !history.cursor.result.is_empty())
     }
 
     pub(super) fn absorb(&mut self, other: &mut MatchJob, caused_at: u64) -> bool {
@@ -100,6 +109,7 @@ impl Job {
         match &self.work {
             Work::Scan(scan) => scan.read.is_running(),
             Work::Matching(matching) => matching.read.is_running(),
+            Work::History(_) => false,
         }
     }
 
@@ -108,6 +118,7 @@ impl Job {
         match &mut self.work {
             Work::Scan(scan) => scan.read = ViewRead::idle(),
             Work::Matching(matching) => matching.read = ViewRead::idle(),
+            Work::History(_) => {}
         }
     }
 
@@ -116,11 +127,12 @@ impl Job {
         match &self.work {
             Work::Scan(Scan { cursor, .. }) => (&cursor.db, &cursor.collection),
             Work::Matching(Matching { cursor, .. }) => (&cursor.db, &cursor.collection),
+            Work::History(_) => ("", ""),
         }
     }
 
-    /// The job's pacing. None for a short job: only scans, and searches past their first chunk, are paced. None also
-    /// for a chunk that has begun.
+    /// The job's pacing. None for a short job: only scans, replays, and searches past their first chunk are paced.
+    /// None also for a chunk that has begun.
     pub(crate) fn pace(&mut self, context: &Context) -> Option<&mut Pace> {
         if self.is_reading() || matches!(&self.work, Work::Scan(scan) if scan.pages.is_waiting()) {
             return None;
@@ -128,6 +140,8 @@ impl Job {
         if self.pace.is_none() {
             let (routes, chunks): (Vec<&Route>, _) = match &self.work {
                 Work::Scan(_) => (context.routes().collect(), SCAN_AHEAD),
+                Work::History(history) if history.cursor.dry_run => return None,
+                Work::History(_) => (context.routes().collect(), REPLAY_AHEAD),
                 Work::Matching(Matching { cursor, .. }) if cursor.after.is_empty() => return None,
                 Work::Matching(Matching { cursor, .. }) => {
                     (context.routes_covering(&cursor.db, &cursor.collection).collect(), FAN_OUT_AHEAD)
@@ -137,7 +151,8 @@ impl Job {
             let is_fed = |(route, sink): &(&Route, &Sink)| {
                 self.recipients.as_ref().is_none_or(|to| to.sinks.contains(&route.address(sink)))
             };
-            self.pace = Some(Pace::new(sinks.filter(is_fed), chunks));
+            let pace = Pace::new(sinks.filter(is_fed), chunks);
+            self.pace = Some(if matches!(self.work, Work::History(_)) { pace.by_slowest() } else { pace });
         }
         self.pace.as_mut()
     }

@@ -3,8 +3,9 @@
 //! A chunk is read no older than the stream's position and sent before any later change, with that position as
 //! its version. So a sink that applies everything in order ends on the newest state. A job's cursor moves only with
 //! the events that it returns, and both are saved together. A scan that reads ahead keeps to this as `pages` says, and a
-//! view differs a little: see `view_read`.
+//! view differs a little: see `view_read`. A replay of `history` is a job too, though its events keep their own versions.
 
+mod history;
 mod job;
 mod matching;
 mod pace;
@@ -101,7 +102,10 @@ impl Jobs {
     }
 
     pub(crate) fn cancel(&mut self, id: &str) {
-        self.0.retain(|job| job.id != id && job.recipients.as_ref().is_none_or(|recipients| recipients.job != id));
+        self.0.iter_mut().filter(|job| job.id == id).for_each(|job| job.end_replay("cancelled", ""));
+        let is_other =
+            |job: &Job| job.id != id && job.recipients.as_ref().is_none_or(|recipients| recipients.job != id);
+        self.0.retain(|job| job.is_over() || is_other(job));
     }
 
     /// Drops the chunks of this database's views that are on their way, since they may be from before a drop or a rename.
@@ -135,7 +139,11 @@ impl Jobs {
         self.0.retain_mut(|job| {
             let Some(recipients) = &mut job.recipients else { return true };
             recipients.sinks.retain(|sink| context.has_sink(sink));
-            !recipients.sinks.is_empty()
+            if !recipients.sinks.is_empty() {
+                return true;
+            }
+            job.end_replay("failed", "its sinks were removed, or moved to another source");
+            job.is_over()
         });
     }
 
@@ -154,8 +162,11 @@ impl Jobs {
             return std::iter::successors(newest, |&index| holder(&self.0[index])).last();
         }
         let is_queued = |index: usize, job: &Job| self.0[..index].iter().any(|earlier| job.waits_for(earlier));
-        let runnable =
-            self.0.iter().enumerate().filter(|(index, job)| !is_queued(*index, job) && holder(job).is_none());
+        let runnable = self
+            .0
+            .iter()
+            .enumerate()
+            .filter(|(index, job)| !job.is_over() && !is_queued(*index, job) && holder(job).is_none());
         runnable.min_by_key(|(_, job)| job.due).map(|(index, _)| index)
     }
 
@@ -175,9 +186,11 @@ impl Jobs {
         now.complete = causes.fold(now.complete, u64::min);
         let job = &mut self.0[index];
         let reads = Reads::new(context, &job.id, job.recipients.as_ref(), now.position);
+        let (id, mut rereads) = (job.id.clone(), Vec::new());
         let next_chunk = match &mut job.work {
             Work::Scan(scan) => scan.next_chunk(&reads, now.complete).await?,
             Work::Matching(matching) => matching.next_chunk(&reads).await?,
+            Work::History(history) => history.next_chunk(&reads, &mut rereads).await?,
         };
         (job.failure, job.due) = (None, Instant::now());
         if let Some(reread) = job.matching().filter(|_| !matches!(next_chunk, Chunk::Wait(_))) {
@@ -190,6 +203,9 @@ impl Jobs {
             Chunk::Read(_) => {}
             Chunk::Last(_) => drop(self.0.remove(index)),
             Chunk::Wait(pause) => self.0[index].due += pause,
+        }
+        for (recipients, documents) in rereads {
+            self.add_matching(id.clone(), Some(recipients), now.position.time(), documents);
         }
         Ok(next_chunk)
     }
@@ -204,7 +220,7 @@ impl Jobs {
     fn scans_mut(&mut self) -> impl Iterator<Item = &mut Scan> {
         self.0.iter_mut().filter_map(|job| match &mut job.work {
             Work::Scan(scan) => Some(scan),
-            Work::Matching(_) => None,
+            Work::Matching(_) | Work::History(_) => None,
         })
     }
 

@@ -44,6 +44,11 @@ impl Pace {
         Self { queues, paths, chunks, marks: VecDeque::new(), last_chunk: Instant::now() }
     }
 
+    /// Keeps to the slowest sink, even if another has caught up.
+    pub(super) fn by_slowest(self) -> Self {
+        Self { paths: vec![self.paths.concat()], ..self }
+    }
+
     /// How long to wait before asking again. None if the next chunk may be read now.
     pub(crate) async fn hold(&mut self, bus: &Bus) -> Result<Option<Duration>, Fault> {
         let deployed = bus.deployed()?;

@@ -58,9 +58,13 @@ impl Deployed {
         self.record.paused.contains(&route.id)
     }
 
-    /// Whether the unit is paused. Only sink queues pause, so that the steps before them can always drain.
+    /// Whether the unit is paused. Steps that a revision has removed go on into the paused sinks' queues, since the
+    /// router must wait for them before it writes there itself.
     pub(crate) fn pauses(&self, unit: &UnitId) -> bool {
-        matches!(unit, UnitId::Queue(Queue::Sink(route, _)) if self.record.paused.contains(&route.id))
+        let UnitId::Queue(queue @ (Queue::Steps(route) | Queue::Sink(route, _))) = unit else { return false };
+        let mut since_added = self.revisions.iter().skip_while(|revision| !revision.has(queue));
+        self.record.paused.contains(&route.id)
+            && (matches!(queue, Queue::Sink(..)) || since_added.all(|revision| revision.has(queue)))
     }
 
     /// Every source and queue, with the stage that owns it. Removed queues that still drain are among them.
@@ -102,13 +106,36 @@ impl Deployed {
             });
             // A sink that was removed and put back must let its replacement deliver in between.
             let gives_way = self.first_of_run(queue, later).number <= chosen.number
-                && (is_alike || (sinks.is_some() && chosen.is_superseded(queue)));
+                && (is_alike || (sinks.is_some() && chosen.is_superseded(queue)))
+                && !self.matches_again(queue, chosen)
+                && !self.gained_steps(queue, chosen);
             if chosen.number >= written && !gives_way {
                 break;
             }
             chosen = later;
         }
         chosen
+    }
+
+    /// Whether the queue's batches of this revision must be matched again, because the match was changed during a pause.
+    pub(crate) fn matches_again(&self, queue: &Queue, revision: &Revision) -> bool {
+        if !revision.held(queue) {
+            return false;
+        }
+        let routes = queue.route_in(&revision.plan).zip(queue.route_in(self.working_plan(queue, revision)));
+        routes.is_some_and(|(old, new)| old.matcher != new.matcher)
+    }
+
+    /// Whether a sink's batches of this revision must first pass steps that were added during a pause.
+    pub(crate) fn gained_steps(&self, queue: &Queue, revision: &Revision) -> bool {
+        let has_steps = |plan: &Plan| queue.sink_in(plan).is_some_and(|(route, _)| !route.steps.is_empty());
+        revision.held(queue) && has_steps(self.working_plan(queue, revision)) && has_steps(&self.plan)
+    }
+
+    /// The plan whose settings replace those of a revision in which the queue is superseded.
+    fn working_plan(&self, queue: &Queue, revision: &Revision) -> &Plan {
+        let later = self.revisions.iter().find(|later| later.number > revision.number && !later.is_superseded(queue));
+        later.map_or(&self.plan, |later| &later.plan)
     }
 
     /// The oldest revision from which every one up to `revision` has the queue.
@@ -143,12 +170,14 @@ impl Deployed {
 
     /// Replaces the settings that can make a router or a processor fail with those of a later revision.
     fn take_working_settings(&self, plan: &mut Plan, queue: &Queue, revision: &Revision) {
-        let later = self.revisions.iter().find(|later| later.number > revision.number && !later.is_superseded(queue));
-        let later = later.map_or(&self.plan, |later| &later.plan);
+        let (later, was_held) = (self.working_plan(queue, revision), revision.held(queue));
         for route in &mut plan.routes {
             let same = later.route_by_id(&route.id);
             if let (Queue::Steps(_), Some(same)) = (queue, same) {
                 route.steps.clone_from(&same.steps);
+                if was_held {
+                    route.matcher = same.matcher.clone();
+                }
             }
             if let (Queue::Changes(_) | Queue::Steps(_), Some(same)) = (queue, same) {
                 route.matcher.follow &= same.matcher.follow;

@@ -18,6 +18,8 @@ pub struct Revision {
     draining: Vec<String>,
     /// See `Earlier.superseded`.
     superseded: Vec<String>,
+    /// See `Earlier.paused`.
+    paused: Vec<String>,
 }
 
 impl Revision {
@@ -31,7 +33,14 @@ impl Revision {
             plan.watch(&watched.route, &watched.namespace).map_err(Fault::new)?;
         }
         let (number, draining) = (record.revision, record.draining.clone());
-        Ok(Self { number, source: Arc::new(source), plan: Arc::new(plan), draining, superseded: Vec::new() })
+        Ok(Self {
+            number,
+            source: Arc::new(source),
+            plan: Arc::new(plan),
+            draining,
+            superseded: Vec::new(),
+            paused: Vec::new(),
+        })
     }
 
     /// Whether the records agree in all that [`Self::check`] reads.
@@ -53,7 +62,12 @@ impl Revision {
                 route.matcher.script.take_if(|_| !route.stop);
             }
         }
-        Self { plan: Arc::new(plan), superseded: earlier.superseded.clone(), ..self.clone() }
+        Self {
+            plan: Arc::new(plan),
+            superseded: earlier.superseded.clone(),
+            paused: earlier.paused.clone(),
+            ..self.clone()
+        }
     }
 
     /// Every queue that leads to a sink, upstream queues first, with the stage that reads it.
@@ -87,6 +101,12 @@ impl Revision {
 
     pub(super) fn is_superseded(&self, queue: &Queue) -> bool {
         self.superseded.contains(&queue.id())
+    }
+
+    /// Whether the queue is the first of a route that was paused when a later revision was applied.
+    pub(super) fn held(&self, queue: &Queue) -> bool {
+        let (Queue::Steps(route) | Queue::Sink(route, _)) = queue else { return false };
+        self.paused.contains(&route.id) && matches!(self.writer(queue), Some(UnitId::Queue(Queue::Changes(_))))
     }
 
     fn has_steps(&self, route: &Route) -> bool {

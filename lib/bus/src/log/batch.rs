@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use opgate_event::{Doc, Event, EventId, Namespace, Payload};
-use opgate_proto::bus as wire;
+use opgate_event::{Doc, Event, EventId, Namespace, OriginalDocument, Payload};
+use opgate_proto::bus::{self as wire, event::Original};
 
 use crate::Fault;
 
@@ -21,6 +21,11 @@ pub(crate) fn pack(revision: u64, events: impl IntoIterator<Item = Event>) -> wi
         version: event.version,
         ordinal: event.ordinal,
         document: bytes(event.document),
+        original: match event.original {
+            OriginalDocument::Same => Some(Original::IsOriginal(true)),
+            OriginalDocument::Replaced(document) => Some(Original::OriginalDocument(bytes(document))),
+            OriginalDocument::Unknown => None,
+        },
         before: bytes(event.before),
         changes: bytes(event.changes),
         details: bytes(event.details),
@@ -70,6 +75,11 @@ pub(crate) fn unpack(batch: wire::Batch) -> Result<Vec<Event>, Fault> {
             version: event.version,
             ordinal: event.ordinal,
             document: doc(event.document)?,
+            original: match event.original {
+                Some(Original::IsOriginal(_)) => OriginalDocument::Same,
+                Some(Original::OriginalDocument(document)) => OriginalDocument::Replaced(doc(document)?),
+                None => OriginalDocument::Unknown,
+            },
             before: doc(event.before)?,
             changes: doc(event.changes)?,
             details: doc(event.details)?,

@@ -4,6 +4,7 @@ mod appender;
 pub(crate) mod batch;
 mod commit_writer;
 mod consumer;
+mod count;
 mod direct;
 pub(crate) mod frame;
 #[cfg(test)]

@@ -66,6 +66,11 @@ pub(super) fn watcher_of(unit: &UnitId, members: &[Arc<str>]) -> Option<usize> {
 }
 
 impl Bus {
+    /// The ids of a stage's live members.
+    pub(crate) async fn members(&self, role: Role) -> Result<Vec<Arc<str>>, Fault> {
+        Ok(members(&self.leases().keys("member.>").await?, role))
+    }
+
     /// The stage and the process name of every live replica.
     pub async fn replicas(&self) -> Result<Vec<(String, String)>, Fault> {
         let keys = self.leases().keys("member.>").await?;

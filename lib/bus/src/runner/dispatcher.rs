@@ -13,7 +13,7 @@ use tokio::{
 
 use super::{answer, helper, window::WorkBatch};
 use crate::{
-    Fault, Limits, Outcome, Role, UnitId, Worker,
+    Fault, Limits, Outcome, Queue, Role, UnitId, Worker,
     log::{batch, frame},
     owner::{LEASE, Session},
     trace::{Traced, Tracer},
@@ -93,9 +93,11 @@ impl<W: Worker> Dispatcher<W> {
         *self.load.entry(replica.clone()).or_default() += 1;
         let (worker, offer) = (self.worker.clone(), replica.clone().map(|helper| (helper, self.session.clone())));
         self.running.spawn(self.session.lease_deadline.guard(async move {
-            let answer = match offer {
-                Some((helper, session)) => Box::pin(ask(&session, &helper, &work.events)).await,
-                None => None,
+            let answer = match &offer {
+                Some((helper, session @ Session { unit: UnitId::Queue(queue), .. })) => {
+                    Box::pin(ask(session, helper, queue, session.revision, &work.events)).await
+                }
+                _ => None,
             };
             let helper_failed = replica.is_some() && answer.is_none();
             let outcomes = match answer {
@@ -126,12 +128,17 @@ impl<W: Worker> Dispatcher<W> {
 }
 
 /// Sends the batch to a helper. None if it cannot help, or is silent for a whole lease, by when it has stopped work.
-async fn ask(session: &Session, helper: &str, events: &[Event]) -> Option<Vec<Outcome>> {
+pub(super) async fn ask(
+    session: &Session,
+    helper: &str,
+    queue: &Queue,
+    revision: u64,
+    events: &[Event],
+) -> Option<Vec<Outcome>> {
     let client = &session.bus.nats.client;
     let inbox = client.new_inbox();
     let mut replies = client.subscribe(inbox.clone()).await.ok()?;
-    let UnitId::Queue(queue) = &session.unit else { return None };
-    let batch = Some(batch::pack(session.revision, events.iter().cloned()));
+    let batch = Some(batch::pack(revision, events.iter().cloned()));
     let lease_ms = || session.lease_deadline.end().saturating_duration_since(Instant::now()).as_millis() as u64;
     for frame in frame::cut(&Work { queue: queue.id(), batch, lease_ms: lease_ms() }) {
         client.publish_with_reply(helper::subject(helper), inbox.clone(), frame.encode_to_vec().into()).await.ok()?;

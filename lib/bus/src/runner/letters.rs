@@ -26,13 +26,12 @@ const LOOK_AGAIN: Duration = Duration::from_millis(250);
 pub(super) struct Letters {
     session: Session,
     plan: Arc<Plan>,
-    queue: Queue,
     /// New letters, which need room.
     unplaced: Vec<NewLetter>,
-    /// By route, the letters that have room.
-    placed: HashMap<String, Vec<NewLetter>>,
-    /// By route and event, the replays in progress.
-    replaying: HashSet<(String, EventId)>,
+    /// The letters that have room.
+    placed: Vec<NewLetter>,
+    /// The replays in progress: by the letter's id, its event and its route.
+    replaying: HashMap<String, (EventId, String)>,
     /// Those whose events were parked, and those that have left the window and whose letters are still stored.
     parked: HashSet<EventId>,
     replayed: Vec<(Letter, EventId)>,
@@ -41,14 +40,13 @@ pub(super) struct Letters {
 }
 
 impl Letters {
-    pub fn new(session: &Session, plan: &Arc<Plan>, queue: &Queue) -> Self {
+    pub fn new(session: &Session, plan: &Arc<Plan>) -> Self {
         Self {
             session: session.clone(),
             plan: plan.clone(),
-            queue: queue.clone(),
             unplaced: Vec::new(),
-            placed: HashMap::new(),
-            replaying: HashSet::new(),
+            placed: Vec::new(),
+            replaying: HashMap::new(),
             parked: HashSet::new(),
             replayed: Vec::new(),
             waiting: None,
@@ -56,12 +54,12 @@ impl Letters {
     }
 
     /// The letter is stored by the next [`Self::store`], if there is room.
-    pub fn add(&mut self, route: &str, event: &Event, fault: &Fault) {
-        let letter = NewLetter::new(&self.queue, route, event, fault);
+    pub fn add(&mut self, queue: &Queue, route: &str, event: &Event, fault: &Fault) {
+        let letter = NewLetter::new(queue, route, event, fault);
         self.session.reporter.note_error(fault);
-        if self.replaying.contains(&(route.to_owned(), event.id)) {
+        if event.replayed && self.replaying.values().any(|(id, of)| *id == event.id && of == route) {
             // It replaces its earlier letter, so it needs no room.
-            self.placed.entry(route.to_owned()).or_default().push(letter);
+            self.placed.push(letter);
         } else {
             self.unplaced.push(letter);
         }
@@ -72,10 +70,14 @@ impl Letters {
         if !self.unplaced.is_empty() && self.next_look().is_none_or(|due| due <= Instant::now()) {
             self.place().await?;
         }
-        for (route, letters) in std::mem::take(&mut self.placed) {
+        let mut streams = HashMap::<_, Vec<_>>::new();
+        for new in std::mem::take(&mut self.placed) {
+            streams.entry(LetterStream::holding(&new.letter)?).or_default().push(new);
+        }
+        for (stream, letters) in streams {
             let logged: Vec<_> = letters.iter().map(|new| new.letter.clone()).collect();
-            LetterStream::of(&route, &self.queue).store(&self.session.bus, letters).await?;
-            let (unit, route) = (&self.session.unit, self.name_of(&route));
+            stream.store(&self.session.bus, letters).await?;
+            let (unit, route) = (&self.session.unit, self.name_of(&stream.route));
             for letter in logged {
                 let fault = Fault::new(letter.cause).fix(letter.fix);
                 tracing::warn!(%unit, route, id = %letter.id, event = %letter.event_id, "dead letter: {fault}");
@@ -96,7 +98,7 @@ impl Letters {
             // A parked replay frees its room only once the cursor is saved, which this letter would prevent.
             if *bytes < limit || !self.replayed.is_empty() {
                 *bytes += new.stored_bytes();
-                self.placed.entry(route).or_default().push(new);
+                self.placed.push(new);
             } else {
                 self.unplaced.push(new);
             }
@@ -128,7 +130,7 @@ impl Letters {
 
     /// False if the letter is being replayed already.
     pub fn begin_replay(&mut self, letter: &Letter, event: EventId) -> bool {
-        self.replaying.insert((letter.route.clone(), event))
+        self.replaying.insert(letter.id.clone(), (event, letter.route.clone())).is_none()
     }
 
     pub fn note_parked(&mut self, events: Vec<EventId>) {
@@ -140,8 +142,8 @@ impl Letters {
         self.replayed.extend(replayed);
         // A parked event is safe only once the cursor is saved, so while that is held its letter stays.
         let (is_held, mut letters) = (self.is_waiting(), Vec::new());
-        for (letter, event) in self.replayed.extract_if(.., |(_, event)| !is_held || !self.parked.contains(event)) {
-            self.replaying.remove(&(letter.route.clone(), event));
+        for (letter, _) in self.replayed.extract_if(.., |(_, event)| !is_held || !self.parked.contains(event)) {
+            self.replaying.remove(&letter.id);
             letters.push(letter);
         }
         if self.replaying.is_empty() {

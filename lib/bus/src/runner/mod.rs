@@ -4,11 +4,14 @@
 //!   `retry` what a failure means. None of them does I/O.
 //! - `parking` moves what holds the window up to side storage, with a `backlog` for each document or host.
 //! - `intake` holds the messages that are read and not yet in the window.
+//! - `added_steps` passes a backlog through the steps that its route gained during a pause.
 //! - `dispatcher` runs batches, here or on another replica, where `helper` takes them.
 //! - `outputs` writes the results: forwarded events, dead letters and the cursor.
 //! - `letters` stores the dead letters within their limit, and `replays` brings them back as events.
+//! - `skips` gives up on the events that an operator names.
 //! - `queue_runner` is the loop around them.
 
+mod added_steps;
 mod answer;
 mod backlog;
 mod destination;
@@ -21,6 +24,7 @@ mod parking;
 mod queue_runner;
 mod replays;
 mod retry;
+mod skips;
 #[cfg(test)]
 mod tests;
 mod window;

@@ -75,7 +75,7 @@ impl Outputs {
             output_of: targets.into_iter().zip(0..).collect(),
             gathered: vec![Vec::new(); queues.len()],
             touched: Vec::new(),
-            letters: Letters::new(session, plan, queue),
+            letters: Letters::new(session, plan),
         })
     }
 
@@ -93,7 +93,7 @@ impl Outputs {
                 Retired::Event(outcome, event) => {
                     let rejected = self.gather(outcome);
                     for ((route, fault), event) in rejected.iter().zip(event.iter().cycle()) {
-                        self.letters.add(route, event, fault);
+                        self.letters.add(&self.queue, route, event, fault);
                     }
                 }
                 Retired::Boundary(Boundary::Message(receipt, original)) => {

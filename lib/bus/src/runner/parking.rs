@@ -26,6 +26,9 @@ pub(super) const MAX_BACKLOGS: usize = 10_000;
 /// The most calls to the store that run at once, and the most messages that are read between two rounds of sending.
 const CALLS: usize = 32;
 
+/// A backlog's key, a message's number, and the message's events and place in the store, unless it is missing.
+type ReadMessage = (u64, u64, Option<(Vec<Event>, Vec<u64>)>);
+
 pub(super) struct Parking<S> {
     store: S,
     max_bytes: u64,
@@ -238,6 +241,26 @@ impl<S: ParkedStore> Parking<S> {
         let store = &self.store;
         let read = |(key, number): (u64, u64)| async move { Ok::<_, Fault>((key, number, store.read(number).await?)) };
         let read: Vec<_> = stream::iter(self.wanted(window, now)).map(read).buffered(CALLS).try_collect().await?;
+        self.hand_over(window, read, now);
+        Ok(())
+    }
+
+    /// Gives the window each parked document whose next event is this one, whether or not it is due.
+    pub async fn load_event<M>(&mut self, window: &mut Window<M>, event: EventId, now: Instant) -> Result<(), Fault> {
+        let unloaded = self.backlogs.iter().filter(|(key, it)| **key != it.saved.destination && it.loaded == 0);
+        let firsts: Vec<_> = unloaded.map(|(key, backlog)| (*key, backlog.saved)).collect();
+        let store = &self.store;
+        let read = |(key, saved): (u64, wire::Backlog)| async move {
+            let is_next = |events: &[Event]| events.get(saved.done as usize).is_some_and(|next| next.id == event);
+            let message = store.read(saved.first).await?.filter(|(events, _)| is_next(events));
+            Ok::<_, Fault>(message.map(|message| (key, saved.first, Some(message))))
+        };
+        let read: Vec<_> = stream::iter(firsts).map(read).buffered(CALLS).try_collect().await?;
+        self.hand_over(window, read.into_iter().flatten().collect(), now);
+        Ok(())
+    }
+
+    fn hand_over<M>(&mut self, window: &mut Window<M>, read: Vec<ReadMessage>, now: Instant) {
         for (key, number, message) in read {
             let Some(backlog) = self.backlogs.get(&key).filter(|backlog| backlog.next_to_load() == number) else {
                 continue;
@@ -269,7 +292,6 @@ impl<S: ParkedStore> Parking<S> {
                 window.load_document(events, attempts, now);
             }
         }
-        Ok(())
     }
 
     /// The backlogs' keys and message numbers to read next. Sizes are estimated from each backlog's average.

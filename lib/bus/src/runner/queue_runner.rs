@@ -4,20 +4,23 @@ use std::{sync::Arc, time::Duration};
 
 use futures::FutureExt;
 use opgate_config::Plan;
+use opgate_proto::bus::Refusal;
 use tokio::time::{Instant, sleep_until};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
+    added_steps::{AddedSteps, Results},
     dispatcher::Dispatcher,
     intake::Intake,
     outputs::{Boundary, Original, Outputs},
     parking::Parking,
     replays::Replays,
+    skips::Skips,
     window::{Sizes, Window, WorkBatch},
 };
 use crate::{
     Fault, Health, Limits, Outcome, Queue, Role, Stage, UnitId, Worker,
-    log::{Advance, Delivery, Reader},
+    log::{Advance, Delivery, Reader, Receipt},
     owner::{Handled, InHand, Session, Waiting},
     store::ParkedEvents,
 };
@@ -65,6 +68,11 @@ async fn run_under<S: Stage>(stage: &S, session: &Session, plan: &Arc<Plan>, que
             reader,
             outputs: Outputs::open(session, plan, queue, saved).await?,
             replays: Replays::open(&session.bus, &session.unit).await?,
+            skips: Skips::default(),
+            added_steps: AddedSteps::new(session, queue),
+            matches_again: session
+                .deployed
+                .matches_again(queue, session.deployed.revision_for(queue, session.revision)),
             window,
             waiting: None,
             alone: false,
@@ -100,6 +108,10 @@ struct QueueRunner<W> {
     reader: Reader,
     outputs: Outputs,
     replays: Replays,
+    skips: Skips,
+    /// Whether the route got a new match while these events waited for the end of a pause.
+    matches_again: bool,
+    added_steps: AddedSteps,
     window: Window<Boundary>,
     intake: Intake<W, Boundary>,
     parking: Parking<ParkedEvents>,
@@ -141,10 +153,11 @@ impl<W: Worker> QueueRunner<W> {
                 () = &mut stopping => break,
                 finished = self.dispatcher.finished() => self.finish(finished?),
                 () = self.intake.split() => {}
+                (results, receipt) = self.added_steps.finished() => self.arrive_from_steps(results, receipt),
                 delivery = self.reader.next(), if reads => self.arrive(delivery?),
                 () = async { sleep_until(due.unwrap_or_else(Instant::now)).await }, if due.is_some() => {}
                 () = self.outputs.letters.retry() => {}
-                () = self.replays.arrival(), if replays => session.with_shutdown_timeout(GRACE, self.take_replays()).await?,
+                () = self.replays.arrival(replays) => session.with_shutdown_timeout(GRACE, self.take_requests(replays)).await?,
                 fault = self.outputs.commit_writer.failed() => return Err(fault),
             }
         }
@@ -180,6 +193,9 @@ impl<W: Worker> QueueRunner<W> {
         if !self.outputs.letters.is_waiting() {
             self.parking.load(&mut self.window, Instant::now()).await?;
         }
+        if !self.skips.is_empty() {
+            self.skip().await?;
+        }
         self.dispatch();
         // A message with no events leaves at once.
         self.retire().await
@@ -196,18 +212,36 @@ impl<W: Worker> QueueRunner<W> {
         let busy = if self.window.ready() < twice(max_events) { twice(max_bytes) } else { 0 };
         self.window.sizes.capacity = busy.clamp(WINDOW_BYTES.0, WINDOW_BYTES.1);
         let is_full = self.parking.is_full() || self.outputs.letters.is_waiting();
-        self.window.has_room() && self.intake.has_room() && !is_full && self.later.is_none()
+        self.window.has_room()
+            && self.intake.has_room()
+            && !is_full
+            && self.later.is_none()
+            && !self.added_steps.is_busy()
     }
 
-    fn arrive(&mut self, Delivery { events, revision, receipt, stored }: Delivery) {
+    fn arrive(&mut self, Delivery { mut events, revision, receipt, stored }: Delivery) {
         let Session { deployed, revision: own, .. } = &self.session;
         let is_later = revision > deployed.revision() || deployed.revision_for(&self.queue, revision).number > *own;
         self.later = is_later.then_some(revision);
         if self.later.is_none() {
+            if self.matches_again {
+                events.iter_mut().for_each(|event| event.deferred = true);
+            }
             let stored = stored.filter(|_| self.passes_on && revision == self.session.revision);
             let original = stored.map(|stored| Original { events: events.clone(), stored });
-            self.intake.push(events, Boundary::Message(receipt, original));
+            if let Some((events, receipt)) = self.added_steps.offer(events, receipt) {
+                self.intake.push(events, Boundary::Message(receipt, original));
+            }
         }
+    }
+
+    fn arrive_from_steps(&mut self, Results { passed, rejected }: Results, receipt: Receipt) {
+        for (steps, event, fault) in rejected {
+            let Queue::Steps(route) = &steps else { unreachable!("they are letters of the steps") };
+            self.outputs.letters.add(&steps, &route.id, &event, &fault);
+        }
+        self.note(Handled::default());
+        self.intake.push(passed, Boundary::Message(receipt, None));
     }
 
     /// Moves arrivals into the window. Saves before and after an event with no document, so a replay never crosses it.
@@ -245,8 +279,12 @@ impl<W: Worker> QueueRunner<W> {
     }
 
     fn finish(&mut self, (work, outcomes): (WorkBatch, Vec<Outcome>)) {
+        let handled = self.window.finish(work, outcomes, Instant::now());
+        self.note(handled);
+    }
+
+    fn note(&self, Handled { counts, failures, retried }: Handled) {
         let reporter = &self.session.reporter;
-        let Handled { counts, failures, retried } = self.window.finish(work, outcomes, Instant::now());
         reporter.progress(counts);
         // The router's failures are those of single routes.
         if !self.passes_on {
@@ -304,8 +342,25 @@ impl<W: Worker> QueueRunner<W> {
         }
     }
 
-    async fn take_replays(&mut self) -> Result<(), Fault> {
-        for (events, boundary) in self.replays.take(&mut self.outputs.letters).await? {
+    async fn skip(&mut self) -> Result<(), Fault> {
+        let (handled, ended) = self.skips.run(&mut self.window, &mut self.parking).await?;
+        if handled.counts.dead > 0 {
+            self.note(handled);
+            self.retire().await?;
+            self.outputs.commit_writer.flush().await?;
+        }
+        for skip in ended {
+            if !skip.was_found {
+                let refusal = Refusal { request: skip.request.clone(), reason: "it is not being retried".to_owned() };
+                self.session.bus.refuse(&self.queue.id(), refusal).await?;
+            }
+            self.replays.finish(&skip.request).await?;
+        }
+        Ok(())
+    }
+
+    async fn take_requests(&mut self, may_replay: bool) -> Result<(), Fault> {
+        for (events, boundary) in self.replays.take(may_replay, &mut self.outputs.letters, &mut self.skips).await? {
             self.intake.push(events, boundary);
         }
         Ok(())

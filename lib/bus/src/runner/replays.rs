@@ -1,11 +1,11 @@
-//! Turns the replay requests in a queue's inbox into events for the window.
+//! Turns the replay requests in a queue's inbox into events for the window, and passes on the requests to skip.
 
 use std::sync::Arc;
 
 use opgate_event::Event;
 use opgate_proto::bus::{Letter, Replay, request::Action};
 
-use super::{letters::Letters, outputs::Boundary};
+use super::{letters::Letters, outputs::Boundary, skips::Skips};
 use crate::{
     Bus, DeadLetters, Fault, Queue, UnitId,
     store::{Inbox, LetterStream},
@@ -17,9 +17,9 @@ const MAX_TAKEN: usize = 4;
 pub(super) struct Replays {
     store: DeadLetters,
     inbox: Inbox,
-    /// The ids of the requests whose events are in memory.
+    /// The ids of the replays whose events are in memory.
     taken: Vec<String>,
-    /// The inbox had further requests when it was last read.
+    /// The inbox had further replays when it was last read.
     has_more: bool,
 }
 
@@ -29,23 +29,28 @@ impl Replays {
     }
 
     /// Returns when [`Self::take`] may have something.
-    pub fn arrival(&self) -> impl Future<Output = ()> + Send + use<> {
-        let (is_full, has_more, arrival) = (self.taken.len() >= MAX_TAKEN, self.has_more, self.inbox.arrival());
+    pub fn arrival(&self, may_replay: bool) -> impl Future<Output = ()> + Send + use<> {
+        let (is_ready, arrival) = (self.has_more && may_replay && self.taken.len() < MAX_TAKEN, self.inbox.arrival());
         async move {
-            if is_full {
-                std::future::pending().await
-            } else if !has_more {
+            if !is_ready {
                 arrival.await
             }
         }
     }
 
-    /// The events of the oldest request, each with its own boundary, so that each letter is removed once it is done.
-    pub async fn take(&mut self, letters: &mut Letters) -> Result<Vec<(Vec<Event>, Boundary)>, Fault> {
+    /// The events of the oldest replay, each with its own boundary, so that each letter is removed once it is done.
+    pub async fn take(
+        &mut self,
+        may_replay: bool,
+        letters: &mut Letters,
+        skips: &mut Skips,
+    ) -> Result<Vec<(Vec<Event>, Boundary)>, Fault> {
         let mut requests = self.inbox.pending();
-        requests.retain(|request| !self.taken.contains(&request.id));
-        self.has_more = requests.len() > 1;
-        let Some(request) = requests.into_iter().next() else { return Ok(Vec::new()) };
+        requests.retain(|request| !self.taken.contains(&request.id) && !skips.take(request));
+        let mut requests = requests.into_iter();
+        let next = if may_replay && self.taken.len() < MAX_TAKEN { requests.next() } else { None };
+        self.has_more = requests.len() > 0;
+        let Some(request) = next else { return Ok(Vec::new()) };
         let mut arrivals = Vec::new();
         if let Some(Action::Replay(replay)) = request.action {
             let recipients = replay.recipients.clone().map(Arc::new);
@@ -54,6 +59,7 @@ impl Replays {
                     && letters.begin_replay(&letter, event.id)
                 {
                     let boundary = Boundary::Replay { letter: Box::new(letter), event: event.id, ends: None };
+                    let event = if replay.is_rerun { event.before_steps().unwrap_or(event) } else { event };
                     let recipients = recipients.clone().or(event.recipients);
                     arrivals.push((vec![Event { replayed: true, recipients, ..event }], boundary));
                 }

@@ -115,6 +115,12 @@ impl CircuitBreaker {
         self.trouble.as_ref()
     }
 
+    /// Assumes that the destination works until it fails again. Returns the failure that was in doubt.
+    pub fn forget_trouble(&mut self) -> Option<Fault> {
+        (self.streak, self.tripped) = (0, None);
+        self.trouble.take()
+    }
+
     /// When the next probe may go. None until the one in flight has ended.
     pub fn opens(&self, now: Instant) -> Option<Instant> {
         self.tripped.map_or(Some(now), |at| self.probe.is_none().then_some(at))

@@ -2,6 +2,7 @@
 
 use std::{collections::HashSet, time::Duration};
 
+use opgate_proto::bus::{Refusal, Refusals};
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -12,6 +13,7 @@ use crate::{Bus, Fault, Request, UnitId, nats::Expect};
 const POLL: Duration = Duration::from_secs(5);
 /// How many requests an owner holds in memory.
 const MAX_HELD: usize = 64;
+const KEPT_REFUSALS: usize = 16;
 
 impl Bus {
     /// Stores the request until its owner has finished it. One with the same id replaces it.
@@ -29,6 +31,21 @@ impl Bus {
     /// Whether the owner has yet to finish this request.
     pub async fn is_requested(&self, inbox: &UnitId, id: &str) -> Result<bool, Fault> {
         Ok(is_token(id) && self.state().get::<Request>(&key(inbox, id)).await?.is_some())
+    }
+
+    /// Records why a request was refused. Call it before finishing the request. `owner` names a source or a queue.
+    pub async fn refuse(&self, owner: &str, refusal: Refusal) -> Result<(), Fault> {
+        let add = |Refusals { refusals }: &mut Refusals| {
+            refusals.insert(0, refusal.clone());
+            refusals.truncate(KEPT_REFUSALS);
+        };
+        self.records().update(&Refusals::name(owner), add).await
+    }
+
+    /// Why a request that has just been finished was refused, if it was.
+    pub async fn refusal(&self, owner: &str, id: &str) -> Result<Option<String>, Fault> {
+        let Refusals { refusals } = self.records().read(&Refusals::name(owner)).await?;
+        Ok(refusals.into_iter().find(|refusal| refusal.request == id).map(|refusal| refusal.reason))
     }
 
     pub(crate) async fn has_requests(&self, inbox: &UnitId) -> Result<bool, Fault> {

@@ -33,6 +33,11 @@ impl Sink {
         self.needs.mirror.is_some()
     }
 
+    /// Whether the sink counts changes. It needs each change under its own id, and has no use for a document's state.
+    pub fn counts_events(&self) -> bool {
+        self.needs.total_order && !self.keeps_documents()
+    }
+
     pub fn has_same_destination(&self, other: &Self) -> bool {
         self.kind.has_same_destination(&other.kind)
     }

@@ -39,7 +39,7 @@ impl Shop {
         requests.map(|request| request.json()["key"]["_id"].as_i64().unwrap()).collect()
     }
 
-    async fn expect_delivered(&self, route: &str, ids: Range<i32>) {
+    pub(super) async fn expect_delivered(&self, route: &str, ids: Range<i32>) {
         eventually_eq(route, ids.map(i64::from).collect(), async || self.delivered(route)).await;
     }
 }
@@ -206,6 +206,10 @@ async fn the_letters_of_each_release_are_listed_shown_replayed_and_discarded() {
         let large = opgate.cli(&["dead-letters", "show", "--json", id_of(0)]).await.success().json();
         assert_eq!(large["event"]["document"]["text"].as_str().unwrap().len(), 1_200_000);
         opgate.cli(&["dead-letters", "discard", id_of(39)]).await.success();
+        let rerun = opgate.cli(&["dead-letters", "replay", "--route", "first", "--rerun"]).await;
+        assert!(
+            rerun.code == 1 && rerun.stderr.contains("kept 39") && rerun.stderr.contains("without the original change")
+        );
         assert_eq!(all(&opgate, "replay", "first").await, 39);
         shop.expect_delivered("first", 0..39).await;
         opgate.stop().await;

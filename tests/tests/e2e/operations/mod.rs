@@ -14,6 +14,7 @@ mod idle;
 mod letters;
 mod open_files;
 mod queues;
+mod recovery;
 mod secrets;
 mod sharing;
 mod traces;

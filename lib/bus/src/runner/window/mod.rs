@@ -8,13 +8,14 @@
 mod parked;
 mod progress;
 mod settle;
+mod skip;
 
 use std::{
     cmp::Reverse,
     collections::{BTreeMap, BinaryHeap, HashMap, VecDeque},
 };
 
-use opgate_event::Event;
+use opgate_event::{Event, EventId};
 pub(super) use parked::Taken;
 pub(super) use progress::{Amount, Progress, Retrying};
 use tokio::time::Instant;
@@ -80,6 +81,7 @@ struct Slot {
     state: State,
     /// Kept while it waits, if it is a dead letter, and in flight if it may be parked then.
     event: Option<Event>,
+    id: EventId,
     time: i64,
     bytes: usize,
     keys: Keys,
@@ -205,6 +207,7 @@ impl<M> Window<M> {
         let (time, bytes, is_head) = (event.time, event.size(), previous.is_none());
         Slot {
             state: State::Waiting,
+            id: event.id,
             event: Some(event),
             time,
             bytes,

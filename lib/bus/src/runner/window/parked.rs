@@ -111,6 +111,12 @@ impl<M> Window<M> {
                 taken.waiting.extend(slot.event);
             }
         }
+        self.withdraw(head, keys, retrying, &numbers);
+        taken
+    }
+
+    /// Takes a document's events, which have these `numbers`, out of what its destination is to be sent.
+    pub(super) fn withdraw(&mut self, head: u64, keys: Keys, retrying: Option<Retrying>, numbers: &HashSet<u64>) {
         let to = self.destination(keys);
         to.ready.remove(&head);
         if let Some(Retrying { key, .. }) = retrying
@@ -121,7 +127,6 @@ impl<M> Window<M> {
                 to.remove_retry(key);
             }
         }
-        taken
     }
 
     fn keep_in_flight(&mut self, number: u64, slot: Slot) {

@@ -116,7 +116,7 @@ impl<M> Window<M> {
         handled.retried = Some(fault);
     }
 
-    fn give_up(&mut self, number: u64, fault: Fault, handled: &mut Handled, now: Instant) {
+    pub(super) fn give_up(&mut self, number: u64, fault: Fault, handled: &mut Handled, now: Instant) {
         let (is_parked, slot) = (self.is_parked(number), self.slot(number));
         let (event, next, keys) = (slot.event.take().expect("a failed event is kept"), slot.next, slot.keys);
         self.settle(number, event, Outcome::Failed(Failure::DeadLetter(fault)), handled);

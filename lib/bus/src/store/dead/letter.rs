@@ -20,10 +20,12 @@ pub(crate) struct NewLetter {
 }
 
 impl NewLetter {
-    /// A repeat of the event gets the same id, so it makes no second dead letter.
+    /// A repeat of the event gets the same id, so it makes no second dead letter. A rerun or a replay of history may
+    /// be for other sinks than the event's first letter, so it must not replace that one: its job is part of the id.
     pub fn new(queue: &Queue, route: &str, event: &Event, fault: &Fault) -> Self {
+        let job = event.recipients.as_ref().filter(|_| event.replayed).map_or("", |to| &to.job);
         let letter = Letter {
-            id: format!("{:016x}", xxh3_64(format!("{} {route} {}", queue.id(), event.id).as_bytes())),
+            id: format!("{:016x}", xxh3_64(format!("{} {route} {}{job}", queue.id(), event.id).as_bytes())),
             queue: queue.id(),
             route: route.to_owned(),
             cause: fault.cause().to_owned(),

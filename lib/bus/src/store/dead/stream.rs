@@ -47,7 +47,7 @@ impl LetterStream {
         Self { route: route.to_owned(), queue: queue.clone() }
     }
 
-    pub(super) fn holding(letter: &Letter) -> Result<Self, Fault> {
+    pub fn holding(letter: &Letter) -> Result<Self, Fault> {
         let queue = Queue::parse(&letter.queue).ok_or_else(|| Fault::damaged("a dead letter", "it names no queue"))?;
         Ok(Self { route: letter.route.clone(), queue })
     }

@@ -6,7 +6,10 @@ use bson::{Document, doc};
 use fastrand::Rng;
 use opgate_tests::{Opgate, eventually_eq, unique, until};
 
-use super::{Site, config::Edit};
+use super::{
+    Site,
+    config::{Edit, WEBHOOKS},
+};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Action {
@@ -20,7 +23,11 @@ pub enum Action {
     RollBack,
     /// Stop both replicas, let writes pile up, and start them with an edited file.
     EditWhileStopped,
+    /// `opgate apply`, and then `opgate rollback`.
+    ApplyAndRollBack,
     SeekBack,
+    /// Replay the last seconds to every route.
+    Replay,
     DropAndRenameOthers,
     /// Seek past what was written while both replicas were stopped. It records a gap.
     SeekForward,
@@ -31,7 +38,16 @@ pub enum Action {
 impl Action {
     pub fn lossless() -> Vec<Self> {
         use Action::*;
-        let others = [EditWhilePaused, RollOut, RollBack, EditWhileStopped, SeekBack, DropAndRenameOthers];
+        let others = [
+            EditWhilePaused,
+            RollOut,
+            RollBack,
+            ApplyAndRollBack,
+            EditWhileStopped,
+            SeekBack,
+            Replay,
+            DropAndRenameOthers,
+        ];
         Edit::ALL.map(Apply).into_iter().chain(others).collect()
     }
 
@@ -95,6 +111,16 @@ impl Site {
                 self.ledger.write_one(&self.shop()).await;
                 self.command(&["seek", &self.config.source_of_first_route(), &time.to_string()]).await;
             }
+            Action::ApplyAndRollBack => {
+                self.fall_behind().await;
+                let earlier = self.config.clone();
+                self.edit_freely(random);
+                self.apply(&[]).await;
+                self.pile_up().await;
+                self.command(&["rollback"]).await;
+                self.config.return_to(&earlier);
+            }
+            Action::Replay => self.replay().await,
             Action::DropAndRenameOthers => self.drop_and_rename_others().await,
             Action::SeekForward => {
                 self.replicas.iter().for_each(|replica| replica.kill());
@@ -113,6 +139,25 @@ impl Site {
         }
         self.expect_config().await;
         self.is_slow.store(false, Ordering::Relaxed);
+    }
+
+    async fn replay(&self) {
+        // The repeats of an earlier action must not share a request with replayed events.
+        self.ledger.write_one(&self.shop()).await;
+        let since = jiff::Timestamp::now().to_string();
+        self.pile_up().await;
+        self.ledger.write_one(&self.shop()).await;
+        self.fall_behind().await;
+        let (count, mut expected) = (|webhook| self.replays.lock().unwrap().count(webhook), Vec::new());
+        let before = WEBHOOKS.map(count);
+        for route in 0..4 {
+            let replay = self.command(&["replay", &self.config.route_name(route), "--since", &since, "--json"]).await;
+            expected.push(replay.json()["events"].as_u64().filter(|events| *events > 0).expect("some changes"));
+        }
+        self.is_slow.store(false, Ordering::Relaxed);
+        for (at, webhook) in WEBHOOKS.into_iter().enumerate() {
+            until("the replayed changes", async || count(webhook) >= before[at] + expected[at]).await;
+        }
     }
 
     fn edit_freely(&mut self, random: &mut Rng) {

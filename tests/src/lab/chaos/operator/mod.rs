@@ -1,12 +1,13 @@
-//! The operator test: seeded renames, edits, pauses, seeks and restarts under writes, on a replica set and on two
-//! shards. Each change must arrive, in order, or lie in a gap that status shows.
+//! The operator test: seeded renames, edits, pauses, seeks, replays, rollbacks and restarts under writes, on a
+//! replica set and on two shards. Each change must arrive, in order, or lie in a gap that status shows.
 
 mod actions;
 mod config;
 mod gaps;
+mod replays;
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
@@ -20,6 +21,7 @@ use serde_json::Value;
 use actions::Action;
 use config::{Config, INDEX, URI_VARIABLES, WEBHOOKS};
 use gaps::Gaps;
+use replays::Replays;
 
 const CHANGES_A_SECOND: u32 = 100;
 /// With this the webhooks take about half of what is written.
@@ -35,6 +37,7 @@ struct Site {
     files: Vec<Config>,
     is_slow: Arc<AtomicBool>,
     gaps: Gaps,
+    replays: Arc<Mutex<Replays>>,
     mongo: Mongo,
     _servers: (Nats, Webhook),
 }
@@ -101,11 +104,12 @@ impl Site {
         }
         let (ledger, is_slow) = (Ledger::default(), Arc::new(AtomicBool::new(false)));
         WEBHOOKS.iter().for_each(|webhook| ledger.open_with_gaps(webhook));
-        let (judge, slow) = (ledger.clone(), is_slow.clone());
+        let replays = Arc::<Mutex<Replays>>::default();
+        let (judge, slow, receiver) = (ledger.clone(), is_slow.clone(), replays.clone());
         hook.stop_recording();
         hook.reply_with(move |request| {
             let webhook = request.path.split('/').nth(1).unwrap_or_default();
-            request.events().iter().for_each(|event| judge.receive(webhook, event));
+            receiver.lock().unwrap().receive(&judge, webhook, request);
             Reply::ok().after(if slow.load(Ordering::Relaxed) { SLOW_REPLY } else { Duration::ZERO })
         });
         let config = Config::new(!is_sharded);
@@ -116,7 +120,7 @@ impl Site {
         };
         let replicas = tokio::join!(replica(), replica()).into();
         let files = vec![config.clone()];
-        Self { replicas, ledger, config, files, is_slow, gaps: Gaps::default(), mongo, _servers: (nats, hook) }
+        Self { replicas, ledger, config, files, is_slow, gaps: Gaps::default(), replays, mongo, _servers: (nats, hook) }
     }
 
     /// Returns once the writes have ended, and all that will be delivered has been.

@@ -1,0 +1,100 @@
+//! `opgate replay`.
+
+use std::{
+    process::ExitCode,
+    time::{Duration, Instant},
+};
+
+use anyhow::{anyhow, bail};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use opgate_event::date_text;
+use opgate_proto::v1::{ReplayProgress, ReplayRequest, ReplayResponse};
+use tonic::{Code, Streaming};
+
+use super::{
+    client::{ClientFlags, refused},
+    table::plain,
+};
+
+const LINE_EVERY: Duration = Duration::from_secs(5);
+
+#[derive(clap::Args)]
+pub struct Replay {
+    /// A route, or one of its sinks as ROUTE/SINK
+    route: String,
+    /// RFC 3339, such as 2026-03-01T10:15:00Z, or a duration ago, such as 2h
+    #[arg(long, value_name = "TIME", required_unless_present = "cancel")]
+    since: Option<String>,
+    /// Where to end. By default now
+    #[arg(long, value_name = "TIME")]
+    until: Option<String>,
+    /// Only the document with this _id. May be repeated
+    #[arg(long = "id", value_name = "ID")]
+    ids: Vec<String>,
+    /// Give the events new ids, for a receiver that skips repeats
+    #[arg(long)]
+    new_ids: bool,
+    /// Only count the changes that the route's match selects
+    #[arg(long)]
+    dry_run: bool,
+    /// Stop the running replay
+    #[arg(long, conflicts_with_all = ["since", "until", "ids", "new_ids", "dry_run"])]
+    cancel: bool,
+    #[command(flatten)]
+    client: ClientFlags,
+}
+
+impl Replay {
+    pub async fn run(self) -> anyhow::Result<ExitCode> {
+        let Self { route, since, until, ids, new_ids, dry_run, cancel, client } = self;
+        let [since, until] = [since, until].map(Option::unwrap_or_default);
+        let request = ReplayRequest { route, since, until, ids, new_ids, dry_run, cancel };
+        let replay = follow(client.connect().await?.replay(request).await.map_err(refused)?.into_inner()).await?;
+        let ReplayProgress { events, result, cause, .. } = &replay;
+        let (sinks, since, reached) = (replay.sinks.join(", "), date_text(replay.since), date_text(replay.reached));
+        let stretch = format!("{events} changes from {since} to {reached}");
+        let text = match result.as_str() {
+            "finished" if dry_run => format!("{stretch} match, before any steps; this was a dry run, and nothing was sent"),
+            "finished" => format!("replayed {stretch} to {sinks}; the last of them may still be queued"),
+            "cancelled" => format!("cancelled after {stretch}; those that are queued are still delivered"),
+            _ => format!("the replay failed after {stretch}: {}", plain(cause)),
+        };
+        client.print(&replay, &text)?;
+        Ok(if result == "finished" || cancel { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    }
+}
+
+/// Shows progress on stderr, as a bar on a terminal and otherwise as a line every few seconds. Returns the result.
+async fn follow(mut replies: Streaming<ReplayResponse>) -> anyhow::Result<ReplayProgress> {
+    let style = ProgressStyle::with_template("{wide_bar} {msg}")?;
+    let bar = ProgressBar::new(0).with_style(style).with_finish(ProgressFinish::AndClear);
+    let (mut printed, mut said) = (Instant::now(), String::new());
+    loop {
+        let ReplayResponse { replay, waiting } = match replies.message().await {
+            Ok(Some(reply)) => reply,
+            Err(status) if !matches!(status.code(), Code::Unknown | Code::Internal) => return Err(refused(status)),
+            Ok(None) | Err(_) => bail!("lost the connection to Opgate; the replay goes on, see `opgate status`"),
+        };
+        let replay = replay.ok_or_else(|| anyhow!("Opgate's reply names no replay"))?;
+        if !replay.result.is_empty() {
+            return Ok(replay);
+        }
+        bar.set_length((replay.until - replay.since) as u64);
+        bar.set_position((replay.reached - replay.since) as u64);
+        bar.set_message(describe(&replay));
+        if !waiting.is_empty() && waiting != said {
+            bar.suspend(|| eprintln!("waiting: {}", plain(&waiting)));
+        }
+        said = waiting;
+        if bar.is_hidden() && printed.elapsed() >= LINE_EVERY {
+            eprintln!("{}", describe(&replay));
+            printed = Instant::now();
+        }
+    }
+}
+
+/// A replay that is running.
+pub fn describe(replay: &ReplayProgress) -> String {
+    let (doing, sinks) = (if replay.dry_run { "counting for" } else { "replaying to" }, replay.sinks.join(", "));
+    format!("{doing} {sinks}: {} changes, at {} of {}", replay.events, date_text(replay.reached), date_text(replay.until))
+}

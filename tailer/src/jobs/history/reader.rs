@@ -1,0 +1,119 @@
+//! Reads a route's changes between two positions. It has a stream and a task of its own, so that a long search of the
+//! oplog never delays live changes.
+
+use bson::{Bson, Document};
+use opgate_config::{Route, Source};
+use opgate_event::{Event, Selection, Verdict};
+use opgate_match::{Batch, Case, Decision, Rule, State};
+use opgate_mongo::{Change, Changes, Error, ErrorKind, Mongo, Position, Result, Watch, source_finder};
+use tokio::sync::mpsc;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::History;
+use crate::context::Context;
+
+/// A live change may wait in the sink's queue behind a few parts of this size.
+const PART_EVENTS: usize = 250;
+
+pub(super) struct Reader {
+    parts: mpsc::Receiver<Result<Option<Part>>>,
+    _task: AbortOnDropHandle<()>,
+}
+
+pub(super) struct Part {
+    /// All changes in the route's namespaces. The router matches them as it does live ones.
+    pub events: Vec<Event>,
+    /// How many of them the route's match selects, leaving `follow` and other routes' `stop` aside.
+    pub matched: u64,
+    pub position: Position,
+}
+
+struct Stretch {
+    mongo: Mongo,
+    source: Source,
+    watch: Watch,
+    has_views: bool,
+    rule: Rule,
+    ids: Selection,
+    start: Position,
+    end: Position,
+    /// Epoch milliseconds.
+    until: i64,
+}
+
+impl Reader {
+    pub fn start(context: &Context, route: &Route, History { cursor, position, end, .. }: &History) -> Self {
+        let Context { plan, source, .. } = context;
+        let index = plan.routes.iter().position(|known| known.id == route.id).expect("the route is from this plan");
+        let ids = Document::from_reader(&cursor.ids[..]).unwrap_or_default();
+        let stretch = Stretch {
+            mongo: context.mongo.clone(),
+            source: source.clone(),
+            watch: Watch::of_source(plan, source),
+            has_views: !context.views.is_empty(),
+            rule: Rule::new(plan, index),
+            ids: Selection::new(None, &ids.values().cloned().collect::<Vec<Bson>>(), false),
+            start: position.clone(),
+            end: end.clone(),
+            until: if cursor.until > 0 { cursor.until } else { i64::MAX },
+        };
+        let (sender, parts) = mpsc::channel(1);
+        let task = tokio::spawn(async move {
+            let ended = stretch.read(&sender).await;
+            drop(sender.send(ended.map(|()| None)).await);
+        });
+        Self { parts, _task: AbortOnDropHandle::new(task) }
+    }
+
+    /// None at the end. Safe to cancel.
+    pub async fn next(&mut self) -> Result<Option<Part>> {
+        self.parts.recv().await.expect("the reader of a replay panicked")
+    }
+}
+
+impl Stretch {
+    async fn read(mut self, parts: &mpsc::Sender<Result<Option<Part>>>) -> Result<()> {
+        if self.start.time() > self.end.time() {
+            return Ok(());
+        }
+        self.watch.prepare(&self.source, self.has_views).await?;
+        // A pipeline's stages are made for the source's whole scope.
+        if self.watch.stages.is_empty() && !self.has_views {
+            self.watch.namespaces = self.rule.route.matcher.bounds().into_iter().collect();
+        }
+        let mut changes = Changes::open(&self.mongo, self.watch.clone(), Some(self.start.clone())).await?;
+        loop {
+            let mut batch = changes.next().await?;
+            batch.changes.retain(|change| self.wants(change));
+            while batch.changes.len() > PART_EVENTS {
+                let position = batch.changes[PART_EVENTS - 1].position.clone();
+                let first = batch.changes.drain(..PART_EVENTS).collect();
+                drop(parts.send(Ok(Some(self.part(first, position).await?))).await);
+            }
+            let is_last = batch.position.includes(&self.end) || batch.complete >= self.end.time();
+            drop(parts.send(Ok(Some(self.part(batch.changes, batch.position).await?))).await);
+            if is_last {
+                return Ok(());
+            }
+        }
+    }
+
+    fn wants(&self, Change { event, position, .. }: &Change) -> bool {
+        self.end.includes(position)
+            && event.time <= self.until
+            && self.rule.concerns(event)
+            && self.ids.judge(event) == Verdict::Selected
+    }
+
+    async fn part(&self, changes: Vec<Change>, position: Position) -> Result<Part> {
+        let events: Vec<_> = changes.into_iter().map(|change| change.event).collect();
+        let case = |(at, event)| Case { at, state: self.rule.begin(event, false) };
+        let mut cases: Vec<_> = events.iter().enumerate().map(case).collect();
+        if cases.iter().any(|case| case.state.is_open()) {
+            let finished = self.rule.finish(&Batch::new(&events), &mut cases, &source_finder(&self.source.uri)).await;
+            finished.map_err(|fault| Error::new(ErrorKind::Unavailable, fault.cause(), fault.remedy()))?;
+        }
+        cases.retain(|case| !matches!(case.state, State::Decided(Decision::Excluded | Decision::Ignored)));
+        Ok(Part { events, matched: cases.len() as u64, position })
+    }
+}
