@@ -112,6 +112,10 @@ impl control_server::Control for Control {
         crate::repair::reindex(self, request.into_inner()).await.map(Response::new)
     }
 
+    async fn sweep(&self, request: Request<v1::SweepRequest>) -> Reply<v1::SweepResponse> {
+        crate::repair::sweep(self, request.into_inner()).await.map(Response::new)
+    }
+
     async fn statistics(&self, request: Request<v1::StatisticsRequest>) -> Reply<v1::StatisticsResponse> {
         crate::statistics::query(&self.deployed().await?.plan, request.into_inner()).await.map(Response::new)
     }

@@ -58,12 +58,15 @@ impl Control {
             Ok(())
         });
         try_join_all(measured).await?;
+        crate::repair::report_held(self, deployed, &mut reports).await?;
         let letter_bytes = |route: &str| dead.get(route).map_or(0, |usage| usage.bytes);
         let mut warnings = self.check_limits(deployed, &mut reports, letter_bytes).await?;
         let ready = readiness(deployed, &reports).is_ok();
         let undecided: HashMap<_, _> =
             reports.iter().flat_map(|(_, activity)| activity.undecided_updates.clone()).collect();
-        let troubled = reports.iter().filter(|(_, activity)| !Health::is_good(&activity.state) || activity.skipping);
+        let troubled = reports.iter().filter(|(_, activity)| {
+            !Health::is_good(&activity.state) || activity.skipping || activity.held_sweep.is_some()
+        });
         let troubled: HashSet<_> = troubled.map(|(unit, _)| unit.clone()).collect();
         let healthy = troubled.is_empty();
         let mut reports: HashMap<_, _> = reports.into_iter().collect();
@@ -189,6 +192,8 @@ impl Gauges {
                 "Events that wait outside a queue for their document or host",
                 activity.parked_events,
             );
+            let held = activity.held_sweep.as_ref().map_or(0, |held| held.count);
+            gauge("held_sweep_documents", "Documents that a held sweep would remove", held);
             shown.insert(labels);
         }
         for route in &status.routes {

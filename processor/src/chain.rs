@@ -99,7 +99,8 @@ impl Chain {
         if let Some(Failure::DeadLetter(_)) = failure {
             if event.purpose() == Purpose::Verify {
                 // Tell the sink that the document cannot be verified, or it would report its copy as an extra.
-                event.location.get_or_insert_default().skip = true;
+                let location = event.location.get_or_insert_default();
+                (location.skip, location.failed) = (true, true);
                 failure = None;
             } else if event.op.is_removal() && !event.replayed {
                 event.excluded = true;

@@ -4,6 +4,7 @@
 //! whole index. Those jobs touch only what [`scope`] shows to be this sink's own.
 
 mod cluster;
+mod index_state;
 mod layout;
 mod locations;
 mod names;
@@ -16,16 +17,17 @@ mod sink;
 mod tree;
 mod write;
 
-use std::{sync::Arc, time::Duration};
+use std::{borrow::Cow, sync::Arc, time::Duration};
 
 use opgate_bus::{Bus, Failure, Fault, Limits, Outcome, Queue, Role, Serving, Stage, Worker};
 use opgate_config::Plan;
 use opgate_event::{Event, Op, Purpose};
+use opgate_proto::bus::IndexJobs;
 pub use preview::client;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    repair::{Verifier, rebuild, sweep},
+    repair::{Verifier, rebuild, removal, reshape, sweep},
     sink::Sink,
 };
 
@@ -75,18 +77,35 @@ impl Publisher {
         let jobs = self.sink.jobs().await?;
         self.verifier.follow(&jobs);
         let mut outcomes = Vec::with_capacity(events.len());
+        sweep::note_turned_away(&self.sink, &jobs, events).await?;
         let compares = |event: &Event| event.purpose() == Purpose::Verify;
         for run in events.chunk_by(|a, b| compares(a) == compares(b)) {
             if compares(&run[0]) {
                 self.verifier.compare(&self.sink, &jobs, run).await?;
                 outcomes.extend(run.iter().map(|_| Outcome::Skipped));
             } else {
-                let written = write::write(&self.sink, &jobs, run).await?;
+                let written = self.write(&jobs, run).await?;
                 self.verifier.saw_writes(&self.sink, run, &written);
                 outcomes.extend(written);
             }
         }
         Ok(outcomes)
+    }
+
+    /// Writes the events, except those that a scan has turned away.
+    async fn write(&self, jobs: &IndexJobs, events: &[Event]) -> Result<Vec<Outcome>, Failure> {
+        let is_due = |event: &Event| !sweep::is_turned_away(jobs, event);
+        let mut due = Cow::Borrowed(events);
+        if !events.iter().all(is_due) {
+            due.to_mut().retain(is_due);
+        }
+        let mut written = write::write(&self.sink, jobs, &due).await?.into_iter();
+        // The writes are done whatever becomes of this, and the next check makes up for it.
+        self.sink.inspect_created().await.ok();
+        Ok(events
+            .iter()
+            .map(|event| if is_due(event) { written.next() } else { None }.unwrap_or(Outcome::Skipped))
+            .collect())
     }
 
     async fn alone(&self, event: &Event) -> Result<Outcome, Failure> {
@@ -106,12 +125,22 @@ impl Publisher {
     }
 }
 
-/// A cancelled reindex sends no event, so its indexes are cleaned up on a timer.
+/// Does on a timer what no event announces, such as a cancelled reindex, a confirmed sweep or a deleted index.
 async fn tidy(sink: Arc<Sink>) {
+    scope::named_by(&sink.route).iter().filter_map(|it| sink.layout.index_of(it)).for_each(|it| sink.watched.add(&it));
+    let mut is_new = true;
     loop {
         tokio::time::sleep(Duration::from_secs(1)).await;
-        if let Err(failure) = rebuild::tidy(&sink).await {
-            tracing::debug!(sink = %sink.label, cause = %failure.fault(), "cannot tidy up after a reindex yet");
+        is_new = is_new && sweep::follow_variables(&sink).await.is_err();
+        let jobs = async {
+            let jobs = sink.jobs().await?;
+            reshape::tidy(&sink, &jobs).await?;
+            rebuild::tidy(&sink, &jobs).await
+        };
+        for result in [jobs.await, sink.inspect_due().await, removal::carry_out(&sink).await] {
+            if let Err(failure) = result {
+                tracing::debug!(sink = %sink.label, cause = %failure.fault(), "cannot tidy up yet");
+            }
         }
     }
 }

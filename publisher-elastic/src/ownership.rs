@@ -11,22 +11,24 @@ use std::{
 use opgate_bus::{Failure, Fault};
 use opgate_config::SinkKind;
 use opgate_event::Event;
-use opgate_proto::bus::{IndexClaim, IndexJobs};
+use opgate_proto::bus::{IndexClaim, IndexClaims, IndexJobs};
 
 use crate::{repair::rebuild, sink::Sink};
 
-/// How long a prepared index is cached. After this, an index that someone deleted is created again from `create`.
+/// How long a prepared index is cached, unless it is found deleted before.
 const TRUSTED_FOR: Duration = Duration::from_secs(10);
 const REMEMBERED: usize = 10_000;
 
 impl Sink {
     /// Claims `index` for the event's collection, and creates it if it is missing. A name collision is a dead letter.
     pub async fn prepare(&self, jobs: &IndexJobs, index: &str, event: &Event) -> Result<(), Failure> {
+        self.watched.add(index);
         let cache = || self.prepared.0.lock().unwrap_or_else(PoisonError::into_inner);
         let key = (index.to_owned(), event.namespace.clone());
         if cache().get(&key).is_some_and(|(epoch, since)| *epoch == jobs.epoch && since.elapsed() < TRUSTED_FOR) {
             return Ok(());
         }
+        self.inspect(index, Some(event.version)).await?;
         self.claim(index, event).await?;
         if let Some(definition) = &self.options().create
             && !self.cluster.exists(index).await?
@@ -54,7 +56,7 @@ impl Sink {
             collection: event.namespace.collection.clone(),
             wanted: by_namespace.then(|| self.layout.wanted_index(event).ok()).flatten().unwrap_or_default(),
         };
-        let rival = self.update_claims(index, |claims| {
+        let rival = self.update_index_record(index, |IndexClaims { claims, .. }| {
             if claims
                 .iter()
                 .any(|claim| self.made(claim) && (&claim.db, &claim.collection) == (&ours.db, &ours.collection))

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use futures::{Stream, TryStreamExt, future};
-use opgate_bus::{Failure, Name, Request, UnitId};
+use opgate_bus::{Failure, Name, Request, Sweeps, UnitId};
 use opgate_event::{Event, Recipients};
 use opgate_mongo::state::Key;
-use opgate_proto::bus::{Cancel, IndexClaim, IndexClaims, IndexJobs, RebuildPhase, Reread, request::Action};
+use opgate_proto::bus::{Cancel, IndexClaim, IndexClaims, IndexJobs, RebuildPhase, Reread, Scan, request::Action};
 
 use crate::sink::Sink;
 
@@ -25,16 +25,23 @@ impl Sink {
     }
 
     pub async fn claims(&self, index: &str) -> Result<Vec<IndexClaim>, Failure> {
-        Ok(self.bus.records().read::<IndexClaims>(&format!("{CLAIMS}{index}")).await?.claims)
+        Ok(self.index_record(index).await?.claims)
     }
 
-    pub async fn update_claims<T>(
+    pub async fn index_record(&self, index: &str) -> Result<IndexClaims, Failure> {
+        Ok(self.bus.records().read(&format!("{CLAIMS}{index}")).await?)
+    }
+
+    pub async fn update_index_record<T>(
         &self,
         index: &str,
-        mut edit: impl FnMut(&mut Vec<IndexClaim>) -> T,
+        edit: impl FnMut(&mut IndexClaims) -> T,
     ) -> Result<T, Failure> {
-        let edit = |record: &mut IndexClaims| edit(&mut record.claims);
         Ok(self.bus.records().update(&format!("{CLAIMS}{index}"), edit).await?)
+    }
+
+    pub fn sweeps(&self) -> Sweeps<'_> {
+        self.bus.sweeps(&self.address)
     }
 
     /// Every index name that any sink has written to.
@@ -71,6 +78,15 @@ impl Sink {
             }
         }
         Ok(())
+    }
+
+    /// Asks for a backfill of this sink alone, if its route takes one.
+    pub async fn rescan(&self) -> Result<(), Failure> {
+        if !self.route.matcher.has_op(opgate_event::Op::Read) {
+            return Ok(());
+        }
+        let recipients = Some(Recipients { sinks: vec![self.address.clone()], ..Recipients::default() });
+        self.ask(format!("rescan-{:016x}", fastrand::u64(..)), Action::Scan(Scan { recipients })).await
     }
 
     async fn ask(&self, id: String, action: Action) -> Result<(), Failure> {

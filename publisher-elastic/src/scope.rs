@@ -50,7 +50,7 @@ impl Scope {
         if let Some(gone) = feeders.iter().find(|namespace| self.keeps(sink, namespace)) {
             return Ok(Some(format!("it holds `{gone}`, which is gone, and `on_drop` keeps its documents")));
         }
-        sink.sharer(index, feeders).await
+        sink.other_writer(index, feeders, true).await
     }
 }
 
@@ -71,8 +71,20 @@ impl Sink {
 
     /// Describes who else writes to an index, under any of its names. `feeders` are this sink's collections in it.
     pub async fn sharer(&self, index: &str, feeders: &[Namespace]) -> Result<Option<String>, Failure> {
+        self.other_writer(index, feeders, false).await
+    }
+
+    /// With `may_roll_over`, the indexes behind an alias that has a write index count as one.
+    async fn other_writer(
+        &self,
+        index: &str,
+        feeders: &[Namespace],
+        may_roll_over: bool,
+    ) -> Result<Option<String>, Failure> {
         let behind = self.cluster.resolve(index).await?;
-        if behind.len() > 1 {
+        let rolls_over =
+            behind.values().filter_map(|found| found.aliases.get(index)).any(|it| it["is_write_index"] == true);
+        if behind.len() > 1 && !(may_roll_over && rolls_over) {
             return Ok(Some("it is an alias of several indexes".to_owned()));
         }
         let mut names = vec![index.to_owned()];

@@ -7,13 +7,13 @@ use std::{
 };
 
 use opgate_bus::{Bus, Fault, Queue};
-use opgate_config::{Deletes, Documents, Elastic, EnvString, EnvTemplate, Plan, Route, SinkKind};
+use opgate_config::{Deletes, Documents, Elastic, EnvString, EnvTemplate, Plan, Route, SinkKind, SinkType};
 use opgate_event::{Event, Namespace};
 use opgate_mongo::state::Table;
 use opgate_proto::bus::IndexClaim;
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::{cluster::Cluster, layout::Layout};
+use crate::{cluster::Cluster, index_state::Watched, layout::Layout};
 
 pub struct Sink {
     pub bus: Bus,
@@ -21,6 +21,8 @@ pub struct Sink {
     pub route: Route,
     pub name: String,
     pub id: String,
+    /// `route/sink`, by ids.
+    pub address: String,
     /// `route/sink`, for the log.
     pub label: String,
     pub layout: Layout,
@@ -30,6 +32,7 @@ pub struct Sink {
     /// The source looks documents up, so an update lacks its document only if a delete follows.
     pub looks_up: bool,
     pub prepared: Prepared,
+    pub watched: Watched,
     /// The highest version that this replica has written.
     pub newest: AtomicU64,
 }
@@ -61,12 +64,14 @@ impl Sink {
             route: route.clone(),
             name: sink.name.clone(),
             id: sink.id.clone(),
+            address: route.address(sink),
             label: format!("{}/{}", route.name, sink.name),
             layout: Layout::new(route, options)?,
             cluster: Cluster::new(options)?,
             locations,
             looks_up: source.documents == Documents::Lookup,
             prepared: Prepared::default(),
+            watched: Watched::default(),
             newest: AtomicU64::new(0),
         })
     }
@@ -86,6 +91,23 @@ impl Sink {
     /// A hash of the options that decide where documents go. A scan is not trusted if this changed while it ran.
     pub fn fingerprint(&self) -> u64 {
         fingerprint(&self.route.source_id, self.options())
+    }
+
+    pub fn scan_key(&self) -> u64 {
+        self.plan.sink_at(&self.address).map_or(0, |(route, sink)| self.plan.scan_key(route, sink).combined())
+    }
+
+    /// Hashes of the options that place documents: as written, and with the values of their variables.
+    pub fn placement(&self) -> (u64, u64) {
+        let options = self.options();
+        let written = [options.placement(), vec![options.location().to_owned()]].concat();
+        let value = |text: &EnvString| text.resolve().unwrap_or_default();
+        let mut resolved: Vec<_> = options.urls.iter().map(|url| EnvString::new(value(url)).origin()).collect();
+        resolved.sort();
+        let parent = options.join.as_ref().and_then(|join| join.parent.as_ref());
+        let templates = [Some(&options.index), options.id.as_ref(), options.routing.as_ref(), parent];
+        resolved.extend(templates.into_iter().flatten().map(|template| value(template.text())));
+        (xxh3_64(written.join("\0").as_bytes()), xxh3_64(resolved.join("\0").as_bytes()))
     }
 }
 

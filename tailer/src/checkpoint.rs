@@ -27,6 +27,7 @@ pub(crate) struct Checkpoint {
     pub(crate) starts: Starts,
     /// When MongoDB was last found restored or rebuilt, in epoch milliseconds.
     pub(crate) restored_at: i64,
+    pub(crate) reloads: Vec<stored::Reload>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -49,6 +50,7 @@ impl Checkpoint {
             undecided: Counts::default(),
             starts: Starts::default(),
             restored_at: 0,
+            reloads: Vec::new(),
         }
     }
 
@@ -83,6 +85,7 @@ impl Checkpoint {
             undecided: Counts::restore(stored.undecided),
             starts: Starts::restore(stored.starts).ok_or(Unreadable::Damaged)?,
             restored_at: stored.restored_at,
+            reloads: stored.reloads,
         })
     }
 
@@ -103,6 +106,7 @@ impl Checkpoint {
             undecided: self.undecided.stored(),
             starts: self.starts.stored(),
             restored_at: self.restored_at,
+            reloads: self.reloads.clone(),
         };
         stored.encode_to_vec().into()
     }

@@ -18,7 +18,7 @@ use crate::{
     opening::{Opened, open_stream},
     oplog_window::OplogWindow,
     progress::Progress,
-    relate, requests,
+    relate, reloads, requests,
     undecided::Auditor,
 };
 
@@ -121,6 +121,7 @@ impl<'f> Follower<'f> {
         let (context, checkpoint) = (&self.context, &mut self.checkpoint);
         checkpoint.jobs.note_changes(&events);
         relate::queue(context, checkpoint, &events, None);
+        reloads::follow(context, checkpoint, &events);
         if let [alone] = events.as_slice() {
             mirrors::after_collection_event(context, checkpoint, alone);
             if alone.op.is_removal() && !alone.op.is_document() {

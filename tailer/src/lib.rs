@@ -14,8 +14,8 @@ mod opening;
 mod oplog_window;
 mod progress;
 mod relate;
+mod reloads;
 mod requests;
-mod selection;
 mod starts;
 mod undecided;
 

@@ -5,46 +5,54 @@ use std::{collections::HashMap, sync::Arc};
 
 use bson::rawdoc;
 use bytes::Bytes;
-use opgate_config::Route;
+use opgate_bus::{Bus, Fault};
+use opgate_config::{Route, ScanKey};
 use opgate_event::{Doc, Event, Namespace, Op, Recipients};
-use opgate_mongo::Result;
-use opgate_proto::bus::{Backfilled, MatchJob};
+use opgate_proto::bus::{Backfilled, IndexJobs, MatchJob};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::{
     checkpoint::Checkpoint,
     context::{Context, sinks},
-    selection,
 };
 
 const REFILLED_WITHIN_MILLIS: i64 = 24 * 3600 * 1000;
 
-/// Queues the scans that `backfill: true` asks for: for each new sink, and for a mirror whose selection has changed.
-pub(crate) fn queue_backfills(context: &Context, checkpoint: &mut Checkpoint) {
+/// Queues the scans that `backfill: true` asks for: for each new sink, and for a mirror whose scan key has changed.
+pub(crate) async fn queue_backfills(bus: &Bus, context: &Context, checkpoint: &mut Checkpoint) -> Result<(), Fault> {
     checkpoint.backfilled.retain(|sink, _| context.has_sink(sink));
-    for route in context.routes().filter(|route| route.backfill) {
+    for route in context.plan.routes.iter().filter(|route| route.backfill && route.source == context.source.name) {
         let mut due = Vec::new();
-        for (sink, name) in route.sinks.iter().zip(sinks(route, |_| true)) {
-            let selection = selection::hash(&context.plan, route, sink);
+        for sink in &route.sinks {
+            let (address, key) = (route.address(sink), context.plan.scan_key(route, sink));
             let route_name = if route.name == route.id { String::new() } else { route.name.clone() };
-            let now = Backfilled { sink: name.clone(), selection, route_name: route_name.clone() };
-            // A route with both a new name and a new selection is treated as a new route.
-            let is_due = |before: Backfilled| {
-                before.selection != selection && (route.rescans(sink) || before.route_name != route_name)
+            let ScanKey { selection, placement } = key;
+            let now = Backfilled { sink: address.clone(), selection, placement, route_name: route_name.clone() };
+            let Some(before) = checkpoint.backfilled.insert(address.clone(), now) else {
+                due.push(address);
+                continue;
             };
-            if checkpoint.backfilled.insert(name.clone(), now).is_none_or(is_due) {
-                due.push(name);
+            let is_moved = before.placement != 0 && before.placement != placement;
+            // A route with both a new name and a new selection is treated as a new route.
+            let is_new = before.selection != selection && before.route_name != route_name;
+            if is_new || (route.rescans(sink) && (is_moved || before.selection != selection)) {
+                // After `apply --reindex`, the reindex does the scan.
+                let jobs: IndexJobs = bus.records().read(&IndexJobs::name(&route.id, &sink.id)).await?;
+                if !jobs.reshape.is_some_and(|reshape| reshape.scan_keys.contains(&key.combined())) {
+                    due.push(address);
+                }
             }
         }
         checkpoint.jobs.add_rescan(job_name("backfill", route, checkpoint), due);
     }
+    Ok(())
 }
 
 pub(crate) fn rescan(route: &Route, checkpoint: &mut Checkpoint) {
     checkpoint.jobs.add_rescan(job_name("rescan", route, checkpoint), sinks(route, |sink| route.rescans(sink)));
 }
 
-fn job_name(kind: &str, route: &Route, checkpoint: &Checkpoint) -> String {
+pub(crate) fn job_name(kind: &str, route: &Route, checkpoint: &Checkpoint) -> String {
     let moment = format!("{}/{}/{}", route.name, checkpoint.position, opgate_bus::now_ms());
     format!("{kind}-{:016x}", xxh3_64(moment.as_bytes()))
 }
@@ -79,7 +87,11 @@ pub(crate) fn after_collection_event(context: &Context, checkpoint: &mut Checkpo
 
 /// A document that changes shards is deleted on one and inserted on the other, and the delete may come last. So a
 /// delete whose `_id` still exists goes only to the other sinks, and the mirrors are sent the stored document.
-pub(crate) async fn spare_moved(context: &Context, checkpoint: &mut Checkpoint, events: &mut Vec<Event>) -> Result<()> {
+pub(crate) async fn spare_moved(
+    context: &Context,
+    checkpoint: &mut Checkpoint,
+    events: &mut Vec<Event>,
+) -> opgate_mongo::Result<()> {
     let mut deletes = HashMap::<Arc<Namespace>, Vec<(usize, Doc)>>::new();
     for (index, event) in events.iter().enumerate().filter(|(_, event)| event.op == Op::Delete) {
         // With `_id` alone as its shard key, a document cannot move.

@@ -9,7 +9,7 @@ use opgate_proto::bus::{Missed, request::Action};
 use crate::{
     checkpoint::{Checkpoint, Unreadable},
     context::Context,
-    mirrors, moves, requests,
+    mirrors, moves, reloads, requests,
 };
 
 pub(crate) struct Opened {
@@ -33,8 +33,9 @@ pub(crate) async fn open(writer: &mut SourceWriter) -> Result<Opened, Fault> {
     if watch.documents == Documents::None && source.relate.iter().any(|relation| relation.from_field != "_id") {
         watch.documents = Documents::Lookup;
     }
-    if source.on_history_lost == OnHistoryLost::Backfill && !watch.ops.contains(&Op::Create) {
-        // After a rebuild, a mirror is scanned when its collection comes back.
+    let resyncs = plan.routes_of(&source.name).any(reloads::is_wanted);
+    if (resyncs || source.on_history_lost == OnHistoryLost::Backfill) && !watch.ops.contains(&Op::Create) {
+        // After a rebuild or a drop, a mirror is scanned when its collection comes back.
         watch.ops.push(Op::Create);
     }
     let context = Context { plan, source, mongo, deployment, views: survey.views };
@@ -45,7 +46,7 @@ pub(crate) async fn open(writer: &mut SourceWriter) -> Result<Opened, Fault> {
     for warning in survey.findings {
         tracing::warn!(source = context.source.name, fix = warning.fix, "{}", warning.cause);
     }
-    mirrors::queue_backfills(&context, &mut checkpoint);
+    mirrors::queue_backfills(writer.bus(), &context, &mut checkpoint).await?;
     Ok(Opened { context, checkpoint, watch, changes })
 }
 

@@ -35,6 +35,12 @@ pub enum Command {
         /// Drop the events that removed sinks still hold, and record a gap
         #[arg(long)]
         force: bool,
+        /// Rebuild the indexes whose mappings or documents change, and keep the new shape out of the old ones
+        #[arg(long)]
+        reindex: bool,
+        /// Keep a hidden copy of each old index, as a way back
+        #[arg(long, requires = "reindex")]
+        keep_old: bool,
         #[command(flatten)]
         client: ClientFlags,
     },
@@ -83,7 +89,10 @@ impl Command {
     pub async fn run(self) -> anyhow::Result<ExitCode> {
         match self {
             Self::Status { check, client } => return status::run(check, &client).await,
-            Self::Apply { config, dry_run, force, client } => return apply(&config, dry_run, force, &client).await,
+            Self::Apply { config, dry_run, force, reindex, keep_old, client } => {
+                let flags = ApplyRequest { dry_run, force, reindex, keep_old, ..ApplyRequest::default() };
+                return apply(&config, flags, &client).await;
+            }
             Self::DeadLetters { command, client } => return command.run(&client).await,
             Self::Replay(replay) => return replay.run().await,
             Self::Skip { route, event, client } => {
@@ -117,13 +126,15 @@ impl Command {
     }
 }
 
-async fn apply(config: &Path, dry_run: bool, force: bool, client: &ClientFlags) -> anyhow::Result<ExitCode> {
+async fn apply(config: &Path, flags: ApplyRequest, client: &ClientFlags) -> anyhow::Result<ExitCode> {
     // Check on the client too, because a long list of problems does not fit in a gRPC status.
     let (source, _) = opgate_control::read_config(config)?;
     let files = source.files.into_iter().collect();
-    let request = ApplyRequest { config: source.text, files, name: source.name, dry_run, force };
+    let (dry_run, request) = (flags.dry_run, ApplyRequest { config: source.text, files, name: source.name, ..flags });
     let reply = client.connect().await?.apply(request).await.map_err(refused)?.into_inner();
-    print_applied(&reply, dry_run, client)
+    let code = print_applied(&reply, dry_run, client)?;
+    let are_switched = crate::repair::reindex::follow_all(reply.reindexes, client).await?;
+    Ok(if are_switched { code } else { ExitCode::FAILURE })
 }
 
 pub fn print_applied(reply: &ApplyResponse, dry_run: bool, client: &ClientFlags) -> anyhow::Result<ExitCode> {
@@ -134,6 +145,7 @@ pub fn print_applied(reply: &ApplyResponse, dry_run: bool, client: &ClientFlags)
     if reply.rolled_back_to > 0 {
         lines.insert(0, format!("going back to the config of revision {}", reply.rolled_back_to));
     }
+    lines.extend(reply.effects.iter().map(|effect| format!("then: {}", table::plain(effect))));
     lines.push(match (dry_run, reply.pending.is_empty()) {
         (true, _) => "this was a dry run; nothing was applied".to_owned(),
         (false, true) => format!("revision {} is in force", reply.revision),

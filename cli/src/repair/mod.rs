@@ -1,12 +1,13 @@
 //! Commands that check and rebuild an index.
 
 mod progress;
-mod reindex;
+pub mod reindex;
+mod sweep;
 mod verify;
 
 use std::process::ExitCode;
 
-use opgate_proto::v1::{ReindexRequest, VerifyRequest};
+use opgate_proto::v1::{ReindexRequest, SweepRequest, VerifyRequest};
 
 use crate::operate::client::ClientFlags;
 
@@ -27,6 +28,21 @@ pub enum Command {
         /// Stop the reindex, and remove its unfinished index
         #[arg(long)]
         cancel: bool,
+        /// Keep a hidden copy of the old index, as a way back
+        #[arg(long, conflicts_with = "cancel")]
+        keep_old: bool,
+        #[command(flatten)]
+        client: ClientFlags,
+    },
+    /// Show the removals that a route's scan holds back, or decide on them
+    Sweep {
+        route: String,
+        /// Remove the documents
+        #[arg(long)]
+        confirm: bool,
+        /// Keep the documents
+        #[arg(long, conflicts_with = "confirm")]
+        cancel: bool,
         #[command(flatten)]
         client: ClientFlags,
     },
@@ -36,7 +52,13 @@ impl Command {
     pub async fn run(self) -> anyhow::Result<ExitCode> {
         let succeeded = match self {
             Self::Verify { route, repair, client } => verify::run(VerifyRequest { route, repair }, &client).await?,
-            Self::Reindex { route, cancel, client } => reindex::run(ReindexRequest { route, cancel }, &client).await?,
+            Self::Reindex { route, cancel, keep_old, client } => {
+                reindex::run(ReindexRequest { route, cancel, keep_old, job: String::new() }, &client).await?
+            }
+            Self::Sweep { route, confirm, cancel, client } => {
+                sweep::run(SweepRequest { route, confirm, cancel, id: String::new() }, &client).await?;
+                true
+            }
         };
         Ok(if succeeded { ExitCode::SUCCESS } else { ExitCode::FAILURE })
     }

@@ -20,8 +20,8 @@ pub async fn run(request: VerifyRequest, client: &ClientFlags) -> anyhow::Result
 }
 
 fn describe(VerifyRequest { route, repair }: &VerifyRequest, report: &VerifyReport) -> String {
-    let VerifyReport { sink, checked, missing, stale, extra, remaining, .. } = report;
-    let found = missing + stale + extra;
+    let VerifyReport { sink, checked, missing, stale, extra, failed, remaining, .. } = report;
+    let found = missing + stale + extra + failed;
     let mut lines = Vec::new();
     if found > 0 {
         let rows = report.drift.iter().cloned().map(|Drift { kind, index, id, routing }| [kind, index, id, routing]);
@@ -31,6 +31,7 @@ fn describe(VerifyRequest { route, repair }: &VerifyRequest, report: &VerifyRepo
         .extend((found > report.drift.len() as u64).then(|| format!("and {} more", found - report.drift.len() as u64)));
     let counts = match found {
         0 => "no drift".to_owned(),
+        _ if *failed > 0 => format!("{missing} missing, {stale} stale, {extra} extra, {failed} failed"),
         _ => format!("{missing} missing, {stale} stale, {extra} extra"),
     };
     let outcome = match (repair, found, remaining) {

@@ -2,6 +2,7 @@
 
 mod changes;
 mod earlier;
+mod effects;
 mod file;
 mod options;
 mod removal;
@@ -25,7 +26,12 @@ use self::{
     successor::{holds, successor},
     variables::resolve_again,
 };
-use crate::{Control, operate::POLL, unavailable};
+use crate::{
+    Control,
+    operate::POLL,
+    repair::{Reindexing, begin_reindex},
+    unavailable,
+};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 /// A source that fails for this long under the new config is not waited for.
@@ -35,12 +41,12 @@ const DRAINING: Duration = Duration::from_secs(3);
 
 impl Control {
     pub(crate) async fn apply(&self, request: ApplyRequest) -> Result<ApplyResponse, Status> {
-        let ApplyRequest { config: text, files, name, dry_run, force } = request;
+        let ApplyRequest { config: text, files, name, dry_run, force, reindex, keep_old } = request;
         let name = if name.is_empty() { "config".to_owned() } else { name };
         let text = opgate_config::decode_text(text.into_bytes())?;
         let mut config = ConfigSource::from_text(name, text);
         config.files.extend(files);
-        self.put_in_force(&config, Options { dry_run, force, ..Options::default() }).await
+        self.put_in_force(&config, Options { dry_run, force, reindex, keep_old, ..Options::default() }).await
     }
 
     pub(crate) async fn rollback(&self, request: RollbackRequest) -> Result<ApplyResponse, Status> {
@@ -55,6 +61,10 @@ impl Control {
         let mut response = self.store(config, options).await?;
         if !options.dry_run {
             response.pending = self.wait_in_force(response.revision).await?;
+            // A tailer that still runs the former config would fill the new index in the old shape.
+            for (route, job) in response.reindexes.iter_mut().filter(|_| response.pending.is_empty()) {
+                *job = begin_reindex(self, route, options.keep_old).await?;
+            }
             let deadline = Instant::now() + DRAINING;
             while !self.tidy_earlier().await? && Instant::now() < deadline {
                 sleep(POLL).await;
@@ -122,7 +132,16 @@ impl Control {
             }
             let changes = changes::between(old.map(|old| &*old.plan), &new.plan);
             let warnings = plan.warnings.lines();
-            let response = ApplyResponse { revision: new.revision(), changes, warnings, ..ApplyResponse::default() };
+            let mut response =
+                ApplyResponse { revision: new.revision(), changes, warnings, ..ApplyResponse::default() };
+            let mut reindexing = Reindexing::default();
+            if let Some(old) = old.filter(|_| !options.is_start()) {
+                if options.reindex {
+                    reindexing = Reindexing::plan(self, &old.plan, &new.plan).await?;
+                }
+                response.effects = effects::between(&old.plan, &new.plan, &reindexing.routes).await;
+                response.reindexes = reindexing.routes.iter().map(|route| (route.clone(), String::new())).collect();
+            }
             if options.dry_run {
                 return Ok(response);
             }
@@ -142,6 +161,7 @@ impl Control {
                 }
             }
             self.provide(old, &new).await?;
+            reindexing.freeze(self, new.revision()).await?;
             if let Some(old) = old.filter(|_| is_new) {
                 self.archive(&old.record).await?;
             }

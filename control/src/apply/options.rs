@@ -6,6 +6,8 @@ use opgate_proto::bus::{Applied, Deployment};
 pub struct Options {
     pub dry_run: bool,
     pub force: bool,
+    pub reindex: bool,
+    pub keep_old: bool,
     /// Set for the file of `-c`, which is applied only when its text changes.
     pub file: Option<FileVersion>,
     /// The config in force stays, and is only resolved again.

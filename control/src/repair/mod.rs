@@ -5,7 +5,11 @@
 
 mod job;
 mod reindex;
+mod reshape;
+mod sweep;
 mod verify;
 
-pub(crate) use reindex::reindex;
+pub(crate) use reindex::{begin_reindex, reindex};
+pub(crate) use reshape::Reindexing;
+pub(crate) use sweep::{report_held, sweep};
 pub(crate) use verify::verify;

@@ -19,7 +19,10 @@ pub(crate) async fn reindex(
 ) -> Result<BoxStream<'static, Result<ReindexResponse, Status>>, Status> {
     let indexes = Indexes::of(control, &request.route).await?;
     let records = indexes.records().await.map_err(unavailable)?;
-    let running = records.into_iter().filter_map(|record| record.rebuild).find(|rebuild| !has_ended(rebuild));
+    let is_meant =
+        |rebuild: &Rebuild| if request.job.is_empty() { !has_ended(rebuild) } else { rebuild.job == request.job };
+    let running = records.into_iter().filter_map(|record| record.rebuild).find(is_meant);
+    let is_over = running.as_ref().is_some_and(has_ended);
     let resumed = running.is_some();
     let job = match (running, request.cancel) {
         (Some(Rebuild { job, .. }), true) => cancel(&indexes, &job).await.map(|()| job)?,
@@ -27,9 +30,13 @@ pub(crate) async fn reindex(
             return Err(Status::failed_precondition(format!("`{}` is not being reindexed", indexes.route.shown)));
         }
         (Some(Rebuild { job, .. }), false) => job,
-        (None, false) => start(&indexes).await?,
+        (None, false) if request.job.is_empty() => start(&indexes).await?,
+        (None, false) => return Err(Status::not_found("another reindex has taken that one's place")),
     };
-    if !request.cancel {
+    if request.keep_old {
+        keep_old(&indexes).await?;
+    }
+    if !request.cancel && !is_over {
         // Also for a rebuild that is already running: its starter may have crashed before asking for the scan.
         indexes.scan(&job, Purpose::Reindex).await?;
     }
@@ -41,7 +48,24 @@ pub(crate) async fn reindex(
     }))
 }
 
-fn has_ended(rebuild: &Rebuild) -> bool {
+/// Starts a route's rebuild, and returns its job.
+pub(crate) async fn begin_reindex(control: &Control, route: &str, keeps_old: bool) -> Result<String, Status> {
+    let indexes = Indexes::of(control, route).await?;
+    let job = start(&indexes).await?;
+    if keeps_old {
+        keep_old(&indexes).await?;
+    }
+    indexes.scan(&job, Purpose::Reindex).await.map(|()| job)
+}
+
+async fn keep_old(indexes: &Indexes) -> Result<(), Status> {
+    for sink in &indexes.sinks {
+        indexes.update(sink, |jobs| jobs.rebuild.iter_mut().for_each(|rebuild| rebuild.keep_old = true)).await?;
+    }
+    Ok(())
+}
+
+pub(super) fn has_ended(rebuild: &Rebuild) -> bool {
     matches!(rebuild.phase(), Phase::Switched | Phase::Abandoned)
 }
 

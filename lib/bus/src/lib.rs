@@ -5,7 +5,7 @@
 //! - `log`: a queue's writer and reader, and the position that is saved once writes are confirmed.
 //! - `owner`: which replica owns which queue or source, and what it reports.
 //! - `runner`: runs a [`Stage`] over a queue, in order, with retries and help from other replicas.
-//! - `store`: dead letters, inboxes and records.
+//! - `store`: dead letters, inboxes, records and sweeps.
 
 mod backoff;
 mod bus;
@@ -36,7 +36,7 @@ pub use queue::{Name, Queue, UnitId};
 pub use shortage::Shortage;
 pub use source_writer::{SourceReader, SourceWriter};
 pub use stage::{Forward, Limits, Outcome, Stage, Target, Worker};
-pub use store::{DeadLetters, Record, Records};
+pub use store::{Authorship, DeadLetters, Record, Records, SweepDraft, Sweeps};
 
 /// Epoch milliseconds.
 pub fn now_ms() -> i64 {

@@ -151,7 +151,7 @@ impl Rule {
     pub fn failed(&self, event: &Event, fault: Fault) -> Conclusion {
         if event.purpose() == Purpose::Verify {
             // Tell the index that the match failed for this document, or a verify would report its copy as an extra.
-            let location = Some(Box::new(Location { skip: true, ..Location::default() }));
+            let location = Some(Box::new(Location { skip: true, failed: true, ..Location::default() }));
             let event = self.passed(&Event { location, ..event.clone() }, Decision::NoDocument);
             return Conclusion { event, fault: None };
         }

@@ -8,7 +8,7 @@ use std::io;
 
 use bson::RawDocument;
 use opgate_bus::Failure;
-use opgate_event::Event;
+use opgate_event::{Event, id_text};
 use opgate_mongo::state::Key;
 use opgate_proto::v1::VerifyReport;
 use serde::{Deserialize, Serialize};
@@ -31,6 +31,8 @@ pub struct Comparison {
     pub job: String,
     checked: u64,
     unchecked: u64,
+    /// Counts and lists the documents that something failed on.
+    failures: VerifyReport,
     /// For some copies, only their presence could be checked.
     shallow: bool,
     suspects: DiskSetDiff<Suspect>,
@@ -54,6 +56,8 @@ pub struct Sample<'e> {
     compared: Vec<Compared<'e>>,
     /// For each document that cannot be compared, the ids that its copy may have.
     unchecked: Vec<Vec<String>>,
+    /// Those among them that something failed on, each with its `_id`.
+    failed: Vec<Address>,
 }
 
 struct Compared<'e> {
@@ -65,9 +69,14 @@ struct Compared<'e> {
 
 impl<'e> Sample<'e> {
     pub async fn take(sink: &Sink, events: &[&'e Event]) -> Result<Self, Failure> {
-        let (mut puts, mut unchecked) = (Vec::new(), Vec::new());
+        let (mut puts, mut unchecked, mut failed) = (Vec::new(), Vec::new(), Vec::new());
         for &event in events {
-            match sink.layout.intent(event) {
+            let intent = sink.layout.intent(event);
+            if intent.is_err() || event.location.as_ref().is_some_and(|location| location.failed) {
+                let index = sink.layout.index_of(&event.namespace).unwrap_or_default();
+                failed.push(Address { index, id: event.document_id().map(id_text).unwrap_or_default(), routing: None });
+            }
+            match intent {
                 Ok(Intent::Put(put)) => puts.push((event, put)),
                 Ok(Intent::Remove) => {}
                 Ok(Intent::Keep) if event.excluded => {}
@@ -84,14 +93,23 @@ impl<'e> Sample<'e> {
             let addresses = Key::of(event).and_then(|key| recorded.get(&key)).into_iter().flatten();
             addresses.map(|address| address.id.clone()).chain(sink.layout.id(event).ok()).collect()
         });
-        Ok(Self { compared: compared.collect(), unchecked: unchecked.collect() })
+        Ok(Self { compared: compared.collect(), unchecked: unchecked.collect(), failed })
     }
 }
 
 impl Comparison {
     pub fn new(job: &str) -> io::Result<Self> {
         let (suspects, extras) = (DiskSetDiff::new()?, Extras::new()?);
-        Ok(Self { job: job.to_owned(), checked: 0, unchecked: 0, shallow: false, suspects, extras, broken: None })
+        Ok(Self {
+            job: job.to_owned(),
+            checked: 0,
+            unchecked: 0,
+            failures: VerifyReport::default(),
+            shallow: false,
+            suspects,
+            extras,
+            broken: None,
+        })
     }
 
     pub fn saw_write(&mut self, sink: &Sink, event: &Event) {
@@ -101,9 +119,11 @@ impl Comparison {
         self.broken = self.broken.take().or(noted.err());
     }
 
-    pub fn note(&mut self, Sample { compared, unchecked }: Sample<'_>) -> io::Result<()> {
+    pub fn note(&mut self, Sample { compared, unchecked, failed }: Sample<'_>) -> io::Result<()> {
         self.checked += compared.len() as u64;
-        self.unchecked += unchecked.len() as u64;
+        self.unchecked += unchecked.len().saturating_sub(failed.len()) as u64;
+        self.failures.failed += failed.len() as u64;
+        failed.into_iter().for_each(|address| list(&mut self.failures, "failed", address));
         for Compared { event, address, found, agrees } in compared {
             self.extras.expect(&address)?;
             self.shallow |= agrees.is_none();
@@ -118,7 +138,7 @@ impl Comparison {
 
     pub async fn report(self, sink: &Sink, marker: &Event, repair: bool) -> Result<VerifyReport, Failure> {
         self.broken.map_or(Ok(()), Err).map_err(file_failure)?;
-        let mut report = VerifyReport { sink: sink.name.clone(), checked: self.checked, ..VerifyReport::default() };
+        let mut report = VerifyReport { sink: sink.name.clone(), checked: self.checked, ..self.failures };
         let suspects = tokio::task::spawn_blocking(|| self.suspects.remaining())
             .await
             .unwrap_or_else(|error| Err(io::Error::other(error)))
@@ -141,16 +161,18 @@ impl Comparison {
         self.extras.report(sink, marker, repair, &mut report).await?;
         if self.unchecked > 0 {
             let count = self.unchecked;
-            report
-                .notes
-                .push(format!("{count} documents were not compared: a step or a template skips them or fails on them"));
+            report.notes.push(format!("{count} documents were not compared, because a step skips them"));
+        }
+        if report.failed > 0 {
+            let why = "`opgate backfill` makes a dead letter of each, which gives the cause";
+            report.notes.push(format!("the match, a step or a template fails on {} documents; {why}", report.failed));
         }
         if self.shallow {
             report.notes.push(
                 "an ingest pipeline or a disabled `_source` hides what was sent, so only presence was checked".into(),
             );
         }
-        report.remaining = report.missing + report.stale + report.extra;
+        report.remaining = report.missing + report.stale + report.extra + report.failed;
         Ok(report)
     }
 }

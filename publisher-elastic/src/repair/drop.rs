@@ -7,6 +7,7 @@ use opgate_bus::{Failure, Outcome};
 use opgate_config::OnDrop;
 use opgate_event::{Event, Namespace};
 use opgate_mongo::state::Write;
+use opgate_proto::bus::IndexClaims;
 
 use super::rebuild;
 use crate::{locations::addresses_in, sink::Sink};
@@ -29,11 +30,17 @@ pub async fn collection_gone(sink: &Sink, event: &Event) -> Result<Outcome, Fail
             continue;
         }
         let rebuilt = rebuild::filling(&jobs).map(|rebuild| format!("{index}{}", rebuild.suffix));
+        // With no uuid on record, its absence starts no backfill.
+        sink.edit_state(index, |state| state.uuid.clear()).await?;
         for real in sink.cluster.resolve(index).await?.into_keys().chain(rebuilt) {
             sink.cluster.delete(&real).await?;
         }
         forget_places(sink, index).await?;
-        sink.update_claims(index, |claims| claims.retain(|claim| !sink.made(claim))).await?;
+        let forget = |record: &mut IndexClaims| {
+            record.claims.retain(|claim| !sink.made(claim));
+            record.states.retain(|state| state.sink != sink.address);
+        };
+        sink.update_index_record(index, forget).await?;
         tracing::info!(sink = %sink.label, %index, namespace = %gone, "deleted the index of a dropped collection");
     }
     sink.update_jobs(|jobs| jobs.epoch += 1).await?;

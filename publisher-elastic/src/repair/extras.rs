@@ -3,14 +3,15 @@
 use std::{collections::BTreeSet, io, pin::pin};
 
 use futures::TryStreamExt;
-use opgate_bus::Failure;
+use opgate_bus::{Authorship, Failure};
 use opgate_config::Deletes;
 use opgate_event::Event;
 use opgate_proto::v1::{Drift, VerifyReport};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::{
-    file_failure, remove,
+    file_failure,
+    removal::{self, Removal},
     set_diff::{DiskSetDiff, Fingerprint},
 };
 use crate::{layout::Address, locations::addresses_in, scope::Scope, sink::Sink};
@@ -39,7 +40,7 @@ impl Extras {
         ids.iter().try_for_each(|id| self.copies.clear(Fingerprint(xxh3_64(id.as_bytes()), 0)))
     }
 
-    /// Runs with no write in flight. A repair deletes the extras here, so the deletes are in order with other changes.
+    /// Runs with no write in flight. A repair removes the extras as a sweep does, so `max_sweep` limits it too.
     pub async fn report(
         mut self,
         sink: &Sink,
@@ -51,15 +52,17 @@ impl Extras {
             report.notes.push("extra documents were not looked for, because of `deletes: ignore`".into());
             return Ok(());
         }
-        self.gather(sink, &Scope::of(sink, marker).await?, report).await?;
+        let scope = Scope::of(sink, marker).await?;
+        self.gather(sink, &scope, report).await?;
         let mut left = tokio::task::spawn_blocking(|| self.copies.remaining())
             .await
             .unwrap_or_else(|error| Err(io::Error::other(error)))
             .map_err(file_failure)?;
+        let mut draft = None;
         loop {
             let addresses = left.by_ref().take(1000).collect::<io::Result<Vec<_>>>().map_err(file_failure)?;
             if addresses.is_empty() {
-                return Ok(());
+                break;
             }
             // A record may name a copy that is not there.
             let hits = sink.cluster.get(&addresses.iter().collect::<Vec<_>>(), "", false).await?;
@@ -68,12 +71,27 @@ impl Extras {
                 .filter(|(address, hit)| address.routing.is_none() || address.routing == hit.routing)
                 .map(|(address, hit)| (address, hit.version))
                 .collect();
-            if repair {
-                remove(sink, &extras, &[""]).await?;
+            for (address, version) in extras {
+                if repair && draft.is_none() {
+                    draft = Some(sink.sweeps().draft(sink.scan_key()).await?);
+                }
+                if let Some(draft) = &mut draft {
+                    let entry = Removal::Copy(address.clone(), version).encode();
+                    draft.remove(&address.index, &address.id, Authorship::Own, entry).await?;
+                }
+                report.extra += 1;
+                list(report, "extra", address);
             }
-            report.extra += extras.len() as u64;
-            extras.into_iter().for_each(|(address, _)| list(report, "extra", address));
         }
+        let Some(mut draft) = draft else { return Ok(()) };
+        for index in scope.indexes.keys() {
+            draft.measure(index, sink.cluster.count(index).await?);
+        }
+        draft.store().await?;
+        removal::carry_out(sink).await?;
+        let held = sink.sweeps().held(&sink.plan).await?;
+        report.notes.extend(held.map(|(_, problem)| format!("{}; {}", problem.cause, problem.fix)));
+        Ok(())
     }
 
     /// Collects the candidates: every copy in an index that only this sink writes, and elsewhere the recorded copies.
@@ -120,7 +138,7 @@ fn fingerprint(Address { index, id, routing }: &Address) -> Fingerprint {
 
 pub(super) fn list(report: &mut VerifyReport, kind: &str, Address { index, id, routing }: Address) {
     // Limit each kind separately, so that many of one kind do not hide the others.
-    if report.drift.len() < 3 * LISTED && report.drift.iter().filter(|drift| drift.kind == kind).count() < LISTED {
+    if report.drift.len() < 4 * LISTED && report.drift.iter().filter(|drift| drift.kind == kind).count() < LISTED {
         report.drift.push(Drift { kind: kind.to_owned(), index, id, routing: routing.unwrap_or_default() });
     }
 }

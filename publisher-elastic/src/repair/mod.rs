@@ -4,7 +4,11 @@ mod comparison;
 mod drop;
 mod extras;
 pub mod rebuild;
+mod remake;
+pub mod removal;
+pub mod reshape;
 mod set_diff;
+mod stale;
 pub mod sweep;
 mod switch;
 mod verify;
@@ -14,24 +18,6 @@ pub use verify::Verifier;
 
 use opgate_bus::{Failure, Fault};
 use opgate_event::Event;
-
-use crate::{
-    cluster::{Bulk, Item},
-    layout::Address,
-    sink::Sink,
-};
-
-/// Deletes each copy unless its version is above the one given. `suffixes` name the indexes to do it in.
-async fn remove(sink: &Sink, copies: &[(Address, u64)], suffixes: &[&str]) -> Result<(), Failure> {
-    let mut bulk = Bulk::default();
-    for suffix in suffixes {
-        copies.iter().for_each(|(address, version)| bulk.delete(address, suffix, *version));
-    }
-    bulk.send(&sink.cluster).await.into_iter().try_for_each(|item| match item {
-        Item::Applied | Item::Outdated(_) => Ok(()),
-        Item::Failed(failure) => Err(failure),
-    })
-}
 
 /// The end of a scan lists the collections that were read, unless the sink's full queue skipped events meanwhile.
 fn incomplete_scan(end: &Event) -> Option<Failure> {

@@ -14,7 +14,7 @@ use opgate_proto::bus::{IndexJobs, Rebuild, RebuildPhase as Phase};
 use serde_json::json;
 
 use super::{
-    incomplete_scan,
+    incomplete_scan, reshape,
     switch::{Switched, switch},
 };
 use crate::{
@@ -99,7 +99,11 @@ pub async fn finish(sink: &Sink, marker: &Event) -> Result<(), Failure> {
             check(sink, rebuild, marker).await?;
         }
         if advance(sink, &rebuild.job, &[Phase::Filling, Phase::Switching], Phase::Switching, |_| ()).await? {
-            let Switched { aliases, notes } = switch(sink, &rebuild.suffix).await?;
+            let Switched { aliases, notes } = switch(sink, rebuild).await?;
+            sink.sweeps().cancel(&sink.sweeps().current().await?).await?;
+            if reshape::is_frozen(sink, &jobs) && !reshape::is_superseded(sink, &jobs) {
+                sink.update_jobs(|jobs| jobs.reshape = None).await?;
+            }
             let done = |rebuild: &mut Rebuild| (rebuild.aliases, rebuild.notes) = (aliases.clone(), notes.clone());
             advance(sink, &rebuild.job, &[Phase::Switching], Phase::Switched, done).await?;
             tracing::info!(sink = %sink.label, indexes = aliases.len(), "switched to the rebuilt index");
@@ -122,7 +126,9 @@ async fn check(sink: &Sink, rebuild: &Rebuild, marker: &Event) -> Result<(), Fai
         // The index of a dropped collection stays as it is.
         if !feeders.iter().all(|namespace| scope.keeps(sink, namespace)) && sink.cluster.exists(index).await? {
             refuse_if(index, scope.obstacle(sink, index).await?)?;
+            refuse_if(index, sink.sharer(index, feeders).await?)?;
             create(sink, rebuild, index).await?;
+            check_size(sink, rebuild, index).await?;
         }
     }
     let mut letters = pin!(sink.dead_events(rebuild.started));
@@ -141,9 +147,20 @@ async fn check(sink: &Sink, rebuild: &Rebuild, marker: &Event) -> Result<(), Fai
     Ok(())
 }
 
+async fn check_size(sink: &Sink, rebuild: &Rebuild, index: &str) -> Result<(), Failure> {
+    let (old, limit) = (sink.cluster.count(index).await?, sink.options().max_sweep);
+    let lost = old.saturating_sub(sink.cluster.count(&format!("{index}{}", rebuild.suffix)).await?);
+    if limit.allows(lost, old) {
+        return Ok(());
+    }
+    let fault =
+        Fault::new(format!("a new `{index}` would lack {lost} of its {old} documents, and `max_sweep` is {limit}"));
+    Err(Failure::Denied(fault.fix("correct the config, or raise `max_sweep` if they should go, and reindex again")))
+}
+
 /// Removes the indexes of a rebuild that was cancelled or has failed.
-pub async fn tidy(sink: &Sink) -> Result<(), Failure> {
-    let Some(rebuild) = sink.jobs().await?.rebuild.filter(|rebuild| rebuild.phase() == Phase::Abandoning) else {
+pub async fn tidy(sink: &Sink, jobs: &IndexJobs) -> Result<(), Failure> {
+    let Some(rebuild) = jobs.rebuild.as_ref().filter(|rebuild| rebuild.phase() == Phase::Abandoning) else {
         return Ok(());
     };
     sink.release_scan(&rebuild.job).await?;
@@ -188,7 +205,7 @@ fn refuse_if(index: &str, obstacle: Option<String>) -> Result<(), Failure> {
 }
 
 /// Returns a transient failure for a retry. Any other ends the rebuild, so that it never blocks the old index.
-async fn give_up(sink: &Sink, job: &str, failure: Failure) -> Result<(), Failure> {
+pub(super) async fn give_up(sink: &Sink, job: &str, failure: Failure) -> Result<(), Failure> {
     if failure.is_transient() {
         return Err(failure);
     }

@@ -43,10 +43,19 @@ impl<T: Serialize + DeserializeOwned> DiskSetDiff<T> {
 
     /// Blocks while it reads the files, which it does once for each million cleared fingerprints.
     pub fn remaining(self) -> io::Result<impl Iterator<Item = io::Result<T>>> {
-        self.in_passes_of(FINGERPRINTS_IN_MEMORY)
+        Ok(self.in_passes_of(FINGERPRINTS_IN_MEMORY, false)?.map(|item| Ok(item?.1)))
     }
 
-    fn in_passes_of(mut self, marks: u64) -> io::Result<impl Iterator<Item = io::Result<T>>> {
+    /// Like [`Self::remaining`], but gives every candidate, with whether it was cleared.
+    pub fn all(self) -> io::Result<impl Iterator<Item = io::Result<(bool, T)>>> {
+        self.in_passes_of(FINGERPRINTS_IN_MEMORY, true)
+    }
+
+    fn in_passes_of(
+        mut self,
+        marks: u64,
+        with_cleared: bool,
+    ) -> io::Result<impl Iterator<Item = io::Result<(bool, T)>>> {
         let (passes, mut left) = (self.clearances / marks + 1, BufWriter::new(tempfile::tempfile()?));
         let (mut cleared, mut line) = (Vec::new(), Vec::new());
         for pass in 0..passes {
@@ -60,10 +69,14 @@ impl<T: Serialize + DeserializeOwned> DiskSetDiff<T> {
             while let Some(mark) = Fingerprint::read(&mut file)? {
                 line.clear();
                 file.read_until(b'\n', &mut line)?;
-                let is_cleared =
-                    || [mark, Fingerprint(mark.0, 0)].iter().any(|mark| cleared.binary_search(mark).is_ok());
-                if mark.0 % passes == pass && !is_cleared() {
-                    left.write_all(&line)?;
+                if mark.0 % passes != pass {
+                    continue;
+                }
+                let is_cleared = [mark, Fingerprint(mark.0, 0)].iter().any(|mark| cleared.binary_search(mark).is_ok());
+                if with_cleared || !is_cleared {
+                    write!(left, "[{is_cleared},")?;
+                    left.write_all(line.trim_ascii_end())?;
+                    left.write_all(b"]\n")?;
                 }
             }
         }
@@ -77,8 +90,17 @@ fn from_start(writer: &mut BufWriter<File>) -> io::Result<BufReader<File>> {
 }
 
 impl Fingerprint {
+    pub fn to_bytes(self) -> [u8; 16] {
+        (u128::from(self.0) << 64 | u128::from(self.1)).to_le_bytes()
+    }
+
+    pub fn from_bytes(bytes: [u8; 16]) -> Self {
+        let both = u128::from_le_bytes(bytes);
+        Self((both >> 64) as u64, both as u64)
+    }
+
     fn write(self, to: &mut impl Write) -> io::Result<()> {
-        to.write_all(&(u128::from(self.0) << 64 | u128::from(self.1)).to_le_bytes())
+        to.write_all(&self.to_bytes())
     }
 
     fn read(from: &mut BufReader<File>) -> io::Result<Option<Self>> {
@@ -87,8 +109,7 @@ impl Fingerprint {
         }
         let mut bytes = [0; 16];
         from.read_exact(&mut bytes)?;
-        let both = u128::from_le_bytes(bytes);
-        Ok(Some(Self((both >> 64) as u64, both as u64)))
+        Ok(Some(Self::from_bytes(bytes)))
     }
 }
 
@@ -109,7 +130,7 @@ mod tests {
             let mut set_diff = DiskSetDiff::new().unwrap();
             candidates.iter().for_each(|&(a, b)| set_diff.add(Fingerprint(a, b), &(a, b)).unwrap());
             cleared.iter().for_each(|&(a, b)| set_diff.clear(Fingerprint(a, b)).unwrap());
-            let mut left: Vec<(u64, u64)> = set_diff.in_passes_of(marks).unwrap().map(Result::unwrap).collect();
+            let mut left: Vec<(u64, u64)> = set_diff.in_passes_of(marks, false).unwrap().map(|item| item.unwrap().1).collect();
             left.sort_unstable();
             let expected = candidates.into_iter().filter(|&(a, b)| !cleared.contains(&(a, b)) && !cleared.contains(&(a, 0)));
             prop_assert_eq!(left, expected.collect::<Vec<_>>());

@@ -2,10 +2,11 @@
 
 use std::{collections::HashMap, time::Duration};
 
+use opgate_bus::Failure;
+use opgate_proto::bus::Rebuild;
 use serde_json::{Map, Value, json};
 
 use crate::{cluster::Aliases, names::served_name, sink::Sink};
-use opgate_bus::Failure;
 
 /// Time to finish for searches that had already chosen an old index when its aliases moved.
 const GRACE: Duration = Duration::from_secs(1);
@@ -18,16 +19,20 @@ pub struct Switched {
 }
 
 /// No write is in flight, so the old and the new indexes hold the same documents throughout.
-pub async fn switch(sink: &Sink, suffix: &str) -> Result<Switched, Failure> {
-    let cluster = &sink.cluster;
+pub async fn switch(sink: &Sink, rebuild: &Rebuild) -> Result<Switched, Failure> {
+    let (cluster, suffix) = (&sink.cluster, &rebuild.suffix);
     let configured = sink.options().create.as_ref().and_then(|create| create["aliases"].as_object().cloned());
     let (mut switched, mut moves, mut takeovers) = (Switched::default(), Vec::new(), Vec::new());
     for (new, found) in cluster.resolve(&format!("*{suffix}")).await? {
         let name = served_name(&new).to_owned();
+        let kept = format!("{name}{}", suffix.replacen("--r", "--old", 1));
         if !found.aliases.contains_key(&name) {
             cluster.refresh(&new).await?;
             let mut carried = Map::from_iter([(name.clone(), json!({}))]);
             for (old, Aliases { aliases }) in cluster.resolve(&name).await? {
+                if rebuild.keep_old && served_name(&old) == name {
+                    cluster.clone_index(&old, &kept).await?;
+                }
                 moves.extend(aliases.keys().map(|alias| json!({"remove": {"index": old, "alias": alias}})));
                 carried.extend(aliases);
                 if old == name {
@@ -44,6 +49,11 @@ pub async fn switch(sink: &Sink, suffix: &str) -> Result<Switched, Failure> {
             }
             carried.extend(configured.clone().unwrap_or_default());
             moves.extend(carried.into_iter().map(|(alias, options)| add(&new, &alias, options)));
+        }
+        if rebuild.keep_old && cluster.exists(&kept).await? {
+            switched
+                .notes
+                .push(format!("the old index is kept as the hidden `{kept}`; delete it when you no longer need it"));
         }
         switched.aliases.insert(name, new);
     }

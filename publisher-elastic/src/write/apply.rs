@@ -27,7 +27,10 @@ pub async fn apply(sink: &Sink, jobs: &IndexJobs, changes: &mut [Change<'_>]) ->
         histories.extend(sink, change);
         let change = &*change;
         let version = change.chosen_version().unwrap_or(Version::AtLeast(change.version));
-        for suffix in [Some(""), rebuilding.map(|rebuild| rebuild.suffix.as_str())].into_iter().flatten() {
+        for suffix in [(!change.is_only_for_rebuild).then_some(""), rebuilding.map(|rebuild| rebuild.suffix.as_str())]
+            .into_iter()
+            .flatten()
+        {
             // Deletes come first: the old copy may share its shard, and so its identity, with the new one.
             old.iter().for_each(|address| bulk.delete(address, suffix, change.version));
             let needed = !suffix.is_empty() || !old.is_empty() || change.event.purpose() != Purpose::Reindex;

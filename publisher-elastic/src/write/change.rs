@@ -1,13 +1,13 @@
 //! What one event does to the index, and how far that has got.
 
 use opgate_bus::Failure;
-use opgate_event::{Event, Purpose};
+use opgate_event::{Event, Op, Purpose};
 use opgate_proto::bus::IndexJobs;
 
 use crate::{
     cluster::{Item, Version},
     layout::{Intent, Put},
-    repair::rebuild,
+    repair::{rebuild, reshape},
     sink::{Sink, job_of},
 };
 
@@ -15,6 +15,10 @@ use crate::{
 pub struct Change<'e> {
     pub event: &'e Event,
     pub version: u64,
+    /// The version at which the last backfill started to write.
+    pub floor: u64,
+    /// It must not reach the old index, because of `apply --reindex`.
+    pub is_only_for_rebuild: bool,
     pub intent: Intent,
     pub progress: Progress,
 }
@@ -38,8 +42,10 @@ impl<'e> Change<'e> {
             Err(fault) => (Intent::Keep, Progress::Failed(Failure::DeadLetter(fault))),
         };
         // The sweep deletes versions below its backfill's start, so never write lower, even after a `seek` back.
-        let floor = jobs.backfills.iter().find(|backfill| backfill.job == job_of(event)).map_or(0, |b| b.started);
-        Self { event, version: event.version.max(floor), intent, progress }
+        let started = jobs.backfills.iter().find(|backfill| backfill.job == job_of(event)).map_or(0, |b| b.started);
+        let floor = jobs.floor.filter(|floor| floor.from <= event.version).map_or(0, |floor| floor.to);
+        let is_only_for_rebuild = event.op != Op::Delete && reshape::is_frozen(sink, jobs);
+        Self { event, version: event.version.max(started).max(floor), floor, is_only_for_rebuild, intent, progress }
     }
 
     pub fn fail(&mut self, failure: Failure) {

@@ -3,7 +3,7 @@
 //! With `stateful`, an address is recorded before the write and removed only after the delete, so the record always
 //! lists at least the copies that exist.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use opgate_bus::{Failure, Fault};
 use opgate_config::Deletes;
@@ -49,7 +49,12 @@ impl Copies {
         if let Some(table) = &sink.locations {
             let keys: Vec<_> = changes.iter().filter_map(|change| Key::of(change.event)).collect();
             for (key, record) in table.get(&keys).await? {
-                let addresses = addresses_in(&record.value);
+                let mut addresses = addresses_in(&record.value);
+                // An index that the config no longer names is left as it is.
+                if let Some((db, collection, _)) = key.parts() {
+                    let namespace = sink.namespace(db, collection);
+                    addresses.retain(|address| sink.layout.may_use(&namespace, &address.index));
+                }
                 let document = Document { current: addresses.clone(), all: addresses, ..Document::default() };
                 copies.0.insert(key, Document { version: record.version, ..document });
             }
@@ -68,7 +73,9 @@ impl Copies {
         for Change { event, .. } in changes.iter().filter(|change| matches!(change.intent, Intent::Remove)) {
             let Some((id, key)) = layout.id(&as_it_was(event)).ok().zip(Key::of(event)) else { continue };
             let own = layout.index_of(&event.namespace).filter(|_| !layout.scripted);
-            let pattern = match sink.options().delete_index_pattern.clone().or(own) {
+            // A document that is only turned away may have the id of one in an index that is not the sink's.
+            let wider = sink.options().delete_index_pattern.clone().filter(|_| event.op == Op::Delete);
+            let pattern = match wider.or(own) {
                 Some(pattern) => (pattern, false),
                 None => (layout.pattern(), true),
             };
@@ -77,7 +84,16 @@ impl Copies {
                 searches.entry(pattern).or_default().push((id, key));
             }
         }
-        for ((pattern, claimed_only), sought) in searches {
+        for ((mut pattern, claimed_only), sought) in searches {
+            if claimed_only {
+                let names: BTreeSet<_> = sink.claimed().await?.into_iter().map(|(index, _)| index).collect();
+                // Too many names for a URL are found by the wildcard, whose other hits are left out below.
+                match Vec::from_iter(names).join(",") {
+                    names if names.is_empty() => continue,
+                    names if names.len() < 1000 => pattern = names,
+                    _ => {}
+                }
+            }
             let ids: Vec<_> = sought.iter().map(|(id, _)| id.as_str()).collect();
             let mut found = HashMap::<String, HashSet<Address>>::new();
             let mut scroll = sink.cluster.scroll(&pattern, Some(&ids)).await?;
@@ -119,8 +135,9 @@ impl Copies {
             return matches!(change.intent, Intent::Remove).then(by_key).flatten().into_iter().collect();
         };
         let (document, stateful) = (self.0.entry(key).or_default(), sink.locations.is_some());
+        // A sweep, which may be held, removes the records from before its backfill.
+        document.unsaved |= (event.op == Op::Read || document.version < change.floor) && !document.all.is_empty();
         document.version = document.version.max(change.version);
-        document.unsaved |= event.op == Op::Read && !document.all.is_empty();
         match &change.intent {
             Intent::Put(put) => {
                 if !document.all.contains(&put.address) {

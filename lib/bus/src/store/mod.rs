@@ -5,6 +5,7 @@ mod dead;
 mod inbox;
 mod parked;
 mod records;
+mod sweep;
 
 pub(crate) use bucket::Put;
 pub use dead::DeadLetters;
@@ -12,3 +13,4 @@ pub(crate) use dead::{LetterStream, NewLetter};
 pub(crate) use inbox::Inbox;
 pub(crate) use parked::{ParkedEvents, ParkedStore};
 pub use records::{Record, Records};
+pub use sweep::{Authorship, SweepDraft, Sweeps};

@@ -4,14 +4,14 @@ use std::fmt;
 
 use crate::check::field::Field;
 
-/// A scan may always remove fewer documents than this, so that a small mirror needs no confirmations.
-const ALWAYS_ALLOWED: u64 = 10;
-
 /// A share, in hundredths of a percent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MaxSweep(u16);
 
 impl MaxSweep {
+    /// A scan may always remove fewer documents than this, so that a small mirror needs no confirmations.
+    pub const ALWAYS_ALLOWED: u64 = 10;
+
     pub(crate) fn read(field: &Field) -> Option<Self> {
         field.parsed("a valid share", "write a percentage from `0%` to `100%`, such as `25%`", Self::parse)
     }
@@ -23,7 +23,7 @@ impl MaxSweep {
 
     /// Whether a scan may remove `count` of `total` documents.
     pub fn allows(self, count: u64, total: u64) -> bool {
-        count < ALWAYS_ALLOWED || u128::from(count) * 10_000 <= u128::from(total) * u128::from(self.0)
+        count < Self::ALWAYS_ALLOWED || u128::from(count) * 10_000 <= u128::from(total) * u128::from(self.0)
     }
 }
 

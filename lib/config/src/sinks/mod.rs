@@ -43,7 +43,8 @@ pub trait SinkType {
         ""
     }
 
-    /// The other options that decide where a document goes, with no secret. A change of these causes a rescan too.
+    /// The other options that decide where a document goes, with no secret, and the server first. A change of these
+    /// causes a rescan too.
     fn placement(&self) -> Vec<String> {
         Vec::new()
     }

@@ -68,6 +68,7 @@ fn relocate(old: &mut Location, new: PluginLocation) {
         version: new.version.or(old.version),
         version_type: new.version_type.or(old.version_type.take()),
         skip: new.skip || old.skip,
+        failed: false,
     };
 }
 

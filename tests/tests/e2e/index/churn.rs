@@ -22,7 +22,10 @@ pub struct Churn<'s> {
 impl<'s> Churn<'s> {
     /// Fills the collection. `OPGATE_TEST_SEED` chooses other writes.
     pub async fn new(shop: &'s Shop, ids: i32) -> Self {
-        let seed = std::env::var("OPGATE_TEST_SEED").map_or(1, |seed| seed.parse().unwrap());
+        Self::seeded(shop, ids, first_seed()).await
+    }
+
+    pub async fn seeded(shop: &'s Shop, ids: i32, seed: u64) -> Self {
         let mut random = Rng::with_seed(seed);
         shop.insert("items", (0..ids).map(|id| item(id, &mut random))).await;
         Self { shop, ids, seed, writes: AtomicU64::new(0) }
@@ -76,6 +79,10 @@ impl<'s> Churn<'s> {
         .unwrap();
         self.writes.fetch_add(1, Relaxed);
     }
+}
+
+pub fn first_seed() -> u64 {
+    std::env::var("OPGATE_TEST_SEED").map_or(1, |seed| seed.parse().unwrap())
 }
 
 fn item(id: i32, random: &mut Rng) -> Document {

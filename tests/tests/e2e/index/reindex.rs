@@ -6,7 +6,7 @@ use bson::doc;
 use opgate_tests::{Opgate, Process, until};
 use serde_json::{Value, json};
 
-use super::{Shop, apply, churn::Churn, dead_letter, numbered, proxy::Proxy};
+use super::{Shop, apply, churn::Churn, dead_letter, dead_letters, held::healthy, numbered, problem, proxy::Proxy};
 
 fn config(shop: &Shop, url: &str, kind: &str) -> String {
     let options = format!("url: '{url}', create: {{mappings: {{properties: {{n: {{type: {kind}}}}}}}}}");
@@ -120,4 +120,49 @@ async fn no_document_is_left_behind_in_silence() {
     opgate.cli(&["reindex", "late"]).await.success();
     shop.holds("late", json!({"1": {"n": 1}})).await;
     assert_eq!(dead_letter(&opgate).await["route"], "late");
+}
+
+#[tokio::test]
+async fn new_steps_and_new_mappings_take_over_together() {
+    let shop = Shop::new().await;
+    let proxy = Proxy::before(&shop.search).await;
+    let shaped = |kind: &str, value: &str| {
+        let steps = format!("steps: [{{map: {{script: 'doc => ({{n: {value}}})'}}}}], sinks");
+        config(&shop, &proxy.url(), kind).replace("sinks", &steps)
+    };
+    shop.insert("items", numbered(0..3)).await;
+    let opgate = Opgate::run(&shaped("integer", "doc.n")).await;
+    shop.mirrors("items", "items", doc! {}).await;
+
+    // A reindex that fails leaves the old index in its old shape, until the former config is back.
+    opgate.write("opgate.yaml", &shaped("byte", "doc.n + 1000"));
+    let failed = opgate.cli(&["apply", "--reindex"]).await;
+    assert!(failed.code == 1 && failed.stdout.contains("the new index rejects a document"), "{failed:?}");
+    problem(&opgate, 0, "the index gets only deletes").await;
+    shop.set("items", 1, doc! {"n": 5}).await;
+    shop.delete("items", 2).await;
+    shop.holds("items", json!({"0": {"n": 0}, "1": {"n": 1}})).await;
+    apply(&opgate, &shaped("integer", "doc.n")).await;
+    shop.mirrors("items", "items", doc! {}).await;
+    healthy(&opgate).await;
+
+    opgate.write("opgate.yaml", &shaped("keyword", r#""n" + doc.n"#));
+    assert!(opgate.cli(&["apply", "--reindex", "--dry-run"]).await.success().stdout.contains("r/elastic is reindexed"));
+    proxy.rules().stop_at = Some("--r");
+    let command = Process::spawn("apply", opgate.cli_command(&["apply", "--reindex", "--keep-old"]));
+    until("a write to the new index", async || proxy.rules().stop_at.is_none()).await;
+    shop.insert("items", numbered(3..4)).await;
+    proxy.allow(usize::MAX);
+    assert!(command.exited().await.success(), "{}", command.logs());
+    shop.holds("items", json!({"0": {"n": "n0"}, "1": {"n": "n5"}, "3": {"n": "n3"}})).await;
+    assert_eq!(shop.type_of("items", "n").await, "keyword");
+    // The old index would have rejected a document of the new shape.
+    assert!(dead_letters(&opgate).await.is_empty());
+    let kept = shop.indexes("DB.items--old*").await;
+    shop.holds(kept[0].split_once('.').unwrap().1, json!({"0": {"n": 0}, "1": {"n": 5}})).await;
+
+    assert!(opgate.cli(&["reindex", "r", "--keep-old"]).await.success().stdout.contains("is kept as"));
+    assert_eq!(shop.indexes("DB.items--old*").await.len(), 2);
+    assert_eq!(shop.copies("ite*").await.len(), 3, "a wildcard finds no kept index");
+    healthy(&opgate).await;
 }

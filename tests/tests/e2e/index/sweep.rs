@@ -2,7 +2,7 @@
 
 use bson::doc;
 use opgate_tests::{Mongo, Opgate, Search, Webhook, eventually, until};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{Shop, apply, dead_letters, numbered, proxy::Proxy, status};
 
@@ -77,7 +77,8 @@ async fn a_refused_sweep_is_a_dead_letter_whose_replay_sweeps() {
     let opgate = shop.run(&[&ITEMS.replace("URL", &format!("'{}'", proxy.url()))]).await;
     shop.mirrors("items", "items", doc! {}).await;
     // As a copy whose delete was missed.
-    let stale = format!("DB.items/_doc/9?refresh=true&version_type=external&version={}", 1_500_000_000_u64 << 32);
+    let version = shop.request("GET", "DB.items/_doc/0", Value::Null).await["_version"].take();
+    let stale = format!("DB.items/_doc/9?refresh=true&version_type=external&version={version}");
     shop.request("PUT", &stale, json!({"n": 9})).await;
     proxy.rules().forbidden = Some("/_search");
     opgate.cli(&["backfill", "items"]).await.success();

@@ -121,3 +121,31 @@ async fn it_says_what_it_waits_for_and_starts_over_when_the_publisher_does() {
     assert!(command.exited().await.success() && command.stdout().contains("5 missing"), "{}", command.logs());
     shop.mirrors("items", "items", doc! {}).await;
 }
+
+#[tokio::test]
+async fn a_document_that_cannot_be_checked_because_of_a_failure_is_a_finding() {
+    let shop = Shop::new().await;
+    shop.insert("items", numbered(0..3)).await;
+    let route = |name: &str, matcher: &str, steps: &str, options: &str| {
+        let sink = format!("{{elastic: {{url: URL, index: DB.{name}, {options}}}}}");
+        format!("{{name: {name}, match: {{namespace: DB.items, {matcher}}}, steps: [{steps}], sinks: [{sink}]}}")
+    };
+    let routes = [
+        route("step", "", "{map: {script: 'doc => doc.no.such'}}", ""),
+        route("matcher", "script: 'e => e.no.such'", "", ""),
+        route("template", "", "", "id: '{document.sku}'"),
+        route("skipped", "", "{map: {script: 'doc => ({...doc, _meta_monstache: {skip: true}})'}}", ""),
+    ];
+    let opgate = shop.run(&routes.each_ref().map(String::as_str)).await;
+    for route in ["step", "matcher", "template"] {
+        let (code, report) = verify(&opgate, &[route]).await;
+        assert_eq!(
+            (code, drift(&report)),
+            (1, ["failed 0", "failed 1", "failed 2"].map(String::from).into()),
+            "{report}"
+        );
+    }
+    let repair = opgate.cli(&["verify", "step", "--repair"]).await;
+    assert!(repair.code == 1 && repair.stdout.contains("3 failed"), "{repair:?}");
+    assert_eq!(verify(&opgate, &["skipped"]).await.0, 0);
+}

@@ -1,22 +1,58 @@
-//! The stored hash that tells whether a mirror must be scanned again.
+//! The stored hashes that tell whether a mirror must be scanned again.
 
-use opgate_config::{Matcher, Plan, Route, Sink};
 use xxhash_rust::xxh3::Xxh3;
 
-/// A hash of which documents belong in a mirror, in what form, and in which index. It is stored, so it must not vary
-/// by build.
-pub(crate) fn hash(plan: &Plan, route: &Route, sink: &Sink) -> u64 {
-    let mut hash = Xxh3::new();
+use super::{Matcher, Pipeline, Plan, Route, Sink};
+
+/// All that a scan's result depends on in the config. It is stored, so it must not vary by build.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ScanKey {
+    /// The match, the steps and the index.
+    pub selection: u64,
+    /// The source's `pipeline`, and the sink's other options that place a document. Never 0.
+    pub placement: u64,
+}
+
+impl Plan {
+    pub fn scan_key(&self, route: &Route, sink: &Sink) -> ScanKey {
+        ScanKey { selection: selection(self, route, sink), placement: placement(self, route, sink) | 1 }
+    }
+}
+
+impl ScanKey {
+    pub fn combined(self) -> u64 {
+        self.selection ^ self.placement
+    }
+}
+
+fn selection(plan: &Plan, route: &Route, sink: &Sink) -> u64 {
     let earlier = plan.routes_of(&route.source).take_while(|earlier| earlier.name != route.name);
     let deciding = earlier.filter(|earlier| earlier.stop).chain([route]);
     let keys = route.steps.iter().filter_map(|step| Some([vec![step.name().to_owned()], step.rescan_key()?]));
     let steps = keys.flatten().flatten().map(String::into_bytes);
-    for part in deciding.flat_map(|deciding| conditions(&deciding.matcher)).chain(steps) {
+    let mut hash = hash_of(deciding.flat_map(|deciding| conditions(&deciding.matcher)).chain(steps));
+    hash.update(sink.kind.location().as_bytes());
+    hash.digest()
+}
+
+fn placement(plan: &Plan, route: &Route, sink: &Sink) -> u64 {
+    let pipeline = match plan.source(&route.source).and_then(|source| source.pipeline.as_ref()) {
+        Some(Pipeline::Stages { stream, read }) => {
+            bson::doc! {"stream": stream, "read": read}.to_vec().unwrap_or_default()
+        }
+        Some(Pipeline::Script(script)) => script.source().into(),
+        None => Vec::new(),
+    };
+    hash_of(sink.kind.placement().into_iter().map(String::into_bytes).chain([pipeline])).digest()
+}
+
+fn hash_of(parts: impl Iterator<Item = Vec<u8>>) -> Xxh3 {
+    let mut hash = Xxh3::new();
+    for part in parts {
         hash.update(&part.len().to_le_bytes()[..4]);
         hash.update(&part);
     }
-    hash.update(sink.kind.location().as_bytes());
-    hash.digest()
+    hash
 }
 
 fn conditions(matcher: &Matcher) -> [Vec<u8>; 6] {
@@ -35,9 +71,8 @@ fn conditions(matcher: &Matcher) -> [Vec<u8>; 6] {
 
 #[cfg(test)]
 mod tests {
-    use opgate_config::ConfigSource;
-
     use super::*;
+    use crate::ConfigSource;
 
     const CONFIG: &str = r"
 sources: {shop: {uri: 'mongodb://db'}}
@@ -60,7 +95,7 @@ routes:
     #[test]
     fn the_hash_is_the_one_that_releases_stored() {
         let plan = Plan::check(&ConfigSource::from_text("test", CONFIG)).unwrap();
-        let hashes = Vec::from_iter(plan.routes.iter().map(|route| hash(&plan, route, &route.sinks[0])));
+        let hashes = Vec::from_iter(plan.routes.iter().map(|route| selection(&plan, route, &route.sinks[0])));
         assert_eq!(hashes, [11208612634578753419, 14771844968435388627, 4030141451379256825]);
     }
 }

@@ -1,0 +1,111 @@
+//! Lists and counts what a scan would remove.
+
+use std::collections::HashMap;
+
+use bytes::Bytes;
+use opgate_config::MaxSweep;
+use opgate_proto::bus::{Sweep, SweepPart};
+
+use super::Sweeps;
+use crate::{Fault, now_ms};
+
+const PAGE_BYTES: usize = 256 << 10;
+const SAMPLE: usize = 5;
+
+/// Whether the sink can show that it wrote a document.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Authorship {
+    Own,
+    /// It is removed only once an operator confirms, and after all of the sink's own.
+    Unproven,
+}
+
+impl Authorship {
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::Own => "own",
+            Self::Unproven => "unproven",
+        }
+    }
+
+    pub(super) fn of(self, sweep: &mut Sweep) -> &mut Option<SweepPart> {
+        match self {
+            Self::Own => &mut sweep.own,
+            Self::Unproven => &mut sweep.unproven,
+        }
+    }
+}
+
+/// A sweep that has no effect until it is stored.
+pub struct SweepDraft<'b> {
+    sweeps: Sweeps<'b>,
+    sweep: Sweep,
+    /// For each authorship, the entries that are not stored yet, and their bytes.
+    open: [(Vec<Bytes>, usize); 2],
+    pages: u64,
+    /// For each index or collection of the mirror: how many of the sink's own documents would go, and its size.
+    shares: HashMap<String, (u64, u64)>,
+}
+
+impl<'b> Sweeps<'b> {
+    /// Begins a sweep, and ends the one before. `scan_key` is that of the config which the scan ran with.
+    pub async fn draft(self, scan_key: u64) -> Result<SweepDraft<'b>, Fault> {
+        self.cancel(&self.current().await?).await?;
+        // A crash may have left the pages of a draft.
+        self.bus.state().purge(&self.key("pages.>")).await?;
+        let id = format!("{:012x}", fastrand::u64(..1 << 48));
+        let sweep = Sweep { id, scan_key, ..Sweep::default() };
+        Ok(SweepDraft { sweeps: self, sweep, open: Default::default(), pages: 0, shares: HashMap::new() })
+    }
+}
+
+impl SweepDraft<'_> {
+    /// States how many documents one index or collection of the mirror holds.
+    pub fn measure(&mut self, place: &str, total: u64) {
+        self.shares.entry(place.to_owned()).or_default().1 = total;
+    }
+
+    /// Adds the removal of the document that users know as `id`.
+    pub async fn remove(&mut self, place: &str, id: &str, authorship: Authorship, entry: Bytes) -> Result<(), Fault> {
+        let part = authorship.of(&mut self.sweep).get_or_insert_default();
+        part.count += 1;
+        if part.sample.len() < SAMPLE {
+            part.sample.push(id.chars().take(80).collect());
+        }
+        if authorship == Authorship::Own {
+            self.shares.entry(place.to_owned()).or_default().0 += 1;
+        }
+        self.then(authorship, entry).await
+    }
+
+    /// Adds an entry that removes no document, such as the sink's own bookkeeping. It follows the earlier ones.
+    pub async fn then(&mut self, authorship: Authorship, entry: Bytes) -> Result<(), Fault> {
+        authorship.of(&mut self.sweep).get_or_insert_default();
+        let (entries, bytes) = &mut self.open[authorship as usize];
+        *bytes += entry.len();
+        entries.push(entry);
+        if *bytes >= PAGE_BYTES { self.flush(authorship).await } else { Ok(()) }
+    }
+
+    /// Returns how many documents it would remove.
+    pub async fn store(mut self) -> Result<u64, Fault> {
+        self.flush(Authorship::Own).await?;
+        self.flush(Authorship::Unproven).await?;
+        let share = |(count, total): &(u64, u64)| u128::from(*count) * 1_000_000 / u128::from(*total).max(1);
+        let limited = self.shares.values().filter(|(count, _)| *count >= MaxSweep::ALWAYS_ALLOWED);
+        let (worst_count, worst_total) = limited.copied().max_by_key(share).unwrap_or_default();
+        let total = self.shares.values().map(|(_, total)| total).sum();
+        let sweep = Sweep { total, worst_count, worst_total, time: now_ms(), ..self.sweep };
+        self.sweeps.bus.records().update(&self.sweeps.name(), |stored: &mut Sweep| stored.clone_from(&sweep)).await?;
+        Ok(sweep.own.iter().chain(&sweep.unproven).map(|part| part.count).sum())
+    }
+
+    async fn flush(&mut self, authorship: Authorship) -> Result<(), Fault> {
+        let (entries, _) = std::mem::take(&mut self.open[authorship as usize]);
+        if entries.is_empty() {
+            return Ok(());
+        }
+        self.pages += 1;
+        self.sweeps.put(&format!("pages.{}.{}.{}", self.sweep.id, authorship.name(), self.pages), entries).await
+    }
+}

@@ -1,0 +1,70 @@
+//! The entries of a stored sweep, and carrying them out.
+
+use std::collections::HashMap;
+
+use bson::RawDocument;
+use bytes::Bytes;
+use opgate_bus::{Failure, Fault};
+use opgate_mongo::state::{Key, Write};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    cluster::{Bulk, Item},
+    layout::Address,
+    sink::Sink,
+};
+
+#[derive(Serialize, Deserialize)]
+pub enum Removal {
+    /// A copy, unless it has a later version by then.
+    Copy(Address, u64),
+    /// The record of a document's copies, likewise. `id` is `{_id: …}`.
+    Record { db: String, collection: String, id: Vec<u8>, version: u64 },
+    /// Nothing but the sink's own documents is left in this index.
+    Swept(String),
+}
+
+impl Removal {
+    pub fn encode(&self) -> Bytes {
+        serde_json::to_vec(self).expect("it holds only text and numbers").into()
+    }
+}
+
+/// Removes what the sink's sweep may remove now, if it has one.
+pub async fn carry_out(sink: &Sink) -> Result<(), Failure> {
+    sink.sweeps().carry_out(|entries| remove(sink, entries)).await
+}
+
+async fn remove(sink: &Sink, entries: Vec<Bytes>) -> Result<(), Failure> {
+    let (mut bulk, mut records, mut swept, mut exists) = (Bulk::default(), Vec::new(), Vec::new(), HashMap::new());
+    for entry in entries {
+        match serde_json::from_slice(&entry).map_err(|_| Fault::damaged("a stored sweep", "an entry is unreadable"))? {
+            Removal::Copy(address, version) => {
+                // A versioned delete would create an index that has gone meanwhile.
+                if !exists.contains_key(&address.index) {
+                    exists.insert(address.index.clone(), sink.cluster.exists(&address.index).await?);
+                }
+                if exists[&address.index] {
+                    bulk.delete(&address, "", version);
+                }
+            }
+            Removal::Record { db, collection, id, version } => {
+                let key = RawDocument::from_bytes(&id).ok().map(|id| Key::new(&db, &collection, id));
+                records.extend(key.map(|key| Write::Remove { key, version }));
+            }
+            Removal::Swept(index) => swept.push(index),
+        }
+    }
+    bulk.send(&sink.cluster).await.into_iter().try_for_each(|item| match item {
+        Item::Failed(failure) => Err(failure),
+        _ => Ok(()),
+    })?;
+    if let Some(table) = &sink.locations {
+        table.write(&records).await?;
+    }
+    for index in swept {
+        sink.edit_state(&index, |state| (state.is_exclusive, state.is_recorded) = (true, sink.locations.is_some()))
+            .await?;
+    }
+    Ok(())
+}

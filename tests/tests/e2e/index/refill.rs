@@ -1,0 +1,67 @@
+//! An index comes back after it is deleted, and follows a collection that is dropped and loaded again.
+
+use bson::doc;
+use opgate_tests::{Opgate, eventually_eq, until};
+use serde_json::{Value, json};
+
+use super::{Shop, held::healthy, numbered};
+
+#[tokio::test]
+async fn a_deleted_index_comes_back_whole_and_with_its_mappings() {
+    let shop = Shop::new().await;
+    shop.insert("items", numbered(0..30)).await;
+    let sinks = "[{elastic: {url: URL, create: {mappings: {properties: {n: {type: short}}}}}}, \
+                 {name: bare, elastic: {url: URL, index: DB.bare}}]";
+    let opgate =
+        shop.run(&[&format!("{{name: r, backfill: true, match: {{namespace: DB.items}}, sinks: {sinks}}}")]).await;
+    let comes_back = async || {
+        let kind = async || {
+            let (_, found) = shop.search.request("GET", &shop.named("DB.items/_mapping"), Value::Null).await;
+            found[shop.named("DB.items")]["mappings"]["properties"]["n"]["type"].clone()
+        };
+        eventually_eq("the mapping of `create`", json!("short"), kind).await;
+        shop.mirrors("items", "items", doc! {}).await;
+        shop.mirrors("bare", "items", doc! {}).await;
+    };
+    comes_back().await;
+    // A document's second change is written only after the call that wrote its first has returned.
+    for n in [1, 2] {
+        shop.set("items", 0, doc! {"n": n}).await;
+        comes_back().await;
+    }
+
+    shop.request("DELETE", "DB.items,DB.bare", Value::Null).await;
+    shop.insert("items", numbered(30..31)).await;
+    comes_back().await;
+
+    opgate.stop().await;
+    shop.search.request("DELETE", &shop.named("DB.items,DB.bare?ignore_unavailable=true"), Value::Null).await;
+    opgate.restart().await;
+    comes_back().await;
+    healthy(&opgate).await;
+}
+
+#[tokio::test]
+async fn a_collection_that_is_dropped_and_loaded_again_is_resynced() {
+    let shop = Shop::new().await;
+    shop.insert("items", numbered(0..30)).await;
+    let route =
+        "{name: r, backfill: true, match: {namespace: DB.items}, sinks: [{elastic: {url: URL, on_drop: resync}}]}";
+    let opgate = Opgate::run(&shop.config("", &[route])).await;
+    shop.mirrors("items", "items", doc! {}).await;
+
+    shop.collection("items").drop().await.unwrap();
+    // Not even a scan takes the documents away while the collection is missing.
+    opgate.cli(&["backfill", "r"]).await.success();
+    opgate.wait_for_log("swept the index").await;
+    assert_eq!(shop.copies("items").await.len(), 30);
+    opgate.restart().await;
+    shop.insert("items", (10..35).map(|id| doc! {"_id": id, "n": -id})).await;
+    until("the sweep", async || {
+        // Keeps the cluster time moving, which an idle server does only every 10 s.
+        shop.insert("other", [doc! {}]).await;
+        shop.copies("items").await.len() == 25
+    })
+    .await;
+    shop.mirrors("items", "items", doc! {}).await;
+}
