@@ -117,6 +117,7 @@ impl Publisher {
             (Op::ScanFinished, Purpose::Verify) => self.verifier.finish(sink, event).await?,
             (Op::ScanStarted, Purpose::Reindex) => rebuild::start(sink, event).await?,
             (Op::ScanFinished, Purpose::Reindex) => rebuild::finish(sink, event).await?,
+            (Op::Rename, _) if sink.options().ignores_renames => return Ok(Outcome::Skipped),
             // MongoDB reports each collection of a dropped database by itself.
             (Op::Drop | Op::Rename, _) => return repair::collection_gone(sink, event).await,
             _ => return Ok(Outcome::Skipped),

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use futures::{Stream, TryStreamExt, future};
 use opgate_bus::{Failure, Name, Request, Sweeps, UnitId};
+use opgate_config::Route;
 use opgate_event::{Event, Recipients};
 use opgate_mongo::state::Key;
 use opgate_proto::bus::{Cancel, IndexClaim, IndexClaims, IndexJobs, RebuildPhase, Reread, Scan, request::Action};
@@ -58,7 +59,12 @@ impl Sink {
 
     /// Asks the tailer to send this sink the documents as they are now. The events come back with `note`.
     pub async fn reread(&self, keys: &[Key], note: &str) -> Result<(), Failure> {
-        let sinks = vec![format!("{}/{}", self.route.id, self.id)];
+        self.reread_for(&self.route, &self.id, keys, note).await
+    }
+
+    /// The same for any sink.
+    pub async fn reread_for(&self, route: &Route, sink_id: &str, keys: &[Key], note: &str) -> Result<(), Failure> {
+        let sinks = vec![format!("{}/{sink_id}", route.id)];
         let recipients = Recipients { sinks, note: note.to_owned(), ..Recipients::default() };
         let mut collections = BTreeMap::<_, Vec<_>>::new();
         for (db, collection, id) in keys.iter().filter_map(Key::parts) {
@@ -70,11 +76,9 @@ impl Sink {
                 let job = format!("reread-{:016x}", fastrand::u64(..));
                 let recipients = Some(Recipients { job: job.clone(), ..recipients.clone() });
                 let keys = ids.iter().map(|id| id.to_vec().into()).collect();
-                self.ask(
-                    job,
-                    Action::Reread(Reread { recipients, db: db.into(), collection: collection.into(), keys }),
-                )
-                .await?;
+                let reread = Reread { recipients, db: db.into(), collection: collection.into(), keys };
+                let request = Request { id: job, action: Some(Action::Reread(reread)) };
+                self.bus.request(&UnitId::Source(Name::source_of(route)), request).await?;
             }
         }
         Ok(())

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use opgate_bus::Failure;
-use opgate_config::{Elastic, OnDrop, Route, SinkKind};
+use opgate_config::{Elastic, OnDrop, Route, SinkKind, WriteMode};
 use opgate_event::{Event, Namespace};
 
 use crate::{cluster::Cluster, layout::Layout, sink::Sink};
@@ -46,6 +46,9 @@ impl Scope {
 
     /// Why the scan does not account for everything in an index, if it does not.
     pub async fn obstacle(&self, sink: &Sink, index: &str) -> Result<Option<String>, Failure> {
+        if sink.options().write == WriteMode::Update {
+            return Ok(Some("other programs write to it too (`write: update`)".to_owned()));
+        }
         let feeders = self.indexes.get(index).map_or(&[][..], Vec::as_slice);
         if let Some(gone) = feeders.iter().find(|namespace| self.keeps(sink, namespace)) {
             return Ok(Some(format!("it holds `{gone}`, which is gone, and `on_drop` keeps its documents")));

@@ -1,6 +1,9 @@
 //! JSON for comparing and for RFC 7396 merge patches. Numbers stay text, so no digit is lost.
 
-use std::{collections::BTreeMap, fmt};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+};
 
 use opgate_event::MAX_DEPTH;
 use serde_json::value::RawValue;
@@ -12,6 +15,9 @@ pub enum Tree {
     Array(Vec<Tree>),
     Leaf(String),
 }
+
+/// The names of the fields that lead to a value.
+pub type Path = Vec<String>;
 
 impl Tree {
     pub fn empty() -> Self {
@@ -37,6 +43,40 @@ impl Tree {
 
     pub fn remove(&mut self, name: &str) -> Option<Self> {
         if let Self::Object(fields) = self { fields.remove(name) } else { None }
+    }
+
+    /// The paths of the values that are not objects with fields.
+    pub fn leaves(&self) -> BTreeSet<Path> {
+        let Self::Object(fields) = self else { return BTreeSet::new() };
+        let mut paths = BTreeSet::new();
+        for (name, value) in fields {
+            let below = value.leaves();
+            paths.extend(below.is_empty().then(|| vec![name.clone()]));
+            paths.extend(below.into_iter().map(|path| [vec![name.clone()], path].concat()));
+        }
+        paths
+    }
+
+    /// Removes one of [`Self::leaves`], and each object that this leaves empty.
+    pub fn remove_leaf(&mut self, path: &[String]) {
+        let (Self::Object(fields), [name, rest @ ..]) = (self, path) else { return };
+        let is_gone = fields.get_mut(name).is_some_and(|value| {
+            value.remove_leaf(rest);
+            if let Self::Object(left) = value { left.is_empty() } else { rest.is_empty() }
+        });
+        if is_gone {
+            fields.remove(name);
+        }
+    }
+
+    /// Merges objects, and replaces anything else. Unlike in a patch, null is a value.
+    pub fn overlay(&mut self, new: &Self) {
+        match (self, new) {
+            (Self::Object(fields), Self::Object(new)) => {
+                new.iter().for_each(|(name, new)| fields.entry(name.clone()).or_insert_with(Self::empty).overlay(new));
+            }
+            (old, new) => *old = new.clone(),
+        }
     }
 
     /// RFC 7396: a null removes its field, an object is merged, and anything else replaces.

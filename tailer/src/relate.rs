@@ -1,12 +1,12 @@
 //! `relate`: which documents to read again because others have changed.
 
-use bson::spec::ElementType as Kind;
+use bson::{RawBson, rawdoc, spec::ElementType as Kind};
 use bytes::Bytes;
-use opgate_config::Relation;
-use opgate_event::{DocBuilder, Event, Op, Value, touches};
+use opgate_config::{FieldType, Relation, Route};
+use opgate_event::{DocBuilder, Event, Op, Value, text, touches};
 use opgate_proto::bus::{MatchJob, Missed};
 
-use crate::{checkpoint::Checkpoint, context::Context};
+use crate::{checkpoint::Checkpoint, context::Context, mirrors};
 
 /// Queues a job for each relation that these events concern. They are changes, or the reads of an earlier relation.
 pub(crate) fn queue(context: &Context, checkpoint: &mut Checkpoint, events: &[Event], caused_at: Option<u64>) {
@@ -14,12 +14,23 @@ pub(crate) fn queue(context: &Context, checkpoint: &mut Checkpoint, events: &[Ev
         let concerns = |event: &&Event| relation.from.is(&event.namespace.db, &event.namespace.collection);
         let mut concerned = events.iter().filter(|event| event.op.is_document()).filter(concerns).peekable();
         let Some(&first) = concerned.peek() else { continue };
-        let mut values = Vec::new();
+        let (to, mut values) = (&relation.to, Vec::new());
+        let is_view = context.views.iter().any(|view| to.is(&view.0, &view.1));
+        let mut needs_rescan = false;
         for event in concerned {
-            if !collect(relation, event, &mut values) {
-                checkpoint.gaps.extend(&context.source.name, unknown_value(context, relation, event.time));
+            let is_known = collect(relation, event, &mut values);
+            let may_differ = event.op == Op::Replace && event.before.is_none() && relation.from_field != "_id";
+            needs_rescan |= is_view && (!is_known || may_differ);
+            if !is_known {
+                let missed = unknown_value(context, relation, is_view, event.time);
+                if !is_view || !missed.routes.is_empty() {
+                    checkpoint.gaps.extend(&context.source.name, missed);
+                }
             }
         }
+        // Without the old value, only a scan finds the rows that have changed or left the view.
+        let rescanned = context.routes_covering(&to.db, &to.collection).filter(|_| needs_rescan);
+        rescanned.for_each(|route| mirrors::rescan(route, checkpoint));
         let (db, collection) = (relation.to.db.clone(), relation.to.collection.clone());
         let job = MatchJob { db, collection, field: relation.to_field.clone(), values, after: Bytes::new() };
         let id = format!("relate-{index}-{}", first.id);
@@ -31,7 +42,9 @@ pub(crate) fn queue(context: &Context, checkpoint: &mut Checkpoint, events: &[Ev
 fn collect(relation: &Relation, event: &Event, values: &mut Vec<Bytes>) -> bool {
     let field = relation.from_field.as_str();
     let count = values.len();
-    let mut add = |holder: Value<'_>| walk(holder, field.split('.'), values);
+    let mut add = |holder: Value<'_>| {
+        values.extend(values_at(holder, field).into_iter().map(|value| as_key(value, relation.to_type)));
+    };
     event.key.iter().for_each(|key| add(key.value()));
     if field == "_id" {
         return true;
@@ -45,16 +58,37 @@ fn collect(relation: &Relation, event: &Event, values: &mut Vec<Bytes>) -> bool 
     }
 }
 
-/// Follows a dotted path through arrays, as a query does. Each value is added as `{_id: value}`.
-fn walk(value: Value<'_>, mut path: std::str::Split<'_, char>, values: &mut Vec<Bytes>) {
+/// The values by which a document relates. The path goes through arrays, as in a query.
+pub(crate) fn values_at<'v>(document: Value<'v>, path: &str) -> Vec<Value<'v>> {
+    let mut values = Vec::new();
+    walk(document, path.split('.'), &mut values);
+    values
+}
+
+fn walk<'v>(value: Value<'v>, mut path: std::str::Split<'_, char>, values: &mut Vec<Value<'v>>) {
     if value.is_array() {
         return value.items().filter(|item| !item.is_array()).for_each(|item| walk(item, path.clone(), values));
     }
     match path.next() {
         Some(field) => value.get(field).into_iter().for_each(|inner| walk(inner, path.clone(), values)),
-        None if is_comparable(value) => values.push(DocBuilder::new().with("_id", value).finish().into_bytes().into()),
+        None if is_comparable(value) => values.push(value),
         None => {}
     }
+}
+
+/// `{_id: value}`. A value that cannot be converted stays as it is.
+fn as_key(value: Value<'_>, to_type: Option<FieldType>) -> Bytes {
+    let converted = match to_type {
+        Some(FieldType::String) if !value.is_document() => Some(RawBson::String(text(value))),
+        Some(FieldType::Number) => value.as_str().and_then(|digits| {
+            digits.parse().map(RawBson::Int64).or_else(|_| digits.parse().map(RawBson::Decimal128)).ok()
+        }),
+        _ => None,
+    };
+    converted
+        .map_or_else(|| DocBuilder::new().with("_id", value).finish(), |id| rawdoc! {"_id": id})
+        .into_bytes()
+        .into()
 }
 
 /// Null would match every document that lacks the field, and a query would run a regex or a `$` key as an operator.
@@ -63,11 +97,18 @@ fn is_comparable(value: Value<'_>) -> bool {
     !is_operator && !matches!(value.kind(), Kind::Null | Kind::Undefined | Kind::RegularExpression)
 }
 
-fn unknown_value(context: &Context, Relation { from, from_field, to, .. }: &Relation, time: i64) -> Missed {
+/// `is_rescanned` leaves out the routes whose sinks are all scanned again.
+fn unknown_value(context: &Context, relation: &Relation, is_rescanned: bool, time: i64) -> Missed {
+    let Relation { from, from_field, to, .. } = relation;
+    let misses = |route: &&Route| !is_rescanned || !route.sinks.iter().all(|sink| route.rescans(sink));
     Missed {
         from: time,
         to: time,
-        routes: context.routes_covering(&to.db, &to.collection).map(|route| route.name.clone()).collect(),
+        routes: context
+            .routes_covering(&to.db, &to.collection)
+            .filter(misses)
+            .map(|route| route.name.clone())
+            .collect(),
         cause: format!(
             "a document of {from} lost its `{from_field}`, and without the old value {to} cannot be read again"
         ),
@@ -78,13 +119,13 @@ fn unknown_value(context: &Context, Relation { from, from_field, to, .. }: &Rela
 
 #[cfg(test)]
 mod tests {
-    use bson::{RawDocumentBuf, rawdoc};
+    use bson::RawDocumentBuf;
 
     use super::*;
 
     fn check(document: RawDocumentBuf, path: &str, expected: &[i32]) {
-        let mut values = Vec::new();
-        walk(Value::from(document.as_ref()), path.split('.'), &mut values);
+        let values = values_at(Value::from(document.as_ref()), path);
+        let values: Vec<_> = values.into_iter().map(|value| as_key(value, None)).collect();
         assert_eq!(values, expected.iter().map(|&n| rawdoc! {"_id": n}.into_bytes()).collect::<Vec<_>>());
     }
 

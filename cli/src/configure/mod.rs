@@ -65,8 +65,12 @@ fn import_monstache(path: &Path) -> anyhow::Result<ExitCode> {
     };
     crate::print(&imported.yaml)?;
     eprint!("{}", imported.notes);
-    Ok(match Plan::check(&ConfigSource::from_text("<output>", imported.yaml)) {
+    Ok(match Plan::check(&ConfigSource::from_text("<output>", imported.decided)) {
         Ok(_) => ExitCode::SUCCESS,
+        // A template's variables need values only where the config runs.
+        Err(problems) if problems.0.iter().all(|it| it.message.contains("needs the environment variable")) => {
+            ExitCode::SUCCESS
+        }
         Err(problems) => bad_config(&problems),
     })
 }

@@ -2,10 +2,12 @@
 
 mod disk;
 mod nats;
+mod once;
 mod server;
 
 use std::{path::PathBuf, process::ExitCode};
 
+use anyhow::Context;
 use nats::PrivateNats;
 use opgate_bus::{Bus, NatsFlags, ServiceFlags};
 use opgate_config::{ConfigSource, Plan};
@@ -21,6 +23,9 @@ pub struct Flags {
     /// Where the private NATS server keeps queues and checkpoints; unused with --nats
     #[arg(long, value_name = "DIR", env = "OPGATE_DATA_DIR", default_value = "./opgate-data")]
     data_dir: PathBuf,
+    /// Exit when the backfills and all earlier changes are delivered; with 1 if there are dead letters
+    #[arg(long, env = "OPGATE_ONCE", value_parser = clap::builder::BoolishValueParser::new())]
+    once: bool,
     #[command(flatten)]
     control: ControlFlags,
     #[command(flatten)]
@@ -34,7 +39,7 @@ pub async fn run(flags: Flags) -> anyhow::Result<ExitCode> {
     let host = Host::prepare(&flags.control, Some(&flags.config)).await?;
     if flags.service.nats.nats.is_some() {
         let bus = Bus::connect(&flags.service.nats, opgate_service::shutdown_signal()?).await?;
-        return host.serve(&bus, Box::pin(stages(bus.clone()))).await;
+        return serve(host, &bus, flags.once).await;
     }
     let mut private = PrivateNats::start(&flags.data_dir).await?;
     let nats = NatsFlags { nats: Some(private.url()), nats_creds: None, nats_ca: None };
@@ -43,11 +48,21 @@ pub async fn run(flags: Flags) -> anyhow::Result<ExitCode> {
         // We hold the data directory's lock, so the previous owners of the leases are gone. If NATS is not there to
         // free the leases, they expire.
         drop(bus.evict_owners().await);
-        host.alone().serve(&bus, Box::pin(stages(bus.clone()))).await
+        serve(host.alone(), &bus, flags.once).await
     };
     let ended = tokio::select! { biased; error = private.keep_alive(&bus) => Err(error), ended = work => ended };
     private.stop().await;
     ended
+}
+
+async fn serve(host: Host, bus: &Bus, once: bool) -> anyhow::Result<ExitCode> {
+    if !once {
+        return host.serve(bus, Box::pin(stages(bus.clone()))).await;
+    }
+    let ((sender, ended), own) = (tokio::sync::oneshot::channel(), bus.clone());
+    let work = async move { drop(sender.send(once::run(&own, stages(own.clone())).await)) };
+    let code = host.serve(bus, Box::pin(work)).await?;
+    ended.await.context("stopped with work in flight; the next run goes on with it")?.map(|()| code)
 }
 
 async fn stages(bus: Bus) {

@@ -8,6 +8,8 @@ pub struct Tls {
     pub ca_file: Option<EnvString>,
     pub cert_file: Option<EnvString>,
     pub key_file: Option<EnvString>,
+    /// `verify: false`
+    pub accepts_any_certificate: bool,
 }
 
 /// The files' contents.

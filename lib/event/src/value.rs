@@ -85,6 +85,15 @@ impl<'a> Value<'a> {
         path.split('.').try_fold(self, Self::get)
     }
 
+    /// `{_id: …}` with the ObjectId that this string spells, or with this ObjectId's hex string.
+    pub fn other_id_form(self) -> Option<crate::Doc> {
+        let other = match self.kind {
+            Kind::ObjectId => bson::RawBson::String(hex::encode(self.bytes)),
+            _ => bson::RawBson::ObjectId(self.as_str()?.parse().ok()?),
+        };
+        Some(bson::rawdoc! {"_id": other}.into())
+    }
+
     pub fn is_null(self) -> bool {
         self.kind == Kind::Null
     }

@@ -8,15 +8,16 @@ use std::{
 use opgate_config::Tls;
 use opgate_fault::Fault;
 use rustls::{
-    ClientConfig,
-    crypto::CryptoProvider,
-    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+    ClientConfig, DigitallySignedStruct, SignatureScheme,
+    client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
+    crypto::{CryptoProvider, WebPkiSupportedAlgorithms},
+    pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
 };
 use rustls_platform_verifier::Verifier;
 
 const SYSTEM_ROOTS_AGE: Duration = Duration::from_secs(60);
 
-/// Trusts the system's certificate authorities and `ca_file`.
+/// Trusts the system's certificate authorities and `ca_file`, or with `verify: false` anyone.
 pub fn config(tls: &Tls) -> Result<ClientConfig, Fault> {
     let pem = tls.read().map_err(Fault::new)?;
     let unusable = |key: &str| Fault::new(format!("`tls.{key}` is not usable")).fix("give a PEM file");
@@ -24,16 +25,17 @@ pub fn config(tls: &Tls) -> Result<ClientConfig, Fault> {
     let certificates = |pem: &[u8]| CertificateDer::pem_slice_iter(pem).collect::<Result<Vec<_>, _>>().ok();
 
     let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
-    let verifier = match &pem.ca {
+    let verifier: Arc<dyn ServerCertVerifier> = match &pem.ca {
+        _ if tls.accepts_any_certificate => Arc::new(AnyCertificate(provider.signature_verification_algorithms)),
         Some(ca) => {
             let roots = certificates(ca).ok_or_else(|| unusable("ca_file"))?;
-            Verifier::new_with_extra_roots(roots, provider.clone()).map(Arc::new)
+            Arc::new(Verifier::new_with_extra_roots(roots, provider.clone()).map_err(failed)?)
         }
-        None => system_verifier(&provider),
+        None => system_verifier(&provider).map_err(failed)?,
     };
     let builder =
         ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions().map_err(failed)?;
-    let builder = builder.dangerous().with_custom_certificate_verifier(verifier.map_err(failed)?);
+    let builder = builder.dangerous().with_custom_certificate_verifier(verifier);
     let mut config = match pem.identity {
         Some((chain, key)) => {
             // Either file may hold both parts.
@@ -56,4 +58,43 @@ fn system_verifier(provider: &Arc<CryptoProvider>) -> Result<Arc<Verifier>, rust
         return Ok(verifier.clone());
     }
     Ok(last.insert((Instant::now(), Arc::new(Verifier::new(provider.clone())?))).1.clone())
+}
+
+/// Checks only that the server holds the key of the certificate that it shows.
+#[derive(Debug)]
+struct AnyCertificate(WebPkiSupportedAlgorithms);
+
+impl ServerCertVerifier for AnyCertificate {
+    fn verify_server_cert(
+        &self,
+        _: &CertificateDer<'_>,
+        _: &[CertificateDer<'_>],
+        _: &ServerName<'_>,
+        _: &[u8],
+        _: UnixTime,
+    ) -> Result<ServerCertVerified, rustls::Error> {
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        rustls::crypto::verify_tls12_signature(message, certificate, signature, &self.0)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        rustls::crypto::verify_tls13_signature(message, certificate, signature, &self.0)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.0.supported_schemes()
+    }
 }

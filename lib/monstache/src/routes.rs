@@ -7,9 +7,11 @@ use serde_json::{Value, json};
 
 use super::{
     notes::Notes,
+    scripts,
     selection::Selection,
-    settings::{DeleteStrategy, Script, given, spelt},
+    settings::{DeleteStrategy, given, spelt},
     sink,
+    template::{VARIABLE, WHOLE, escaped},
 };
 
 pub struct Route {
@@ -79,17 +81,17 @@ fn wide_routes(selection: &Selection, notes: &mut Notes) -> Vec<Route> {
         (false, false) => Vec::new(),
     };
     if follows && selection.reads_all() && selection.streams != [""] {
-        notes.differs("`direct-read-namespaces = [\"\"]` now reads only what is also followed, not every database.");
+        notes.undecided("`direct-read-namespaces = [\"\"]` now reads only what is also followed, not every database");
     }
     let parts = parts(selection, notes);
     let mut routes = Vec::new();
     for scope in scopes {
         let prefix = if scope.is_empty() { String::new() } else { format!("{scope}.") };
         let named = selection.named().into_iter().filter(|name| name.starts_with(&prefix));
-        let mut exclude: Vec<_> = named.map(|name| format!("^{}$", regex::escape(name))).collect();
+        let mut exclude: Vec<_> = named.map(|name| format!("^{}$", escaped(name))).collect();
         exclude.push(r"\.chunks$".to_owned());
         let own_database = given(&settings.config_database_name).unwrap_or("monstache");
-        exclude.extend(scope.is_empty().then(|| format!(r"^{}\.", regex::escape(own_database))));
+        exclude.extend(scope.is_empty().then(|| format!(r"^{}\.", escaped(own_database))));
         exclude.extend(given(&settings.namespace_exclude_regex).map(|pattern| format!("(?:{pattern})")));
         for Part { include, without, backfill } in parts.iter().filter(|part| follows || part.backfill) {
             routes.push(Route {
@@ -125,7 +127,8 @@ fn parts<'s>(selection: &Selection<'s>, notes: &mut Notes) -> Vec<Part<'s>> {
             [("direct-read-dynamic-include-regex", read), ("direct-read-dynamic-exclude-regex", unread)]
         {
             if pattern.is_some() && selection.reads_all() {
-                notes.left_out(key, "a route has one `namespace_regex`, so all that `namespace-regex` selects is read");
+                notes
+                    .undecided(&format!("{key}: a route has one regex, so all that `namespace-regex` selects is read"));
             }
         }
         return vec![Part { include: followed, without: Vec::new(), backfill: selection.reads_all() }];
@@ -143,11 +146,6 @@ fn parts<'s>(selection: &Selection<'s>, notes: &mut Notes) -> Vec<Part<'s>> {
 /// `namespace` is a collection, or the scope of a wildcard route.
 fn treatment(selection: &Selection, namespace: &str, follows: bool, backfill: bool) -> Treatment {
     let settings = selection.settings;
-    let steps_of = |kind: &'static str, scripts: &[Script]| {
-        let global = scripts.iter().filter(|script| script.namespace.is_empty());
-        let own = scripts.iter().filter(|script| namespace.contains('.') && script.namespace == namespace);
-        global.chain(own).map(|script| json!({kind: {"script": script.script}})).collect::<Vec<_>>()
-    };
     let sink = sink::elastic(settings, namespace, follows);
     // A sink that ignores deletes does not mirror its route, so it gets drops only if `ops` has them.
     let needs_drops = settings.delete_strategy == DeleteStrategy::Ignore && sink["on_drop"] == "delete";
@@ -160,7 +158,7 @@ fn treatment(selection: &Selection, namespace: &str, follows: bool, backfill: bo
         pipeline: selection.pipeline(namespace).map(|pipeline| pipeline.namespace.clone()),
         ops,
         backfill,
-        steps: [steps_of("filter", &settings.filter), steps_of("map", &settings.script)].concat(),
+        steps: scripts::steps(settings, namespace),
         sink,
     }
 }
@@ -190,5 +188,6 @@ pub fn source_name(pipeline: Option<&str>) -> String {
 }
 
 fn identifier(namespace: &str) -> String {
+    let namespace = namespace.replace(WHOLE, "").replace(VARIABLE, "").replace('}', "");
     namespace.chars().map(|c| if c.is_ascii_alphanumeric() || c == '_' { c } else { '-' }).take(56).collect()
 }

@@ -25,7 +25,7 @@ impl<'s> Selection<'s> {
         for relate in &settings.relate {
             if leads(&relations, &relate.with_namespace, &relate.namespace) {
                 let key = format!("relate from {} to {}", relate.namespace, relate.with_namespace);
-                notes.left_out(&key, "it closes a cycle, which Opgate refuses");
+                notes.undecided(&format!("{key}: it closes a cycle, which Opgate refuses, so it is left out"));
             } else if !settings.disable_change_events {
                 relations.push(relate);
             }

@@ -1,14 +1,17 @@
 //! monstache's TOML: the keys that have a counterpart, with monstache's defaults, and the rest by name.
 
-use std::{path::Path, sync::LazyLock};
+use std::path::Path;
 
 use opgate_config::{Problem, read_text};
 use regex::Regex;
 use serde::Deserialize;
 use toml::Table;
 
-/// Stands for `${` from a `-tpl` placeholder, to tell it from a `${` that is the user's own text.
-const VARIABLE: &str = "\u{e000}";
+use super::{
+    notes::Notes,
+    template::{self, VARIABLE, WHOLE},
+};
+
 /// The year 2001, as a MongoDB timestamp.
 const OLDEST_PACKED_TIME: i64 = 1_000_000_000 << 32;
 
@@ -36,6 +39,9 @@ pub struct Settings {
     pub elasticsearch_password: String,
     pub elasticsearch_api_key: String,
     pub elasticsearch_pem_file: String,
+    pub elasticsearch_validate_pem_file: Option<bool>,
+    pub index_as_update: bool,
+    pub exit_after_direct_reads: bool,
     pub elasticsearch_pki_auth: Pki,
     pub elasticsearch_client_timeout: u32,
     pub routing_namespaces: Vec<String>,
@@ -109,19 +115,24 @@ pub struct Relate {
     #[serde(default)]
     pub match_field: String,
     #[serde(default)]
+    pub match_field_type: String,
+    #[serde(default)]
     pub keep_src: bool,
     #[serde(flatten)]
     pub others: Table,
 }
 
 impl Settings {
-    pub fn read(path: &Path) -> Result<Self, Problem> {
-        static PLACEHOLDER: LazyLock<Regex> =
-            LazyLock::new(|| Regex::new(r#"\{\{\s*(?:index\s+\.\s+"(\w+)"|\.(\w+))\s*\}\}"#).expect("a valid regex"));
+    pub fn read(path: &Path, notes: &mut Notes) -> Result<Self, Problem> {
         let problem = |message: String, help: &str| Problem::of_file(&path.display().to_string(), message, help);
         let text = read_text(path)
             .map_err(|cause| problem(format!("cannot read it: {cause}"), "name monstache's TOML file"))?;
-        let text = PLACEHOLDER.replace_all(&text, format!("{VARIABLE}$1$2}}"));
+        let text = template::render(&text, notes).map_err(|offset| {
+            let help = "variables, `or` and `if` are understood; write out what the template gives here";
+            let (line, last) = text[..offset].split('\n').enumerate().last().unwrap_or_default();
+            let problem = problem("this part of the template cannot be imported".to_owned(), help);
+            Problem { line: line + 1, column: last.chars().count() + 1, ..problem }
+        })?;
         let mut settings: Self = toml::from_str(&text).map_err(|error| {
             let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
             let (line, last) = before.split('\n').enumerate().last().unwrap_or_default();
@@ -183,7 +194,7 @@ impl TryFrom<i64> for DeleteStrategy {
 
 /// Escapes a value so that it means the same in Opgate's config.
 pub fn spelt(value: &str) -> String {
-    value.replace("${", "$${").replace(VARIABLE, "${")
+    value.replace("${", "$${").replace(VARIABLE, "${").replace(WHOLE, "")
 }
 
 /// In monstache an empty value is one that is not set.

@@ -3,8 +3,10 @@
 use serde_json::{Value, json};
 
 use super::{
+    scripts,
     selection::passes,
     settings::{DeleteStrategy, Settings, given, spelt},
+    template::VARIABLE,
 };
 
 /// `namespace` is a collection, or the scope of a wildcard route. Without `follows`, the route only backfills.
@@ -15,12 +17,22 @@ pub fn elastic(settings: &Settings, namespace: &str, follows: bool) -> Value {
         urls => one_or_list(urls),
     };
     let mapping = settings.mapping.iter().rfind(|mapping| mapping.namespace == namespace);
+    let scripts = scripts::of(&settings.script, namespace);
+    let needs_records = settings.index_as_update || scripts.iter().any(|script| scripts::sets_id(script));
     let deletes = match settings.delete_strategy {
+        DeleteStrategy::Stateless if follows && needs_records => "stateful",
         DeleteStrategy::Stateless if follows => "stateless",
         DeleteStrategy::Stateful if follows => "stateful",
         _ => "ignore",
     };
-    let searches = deletes == "stateless" && is_routed(settings, namespace);
+    let is_scripted = scripts.iter().any(|script| scripts::has_meta(script))
+        || scripts::of(&settings.filter, namespace).into_iter().any(scripts::reads_update);
+    let searches = deletes != "ignore" && (is_scripted || is_routed(settings, namespace));
+    let own_index = mapping.and_then(|mapping| given(&mapping.index)).unwrap_or(namespace);
+    let pattern =
+        text(&settings.delete_index_pattern).filter(|pattern| pattern != "*" && is_routed(settings, namespace));
+    let pattern = pattern.or_else(|| written_indexes(own_index, &scripts).filter(|_| namespace.contains('.')));
+    let drops = follows && deletes_on_drop(settings, namespace);
     let patches = settings.enable_patches && settings.patch_namespaces.iter().any(|patched| patched == namespace);
     let api_key = text(&settings.elasticsearch_api_key);
     let user = text(&settings.elasticsearch_user).filter(|_| api_key.is_none());
@@ -28,15 +40,19 @@ pub fn elastic(settings: &Settings, namespace: &str, follows: bool) -> Value {
         "ca_file": text(&settings.elasticsearch_pem_file),
         "cert_file": text(&settings.elasticsearch_pki_auth.cert_file),
         "key_file": text(&settings.elasticsearch_pki_auth.key_file),
+        "verify": settings.elasticsearch_validate_pem_file.filter(|verifies| !verifies),
     }));
     without_nulls(json!({
         "url": url,
         "index": mapping.and_then(|mapping| text(&mapping.index)),
         "pipeline": mapping.and_then(|mapping| text(&mapping.pipeline)),
+        "write": settings.index_as_update.then_some("update"),
         "deletes": deletes,
-        "delete_index_pattern": searches.then(|| text(&settings.delete_index_pattern).unwrap_or("*".to_owned())),
+        "max_sweep": (deletes != "ignore").then_some("25%"),
+        "delete_index_pattern": pattern.filter(|_| searches),
         "delete_protection": (searches && settings.disable_delete_protection).then_some(false),
-        "on_drop": if follows && deletes_on_drop(settings, namespace) { "delete" } else { "keep" },
+        "on_drop": if drops { "delete" } else { "keep" },
+        "on_rename": drops.then_some("keep"),
         "patches": patches.then(|| json!({"attribute": text(&settings.merge_patch_attribute).unwrap_or("json-merge-patches".to_owned())})),
         "user": user,
         "password": user.as_ref().and_then(|_| text(&settings.elasticsearch_password)),
@@ -44,6 +60,14 @@ pub fn elastic(settings: &Settings, namespace: &str, follows: bool) -> Value {
         "timeout": Some(settings.elasticsearch_client_timeout).filter(|seconds| *seconds > 0).map(|seconds| format!("{seconds}s")),
         "tls": Some(tls).filter(|tls| *tls != json!({})),
     }))
+}
+
+/// A pattern for the indexes that the route writes. Without one, a delete counts only those that the sink has claimed.
+fn written_indexes(own: &str, scripts: &[&str]) -> Option<String> {
+    let chosen: Option<Vec<_>> = scripts.iter().map(|script| scripts::indexes(script)).collect();
+    let mut patterns = [vec![own.to_lowercase()], chosen?.concat()].concat();
+    patterns.dedup();
+    (!own.contains(VARIABLE)).then(|| spelt(&patterns.join(",")))
 }
 
 /// Whether monstache has to search for a document to delete it.
@@ -59,7 +83,7 @@ fn deletes_on_drop(settings: &Settings, namespace: &str) -> bool {
         true => passes(include, exclude, namespace),
         false => include.is_empty() && exclude.is_empty(),
     };
-    selected && settings.dropped_collections.unwrap_or(true) && settings.dropped_databases.unwrap_or(true)
+    selected && settings.dropped_collections.unwrap_or(true)
 }
 
 pub fn one_or_list(values: &[String]) -> Value {

@@ -29,12 +29,18 @@ fn source(selection: &Selection, pipeline: Option<&str>) -> Value {
         selection.pipeline(&relate.with_namespace).map(|pipeline| pipeline.namespace.as_str()) == pipeline
     });
     let relate = own.map(|relate| {
-        json!({
+        without_nulls(json!({
             "from": spelt(&relate.namespace),
             "from_field": field(&relate.src_field),
             "to": spelt(&relate.with_namespace),
             "to_field": field(&relate.match_field),
-        })
+            // A hex string and an ObjectId find each other anyway.
+            "to_type": match relate.match_field_type.as_str() {
+                "string" => Some("string"),
+                "int" | "long" | "decimal" => Some("number"),
+                _ => None,
+            },
+        }))
     });
     let oplog = selection.reads_oplog() && script.is_none() && settings.mongo_config_url.is_empty();
     without_nulls(json!({

@@ -75,13 +75,22 @@ async fn join(options: &Lookup, finder: &Arc<dyn Finder>, db: &str, documents: &
         index::values_at(Doc::value(document), &options.local_field, &mut values);
         values
     };
-    let wanted: Vec<_> = documents.iter().map(local).collect();
+    let mut wanted: Vec<_> = documents.iter().map(local).collect();
+    let other_forms = |values: &Vec<Value>| values.iter().filter_map(|value| value.other_id_form()).collect();
+    let other_forms: Vec<Vec<Doc>> = wanted.iter().map(other_forms).collect();
+    for (values, forms) in wanted.iter_mut().zip(&other_forms) {
+        values.extend(forms.iter().filter_map(|form| form.value().get("_id")));
+    }
     let found = index::fetch(finder, (db, &options.collection), &options.foreign_field, wanted.concat()).await?;
     let by_value = Index::new(&found, &options.foreign_field);
     // Many events can share one large match, so what is built is bounded as well as what is fetched.
     let mut room = index::MAX_BYTES;
-    let attach = |(document, values): (&Doc, &Vec<Value>)| {
-        let mut matches: Vec<_> = values.iter().flat_map(|value| by_value.find(*value)).collect();
+    let attach = |((document, values), forms): ((&Doc, &Vec<Value>), &Vec<Doc>)| {
+        let (exact, others) = values.split_at(values.len() - forms.len());
+        let mut matches: Vec<_> = exact.iter().flat_map(|value| by_value.find(*value)).collect();
+        if options.many || matches.is_empty() {
+            matches.extend(others.iter().flat_map(|value| by_value.find(*value)));
+        }
         matches.sort_unstable();
         matches.dedup();
         matches.truncate(if options.many { usize::MAX } else { 1 });
@@ -95,7 +104,7 @@ async fn join(options: &Lookup, finder: &Arc<dyn Finder>, db: &str, documents: &
         });
         Ok(apply_changes(document, &changes.finish()))
     };
-    documents.iter().zip(&wanted).map(attach).collect()
+    documents.iter().zip(&wanted).zip(&other_forms).map(attach).collect()
 }
 
 fn grouped<K: Ord>(slots: Vec<&mut Slot>, key: impl Fn(&Event) -> K) -> BTreeMap<K, Vec<&mut Slot>> {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use opgate_bus::Failure;
-use opgate_config::{Filter, Map, Route, Transform};
+use opgate_config::{Filter, Map, OnReject, Route, Transform};
 use opgate_event::{Event, Payload, type_name};
 use opgate_script::{Call, Finder, Script, ScriptError};
 
@@ -42,7 +42,7 @@ impl Runtime for Filter {
     }
 
     fn run<'a>(&'a self, step: &'a str, finder: &'a Arc<dyn Finder>, slots: Vec<&'a mut Slot>) -> Running<'a> {
-        Box::pin(filter(step, &self.0.script, finder, slots))
+        Box::pin(filter(step, self, finder, slots))
     }
 }
 
@@ -77,10 +77,13 @@ async fn map(step: &str, script: &Script, finder: &Arc<dyn Finder>, slots: Vec<&
     });
 }
 
-async fn filter(step: &str, script: &Script, finder: &Arc<dyn Finder>, slots: Vec<&mut Slot>) {
-    let answers = script.test(calls(&slots, Call::document), Some(finder)).await;
+async fn filter(step: &str, options: &Filter, finder: &Arc<dyn Finder>, slots: Vec<&mut Slot>) {
+    let answers = options.0.script.test(calls(&slots, Call::document), Some(finder)).await;
     settle(step, slots, answers, |event, keep| {
         event.excluded = !keep;
+        if !keep && options.1 == OnReject::Skip {
+            event.location.get_or_insert_default().skip = true;
+        }
         Ok(())
     });
 }

@@ -39,6 +39,8 @@ pub enum Version<'v> {
     Chosen(i64, &'v str),
     /// The write is applied only if there is no copy.
     Absent,
+    /// The write is applied only if the copy still has this sequence number and primary term.
+    Unchanged(u64, u64),
 }
 
 #[derive(Clone, Debug)]
@@ -81,21 +83,26 @@ impl<'a> Bulk<'a> {
     }
 
     /// Returns one item for each action. If a request fails, later ones are not sent and fail too, to keep the order.
-    pub async fn send(mut self, cluster: &Cluster) -> Vec<Item> {
+    pub async fn send(self, cluster: &Cluster) -> Vec<Item> {
+        self.send_noting_copies(cluster).await.into_iter().map(|(item, _)| item).collect()
+    }
+
+    /// As [`Self::send`], and also tells for each write whether it met a copy.
+    pub async fn send_noting_copies(mut self, cluster: &Cluster) -> Vec<(Item, bool)> {
         let count = self.actions.len();
         let causes = match self.resolve_aliases(cluster).await {
             Ok(causes) => causes,
-            Err(failure) => return vec![Item::Failed(failure); count],
+            Err(failure) => return vec![(Item::Failed(failure), false); count],
         };
         let mut items = Vec::with_capacity(self.actions.len());
         while items.len() < self.actions.len() {
             match request(cluster, &self.actions[items.len()..]).await {
                 Ok(answer) => items.extend(answer.items.into_iter().map(classify)),
-                Err(failure) => items.resize(self.actions.len(), Item::Failed(failure)),
+                Err(failure) => items.resize(self.actions.len(), (Item::Failed(failure), false)),
             }
         }
         for (cause, item) in causes.into_iter().zip(items.split_off(count)) {
-            if matches!(item, Item::Failed(_)) {
+            if matches!(item.0, Item::Failed(_)) {
                 items[cause] = item;
             }
         }
@@ -158,6 +165,10 @@ impl Action<'_> {
         }
         match self.version {
             Version::Chosen(_, "internal") | Version::Absent => {}
+            Version::Unchanged(seq_no, primary_term) => {
+                number(lines, "if_seq_no", seq_no);
+                number(lines, "if_primary_term", primary_term);
+            }
             Version::AtLeast(version) => {
                 number(lines, "version", version);
                 field(lines, "version_type", "external_gte");
@@ -196,8 +207,9 @@ async fn request(cluster: &Cluster, actions: &[Action<'_>]) -> Result<Answer, Fa
     Some(reply.parse::<Answer>()?).filter(|answer| answer.items.len() == count).ok_or_else(not_a_cluster)
 }
 
-fn classify(answered: Answered) -> Item {
-    match answered {
+fn classify(answered: Answered) -> (Item, bool) {
+    let met_a_copy = matches!(answered, Answered::Index(Status { status: 200 | 409, .. }));
+    let item = match answered {
         Answered::Delete(Status { status: 404, error })
             if error.as_ref().is_none_or(|error| error.kind == "index_not_found_exception") =>
         {
@@ -208,7 +220,8 @@ fn classify(answered: Answered) -> Item {
             Status { status: 409, error } => Item::Outdated(error.and_then(|e| e.current_version()).unwrap_or(0)),
             Status { status, error } => Item::Failed(refusal::of_item(status, &error.unwrap_or_default())),
         },
-    }
+    };
+    (item, met_a_copy)
 }
 
 fn key(line: &mut Vec<u8>, name: &str) {

@@ -28,6 +28,10 @@ pub struct Hit {
     pub routing: Option<String>,
     #[serde(rename = "_version")]
     pub version: u64,
+    #[serde(rename = "_seq_no")]
+    pub seq_no: u64,
+    #[serde(rename = "_primary_term")]
+    pub primary_term: u64,
     /// Byte for byte as it was indexed. None unless it was asked for and the mapping keeps it.
     #[serde(rename = "_source")]
     pub source: Option<Box<RawValue>>,

@@ -1,4 +1,4 @@
-//! Classifies the server's errors, and describes them without quoting a document.
+//! Classifies the server's errors, and describes them without quoting a document. Only a dead letter has the whole reason.
 
 use std::{sync::Arc, time::Duration};
 
@@ -21,6 +21,7 @@ pub struct ServerError {
     #[serde(rename = "type")]
     pub kind: String,
     pub reason: Option<String>,
+    caused_by: Option<Box<ServerError>>,
 }
 
 /// Reasons with these prefixes name only fields and settings. Any other reason may quote a value.
@@ -55,6 +56,13 @@ impl ServerError {
         }
     }
 
+    /// The reason and those behind it, which may quote the document. A value can be huge, so each is cut at some length.
+    fn whole_reason(&self) -> String {
+        let errors = std::iter::successors(Some(self), |error| error.caused_by.as_deref());
+        let reasons: Vec<_> = errors.map(|error| format!("{}: {:.4000}", error.kind, error.reason())).collect();
+        reasons.join("; caused by ")
+    }
+
     fn is_shard_limit(&self) -> bool {
         self.reason().starts_with("Validation Failed") && self.reason().contains("this action would add")
     }
@@ -67,7 +75,8 @@ impl ServerError {
 
 /// For one item of a bulk request.
 pub fn of_item(status: u16, error: &ServerError) -> Failure {
-    let fault = Fault::new(format!("the index answered {status} ({})", error.summary()));
+    let mut fault = Fault::new(format!("the index answered {status} ({})", error.summary()));
+    fault.set_response(&error.whole_reason());
     let says = |words| error.reason().starts_with(words);
     match (status, error.kind.as_str()) {
         _ if error.is_shard_limit() => shard_limit(error),
@@ -89,8 +98,13 @@ pub fn of_item(status: u16, error: &ServerError) -> Failure {
 /// For a bulk request that was refused whole.
 pub(super) fn of_bulk(reply: &Reply) -> Failure {
     let error = error_in(reply);
-    let fault =
-        || Fault::new(format!("the cluster answered {} {}", reply.status, error.summary()).trim_end().to_owned());
+    let fault = || {
+        let mut fault = Fault::new(format!("the cluster answered {} {}", reply.status, error.summary()).trim_end());
+        if !error.kind.is_empty() {
+            fault.set_response(&error.whole_reason());
+        }
+        fault
+    };
     match reply.status {
         _ if error.is_shard_limit() => shard_limit(&error),
         413 => Failure::SplitBatch(fault().fix("make the document smaller, or raise `http.max_content_length`")),
@@ -155,7 +169,7 @@ mod tests {
     use super::*;
 
     fn item(status: u16, kind: &str, reason: &str) -> Failure {
-        of_item(status, &ServerError { kind: kind.into(), reason: Some(reason.into()) })
+        of_item(status, &ServerError { kind: kind.into(), reason: Some(reason.into()), caused_by: None })
     }
 
     #[test]

@@ -8,6 +8,7 @@ use std::io;
 
 use bson::RawDocument;
 use opgate_bus::Failure;
+use opgate_config::WriteMode;
 use opgate_event::{Event, id_text};
 use opgate_mongo::state::Key;
 use opgate_proto::v1::VerifyReport;
@@ -184,7 +185,9 @@ fn agrees(sink: &Sink, put: &Put, hit: Option<&Hit>) -> Option<bool> {
     let same_content = source == put.body || {
         let mut stored = Tree::parse(source)?;
         sink.options().patches.iter().for_each(|patches| _ = stored.remove(&patches.attribute));
-        Some(stored) == Tree::parse(&put.body)
+        let mut expected = if sink.options().write == WriteMode::Update { stored.clone() } else { Tree::empty() };
+        expected.overlay(&Tree::parse(&put.body)?);
+        stored == expected
     };
     Some(same_content && (put.address.routing.is_none() || hit.routing == put.address.routing))
 }

@@ -30,6 +30,7 @@ pub async fn settle(sink: &Sink, jobs: &IndexJobs, changes: &mut [Change<'_>]) -
     }
     let (mut seen, mut reread, mut ceiling) = (HashSet::new(), Vec::new(), 0);
     let (mut positions, mut again) = (Vec::new(), Vec::new());
+    let mut overtaken = Vec::new();
     for (position, change) in changes.iter().enumerate().rev() {
         // Only a document's last change matters.
         let is_moot = matches!(change.progress, Progress::Untouched) && !unsettled(change);
@@ -43,13 +44,22 @@ pub async fn settle(sink: &Sink, jobs: &IndexJobs, changes: &mut [Change<'_>]) -
                 positions.push(position);
                 again.push(Change { version: found, ..Change::new(sink, jobs, change.event) });
             }
-            // Another document with the same id changed later, and stays.
-            Progress::Outdated(found) if sink.layout.may_share_ids() && is_ours(sink, change, found) => {}
+            Progress::Outdated(found) if sink.layout.may_share_ids() && is_ours(sink, change, found) => {
+                overtaken.extend(change.put().map(|put| (&put.address, (key, found))));
+            }
             Progress::Outdated(found) => {
                 ceiling = ceiling.max(found);
                 reread.push(key);
             }
             _ => reread.push(key),
+        }
+    }
+    // Another document with the same id changed later, and stays. But its delete must not keep this one out.
+    let (addresses, overtaken): (Vec<_>, Vec<_>) = overtaken.into_iter().unzip();
+    for (hit, (key, found)) in sink.cluster.get(&addresses, "", false).await?.into_iter().zip(overtaken) {
+        if hit.is_none() {
+            ceiling = ceiling.max(found);
+            reread.push(key);
         }
     }
     if !again.is_empty() {

@@ -127,6 +127,11 @@ impl Copies {
         Key::of(event).and_then(|key| self.0.get(&key)).map_or(&[], |document| &document.current)
     }
 
+    /// Whether the batch moves this document away from the address.
+    pub fn has_left(&self, key: &Key, address: &Address) -> bool {
+        self.0.get(key).is_some_and(|document| !document.current.contains(address))
+    }
+
     /// The copies to delete for a change. Call it for each change in order.
     pub fn supersede(&mut self, sink: &Sink, change: &mut Change<'_>) -> Vec<Address> {
         let event = change.event;

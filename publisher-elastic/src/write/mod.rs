@@ -3,10 +3,13 @@
 mod append;
 mod apply;
 mod change;
+mod collisions;
 mod conflict;
 mod copies;
 mod history;
+mod merge;
 mod patches;
+mod rivals;
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -19,7 +22,7 @@ use self::{
     apply::apply,
     change::{Change, Progress},
 };
-use crate::{repair::rebuild, sink::Sink};
+use crate::{layout::Intent, repair::rebuild, sink::Sink};
 
 pub async fn write(sink: &Sink, jobs: &IndexJobs, events: &[Event]) -> Result<Vec<Outcome>, Failure> {
     sink.newest.fetch_max(events.iter().map(|event| event.version).max().unwrap_or(0), Relaxed);
@@ -28,6 +31,8 @@ pub async fn write(sink: &Sink, jobs: &IndexJobs, events: &[Event]) -> Result<Ve
     conflict::settle(sink, jobs, &mut changes).await?;
     rebuild::after_writing(sink, jobs).await?;
     let outcome = |change: Change<'_>| match change.progress {
+        // There was no copy to remove. A verify that has read the document meanwhile must not report it as missing.
+        Progress::Untouched if matches!(change.intent, Intent::Remove) => Outcome::Done,
         Progress::Untouched => Outcome::Skipped,
         Progress::Applied | Progress::Outdated(_) => Outcome::Done,
         Progress::Failed(failure) => failure.into(),

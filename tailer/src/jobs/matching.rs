@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use opgate_event::Doc;
-use opgate_mongo::{BatchSize, Result, document_key};
+use opgate_mongo::{BatchSize, Collection, Result, document_key};
 use opgate_proto::bus::MatchJob;
 
 use super::{
@@ -93,7 +93,7 @@ impl Matching {
             && is_same_field(&self.cursor, &other.cursor)
     }
 
-    pub(super) async fn next_chunk(&mut self, reads: &Reads<'_>) -> Result<Chunk> {
+    pub(super) async fn next_chunk(&mut self, reads: &Reads<'_>, caused_at: u64) -> Result<Chunk> {
         let cursor = &mut self.cursor;
         let target = match &self.target {
             Some(target) => target,
@@ -105,7 +105,9 @@ impl Matching {
             // Most searches finish at once, so wait briefly on the first call only. A long one must not delay the
             // stream.
             let patience = if self.search.is_none() { PATIENCE } else { Duration::ZERO };
-            let search = self.search.get_or_insert_with(|| Search::start(reads.stored(target), cursor));
+            let search = self
+                .search
+                .get_or_insert_with(|| Search::start(reads.stored(target), cursor, target.rows.clone(), caused_at));
             match search.fill(patience).await {
                 Ok(()) if search.found.is_empty() && !search.is_over => return Ok(Chunk::Wait(POLL)),
                 Ok(()) => search.found.iter().take(self.size.get()).cloned().collect(),
@@ -117,8 +119,21 @@ impl Matching {
         };
         let collection = reads.shaped(target);
         let query = {
-            let (collection, keys) = (collection.clone(), keys.clone());
-            async move { if keys.is_empty() { Ok(Vec::new()) } else { collection.by_ids(&keys).await } }
+            let (collection, keys, rows) = (collection.clone(), keys.clone(), target.rows.clone());
+            let (is_related, by_id, version) = (reads.recipients.is_none(), cursor.field == "_id", reads.version);
+            async move {
+                let mut found = if keys.is_empty() { Vec::new() } else { collection.by_ids(&keys).await? };
+                if is_related && by_id {
+                    try_other_forms(&collection, &keys, &mut found).await?;
+                }
+                if let Some(rows) = rows {
+                    // Only a relation's delete reaches every route.
+                    let gone = keys.into_iter().zip(&found).filter(|(_, found)| is_related && found.is_empty());
+                    let gone: Vec<Doc> = gone.map(|(key, _)| key).collect();
+                    rows.record(found.concat(), &gone, version).await?;
+                }
+                Ok(found)
+            }
         };
         let Some(documents) = self.read.fetch(target.is_view, query).await? else { return Ok(Chunk::Wait(POLL)) };
         let count = documents.len();
@@ -151,6 +166,21 @@ impl Matching {
         };
         Ok(if is_over { Chunk::Last(events) } else { Chunk::Read(events) })
     }
+}
+
+/// Where a hex string found no document, looks for its ObjectId, and the reverse.
+async fn try_other_forms(collection: &Collection, keys: &[Doc], found: &mut [Vec<Doc>]) -> Result<()> {
+    let missing = (0..found.len()).filter(|at| found[*at].is_empty());
+    let (positions, others): (Vec<usize>, Vec<Doc>) =
+        missing.filter_map(|at| Some((at, keys[at].value().get("_id")?.other_id_form()?))).unzip();
+    let mut done = 0;
+    while done < others.len() {
+        for documents in collection.by_ids(&others[done..]).await? {
+            found[positions[done]] = documents;
+            done += 1;
+        }
+    }
+    Ok(())
 }
 
 fn is_same_field(one: &MatchJob, other: &MatchJob) -> bool {

@@ -16,6 +16,7 @@ mod search;
 #[cfg(test)]
 mod tests;
 mod view_read;
+mod view_rows;
 
 use opgate_event::{Event, Purpose, Recipients};
 use opgate_mongo::{Error, Position};
@@ -189,7 +190,7 @@ impl Jobs {
         let (id, mut rereads) = (job.id.clone(), Vec::new());
         let next_chunk = match &mut job.work {
             Work::Scan(scan) => scan.next_chunk(&reads, now.complete).await?,
-            Work::Matching(matching) => matching.next_chunk(&reads).await?,
+            Work::Matching(matching) => matching.next_chunk(&reads, job.caused_at).await?,
             Work::History(history) => history.next_chunk(&reads, &mut rereads).await?,
         };
         (job.failure, job.due) = (None, Instant::now());

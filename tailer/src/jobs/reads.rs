@@ -7,6 +7,7 @@ use opgate_event::{Doc, Event, EventId, Namespace, Op, Recipients};
 use opgate_mongo::{Collection, Position, Result, read_stages};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed, xxh3_128_with_seed};
 
+use super::view_rows::ViewRows;
 use crate::context::Context;
 
 /// The result of running one step of a job.
@@ -21,7 +22,7 @@ pub(crate) enum Chunk {
 pub(super) struct Reads<'c> {
     pub(super) context: &'c Context,
     pub(super) recipients: Option<Arc<Recipients>>,
-    version: u64,
+    pub(super) version: u64,
     time: i64,
     seed: u64,
 }
@@ -30,6 +31,7 @@ pub(super) struct Reads<'c> {
 pub(super) struct Target {
     pub(super) namespace: Arc<Namespace>,
     pub(super) is_view: bool,
+    pub(super) rows: Option<ViewRows>,
     stages: Vec<RawDocumentBuf>,
     seed: u64,
 }
@@ -39,7 +41,8 @@ impl Target {
         let namespace = context.namespace(db, collection);
         let seed = xxh3_64(format!("{}/{namespace}", context.source.id).as_bytes());
         let is_view = context.views.iter().any(|view| view.0 == db && view.1 == collection);
-        Ok(Self { namespace, is_view, stages: read_stages(&context.source, db, collection).await?, seed })
+        let rows = ViewRows::of(context, db, collection).filter(|_| is_view);
+        Ok(Self { namespace, is_view, rows, stages: read_stages(&context.source, db, collection).await?, seed })
     }
 }
 

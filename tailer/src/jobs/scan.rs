@@ -98,7 +98,14 @@ impl Scan {
         let after = Doc::new(self.cursor.after.clone()).ok();
         let page = if target.is_view {
             let (view, size) = (collection.clone(), self.pages.size.get());
-            let query = async move { view.page(after.as_deref(), size).await };
+            let (rows, version) = (target.rows.clone(), reads.version);
+            let query = async move {
+                let page = view.page(after.as_deref(), size).await?;
+                if let Some(rows) = rows {
+                    rows.record(page.documents.clone(), &[], version).await?;
+                }
+                Ok(page)
+            };
             let Some(page) = self.read.fetch(true, query).await? else { return Ok(Chunk::Wait(POLL)) };
             self.pages.size.observe(page.read, page.documents.iter().map(|document| document.as_bytes().len()).sum());
             page

@@ -10,6 +10,7 @@ pub(crate) mod request;
 mod route;
 pub(crate) mod scalar;
 mod script;
+mod shared_ids;
 mod sink;
 mod source;
 mod step;
@@ -108,12 +109,21 @@ fn whole(config: &Fields) -> Option<Plan> {
     let mut names = Names::default();
     let sources = config.get("sources").and_then(|sources| source::sources(&sources, &mut names));
     let routes = config.get("routes").and_then(|routes| routes.each(|item| route::route(item, &mut names)));
+    if let Some((list, routes)) = config.given("routes").zip(routes.as_ref()) {
+        shared_ids::warn(list, routes);
+    }
+    config.list("undecided", undecided);
     names.incomplete |= routes.is_none();
     let tests = config.list("tests", |item| test::test(item, &names));
     let state = config.section_or_defaults("state", &root::STATE).and_then(|fields| state(&fields));
     let bus = config.section_or_defaults("bus", &root::BUS).and_then(|fields| bus(&fields));
     let warnings = config.whole.checker.take_warnings();
     Some(Plan { sources: sources?, routes: routes?, state: state?, bus: bus?, tests: tests?, warnings })
+}
+
+/// An import lists what it could not carry over, so that the config cannot run until someone has decided.
+fn undecided(item: &Field) -> Option<()> {
+    item.fail(format!("undecided: {}", item.verbatim()?), "change the config or accept this, then remove the entry")
 }
 
 fn state(fields: &Fields) -> Option<State> {

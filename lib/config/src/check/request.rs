@@ -70,5 +70,12 @@ pub fn tls(parent: &Fields) -> Option<Tls> {
     fields.needs("key_file", "cert_file");
     let [ca_file, cert_file, key_file] =
         ["ca_file", "cert_file", "key_file"].map(|key| fields.optional(key, Field::text));
-    Some(Tls { ca_file: ca_file?, cert_file: cert_file?, key_file: key_file? })
+    let accepts_any_certificate = !fields.read("verify", Field::flag)?;
+    if accepts_any_certificate {
+        fields.get("verify")?.warn(
+            "with `verify: false`, anyone on the network can pose as the server, and read what is sent to it",
+            "name the server's certificate authority in `ca_file` instead",
+        );
+    }
+    Some(Tls { ca_file: ca_file?, cert_file: cert_file?, key_file: key_file?, accepts_any_certificate })
 }

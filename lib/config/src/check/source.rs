@@ -4,7 +4,7 @@ use bson::Document;
 
 use super::{Field, Fields, Names, field::all, literal::Variables, scalar::UNKNOWN};
 use crate::{
-    Collection, Documents, EnvString, OnHistoryLost, Pipeline, Read, Relation, Source, Start, grammar::root,
+    Collection, Documents, EnvString, FieldType, OnHistoryLost, Pipeline, Read, Relation, Source, Start, grammar::root,
     problem::suggest,
 };
 
@@ -129,7 +129,8 @@ fn relation(item: &Field, earlier: &[Relation]) -> Option<Relation> {
     let fields = item.section(&root::RELATION)?;
     let (from, to) = (fields.read("from", Field::collection), fields.read("to", Field::collection));
     let (from_field, to_field) = (fields.read("from_field", Field::path), fields.read("to_field", Field::path));
-    let relation = Relation { from: from?, from_field: from_field?, to: to?, to_field: to_field? };
+    let to_type = fields.optional("to_type", |_| fields.choice("to_type", &[FieldType::String, FieldType::Number]));
+    let relation = Relation { from: from?, from_field: from_field?, to: to?, to_field: to_field?, to_type: to_type? };
     if leads(earlier, &relation.to, &relation.from) {
         let (from, to) = (fields.get("from")?, fields.get("to")?);
         let message = format!("relating `{}` to `{}` closes a cycle", from.verbatim()?, to.verbatim()?);

@@ -77,6 +77,7 @@ pub static TLS_FILES: Section = Section {
         optional("ca_file", Shape::Text, "A private authority to trust."),
         optional("cert_file", Shape::Text, "The client's certificate chain."),
         optional("key_file", Shape::Text, "The client's private key."),
+        preset("verify", Shape::Flag, "true", "`false` accepts any server's certificate, and is warned of."),
     ],
 };
 

@@ -16,6 +16,7 @@ pub static CONFIG: Section = Section {
         optional("state", Shape::Section(&STATE), "Where per-document state is kept."),
         optional("bus", Shape::Section(&BUS), "The queues between the stages."),
         optional("tests", List(&Shape::Section(&TEST)), "Examples that `opgate test` runs, with no server."),
+        optional("undecided", List(&Text), "What an import left to you. The config is invalid while it has any."),
     ],
 };
 
@@ -63,6 +64,7 @@ pub static RELATION: Section = Section {
         preset("from_field", Text, "_id", "A path in the changed document."),
         required("to", Text, "The collection or view to read again. Relations must not form a cycle."),
         preset("to_field", Text, "_id", "A path in the documents of `to`. It should have an index."),
+        optional("to_type", Choice(&["string", "number"]), "Converts the value, if `to_field` holds it as this type."),
     ],
 };
 

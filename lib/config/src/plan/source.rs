@@ -67,6 +67,13 @@ pub struct Relation {
     pub from_field: String,
     pub to: Collection,
     pub to_field: String,
+    pub to_type: Option<FieldType>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FieldType {
+    String,
+    Number,
 }
 
 /// One collection, with no wildcard.

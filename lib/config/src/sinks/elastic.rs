@@ -14,11 +14,12 @@ pub(super) static KEYS: Section = Section {
         optional("routing", Text, "A template."),
         optional("join", Shape::Section(&JOIN), "Parents and children in one index."),
         optional("pipeline", Text, "An ingest pipeline."),
+        choice("write", &["replace", "update"], "`update` keeps the fields that other programs add to a copy."),
         optional(
             "deletes",
             Shape::Choice(&["stateless", "stateful", "ignore"]),
             "By default `stateful` if a template, `_meta_monstache` or a plugin can make the location depend on the \
-             document, and otherwise `stateless`.",
+             document, or with `write: update`, and otherwise `stateless`.",
         ),
         optional("delete_index_pattern", Text, "Where a `stateless` delete searches for a document's location."),
         preset("delete_protection", Flag, "true", "A delete that searches acts only on a single hit."),
@@ -34,6 +35,7 @@ pub(super) static KEYS: Section = Section {
             "`delete` removes an index that the dropped collection alone feeds. `resync` scans again once the \
              collection is back.",
         ),
+        choice("on_rename", &["as_drop", "keep"], "`keep` leaves the index of a collection that is renamed away."),
         optional("patches", Shape::Section(&PATCHES), "Keep each document's history. `{}` takes the defaults."),
         optional("user", Text, "For basic authentication."),
         optional("password", Text, "For basic authentication."),
@@ -74,12 +76,15 @@ pub struct Elastic {
     pub routing: Option<EnvTemplate>,
     pub join: Option<Join>,
     pub pipeline: Option<String>,
+    pub write: WriteMode,
     /// With the default already worked out from the templates and the route's steps.
     pub deletes: Deletes,
     pub delete_index_pattern: Option<String>,
     pub delete_protection: bool,
     pub max_sweep: MaxSweep,
     pub on_drop: OnDrop,
+    /// `on_rename: keep`
+    pub ignores_renames: bool,
     pub patches: Option<Patches>,
     pub user: Option<EnvString>,
     pub password: Option<EnvString>,
@@ -95,6 +100,12 @@ pub struct Join {
     pub name: String,
     /// None for the parents themselves.
     pub parent: Option<EnvTemplate>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WriteMode {
+    Replace,
+    Update,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -134,6 +145,8 @@ impl SinkType for Elastic {
         let delete_protection = fields.read("delete_protection", Field::flag);
         let max_sweep = fields.read("max_sweep", MaxSweep::read);
         let on_drop = fields.choice("on_drop", &[OnDrop::Keep, OnDrop::Delete, OnDrop::Resync]);
+        let write = fields.choice("write", &[WriteMode::Replace, WriteMode::Update]);
+        let ignores_renames = fields.choice("on_rename", &[false, true]);
         let patches = fields.optional("patches", patches);
         let [user, password, api_key] = ["user", "password", "api_key"].map(|key| fields.optional(key, Field::text));
         let (timeout, tls) = (fields.read("timeout", Field::duration), request::tls(fields));
@@ -151,11 +164,13 @@ impl SinkType for Elastic {
             routing,
             join,
             pipeline: pipeline?,
-            deletes: deletes?.unwrap_or(if moves { Deletes::Stateful } else { Deletes::Stateless }),
+            write: write?,
+            deletes: deletes?.unwrap_or(if moves || write == Some(WriteMode::Update) { Deletes::Stateful } else { Deletes::Stateless }),
             delete_index_pattern: delete_index_pattern?,
             delete_protection: delete_protection?,
             max_sweep: max_sweep?,
             on_drop: on_drop?,
+            ignores_renames: ignores_renames?,
             patches: patches?,
             user: user?,
             password: password?,
@@ -168,7 +183,7 @@ impl SinkType for Elastic {
     fn needs(&self) -> Needs {
         let (mirror, drops) =
             ((self.deletes != Deletes::Ignore).then_some("deletes: ignore"), self.on_drop == OnDrop::Delete);
-        let state = self.deletes == Deletes::Stateful;
+        let state = self.deletes == Deletes::Stateful || self.write == WriteMode::Update;
         Needs {
             publisher: Publisher::Elastic,
             state,
@@ -191,7 +206,7 @@ impl SinkType for Elastic {
         let SinkKind::Elastic(other) = kind else { return false };
         self.has_same_destination(kind)
             && (&self.id, &self.routing, &self.join) == (&other.id, &other.routing, &other.join)
-            && (&self.pipeline, &self.patches) == (&other.pipeline, &other.patches)
+            && (&self.pipeline, &self.patches, self.write) == (&other.pipeline, &other.patches, other.write)
     }
 
     fn location(&self) -> &str {

@@ -2,13 +2,19 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use bson::{DateTime, RawArrayBuf, RawDocument, RawDocumentBuf, raw::cstr, rawdoc};
+use bson::{
+    DateTime, RawArrayBuf, RawDocument, RawDocumentBuf,
+    raw::{CString, cstr},
+    rawdoc,
+};
 use futures::{Stream, TryStreamExt, stream};
+use opgate_event::DocBuilder;
 use tokio::sync::OnceCell;
 
 use super::{FORMAT, Key, RETIRED_FOR, Record, StateError, Write};
 use crate::{Cursor, Error, ErrorKind, Mongo};
 
+const NO_SUCH_HINT: i32 = 2;
 const UNAUTHORIZED: i32 = 13;
 const DUPLICATE_KEY: i32 = 11000;
 /// Keeps a command well under MongoDB's 16 MB, and its reply too if every statement fails.
@@ -62,12 +68,41 @@ impl Table {
         version: u64,
     ) -> Result<impl Stream<Item = Result<(Key, Record), StateError>> + '_, StateError> {
         let cursor = self.find(rawdoc! {"version": {"$lt": stored(version)}}, 1000).await?;
+        Ok(self.records(cursor))
+    }
+
+    /// Every record whose value has one of `values` at `path`, in no order. The first call creates an index for it.
+    pub async fn with_value(
+        &self,
+        path: &str,
+        values: RawArrayBuf,
+    ) -> Result<impl Stream<Item = Result<(Key, Record), StateError>> + use<'_>, StateError> {
+        let field = format!("value.{path}");
+        let among = rawdoc! {"$in": values};
+        let find = rawdoc! {
+            "find": self.name.as_str(), "filter": DocBuilder::new().with(&field, (&*among).into()).finish(),
+            "hint": field.as_str(), "batchSize": 1000, "readConcern": {"level": "majority"},
+        };
+        let open = || self.mongo.open(&self.database, find.clone(), self.mongo.options(Some(1000), true));
+        let mut cursor = open().await;
+        if cursor.as_ref().is_err_and(|error| error.code == Some(NO_SUCH_HINT)) {
+            let mut key = RawDocumentBuf::new();
+            key.append(CString::try_from(field.as_str()).expect("a path has no NUL"), 1);
+            let create =
+                rawdoc! {"createIndexes": self.name.as_str(), "indexes": [{"key": key, "name": field.as_str()}]};
+            self.mongo.command(&self.database, create).await.map_err(|error| self.error(error))?;
+            cursor = open().await;
+        }
+        Ok(self.records(cursor.map_err(|error| self.error(error))?))
+    }
+
+    fn records(&self, cursor: Cursor) -> impl Stream<Item = Result<(Key, Record), StateError>> + '_ {
         let batches = stream::try_unfold(cursor, move |mut cursor| async move {
             let batch = cursor.next_batch().await.map_err(|error| self.error(error))?;
             let records = batch.map(|batch| batch.iter().map(|raw| self.read(raw)).collect::<Vec<_>>());
             Ok::<_, StateError>(records.map(|records| (stream::iter(records), cursor)))
         });
-        Ok(batches.try_flatten())
+        batches.try_flatten()
     }
 
     async fn find(&self, filter: RawDocumentBuf, batch_size: u32) -> Result<Cursor, StateError> {

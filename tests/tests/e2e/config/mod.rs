@@ -3,6 +3,7 @@
 mod commands;
 mod examples;
 mod monstache;
+mod monstache_shapes;
 mod pages;
 mod warnings;
 

@@ -8,51 +8,59 @@ use serde_json::{Value, json};
 use super::{opgate_in, opgate_on};
 
 /// A database of its own, which stands in wherever a fixture says `shop`.
-struct Shop {
-    mongo: Mongo,
-    db: Database,
-    search: Search,
+pub struct Shop {
+    pub mongo: Mongo,
+    pub db: Database,
+    pub search: Search,
 }
 
 impl Shop {
-    async fn open() -> Self {
+    pub async fn open() -> Self {
         let mongo = Mongo::shared().await;
         Self { db: mongo.database(), mongo, search: Search::shared() }
     }
 
-    async fn import_and_run(&self, name: &str) -> Opgate {
-        let yaml = opgate_in(&fixture("monstache"), &["import", "monstache", name]).await.success().stdout;
-        let config = yaml.replace("shop", self.db.name());
-        Opgate::new(&config).env("MONGO_URL", self.mongo.uri()).env("SEARCH_URL", self.search.url()).start().await
+    pub async fn import_and_run(&self, name: &str) -> Opgate {
+        self.opgate(&import(name).await).start().await
     }
 
-    fn collection(&self, name: &str) -> Collection<Document> {
+    pub fn opgate(&self, yaml: &str) -> Opgate {
+        let state = "\nstate: {database: shop_state}\n";
+        let config = [yaml, state].concat().replace("shop", self.db.name());
+        Opgate::new(&config).env("MONGO_URL", self.mongo.uri()).env("SEARCH_URL", self.search.url())
+    }
+
+    pub fn collection(&self, name: &str) -> Collection<Document> {
         self.db.collection(name)
     }
 
-    async fn insert(&self, collection: &str, document: Document) {
+    pub async fn insert(&self, collection: &str, document: Document) {
         self.collection(collection).insert_one(document).await.unwrap();
     }
 
-    async fn set(&self, collection: &str, id: i32, fields: Document) {
+    pub async fn set(&self, collection: &str, id: i32, fields: Document) {
         self.collection(collection).update_one(doc! {"_id": id}, doc! {"$set": fields}).await.unwrap();
     }
 
-    async fn delete(&self, collection: &str, id: i32) {
+    pub async fn delete(&self, collection: &str, id: i32) {
         self.collection(collection).delete_one(doc! {"_id": id}).await.unwrap();
     }
 
-    fn index(&self, name: &str) -> String {
+    pub fn index(&self, name: &str) -> String {
         name.replace("shop", self.db.name())
     }
 
-    async fn holds(&self, index: &str, documents: Value) {
+    pub async fn holds(&self, index: &str, documents: Value) {
         eventually_eq(index, documents, async || json!(self.search.documents(&self.index(index)).await)).await;
     }
 
-    async fn has_index(&self, index: &str) -> bool {
+    pub async fn has_index(&self, index: &str) -> bool {
         self.search.request("GET", &format!("/{}", self.index(index)), Value::Null).await.0 == 200
     }
+}
+
+pub async fn import(name: &str) -> String {
+    opgate_in(&fixture("monstache"), &["import", "monstache", name]).await.success().stdout
 }
 
 #[tokio::test]
@@ -198,25 +206,18 @@ async fn an_index_that_monstache_filled_is_taken_over_in_place() {
 #[tokio::test]
 async fn every_key_is_carried_over_or_listed_with_its_reason() {
     let output = opgate_in(&fixture("monstache"), &["import", "monstache", "everything.toml"]).await.success();
-    let plan = opgate_config::Plan::check(&opgate_config::ConfigSource::from_text("out", &output.stdout)).unwrap();
+    let decided = output.stdout.split("\nundecided:").next().unwrap();
+    let plan = opgate_config::Plan::check(&opgate_config::ConfigSource::from_text("out", decided)).unwrap();
 
     assert_eq!(plan.sources[0].start, opgate_config::Start::At("2024-01-02T03:04:05Z".parse().unwrap()));
     let opgate_config::SinkKind::Elastic(elastic) = &plan.routes[0].sinks[0].kind else { panic!() };
     assert_eq!(elastic.password.as_ref().unwrap().resolve().unwrap(), "pa${ss}: #word");
     assert!(elastic.urls.len() == 2 && elastic.tls.ca_file.is_some() && elastic.tls.key_file.is_some());
-    let listed = [
-        "resume",
-        "gzip",
-        "aws-connect",
-        "index-as-update",
-        "relate.max-depth",
-        "no-such-key",
-        "time-machine-namespaces",
-    ];
+    let listed = ["resume", "gzip", "aws-connect", "relate.max-depth", "no-such-key", "time-machine-namespaces"];
     for note in listed.map(|key| format!("- {key}: ")).iter().map(String::as_str).chain([
         "cycle",
         "uses Underscore's `_.invert`",
-        "returns nothing",
+        "`write: update`",
     ]) {
         assert!(output.stderr.contains(note), "{note}\n{}", output.stderr);
     }
@@ -236,6 +237,7 @@ async fn a_file_that_monstache_would_refuse_exits_2_with_the_place() {
         ("\n\nelasticsearch-urls = \"http://me:hunter2@h\"", "m.toml:3:22"),
         ("delete-strategy = 7", "0, 1 or 2"),
         ("resume-from-timestamp = 1704164645000", "milliseconds"),
+        ("\n{{range .LIST}}\n{{end}}", "m.toml:2:1"),
         ("gzip =\u{a0}true", "no-break space"),
         ("[[script]]\npath = \"gone.js\"", "gone.js"),
         ("[[script]]\nscript = \"module.exports = function( {\"", "does not compile"),

@@ -4,7 +4,7 @@ use bson::doc;
 use opgate_tests::{Authority, Opgate, Reply, Webhook};
 use serde_json::{Value, json};
 
-use super::{Shop, dead_letter, dead_letters, numbered, problem, proxy::Proxy};
+use super::{Shop, dead_letter, dead_letters, numbered, problem, proxy::Proxy, warnings};
 
 fn route(name: &str, options: &str) -> String {
     format!("{{name: {name}, match: {{namespace: DB.items}}, sinks: [{{elastic: {{index: DB.{name}, {options}}}}}]}}")
@@ -23,14 +23,16 @@ async fn credentials_and_a_private_authority_are_used_and_their_lack_is_explaine
         route("basic", &format!("{trusted}, user: ann, password: '${{RIGHT}}'")),
         route("keyed", &format!("{trusted}, api_key: '${{KEY}}'")),
         route("inline", "url: '${WITH_USER}'"),
+        route("unverified", &format!("url: '{url}', tls: {{verify: false}}, api_key: '${{KEY}}'")),
     ];
     let opgate = Opgate::new(&shop.config("", &routes.each_ref().map(String::as_str)));
     let opgate = opgate.env("KEY", "a2V5").env("RIGHT", "s3cret").env("WRONG", "gu3ss");
     let opgate = opgate.env("WITH_USER", &proxy.url().replace("//", "//ann:s3cret@")).start().await;
     shop.insert("items", numbered(1..2)).await;
-    for index in ["basic", "keyed", "inline"] {
+    for index in ["basic", "keyed", "inline", "unverified"] {
         shop.holds(index, json!({"1": {"n": 1}})).await;
     }
+    assert!(warnings(&opgate).await.contains("with `verify: false`"));
     let untrusted = problem(&opgate, 0, "tls.ca_file").await;
     assert!(untrusted.contains(&url), "{untrusted}");
     problem(&opgate, 1, "refused the credentials").await;
@@ -59,6 +61,17 @@ async fn a_node_that_fails_is_passed_over_and_only_an_oversized_document_is_give
     shop.mirrors("items", "items", doc! {"_id": {"$ne": 4}}).await;
     assert!(dead_letter(&opgate).await["cause"].to_string().contains("413"));
     assert!(!sick.requests().is_empty());
+}
+
+#[tokio::test]
+async fn only_the_dead_letter_has_the_servers_whole_reason() {
+    let shop = Shop::new().await;
+    let opgate = shop.run(&[&route("items", "url: URL, create: {mappings: {properties: {n: {type: long}}}}")]).await;
+    shop.insert("items", [doc! {"_id": 1, "n": "pr1vate"}]).await;
+    let reason = dead_letter(&opgate).await["response"].to_string();
+    assert!(reason.contains("caused by") && reason.contains("pr1vate"), "{reason}");
+    opgate.wait_for_log("dead letter: ").await;
+    assert!(!(opgate.logs() + &opgate.cli(&["status", "--json"]).await.stdout).contains("pr1vate"));
 }
 
 #[tokio::test]

@@ -4,11 +4,14 @@
 
 mod access;
 mod churn;
+mod collisions;
 mod crashes;
 mod deletes;
 mod edits;
 mod held;
+mod merging;
 mod mirror;
+mod once;
 mod options;
 mod order;
 mod overflow;
@@ -17,6 +20,7 @@ mod proxy;
 mod random_edits;
 mod refill;
 mod reindex;
+mod related;
 mod rollover;
 mod sweep;
 mod upgrade;
@@ -156,6 +160,13 @@ async fn status(opgate: &Opgate) -> Value {
 async fn problem(opgate: &Opgate, route: usize, text: &str) -> String {
     let shown = async || status(opgate).await["routes"][route]["sinks"][0]["publisher"]["problem"].to_string();
     eventually(text, async || Some(shown().await).filter(|shown| shown.contains(text))).await
+}
+
+/// What `opgate validate` warns of in the running config.
+async fn warnings(opgate: &Opgate) -> String {
+    let mut command = opgate_tests::opgate(&["validate"]);
+    command.current_dir(opgate.directory());
+    opgate_tests::output(command).await.success().stderr
 }
 
 async fn dead_letters(opgate: &Opgate) -> Vec<Value> {
