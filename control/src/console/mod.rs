@@ -18,8 +18,9 @@ macro_rules! assets {
 /// The static files hold no data, so they need no token.
 pub fn routes() -> Router {
     let scripts = assets!("text/javascript":
-        "api.js", "chart.js", "dom.js", "format.js", "json.js", "letters.js", "main.js", "overview.js", "pipeline.js",
-        "statistics.js", "table.js", "tail.js", "view.js"
+        "api.js", "chart.js", "deliveries.js", "dom.js", "explain.js", "format.js", "history.js", "json.js",
+        "letters.js", "main.js", "notices.js", "overview.js", "pipeline.js", "route.js", "statistics.js", "table.js",
+        "tail.js", "view.js"
     );
     let files = [("/", "text/html", include_str!("assets/index.html"))].into_iter().chain(scripts);
     let files = files.chain(assets!("text/css": "base.css", "pages.css")).chain(assets!("image/svg+xml": "icon.svg"));

@@ -1,6 +1,6 @@
 //! What did happen to some changes: the attempts, the dead letters, and the queues that have yet to get past them.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use futures::{StreamExt, TryStreamExt, stream};
 use opgate_bus::{Bus, Fault, Name, Queue, Unfinished};
@@ -56,12 +56,14 @@ impl Traces {
         traces.attempts = attempts.into_iter().map(|it| ((it.queue.clone(), it.event_id.clone()), it)).collect();
         traces.silent = silent;
 
-        let (store, events) = (bus.dead_letters(), Vec::from_iter(changes.iter().map(|change| change.event.clone())));
+        // A letter's id may depend on the replay that made it, so letters are found by a scan.
+        let (store, events) = (bus.dead_letters(), HashSet::<&String>::from_iter(&query.events));
         let usage = store.usage(None).await?;
-        for (route, usage) in routes().filter_map(|route| Some((route, usage.get(&route.id)?))) {
-            for (queue, _) in usage.by_queue.iter().filter(|(_, letters)| **letters > 0) {
-                for letter in store.of_events(&route.id, queue, &events).await? {
-                    let key = (route.id.clone(), queue.id(), letter.event_id.clone());
+        for route in routes().filter(|route| usage.get(&route.id).is_some_and(|usage| usage.letters() > 0)) {
+            let mut letters = store.list(Some(&route.id)).await?;
+            while let Some(letter) = letters.try_next().await? {
+                if events.contains(&letter.event_id) {
+                    let key = (route.id.clone(), letter.queue.clone(), letter.event_id.clone());
                     traces.letters.insert(key, Letter { event: None, ..letter });
                 }
             }

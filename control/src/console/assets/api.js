@@ -6,21 +6,37 @@
  *   seconds_left: number | null}} Scan
  * @typedef {{state: string, owner: string, lag_ms: number, rate: number, queue_bytes: number,
  *   queue_limit_bytes: number, problem: Problem | null, gaps: Problem[], scans: Scan[],
- *   oplog_seconds_left: number | null}} Activity
+ *   oplog_seconds_left: number | null, held_sweep: HeldSweep | null}} Activity
+ * @typedef {{id: string, count: number, total: number, unproven: number, sample: string[], time: number}} HeldSweep
  * @typedef {{name: string, tailer: Activity, router: Activity}} Source
- * @typedef {{name: string, source: string, paused: boolean, steps: Activity | null, dead_letters: number,
- *   sinks: {name: string, kind: string, publisher: Activity}[]}} Route
+ * @typedef {{name: string, source: string, paused: boolean, healthy: boolean, steps: Activity | null,
+ *   dead_letters: number, sinks: {name: string, kind: string, publisher: Activity}[]}} Route
  * @typedef {{revision: number, healthy: boolean, sources: Source[], routes: Route[],
  *   replicas: {stage: string, name: string}[], removed: {queue: string, activity: Activity}[],
  *   warnings: Problem[]}} Status
  * @typedef {{id: string, route: string, sink: string, stage: string, cause: string, fix: string, time: string,
- *   op: string, namespace: string, key: string, event: string}} Letter
+ *   op: string, namespace: string, key: string, event: string, response: string}} Letter
+ * @typedef {{cause: string, count: number}} Cause
+ * @typedef {{count: number, warnings: string[]}} Settled
+ * @typedef {{time: string, sink: string, event_id: string, op: string, namespace: string, key: string, failed: boolean,
+ *   status: number, duration_ms: number, attempt: number, cause: string, response: string}} Delivery
+ * @typedef {{method: string, url: string, index: string, id: string, body: string, removed: boolean,
+ *   failure: string}} Output
+ * @typedef {{route: string, verdict: string, condition: string, detail: string, notes: string[],
+ *   sinks: {sink: string, state: string, detail: string, would_send: Output[]}[]}} RouteVerdict
+ * @typedef {{source: string, op: string, time: string, event_id: string, event: string, routes: RouteVerdict[]}} Change
+ * @typedef {{config: string, files: Record<string, string>}} Config
+ * @typedef {{revision: number, time: string, origin: string, in_force: boolean, diff: string}} Revision
+ * @typedef {{revision: number, changes: {action: string, kind: string, name: string}[], effects: string[],
+ *   pending: string[]}} Applied
  * @typedef {{route: string, sink: string, count: string, dimensions: string[], sizes: string[]}} Counting
  * @typedef {{slice: number, group: string[], count: number}} Row
  * @typedef {{Status: Status, Pause: object, Resume: object, ListStatistics: {sinks: Counting[]},
- *   Statistics: {rows: Row[]}, ShowDeadLetter: Letter, ReplayDeadLetters: {count: number},
- *   DiscardDeadLetters: {count: number}}} Replies
- * @typedef {{ListDeadLetters: Letter, Tail: {event: string, warnings: string[]}}} Streams
+ *   Statistics: {rows: Row[]}, ShowDeadLetter: Letter, ReplayDeadLetters: Settled, DiscardDeadLetters: Settled,
+ *   CountDeadLetters: {causes: Cause[]}, Deliveries: {deliveries: Delivery[], warnings: string[]}, ShowConfig: Config,
+ *   Rollback: Applied, Sweep: object}} Replies
+ * @typedef {{ListDeadLetters: Letter, Tail: {event: string, warnings: string[]}, ConfigHistory: Revision,
+ *   Explain: {progress: number | null, note: string, change: Change | null}}} Streams
  */
 
 const TOKEN = "opgate-token";
@@ -34,7 +50,7 @@ export const hasToken = () => sessionStorage.getItem(TOKEN) !== null;
 /** It is forgotten when the tab closes. @param {string} token */
 export const setToken = (token) => sessionStorage.setItem(TOKEN, token);
 
-/** @param {string} method @param {object} request @param {AbortSignal} signal */
+/** @param {string} method @param {object} request @param {AbortSignal} [signal] */
 async function post(method, request, signal) {
   const headers = new Headers({ "content-type": "application/json" });
   if (hasToken()) headers.set("authorization", `Bearer ${sessionStorage.getItem(TOKEN)}`);
@@ -49,6 +65,11 @@ async function post(method, request, signal) {
 /** @template {keyof Replies} M @param {M} method @returns {Promise<Replies[M]>} */
 export async function call(method, request = {}) {
   return (await post(method, request, AbortSignal.timeout(TIMEOUT_MS))).json();
+}
+
+/** As `call`, with no time limit. @template {keyof Replies} M @param {M} method @returns {Promise<Replies[M]>} */
+export async function act(method, request = {}) {
+  return (await post(method, request)).json();
 }
 
 /**
@@ -71,7 +92,8 @@ export async function* stream(method, request, signal) {
 }
 
 /**
- * Runs `work` now, and again `pause` milliseconds after each run, while the tab is visible.
+ * Runs `work` now, and again `pause` milliseconds after each run, while the tab is visible. The pause is at least
+ * as long as the run, so that a large deployment is not asked without a break.
  * @param {AbortSignal} signal @param {number} pause @param {() => Promise<void>} work
  * @returns {() => void} Cuts the pause short.
  */
@@ -81,8 +103,9 @@ export function poll(signal, pause, work) {
     for (let first = true; !signal.aborted; first = false) {
       const { promise, resolve } = Promise.withResolvers();
       wake = () => resolve(null);
+      const began = performance.now();
       if (first || !document.hidden) await work();
-      setTimeout(resolve, pause);
+      setTimeout(resolve, Math.max(pause, performance.now() - began));
       await promise;
     }
   })();

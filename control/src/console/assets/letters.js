@@ -1,45 +1,100 @@
-// Dead letters, with their cause, to look into, replay or discard.
+// Dead letters, by cause and one by one, to look into, replay or discard.
 
-import { call, poll, stream } from "./api.js";
+import { act, call, poll, stream } from "./api.js";
 import { empty, failure, field, h, patch, prose, select } from "./dom.js";
+import { documentLink } from "./explain.js";
 import { counted, moment, sum, whole } from "./format.js";
 import { pretty } from "./json.js";
 
-/** @import {Letter, Route} from "./api.js" */
+/** @import {Cause, Letter, Route} from "./api.js" */
 
 const SHOWN = 100;
+/** On a route's page. */
+const SHOWN_BESIDE_OTHERS = 10;
+const SHOWN_CAUSES = 20;
+/** Each button's name and text, what it does, and its flags. @type {[string, string, string, object][]} */
+const REPLAYS = [
+  ["replay", "Replay", "Send the same payload again", {}],
+  ["rerun", "Rerun", "Pass the original change through today's steps", { rerun: true }],
+  ["current", "Send current", "Read the document as it is now", { current: true }],
+];
 
-/** @type {import("./main.js").Page} */
-export function letters({ root, signal, params, save, refresh }) {
+/**
+ * @param {import("./main.js").Context} context @param {boolean} isFixed The route cannot be changed.
+ * @returns {ReturnType<import("./main.js").Page>}
+ */
+export function letters({ root, signal, params, save, refresh }, isFixed = false) {
+  const limit = isFixed ? SHOWN_BESIDE_OTHERS : SHOWN;
   /** @type {Route[]} */
   let routes = [];
   /** @type {Letter[] | undefined} */
   let listed;
+  /** @type {Cause[]} */
+  let causes = [];
   /** @type {unknown} */
   let unlisted;
-  /** What came of the last action. @type {unknown} */
+  /** What came of the last action. @type {Error | string[] | undefined} */
   let outcome;
+  let isBusy = false;
+  /** Counting reads every letter, so it is repeated only when this is out of date. */
+  let countedFor = "";
   /** The JSON of each letter that is unfolded. @type {Map<string, string>} */
   const events = new Map();
 
-  const reload = poll(signal, 2000, async () => {
-    const request = { route: params.get("route") ?? "", limit: SHOWN };
-    const found = await Array.fromAsync(stream("ListDeadLetters", request, signal)).catch((
+  const chosen = () => params.get("route") ?? "";
+  const affected = () => routes.filter((route) => route.dead_letters > 0 && (!chosen() || route.name === chosen()));
+  const total = () => sum(affected().map((route) => route.dead_letters));
+
+  const relist = poll(signal, 2000, async () => {
+    const found = await Array.fromAsync(stream("ListDeadLetters", { route: chosen(), limit }, signal)).catch((
       /** @type {Error} */ error,
     ) => error);
     [listed, unlisted] = found instanceof Error ? [listed, found] : [found, undefined];
     draw();
   });
 
-  /** @param {"Replay" | "Discard"} verb @param {{id: string}[] | {route: string}[]} requests @param {string} what */
-  async function settle(verb, requests, what) {
-    if (verb === "Discard" && !confirm(`Discard ${what}? This cannot be undone.`)) return;
-    outcome = await Promise.all(requests.map((request) => call(`${verb}DeadLetters`, request))).then(
-      (replies) => `${verb}ed ${counted(sum(replies.map((reply) => reply.count)), "dead letter")}.`,
-      (error) => error,
-    );
+  const recount = poll(signal, 500, async () => {
+    const [route, state] = [chosen(), `${chosen()} ${total()}`];
+    if (state === countedFor || isBusy) return;
+    countedFor = state;
+    const counts = total() ? await act("CountDeadLetters", { route }).catch(() => null) : { causes: [] };
+    if (!counts) countedFor = "";
+    else if (route === chosen()) causes = counts.causes;
+    draw();
+  });
+
+  function reload() {
+    countedFor = "";
+    relist();
+    recount();
+    draw();
+  }
+
+  /** @param {"Replay" | "Discard"} verb @param {object[]} requests */
+  async function settle(verb, requests) {
+    [isBusy, outcome] = [true, [`${verb}ing…`]];
+    draw();
+    try {
+      const replies = [];
+      for (const request of requests) replies.push(await act(`${verb}DeadLetters`, request));
+      const count = counted(sum(replies.map((reply) => reply.count)), "dead letter");
+      outcome = [`${verb}ed ${count}.`, ...replies.flatMap((reply) => reply.warnings).slice(0, SHOWN_CAUSES)];
+    } catch (error) {
+      outcome = /** @type {Error} */ (error);
+    }
+    isBusy = false;
     refresh();
     reload();
+  }
+
+  /** @param {() => object[]} requests @param {string} what */
+  function buttons(requests, what, disabled = isBusy) {
+    const replays = REPLAYS.map(([name, text, title, flags]) => {
+      const onclick = () => settle("Replay", requests().map((request) => ({ ...request, ...flags })));
+      return h("button", { name, title, disabled, onclick }, text);
+    });
+    const onclick = () => confirm(`Discard ${what}? This cannot be undone.`) && settle("Discard", requests());
+    return [...replays, h("button", { name: "discard", class: "danger", disabled, onclick }, "Discard")];
   }
 
   /** @param {string} id */
@@ -50,14 +105,26 @@ export function letters({ root, signal, params, save, refresh }) {
     draw();
   }
 
+  /** @param {Cause} group */
+  function causeRow({ cause, count }) {
+    const what = `every dead letter whose cause contains “${cause}”`;
+    return h(
+      "li",
+      { "data-key": cause },
+      h("strong", {}, whole(count)),
+      h("span", { class: "cause" }, prose(cause)),
+      h("div", { class: "actions" }, buttons(() => [{ route: chosen(), cause }], what)),
+    );
+  }
+
   /** @param {Letter} letter */
-  function card({ id, route, sink, stage, cause, fix, time, op, namespace, key }) {
+  function card({ id, route, sink, stage, cause, fix, response, time, op, namespace, key }) {
     const event = events.get(id);
     const where = `${sink ? `${route}/${sink}` : `${route}, in the ${stage}`} · ${moment(Date.parse(time))}`;
     return h(
       "article",
       { class: "card letter", "data-key": id },
-      h("h2", {}, h("span", { class: `op ${op}` }, op), namespace, key !== "null" && h("code", {}, key)),
+      h("h2", {}, h("span", { class: `op ${op}` }, op), namespace, documentLink(namespace, key)),
       h("p", { class: "quiet" }, where),
       h("p", { class: "cause" }, prose(cause)),
       fix && h("p", {}, h("strong", {}, "Fix: "), prose(fix)),
@@ -65,45 +132,51 @@ export function letters({ root, signal, params, save, refresh }) {
         "div",
         { class: "actions" },
         h("button", { name: "show", "aria-expanded": String(event !== undefined), onclick: () => unfold(id) }, "Event"),
-        h("button", { name: "replay", onclick: () => settle("Replay", [{ id }], "") }, "Replay"),
-        h("button", { class: "danger", onclick: () => settle("Discard", [{ id }], "this dead letter") }, "Discard"),
+        buttons(() => [{ id }], "this dead letter"),
       ),
+      response && h("pre", { class: "json response", "data-key": "response" }, response),
       event !== undefined && pretty(event),
     );
   }
 
-  function draw() {
-    const chosen = params.get("route") ?? "";
-    const affected = routes.filter((route) => route.dead_letters > 0 && (!chosen || route.name === chosen));
-    const total = sum(affected.map((route) => route.dead_letters));
-    const all = (/** @type {"Replay" | "Discard"} */ verb) => {
-      const onclick = () => settle(verb, affected.map(({ name }) => ({ route: name })), counted(total, "dead letter"));
-      return h("button", { class: verb === "Discard" && "danger", disabled: !total, onclick }, `${verb} all`);
-    };
+  function controls() {
     const choose = (/** @type {string} */ route) => {
       params.set("route", route);
+      causes = [];
       save();
       reload();
     };
-    const choices = [
-      ["", "All routes"],
-      ...routes.map((route) => [route.name, `${route.name} (${whole(route.dead_letters)})`]),
-    ];
+    const offered = routes.filter((route) => route.dead_letters > 0 || route.name === chosen());
+    const choices = [["", "All routes"], ...offered.map((it) => [it.name, `${it.name} (${whole(it.dead_letters)})`])];
+    const everyRoute = () => affected().map(({ name }) => ({ route: name }));
+    const all = counted(total(), "dead letter");
+    return h(
+      "section",
+      { class: "card controls all" },
+      h("div", { class: "wide" }, !isFixed && field("Route", select("route", choices, chosen(), choose))),
+      h("div", { class: "actions" }, `All ${whole(total())}:`, buttons(everyRoute, all, isBusy || !total())),
+    );
+  }
+
+  function draw() {
+    const more = causes.length - SHOWN_CAUSES;
     patch(
       root,
-      h(
-        "section",
-        { class: "card controls" },
-        h("div", { class: "wide" }, field("Route", select("route", choices, chosen, choose))),
-        h("div", { class: "actions" }, all("Replay"), all("Discard")),
+      (!isFixed || total() > 0) && controls(),
+      failure(outcome) || (!root.closest(".stale") && failure(unlisted)),
+      Array.isArray(outcome) &&
+        h("div", { class: "notice good", role: "status" }, outcome.map((line) => h("p", {}, prose(line)))),
+      causes.length > 0 && h(
+        "ul",
+        { class: "card flush causes", "aria-label": "Dead letters by cause" },
+        causes.slice(0, SHOWN_CAUSES).map(causeRow),
+        more > 0 && h("li", { class: "quiet" }, `And ${counted(more, "rarer cause")}.`),
       ),
-      failure(outcome) || (!root.classList.contains("stale") && failure(unlisted)),
-      typeof outcome === "string" && h("p", { class: "notice good", role: "status" }, outcome),
       listed?.length === 0 &&
         empty("No dead letters", "An event that a script or a sink rejects waits here, with its cause."),
       listed?.map(card),
-      total > SHOWN &&
-        h("p", { class: "quiet", "data-key": "more" }, `These are the first ${SHOWN} of ${whole(total)}.`),
+      total() > limit &&
+        h("p", { class: "quiet", "data-key": "more" }, `These are the first ${limit} of ${whole(total())}.`),
     );
   }
 

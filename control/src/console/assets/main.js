@@ -2,9 +2,12 @@
 
 import { call, hasToken, poll, setToken, Unauthorized } from "./api.js";
 import { failure, field, h, patch, submitted } from "./dom.js";
+import { explain } from "./explain.js";
 import { compact, sum } from "./format.js";
+import { configHistory } from "./history.js";
 import { letters } from "./letters.js";
 import { overview } from "./overview.js";
+import { route } from "./route.js";
 import { statistics } from "./statistics.js";
 import { tail } from "./tail.js";
 
@@ -25,6 +28,9 @@ const PAGES = [
   { path: "statistics", title: "Statistics", open: statistics },
   { path: "tail", title: "Live tail", open: tail },
   { path: "dead-letters", title: "Dead letters", open: letters },
+  { path: "explain", title: "Find a document", open: explain },
+  { path: "config", title: "Config", open: configHistory },
+  { path: "route", title: "Route", open: route },
 ];
 
 const [header, main] = document.querySelectorAll("header, main");
@@ -62,7 +68,7 @@ function navigate() {
 
 /** @param {string | null} current The page's path. Null hides the links. @param {string[]} health Tone and text. */
 function frame(current, [tone, text], dead = 0) {
-  const links = PAGES.map(({ path, title, open }) =>
+  const links = PAGES.filter((page) => page.open !== route).map(({ path, title, open }) =>
     h(
       "a",
       { href: `#/${path}`, "aria-current": path === current && "page" },

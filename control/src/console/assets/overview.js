@@ -1,61 +1,82 @@
 // The first page: totals, what is wrong, scans in progress, and the pipeline.
 
-import { call } from "./api.js";
-import { bar, empty, failure, h, patch, prose, svg } from "./dom.js";
-import { bytes, compact, counted, duration, moment, sum, whole } from "./format.js";
+import { act } from "./api.js";
+import { bar, empty, failure, field, h, patch, prose, submitted, svg } from "./dom.js";
+import { bytes, compact, counted, duration, sum, whole } from "./format.js";
+import { notice, notices, parts } from "./notices.js";
 import { pipeline } from "./pipeline.js";
 
-/** @import {Activity, Problem, Route, Scan, Status} from "./api.js" */
+/** @import {Activity, Route, Scan, Source, Status} from "./api.js" */
 
+/** The most routes, warnings and backfills. */
+const SHOWN = 25;
 const REMEMBERED = 60;
 /** The recent values of each tile. @type {Map<string, number[]>} */
 const trends = new Map();
 
 /** @type {import("./main.js").Page} */
-export function overview({ root, refresh }) {
+export function overview({ root, params, save, refresh }) {
   /** @type {unknown} */
-  let refused;
-  /** @param {Route} route */
-  async function toggle(route) {
-    refused = await call(route.paused ? "Resume" : "Pause", { route: route.name }).catch((error) => error);
+  let outcome;
+  /** @param {unknown} result */
+  function acted(result) {
+    outcome = result;
     refresh();
   }
-  return (status) => {
+  const toggle = (/** @type {Route} */ { name, paused }) =>
+    act(paused ? "Resume" : "Pause", { route: name }).then(acted, acted);
+
+  /** @param {Status} status */
+  function draw(status) {
     if (!status.sources.length) {
       return patch(root, empty("No config yet", prose("Store one with `opgate apply -c opgate.yaml`.")));
     }
-    const parts = named(status);
-    const scans = status.sources.flatMap((source) => source.tailer.scans);
+    const removed = status.removed.map(({ queue, activity }) => ({ name: `Removed queue ${queue}`, activity }));
+    const all = [...parts(status.sources, status.routes), ...removed];
+    const scans = status.sources.flatMap((source) => source.tailer.scans).slice(0, SHOWN);
+    const wanted = params.get("find") ?? "";
+    const found = status.routes.filter((route) => route.name.includes(wanted));
+    if (found.length > SHOWN) found.sort((a, b) => urgency(b) - urgency(a));
+    const onsubmit = submitted(({ find }) => {
+      params.set("find", find.trim());
+      save();
+      draw(status);
+    });
+    const tree = (/** @type {Source} */ source) => {
+      const isOwn = (/** @type {Route} */ route) => route.source === source.name;
+      return pipeline(source, found.slice(0, SHOWN).filter(isOwn), status.routes.filter(isOwn).length, toggle);
+    };
     patch(
       root,
-      failure(refused),
-      tiles(status, parts.map((part) => part.activity)),
-      status.warnings.map((warning) => notice("warn", "Warning", "at", warning)),
-      parts.flatMap(notices),
+      failure(outcome),
+      tiles(status, all.map((part) => part.activity)),
+      status.warnings.slice(0, SHOWN).map((warning) => notice("warn", "Warning", "at", warning)),
+      notices(all, acted),
       scans.length > 0 &&
         h("section", { class: "card", "data-key": "scans" }, h("h2", {}, "Backfills"), scans.map(progress)),
-      status.sources.map((source) =>
-        pipeline(source, status.routes.filter((route) => route.source === source.name), toggle)
+      (status.routes.length > SHOWN || wanted) && h(
+        "form",
+        { class: "card controls", onsubmit },
+        h("div", { class: "wide" }, field("Routes that contain", h("input", { name: "find", value: wanted }))),
+        h("button", {}, "Find"),
+        h("p", { class: "quiet check" }, `${Math.min(found.length, SHOWN)} of ${counted(found.length, "route")} shown`),
       ),
-      h("p", { class: "quiet" }, `Config revision ${status.revision} · `, replicas(status)),
+      status.sources.map(tree),
+      h(
+        "p",
+        { class: "quiet" },
+        h("a", { href: "#/config" }, `Config revision ${status.revision}`),
+        " · ",
+        replicas(status),
+      ),
     );
-  };
+  }
+  return draw;
 }
 
-/** Every stage of every source and route. @param {Status} status */
-function named({ sources, routes, removed }) {
-  return [
-    ...sources.flatMap(({ name, tailer, router }) => [
-      { name: `Source ${name}`, activity: tailer },
-      { name: `Router of ${name}`, activity: router },
-    ]),
-    ...routes.flatMap(({ name, steps, sinks }) => [
-      ...steps ? [{ name: `Steps of ${name}`, activity: steps }] : [],
-      ...sinks.map((sink) => ({ name: `Sink ${name}/${sink.name}`, activity: sink.publisher })),
-    ]),
-    ...removed.map(({ queue, activity }) => ({ name: `Removed queue ${queue}`, activity })),
-  ];
-}
+/** Decides which routes are shown when there are too many. @param {Route} route */
+const urgency = ({ healthy, paused, dead_letters }) =>
+  4 * Number(!healthy) + 2 * Number(paused) + Number(dead_letters > 0);
 
 /** @param {Status} status @param {Activity[]} all */
 function tiles({ sources, routes }, all) {
@@ -83,26 +104,6 @@ function tile(name, value, show) {
     svg("polyline", { points: line }),
   );
   return h("div", { class: "card" }, h("dt", {}, name), h("dd", {}, show(value), picture));
-}
-
-/** @param {{name: string, activity: Activity}} part */
-function notices({ name, activity: { problem, gaps } }) {
-  return [
-    ...problem ? [notice("bad", name, "since", problem)] : [],
-    ...gaps.map((gap) => notice("warn", `${name} missed changes`, "at", gap)),
-  ];
-}
-
-/** @param {string} level @param {string} title @param {string} when @param {Problem} problem */
-function notice(level, title, when, { time, cause, fix }) {
-  return h(
-    "div",
-    { class: `notice ${level}`, "data-key": "notice" },
-    h("strong", {}, title),
-    time > 0 && h("span", { class: "quiet" }, ` ${when} ${moment(time)}`),
-    h("p", {}, prose(cause)),
-    fix && h("p", {}, h("strong", {}, "Fix: "), prose(fix)),
-  );
 }
 
 /** @param {Scan} scan */

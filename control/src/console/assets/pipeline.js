@@ -8,8 +8,14 @@ import { bytes, compact, counted, duration } from "./format.js";
 /** Every other state is a failure. @type {Record<string, string>} */
 const TONES = { running: "good", paused: "warn", waiting: "warn", starting: "idle" };
 
-/** @param {Source} source @param {Route[]} routes @param {(route: Route) => void} toggle Pauses or resumes. */
-export function pipeline({ name, tailer, router }, routes, toggle) {
+/** @param {string} route */
+export const routeLink = (route) => h("a", { href: `#/route?${new URLSearchParams({ route })}` }, route);
+
+/**
+ * @param {Source} source @param {Route[]} routes Those to draw. @param {number} count How many the source has.
+ * @param {(route: Route) => void} toggle Pauses or resumes.
+ */
+export function pipeline({ name, tailer, router }, routes, count, toggle) {
   const branches = routes.map((route) => {
     const sinks = route.sinks.map((sink) =>
       twig(sink.publisher.rate, stage(`${sink.kind} sink`, sink.name, sink.publisher))
@@ -19,7 +25,7 @@ export function pipeline({ name, tailer, router }, routes, toggle) {
   });
   const routing = twig(
     router.rate,
-    stage("router", counted(routes.length, "route"), router),
+    stage("router", counted(count, "route"), router),
     routes.length > 0 && h("ul", {}, branches),
   );
   return h(
@@ -43,12 +49,13 @@ function head(route, toggle) {
     h("button", { "aria-label": `${verb} ${route.name}`, "data-key": route.name, onclick: () => toggle(route) }, verb),
     route.dead_letters > 0 && h("a", { href: letters }, counted(route.dead_letters, "dead letter")),
   );
-  if (route.steps) return stage("route · steps", route.name, route.steps, actions);
-  return h("div", { class: "stage" }, h("span", { class: "kind" }, "route"), h("h3", {}, route.name), actions);
+  const link = routeLink(route.name);
+  if (route.steps) return stage("route · steps", route.name, route.steps, actions, link);
+  return h("div", { class: "stage" }, h("span", { class: "kind" }, "route"), h("h3", {}, link), actions);
 }
 
-/** @param {string} kind @param {string} name @param {Activity} activity @param {Node} [actions] */
-function stage(kind, name, activity, actions) {
+/** @param {string} kind @param {string} name @param {Activity} activity @param {Node} [actions] @param {Node} [link] */
+function stage(kind, name, activity, actions, link) {
   const { state, rate, lag_ms: lag, queue_bytes: queued, queue_limit_bytes: limit, oplog_seconds_left: oplog } =
     activity;
   const tone = TONES[state] ?? "bad";
@@ -60,7 +67,7 @@ function stage(kind, name, activity, actions) {
     { class: `stage ${tone}`, title: activity.owner && `Run by ${activity.owner}` },
     h("span", { class: "kind" }, kind),
     h("span", { class: `state ${tone}` }, state.replace("_", " ")),
-    h("h3", {}, name),
+    h("h3", {}, link ?? name),
     h("dl", {}, figures.map(([term, value]) => h("div", {}, h("dt", {}, term), h("dd", {}, value)))),
     limit > 0 && bar(`How full the queue of ${name} is`, queued, limit),
     actions,

@@ -15,6 +15,7 @@ mod letters;
 mod open_files;
 mod queues;
 mod recovery;
+mod runbook;
 mod secrets;
 mod sharing;
 mod traces;

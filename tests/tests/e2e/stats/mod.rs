@@ -4,6 +4,7 @@ mod browser;
 mod console;
 mod exact;
 mod history;
+mod operating;
 mod queries;
 
 use opgate_tests::{Mongo, Opgate, http};

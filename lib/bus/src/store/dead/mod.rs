@@ -12,7 +12,6 @@ mod event;
 mod legacy;
 mod letter;
 mod listing;
-mod lookup;
 mod stream;
 mod upkeep;
 
