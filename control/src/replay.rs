@@ -25,10 +25,14 @@ const POLL: Duration = Duration::from_millis(250);
 const PATIENCE: Duration = Duration::from_secs(30);
 
 impl Control {
-    pub(crate) async fn replay(&self, request: ReplayRequest) -> Result<BoxStream<'static, Result<ReplayResponse, Status>>, Status> {
+    pub(crate) async fn replay(
+        &self,
+        request: ReplayRequest,
+    ) -> Result<BoxStream<'static, Result<ReplayResponse, Status>>, Status> {
         let (deployed, name) = (self.deployed().await?, &request.route);
         let (route, sinks) = arguments::route_and_sinks(&deployed, name)?;
-        let (source, addresses) = (Name::source_of(route), Vec::from_iter(sinks.iter().map(|sink| route.address(sink))));
+        let (source, addresses) =
+            (Name::source_of(route), Vec::from_iter(sinks.iter().map(|sink| route.address(sink))));
         let report = self.bus.report(&UnitId::Source(source.clone())).await.map_err(unavailable)?;
         let mut running = report.unwrap_or_default().replays;
         running.retain(|replay| replay.result.is_empty());
@@ -68,7 +72,9 @@ fn stretch(request: &ReplayRequest) -> Result<HistoryJob, Status> {
     let since = arguments::time("--since", &request.since)?;
     let until = if request.until.is_empty() { 0 } else { arguments::time("--until", &request.until)? };
     if since > now_ms() {
-        return Err(Status::invalid_argument("--since is in the future; write an earlier time, or a duration ago such as 2h"));
+        return Err(Status::invalid_argument(
+            "--since is in the future; write an earlier time, or a duration ago such as 2h",
+        ));
     }
     if !request.until.is_empty() && until <= since {
         return Err(Status::invalid_argument("--until must be later than --since"));
@@ -104,7 +110,9 @@ impl Followed {
         });
         let is_removed = self.bus.deployed().is_ok_and(|now| now.plan.source_by_id(&self.source.id).is_none());
         if is_removed || self.seen.elapsed() > PATIENCE {
-            return Err(Status::aborted("the replay is gone: its source was removed, or its tailer is of an earlier release"));
+            return Err(Status::aborted(
+                "the replay is gone: its source was removed, or its tailer is of an earlier release",
+            ));
         }
         Ok(Some(ReplayResponse { replay: Some(self.last.clone()), waiting }))
     }

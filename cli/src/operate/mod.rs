@@ -104,7 +104,8 @@ impl Command {
                 let request = RouteRequest { route: route.clone() };
                 let reply = client.connect().await?.pause_route(request).await.map_err(refused)?.into_inner();
                 let (about, passed) = (if reply.is_lower_bound { "at least " } else { "" }, reply.passed);
-                client.print(&reply, &format!("paused {route}; {about}{passed} events had already passed the steps"))?;
+                client
+                    .print(&reply, &format!("paused {route}; {about}{passed} events had already passed the steps"))?;
             }
             Self::Resume(OnRoute { route, client }) => {
                 let text = format!("resumed {route}");

@@ -54,7 +54,9 @@ impl Replay {
         let (sinks, since, reached) = (replay.sinks.join(", "), date_text(replay.since), date_text(replay.reached));
         let stretch = format!("{events} changes from {since} to {reached}");
         let text = match result.as_str() {
-            "finished" if dry_run => format!("{stretch} match, before any steps; this was a dry run, and nothing was sent"),
+            "finished" if dry_run => {
+                format!("{stretch} match, before any steps; this was a dry run, and nothing was sent")
+            }
             "finished" => format!("replayed {stretch} to {sinks}; the last of them may still be queued"),
             "cancelled" => format!("cancelled after {stretch}; those that are queued are still delivered"),
             _ => format!("the replay failed after {stretch}: {}", plain(cause)),
@@ -96,5 +98,10 @@ async fn follow(mut replies: Streaming<ReplayResponse>) -> anyhow::Result<Replay
 /// A replay that is running.
 pub fn describe(replay: &ReplayProgress) -> String {
     let (doing, sinks) = (if replay.dry_run { "counting for" } else { "replaying to" }, replay.sinks.join(", "));
-    format!("{doing} {sinks}: {} changes, at {} of {}", replay.events, date_text(replay.reached), date_text(replay.until))
+    format!(
+        "{doing} {sinks}: {} changes, at {} of {}",
+        replay.events,
+        date_text(replay.reached),
+        date_text(replay.until)
+    )
 }

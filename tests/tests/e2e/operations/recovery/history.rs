@@ -6,7 +6,10 @@ use bson::doc;
 use opgate_tests::{Opgate, Process, Reply, Request, Search, eventually, eventually_eq, until};
 use serde_json::{Value, json};
 
-use super::{super::{apply, shows, status}, Shop};
+use super::{
+    super::{apply, shows, status},
+    Shop,
+};
 
 /// A time that lies after every write so far, and before every later one.
 async fn between_writes() -> String {
@@ -23,7 +26,12 @@ async fn replay(opgate: &Opgate, arguments: &[&str]) -> Value {
 async fn counted(opgate: &Opgate, sink: &str) -> Option<u64> {
     let (now, day) = (jiff::Timestamp::now().as_millisecond(), 86_400_000);
     let query = json!({"lowerTime": now - 2 * day, "upperTime": now + day, "size": "1d"});
-    let rows = opgate_tests::http().post(opgate.url(&format!("/statistics?route=orders/{sink}"))).json(&query).send().await.ok()?;
+    let rows = opgate_tests::http()
+        .post(opgate.url(&format!("/statistics?route=orders/{sink}")))
+        .json(&query)
+        .send()
+        .await
+        .ok()?;
     rows.json::<Vec<Value>>().await.ok()?.iter().map(|row| row["count"].as_u64()).sum()
 }
 
@@ -109,7 +117,8 @@ async fn a_mirror_gets_the_current_state_and_counts_stay_exact() {
     shop.orders().delete_one(doc! {"_id": 2}).await.unwrap();
     let indexed = async || {
         let documents = search.documents(&index).await;
-        Vec::from_iter(documents.iter().map(|(id, document)| format!("{id} {} {}", document["n"], document["by"]))).join(", ")
+        Vec::from_iter(documents.iter().map(|(id, document)| format!("{id} {} {}", document["n"], document["by"])))
+            .join(", ")
     };
     eventually_eq("the index", r#"1 2 "old", 3 1 "old""#.to_owned(), indexed).await;
 
@@ -137,7 +146,9 @@ async fn it_waits_for_its_sink_outlasts_a_crash_and_can_be_cancelled() {
     let since = between_writes().await;
     shop.insert(0..ORDERS).await;
     let opgate = Opgate::run(&shop.with_routes(routes)).await;
-    let latest = async || status(&opgate).await["sources"][0]["tailer"]["replays"].as_array().and_then(|all| all.last().cloned());
+    let latest = async || {
+        status(&opgate).await["sources"][0]["tailer"]["replays"].as_array().and_then(|all| all.last().cloned())
+    };
     let start = async || {
         shop.hook.reply_with(|request| Reply::status(if request.path == "/orders" { 429 } else { 200 }));
         let command = Process::spawn("replay", opgate.cli_command(&["replay", "orders", "--since", &since]));

@@ -3,7 +3,10 @@
 use bson::doc;
 use opgate_tests::{Opgate, Reply, Request, eventually, until};
 
-use super::{super::{apply, shows, status}, Shop, expect_letters, listed};
+use super::{
+    super::{apply, shows, status},
+    Shop, expect_letters, listed,
+};
 
 fn version(request: &Request) -> u64 {
     request.header("opgate-version").unwrap().parse().unwrap()
@@ -23,7 +26,9 @@ async fn a_rerun_passes_the_original_change_through_the_fixed_steps_for_each_sin
     };
     let opgate = Opgate::run(&config(100, "'wrong '")).await;
     let refusal = |request: &Request| if request.text().contains("300") { 409 } else { 422 };
-    shop.hook.reply_with(move |request| Reply::status(if request.text().contains("wrong") { refusal(request) } else { 200 }));
+    shop.hook.reply_with(move |request| {
+        Reply::status(if request.text().contains("wrong") { refusal(request) } else { 200 })
+    });
     for id in 1..=3 {
         shop.put(id, id).await;
     }
@@ -80,16 +85,19 @@ async fn a_plain_replay_warns_of_a_later_change_and_current_sends_the_document_a
     shop.expect_texts("/put", &["2 replace 2", "3 replace 2", "4 delete gone"]).await;
     shop.hook.reply_with(|_| Reply::ok());
 
-    let replay = async |flags: &[&str]| opgate.cli(&[&["dead-letters", "replay"], flags].concat()).await.success().stderr;
+    let replay =
+        async |flags: &[&str]| opgate.cli(&[&["dead-letters", "replay"], flags].concat()).await.success().stderr;
     let (unchanged, changed) = (replay(&["--id", "1"]).await, replay(&["--id", "2"]).await);
     assert!(!unchanged.contains("later change") && changed.contains("had a later change"), "{unchanged}\n{changed}");
     expect_letters(&opgate, 2).await;
     replay(&["--route", "orders", "--current"]).await;
-    let expected = ["1 insert 1", "2 insert 1", "2 replace 2", "3 read 2", "3 replace 2", "4 delete gone", "4 delete gone"];
+    let expected =
+        ["1 insert 1", "2 insert 1", "2 replace 2", "3 read 2", "3 replace 2", "4 delete gone", "4 delete gone"];
     shop.expect_texts("/put", &expected).await;
     expect_letters(&opgate, 0).await;
 
-    let version = |text: &str| version(shop.received("/put").iter().find(|request| request.text().contains(text)).unwrap());
+    let version =
+        |text: &str| version(shop.received("/put").iter().find(|request| request.text().contains(text)).unwrap());
     assert!(version("2 insert") < version("2 replace") && version("3 replace") <= version("3 read"));
 }
 
@@ -117,7 +125,10 @@ async fn skip_frees_a_sink_that_waits_on_one_event_whether_it_is_parked_or_in_fl
     assert_eq!(skipped["queues"][0], "sink.orders.rest");
     assert_eq!(expect_letters(&opgate, 1).await[0]["event_id"], event);
     shows(&opgate, "/routes/0/sinks/0/publisher/queue_batches", 0).await;
-    until("the end of the failure", async || status(&opgate).await["routes"][0]["sinks"][0]["publisher"]["state"] != "failing").await;
+    until("the end of the failure", async || {
+        status(&opgate).await["routes"][0]["sinks"][0]["publisher"]["state"] != "failing"
+    })
+    .await;
 
     shop.put(2, 429).await;
     shop.put(2, 1).await;

@@ -16,7 +16,10 @@ use super::Shop;
 impl Shop {
     /// In `routes`, `$DB` is the database and `$HOOK` the webhook.
     fn with_routes(&self, routes: &str) -> String {
-        let config = format!("sources: {{shop: {{uri: '{}'}}}}\nstate: {{database: $DB_state}}\nroutes:{routes}", self.mongo.uri());
+        let config = format!(
+            "sources: {{shop: {{uri: '{}'}}}}\nstate: {{database: $DB_state}}\nroutes:{routes}",
+            self.mongo.uri()
+        );
         config.replace("$DB", self.database.name()).replace("$HOOK", &self.hook.url())
     }
 
@@ -32,7 +35,8 @@ impl Shop {
     /// What this path has accepted, without the repeats that a restart allows.
     fn received(&self, path: &str) -> Vec<Request> {
         let (mut requests, mut seen) = (self.hook.accepted(), HashSet::new());
-        let identity = |request: &Request| ["webhook-id", "opgate-replay"].map(|name| request.header(name).map(str::to_owned));
+        let identity =
+            |request: &Request| ["webhook-id", "opgate-replay"].map(|name| request.header(name).map(str::to_owned));
         requests.retain(|request| request.path == path && seen.insert(identity(request)));
         requests
     }

@@ -3,7 +3,10 @@
 use opgate_tests::{Opgate, Reply, until};
 use serde_json::json;
 
-use super::{super::{apply, shows, status}, Shop, expect_letters};
+use super::{
+    super::{apply, shows, status},
+    Shop, expect_letters,
+};
 
 const BEFORE: &str = r#"
   - {name: fixed, match: {namespace: $DB.orders}, steps: [transform: {script: "e => 'old ' + e.key._id"}], sinks: [rest: {url: $HOOK/fixed}]}
@@ -48,7 +51,10 @@ async fn what_waits_meets_the_steps_and_the_match_of_the_resume() {
     shop.expect_texts("/gains", &["gained 1", "gained 3", "gained 4"]).await;
     shop.expect_delivered("loses", 1..5).await;
     let letter = &expect_letters(&opgate, 1).await[0];
-    assert_eq!([&letter["route"], &letter["stage"], &letter["key"]["_id"]], [&json!("gains"), &json!("processor"), &json!(2)]);
+    assert_eq!(
+        [&letter["route"], &letter["stage"], &letter["key"]["_id"]],
+        [&json!("gains"), &json!("processor"), &json!(2)]
+    );
 }
 
 #[tokio::test]
@@ -70,5 +76,9 @@ async fn a_pause_counts_what_has_passed_the_steps_and_keeps_a_sink_whose_events_
     let again = opgate.cli(&["pause", "orders"]).await.success().stdout;
     assert!(again.contains(&format!("{} events had already passed the steps", paused["passed"])), "{again}");
     let refused = apply(&opgate, &config, &[]).await;
-    assert!(refused.stderr.contains("steps.orders still holds events that may be for sink.orders.log"), "{}", refused.stderr);
+    assert!(
+        refused.stderr.contains("steps.orders still holds events that may be for sink.orders.log"),
+        "{}",
+        refused.stderr
+    );
 }
