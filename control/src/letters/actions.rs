@@ -18,23 +18,23 @@ pub(super) enum Mode {
 /// Why a letter cannot be replayed.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Kept {
-    QueueMissing,
-    OriginalMissing,
-    DocumentMissing,
+    QueueGone,
+    NoOriginal,
+    NoDocument,
 }
 
 impl Kept {
     pub fn explain(&self, letter: &Letter) -> String {
         match self {
-            Self::QueueMissing => {
+            Self::QueueGone => {
                 format!("whose queue {} is no longer in the config; put it back, or discard them", letter.queue)
             }
-            Self::OriginalMissing => {
+            Self::NoOriginal => {
                 "which an earlier build stored without the original change; replay them as they are, \
                                  or to a webhook with --current"
                     .to_owned()
             }
-            Self::DocumentMissing => "whose event concerns no document; replay them without --current".to_owned(),
+            Self::NoDocument => "whose event concerns no document; replay them without --current".to_owned(),
         }
     }
 }
@@ -48,7 +48,7 @@ pub(super) fn of(
     mode: Mode,
 ) -> Result<Vec<(UnitId, Action)>, Kept> {
     let (queue, route) =
-        Queue::parse(&letter.queue).zip(deployed.plan.route_by_id(&letter.route)).ok_or(Kept::QueueMissing)?;
+        Queue::parse(&letter.queue).zip(deployed.plan.route_by_id(&letter.route)).ok_or(Kept::QueueGone)?;
     let missed = route.sinks.iter().filter(|sink| match &queue {
         Queue::Sink(_, name) => name.id == sink.id,
         Queue::Changes(_) | Queue::Steps(_) => event.is_for(&route.id, &sink.id),
@@ -66,7 +66,7 @@ pub(super) fn of(
                 Action::Reread(Reread { recipients, db, collection, keys: vec![key.into_bytes()] })
             }
             None if reread.iter().all(|sink| sink.mirrors()) => Action::Scan(Scan { recipients: Some(recipients) }),
-            None => return Err(Kept::DocumentMissing),
+            None => return Err(Kept::NoDocument),
         };
         actions.push((UnitId::Source(Name::source_of(route)), action));
     }
@@ -78,11 +78,11 @@ pub(super) fn of(
             && !event.deferred
             && event.original == OriginalDocument::Unknown
         {
-            return Err(Kept::OriginalMissing);
+            return Err(Kept::NoOriginal);
         }
         let owner = owner(route, &queue, is_rerun);
         if deployed.is_removed(&owner) {
-            return Err(Kept::QueueMissing);
+            return Err(Kept::QueueGone);
         }
         // An event that came from a replay keeps its job, which is part of its letter's id.
         let earlier = event.recipients.as_deref().filter(|_| event.replayed).cloned().unwrap_or_default();
@@ -100,7 +100,7 @@ pub(super) fn of(
         };
         actions.push((owner.into(), Action::Replay(replay)));
     }
-    if actions.is_empty() { Err(Kept::QueueMissing) } else { Ok(actions) }
+    if actions.is_empty() { Err(Kept::QueueGone) } else { Ok(actions) }
 }
 
 /// The queue whose owner takes the event of a letter from `queue`.

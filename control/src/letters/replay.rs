@@ -62,7 +62,7 @@ impl Control {
             format!("kept {count}, such as {}, {}", first.id, reason.explain(first))
         };
         let reasons: Vec<_> = kept.iter().map(describe).collect();
-        if kept.contains_key(&Kept::QueueMissing) {
+        if kept.contains_key(&Kept::QueueGone) {
             return Err(Status::failed_precondition(format!("replayed {count} and {}", reasons.join(", and "))));
         }
         warnings.extend(reasons);
