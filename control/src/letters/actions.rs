@@ -29,11 +29,9 @@ impl Kept {
             Self::QueueGone => {
                 format!("whose queue {} is no longer in the config; put it back, or discard them", letter.queue)
             }
-            Self::NoOriginal => {
-                "which an earlier build stored without the original change; replay them as they are, \
+            Self::NoOriginal => "which an earlier build stored without the original change; replay them as they are, \
                                  or to a webhook with --current"
-                    .to_owned()
-            }
+                .to_owned(),
             Self::NoDocument => "whose event concerns no document; replay them without --current".to_owned(),
         }
     }
