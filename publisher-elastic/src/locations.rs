@@ -3,9 +3,10 @@
 use std::collections::HashMap;
 
 use bson::RawDocument;
-use opgate_bus::Failure;
+use opgate_bus::{Failure, Fault};
+use opgate_config::{Plan, Route};
 use opgate_event::Event;
-use opgate_mongo::state::{Key, Write};
+use opgate_mongo::state::{Key, Table, Write};
 use serde::{Deserialize, Serialize};
 
 use crate::{layout::Address, sink::Sink};
@@ -14,6 +15,18 @@ use crate::{layout::Address, sink::Sink};
 struct Stored {
     #[serde(rename = "places")]
     addresses: Vec<Address>,
+}
+
+/// The records of one of the route's sinks.
+pub async fn table(plan: &Plan, route: &Route, sink_id: &str) -> Result<Table, Fault> {
+    state_table(plan, route, &format!("locations.{}.{sink_id}", route.id)).await
+}
+
+pub async fn state_table(plan: &Plan, route: &Route, name: &str) -> Result<Table, Fault> {
+    let source = plan.source(&route.source).ok_or_else(|| Fault::new("the config has no such source"))?;
+    let uri = plan.state_uri(source).resolve().map_err(|error| Fault::new(error.to_string()))?;
+    let mongo = opgate_mongo::connect(&uri).await.map_err(|error| Fault::new(error.cause).fix(error.fix))?;
+    Ok(Table::new(&mongo, &plan.state.database, name))
 }
 
 pub fn addresses_in(record: &RawDocument) -> Vec<Address> {

@@ -25,10 +25,8 @@ impl Scope {
             .collect();
         let mut indexes = BTreeMap::<String, Vec<Namespace>>::new();
         for namespace in scanned.iter().cloned().chain(named_by(&sink.route)) {
-            if let Some(index) = sink
-                .layout
-                .index_of(&namespace)
-                .filter(|_| scanned.contains(&namespace) || sink.options().on_drop == OnDrop::Delete)
+            if let Some(index) =
+                sink.layout.index_of(&namespace).filter(|_| scanned.contains(&namespace) || !keeps_what_is_gone(sink))
             {
                 indexes.entry(index).or_default().push(namespace);
             }
@@ -41,7 +39,7 @@ impl Scope {
 
     /// Whether the scan left a collection out because it is gone, and `on_drop` protects its documents.
     pub fn keeps(&self, sink: &Sink, namespace: &Namespace) -> bool {
-        sink.options().on_drop != OnDrop::Delete && !self.scanned.contains(namespace)
+        keeps_what_is_gone(sink) && !self.scanned.contains(namespace)
     }
 
     /// Why the scan does not account for everything in an index, if it does not.
@@ -134,6 +132,11 @@ impl Sink {
         let Some(theirs) = Cluster::new(other).ok().filter(|_| !self.shares_url(other)) else { return true };
         self.cluster.identity().await.zip(theirs.identity().await).is_none_or(|(ours, theirs)| ours == theirs)
     }
+}
+
+/// A scan cannot tell a collection that was dropped from one that was renamed away.
+fn keeps_what_is_gone(sink: &Sink) -> bool {
+    sink.options().on_drop != OnDrop::Delete || sink.options().ignores_renames
 }
 
 /// The collections that a route names without a wildcard.

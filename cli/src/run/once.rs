@@ -3,44 +3,54 @@
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
+use futures::TryStreamExt;
 use opgate_bus::{Bus, Deployed, Fault, Health, Queue, Request, UnitId};
-use opgate_config::Source;
+use opgate_config::{Sink, Source};
 use opgate_event::{Op, Recipients};
 use opgate_mongo::Position;
 use opgate_proto::bus::{Job, Scan, job::Work, request::Action};
 
 const POLL: Duration = Duration::from_millis(100);
-/// A sink may ask for documents again, as after a version conflict, and those may cause at most two more such requests.
-const PASSES: usize = 4;
+/// A sink may ask for documents again, as in a sweep or after a version conflict, and those may cause a few more requests.
+const PASSES: usize = 6;
 
-/// Runs the stages, and stops them when the work is done. Fails if it was cut short, or left dead letters.
+/// Runs the stages, and stops them when the work is done. Fails if it was cut short, made dead letters or left a sweep held.
 pub async fn run(bus: &Bus, stages: impl Future<Output = ()>) -> anyhow::Result<()> {
     let deployed = bus.load().await?.context("there is no config")?;
     if let Some(route) = deployed.plan.routes.iter().find(|route| deployed.is_paused(route)) {
         bail!("route `{0}` is paused; start without --once, and run `opgate resume {0}`", route.name);
     }
-    repeat_backfills(bus, &deployed).await?;
+    // A backfill that an earlier run began may have made dead letters that no run has reported.
+    let since = if repeat_backfills(bus, &deployed).await? { 0 } else { opgate_bus::now_ms() };
     let work = async {
-        let ended = bus.shutdown().run_until_cancelled(deliver(bus, &deployed)).await;
+        let checked = async {
+            deliver(bus, &deployed).await?;
+            check(bus, &deployed, since).await
+        };
+        let ended = bus.shutdown().run_until_cancelled(checked).await;
         bus.shutdown().cancel();
         ended.context("stopped before the backfills were delivered; the next run goes on with them")?
     };
     tokio::join!(work, stages).0
 }
 
-/// A route that takes no changes is brought up to date only by another backfill.
-async fn repeat_backfills(bus: &Bus, deployed: &Deployed) -> Result<(), Fault> {
+/// Backfills again where the changes may not be enough: a mirror's index may have been deleted since the last run, and some
+/// routes take no changes. Returns whether an earlier run left a backfill unfinished.
+async fn repeat_backfills(bus: &Bus, deployed: &Deployed) -> Result<bool, Fault> {
+    let mut is_resumed = false;
     for source in &deployed.plan.sources {
         let Some(progress) = bus.source_progress(source.into()).await? else { continue };
-        let routes = deployed.plan.routes_of(&source.name);
-        let routes: Vec<_> = routes.filter(|route| route.backfill && !route.matcher.has_op(Op::Insert)).collect();
-        for route in routes {
-            let sinks: Vec<_> = route.sinks.iter().map(|sink| route.address(sink)).collect();
-            let is_running = progress.checkpoint.jobs.iter().any(|job| {
-                let is_for_route = job.recipients.as_ref().is_some_and(|to| to.sinks == sinks);
-                is_for_route && matches!(job.work, Some(Work::Scan(_)))
-            });
-            if !is_running {
+        let scans = progress.checkpoint.jobs.iter().filter(|job| matches!(job.work, Some(Work::Scan(_))));
+        let running: Vec<&String> = scans.filter_map(|job| job.recipients.as_ref()).flat_map(|to| &to.sinks).collect();
+        is_resumed |= !running.is_empty();
+        for route in deployed.plan.routes_of(&source.name).filter(|route| route.backfill) {
+            let repeats = |sink: &&Sink| !route.matcher.has_op(Op::Insert) || (sink.mirrors() && route.rescans(sink));
+            let has_ended = |sink: &String| {
+                progress.checkpoint.backfilled.iter().any(|it| it.sink == *sink) && !running.contains(&sink)
+            };
+            let sinks: Vec<_> =
+                route.sinks.iter().filter(repeats).map(|sink| route.address(sink)).filter(has_ended).collect();
+            if !sinks.is_empty() {
                 let id = format!("once-{}-{}", route.id, opgate_bus::now_ms());
                 let scan = Scan { recipients: Some(Recipients { sinks, ..Recipients::default() }) };
                 let inbox = UnitId::Source(source.into());
@@ -48,7 +58,7 @@ async fn repeat_backfills(bus: &Bus, deployed: &Deployed) -> Result<(), Fault> {
             }
         }
     }
-    Ok(())
+    Ok(is_resumed)
 }
 
 async fn deliver(bus: &Bus, deployed: &Deployed) -> anyhow::Result<()> {
@@ -71,8 +81,24 @@ async fn deliver(bus: &Bus, deployed: &Deployed) -> anyhow::Result<()> {
             drain(bus, queue).await;
         }
     }
-    let letters: u64 = bus.dead_letters().usage(None).await?.values().map(|usage| usage.letters()).sum();
+    Ok(())
+}
+
+/// Fails for a dead letter from the time `since` on, and for a held sweep.
+async fn check(bus: &Bus, deployed: &Deployed, since: i64) -> anyhow::Result<()> {
+    let (mut stored, mut letters) = (bus.dead_letters().list(None).await?, 0_u64);
+    while let Some(letter) = stored.try_next().await? {
+        letters += u64::from(letter.time >= since);
+    }
     ensure!(letters == 0, "dead letters: {letters}; start without --once, and see `opgate dead-letters list`");
+    for route in &deployed.plan.routes {
+        for sink in route.sinks.iter().filter(|sink| sink.mirrors()) {
+            let address = route.address(sink);
+            if let Some((_, problem)) = bus.sweeps(&address).held(&deployed.plan).await? {
+                bail!("`{}/{}`: {}; start without --once, then {}", route.name, sink.name, problem.cause, problem.fix);
+            }
+        }
+    }
     tracing::info!("the backfills are delivered");
     Ok(())
 }

@@ -16,6 +16,21 @@ pub fn add(selection: &Selection, notes: &mut Notes) {
             notes.undecided(&format!("a script for {whose} uses {lacking}, and fails until it is rewritten"));
         }
     }
+    // monstache searched every index for the copy. Without a backfill, Opgate does not know where its copies are.
+    let searches_all = settings.delete_strategy != DeleteStrategy::Ignore
+        && !settings.disable_change_events
+        && ["", "*"].contains(&settings.delete_index_pattern.as_str());
+    for script in settings.script.iter().filter(|script| searches_all && scripts::indexes(&script.script).is_none()) {
+        let is_routed =
+            script.routing || settings.routing_namespaces.iter().any(|it| it.is_empty() || *it == script.namespace);
+        if is_routed && !selection.is_read(&script.namespace) {
+            notes.undecided(&format!(
+                "a script for {} computes the index, so a delete finds only what Opgate has written; for monstache's \
+                 copies, set `backfill: true` or name their indexes in `delete_index_pattern`",
+                given(&script.namespace).unwrap_or("all namespaces")
+            ));
+        }
+    }
     // monstache read the old value back from the deleted document's copy.
     for relate in selection.relations.iter().filter(|_| settings.delete_strategy != DeleteStrategy::Ignore) {
         if !["", "_id"].contains(&relate.src_field.as_str()) && !selection.is_only_a_trigger(&relate.namespace) {

@@ -126,7 +126,8 @@ fn parts<'s>(selection: &Selection<'s>, notes: &mut Notes) -> Vec<Part<'s>> {
         for (key, pattern) in
             [("direct-read-dynamic-include-regex", read), ("direct-read-dynamic-exclude-regex", unread)]
         {
-            if pattern.is_some() && selection.reads_all() {
+            let is_same = key.contains("include") && pattern == followed;
+            if pattern.is_some() && selection.reads_all() && !is_same {
                 notes
                     .undecided(&format!("{key}: a route has one regex, so all that `namespace-regex` selects is read"));
             }

@@ -20,6 +20,7 @@ const TEXT_KEYS: &str = "mongo-url elasticsearch-user elasticsearch-password ela
 
 static ACTION: LazyLock<Regex> = LazyLock::new(|| regex(r"^\{\{(-\s)?\s*((?s:/\*.*?\*/)|[^{}\n]*?)\s*(\s-)?\}\}"));
 static VALUE: LazyLock<Regex> = LazyLock::new(|| regex(&format!(r#"^(?:or\s+)?{NAME}(?:\s*"([^"]*)")?$"#)));
+static QUOTED: LazyLock<Regex> = LazyLock::new(|| regex(r#"^(?:printf\s+"%q"\s+(.+)|(.+?)\s*\|\s*printf\s+"%q")$"#));
 static CONDITION: LazyLock<Regex> =
     LazyLock::new(|| regex(&format!(r#"^(else\s+)?if\s+(not|eq|ne)?\s*{NAME}(?:\s*"([^"]*)")?$"#)));
 static KEYWORD: LazyLock<Regex> =
@@ -71,6 +72,7 @@ impl Renderer {
 
     fn knows(&self, action: &str) -> bool {
         let is_inside = !self.branches.is_empty() && ["else", "end"].contains(&action);
+        let action = quoted(action).unwrap_or(action);
         is_inside || action.starts_with("/*") || VALUE.is_match(action) || CONDITION.is_match(action)
     }
 
@@ -87,7 +89,14 @@ impl Renderer {
         if !self.knows(action) {
             return false;
         }
-        if let Some(found) = CONDITION.captures(action) {
+        if let Some(value) = quoted(action) {
+            if !self.closer.is_empty() {
+                return self.closer == "\n";
+            }
+            self.copy_all("'");
+            self.act(value, "'", notes);
+            self.copy_all("'");
+        } else if let Some(found) = CONDITION.captures(action) {
             let part = |group| found.get(group).map_or("", |part| part.as_str());
             let name = [part(3), part(4)].concat();
             let value = self.needed(&name, notes).unwrap_or_default();
@@ -115,7 +124,13 @@ impl Renderer {
         let default = default.map(|default| format!(":-{default}")).unwrap_or_default();
         let variable = format!("{VARIABLE}{name}{default}{}}}", if is_namespace && is_whole { WHOLE } else { "" });
         let is_list = key.ends_with("-urls") || key.ends_with("-namespaces");
+        let is_text = is_list || self.depth > 0 || TEXT_KEYS.split(' ').any(|text| text == key);
+        let (open, close) = if is_list && self.depth == 0 { ("['", "']") } else { ("'", "'") };
         match value.filter(|_| is_bare || is_code || is_namespace || key.ends_with("regex")) {
+            // The variable is already set as Opgate needs it, without TOML's quotes.
+            Some(value) if is_bare && is_text && !value.trim_start().starts_with(['"', '\'', '[']) => {
+                self.copy_all(&[open, if is_namespace { &value } else { &variable }, close].concat());
+            }
             Some(value) => self.copy_all(&value),
             None if !is_bare => {
                 if is_code {
@@ -123,9 +138,9 @@ impl Renderer {
                 }
                 self.output.push_str(&variable);
             }
-            None if is_list && self.depth == 0 => self.output.push_str(&format!("['{variable}']")),
-            None if self.depth > 0 || TEXT_KEYS.split(' ').any(|text| text == key) => {
-                self.output.push_str(&format!("'{variable}'"));
+            None if is_text => {
+                notes.differs(&format!("{name} must now hold one plain value, without TOML's quotes or brackets."));
+                self.output.push_str(&[open, &variable, close].concat());
             }
             None => {
                 if !is_harmless(&key) && !is_harmless(&self.table) {
@@ -190,6 +205,12 @@ impl Renderer {
     }
 }
 
+/// The variable in `printf "%q" VARIABLE` or `VARIABLE | printf "%q"`.
+fn quoted(action: &str) -> Option<&str> {
+    let found = QUOTED.captures(action)?;
+    found.get(1).or(found.get(2)).map(|value| value.as_str()).filter(|value| VALUE.is_match(value))
+}
+
 /// Escapes a name for a regular expression, and leaves its variables as they are.
 pub fn escaped(name: &str) -> String {
     let mut pieces = name.split(VARIABLE);
@@ -202,4 +223,29 @@ pub fn escaped(name: &str) -> String {
 
 pub fn regex(pattern: &str) -> Regex {
     Regex::new(pattern).expect("a valid regex")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::settings::spelt;
+
+    fn check(template: &str, expected: &str) {
+        assert_eq!(render(template, &mut Notes::default()).map(|toml| spelt(&toml)).as_deref(), Ok(expected));
+    }
+
+    #[test]
+    fn a_variable_may_stand_unquoted_and_in_a_list() {
+        check("mongo-url = {{.UNSET_A}}", "mongo-url = '${UNSET_A}'");
+        check("elasticsearch-urls = {{.UNSET_A}}", "elasticsearch-urls = ['${UNSET_A}']");
+        check(r#"elasticsearch-urls = ["a", {{index . "UNSET_A"}}]"#, r#"elasticsearch-urls = ["a", '${UNSET_A}']"#);
+        check(r#"mongo-url = {{ .UNSET_A | printf "%q" }}"#, "mongo-url = '${UNSET_A}'");
+        check(r#"mongo-url = {{printf "%q" (index . "UNSET_A")}}"#, "mongo-url = '${UNSET_A}'");
+    }
+
+    #[test]
+    fn a_value_without_quotes_is_taken_as_text() {
+        check("elasticsearch-user = {{.PATH}}", "elasticsearch-user = '${PATH}'");
+        check(r#"direct-read-namespaces = {{or .UNSET_A "a.b"}}"#, "direct-read-namespaces = ['a.b']");
+    }
 }

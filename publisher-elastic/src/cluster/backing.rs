@@ -12,7 +12,7 @@ use std::{
 
 use futures::future::try_join_all;
 use opgate_bus::Failure;
-use reqwest::Method;
+use opgate_http::Method;
 use serde::Deserialize;
 
 use super::{Cluster, Hit};

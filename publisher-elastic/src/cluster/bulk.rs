@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use opgate_bus::Failure;
 use opgate_event::json;
-use reqwest::Method;
+use opgate_http::Method;
 use serde::Deserialize;
 
 use super::{

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use opgate_bus::{Failure, Fault};
-use reqwest::Method;
+use opgate_http::Method;
 use serde::Deserialize;
 use serde_json::{Value, json, value::RawValue};
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use reqwest::Method;
+use opgate_http::Method;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 

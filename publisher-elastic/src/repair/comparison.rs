@@ -80,7 +80,7 @@ impl<'e> Sample<'e> {
             match intent {
                 Ok(Intent::Put(put)) => puts.push((event, put)),
                 Ok(Intent::Remove) => {}
-                Ok(Intent::Keep) if event.excluded => {}
+                Ok(Intent::Keep) if event.excluded && !event.location.as_ref().is_some_and(|it| it.skip) => {}
                 Ok(Intent::Keep | Intent::Unknown) | Err(_) => unchecked.push(event),
             }
         }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use opgate_bus::Failure;
 use opgate_config::WriteMode;
-use opgate_event::{Op, Purpose};
+use opgate_event::Purpose;
 use opgate_proto::bus::IndexJobs;
 
 use super::{
@@ -27,12 +27,15 @@ pub async fn apply(sink: &Sink, jobs: &IndexJobs, changes: &mut [Change<'_>]) ->
     let suffixes: Vec<&str> = std::iter::once("").chain(rebuilding.map(|rebuild| rebuild.suffix.as_str())).collect();
     prepare_indexes(sink, jobs, changes).await?;
     append(sink, changes).await?;
-    collisions::resume(sink, changes, &suffixes).await?;
+    let vacated = collisions::resume(sink, changes, &suffixes).await?;
     let mut copies = Copies::find(sink, changes).await?;
     let mut histories = Histories::read(sink, changes, &copies).await?;
-    let mut obsolete = Vec::with_capacity(changes.len());
-    for change in changes.iter_mut() {
-        obsolete.push(copies.supersede(sink, change));
+    let (mut obsolete, mut may_arrive) = (Vec::with_capacity(changes.len()), Vec::with_capacity(changes.len()));
+    for (change, vacated) in changes.iter_mut().zip(vacated) {
+        may_arrive.push(collisions::may_arrive(sink, &copies, change.event));
+        let mut old = copies.supersede(sink, change);
+        old.extend(vacated.filter(|address| !old.contains(address)));
+        obsolete.push(old);
         histories.extend(sink, change);
     }
     copies.remember(sink).await?;
@@ -52,8 +55,7 @@ pub async fn apply(sink: &Sink, jobs: &IndexJobs, changes: &mut [Change<'_>]) ->
             let mut put = change.put().filter(|_| needed);
             if is_merged && suffix.is_empty() {
                 old.iter().for_each(|address| drop(merges.remove(address)));
-                let vacated = spared[position].iter().filter(|_| change.put().is_none());
-                let merged = vacated.chain(put.take().map(|put| &put.address));
+                let merged = spared[position].iter().chain(put.take().map(|put| &put.address));
                 merged.for_each(|address| merges.entry(address.clone()).or_default().push(position));
             }
             put.iter().for_each(|put| bulk.put(put, suffix, version));
@@ -63,7 +65,7 @@ pub async fn apply(sink: &Sink, jobs: &IndexJobs, changes: &mut [Change<'_>]) ->
     let (items, mut unfit, mut arrivals) = (bulk.send_noting_copies(&sink.cluster).await, Vec::new(), Vec::new());
     for ((position, rebuilt), (item, met_a_copy)) in actions.into_iter().zip(items) {
         let has_moved = !obsolete[position].is_empty() || !spared[position].is_empty();
-        if met_a_copy && !rebuilt && (has_moved || matches!(changes[position].event.op, Op::Insert | Op::Read)) {
+        if met_a_copy && !rebuilt && (has_moved || may_arrive[position]) {
             arrivals.push(position);
         }
         match item {

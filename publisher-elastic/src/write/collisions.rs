@@ -5,7 +5,7 @@
 
 use opgate_bus::{Failure, Fault};
 use opgate_config::{Deletes, WriteMode};
-use opgate_event::Event;
+use opgate_event::{Event, Op, touches};
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -35,8 +35,15 @@ enum Note {
 pub struct Rereads<'s>(Vec<(Note, Vec<Rival<'s>>)>);
 
 /// Acts on the notes of rivals that were read again. `suffixes` name the indexes to delete in.
-pub async fn resume(sink: &Sink, changes: &mut [Change<'_>], suffixes: &[&str]) -> Result<(), Failure> {
-    let (mut deletes, mut contested) = (Bulk::default(), Vec::new());
+///
+/// With `write: update` no version guards a copy, so only the records can tell whether it may go. The vacated address is
+/// then returned for its change, to be treated as one that the document itself has left.
+pub async fn resume(
+    sink: &Sink,
+    changes: &mut [Change<'_>],
+    suffixes: &[&str],
+) -> Result<Vec<Option<Address>>, Failure> {
+    let (mut deletes, mut contested, mut vacated) = (Bulk::default(), Vec::new(), vec![None; changes.len()]);
     for (position, change) in changes.iter_mut().enumerate() {
         let Some(note) = note_of(change.event) else { continue };
         let (Note::Vacated(address, _) | Note::Overwritten(address)) = &note;
@@ -45,13 +52,14 @@ pub async fn resume(sink: &Sink, changes: &mut [Change<'_>], suffixes: &[&str]) 
         match note {
             // The higher version keeps the copy from the delete of another rival.
             Note::Vacated(_, version) if has_address => change.version = change.version.max(version + 1),
-            Note::Vacated(address, version) if is_removal || change.put().is_some() => {
-                suffixes.iter().for_each(|suffix| deletes.delete(&address, suffix, version));
-            }
+            Note::Vacated(address, version) if is_removal || change.put().is_some() => match sink.options().write {
+                WriteMode::Update => vacated[position] = Some(address),
+                WriteMode::Replace => suffixes.iter().for_each(|suffix| deletes.delete(&address, suffix, version)),
+            },
             Note::Overwritten(address) if has_address => contested.push((position, address)),
             Note::Vacated(..) | Note::Overwritten(_) => {}
         }
-        if is_removal {
+        if is_removal && vacated[position].is_none() {
             change.intent = Intent::Keep;
         }
     }
@@ -60,16 +68,49 @@ pub async fn resume(sink: &Sink, changes: &mut [Change<'_>], suffixes: &[&str]) 
             return Err(failure);
         }
     }
-    let subjects: Vec<Subject<'_>> = contested.iter().map(|(at, address)| (changes[*at].event, address)).collect();
+    let subjects: Vec<_> = (contested.iter())
+        .map(|(at, address)| Subject { event: Some(changes[*at].event), address, asks_source: true })
+        .collect();
     let found = rivals::find(sink, &Copies::default(), &subjects).await?;
     for ((position, address), rivals) in contested.iter().zip(found) {
-        let Some((db, collection, _)) = rivals.first().and_then(|rival| rival.key.parts()) else { continue };
+        let other = rivals.iter().find(|rival| !rival.is_document_of(sink, changes[*position].event));
+        let Some((db, collection, _)) = other.and_then(|rival| rival.key.parts()) else { continue };
         let index = &address.index;
         let cause = format!("another document, of `{db}.{collection}`, has the same id, so `{index}` holds only one");
         let fix = "delete one of the two, or give the sink an `id` that tells them apart, such as `{db}.{collection}.{key._id}`";
         changes[*position].fail(Failure::DeadLetter(Fault::new(cause).fix(fix)));
     }
-    Ok(())
+    Ok(vacated)
+}
+
+/// Of the copies that a sweep would remove, each with its version, those that have no rival. The rivals of the others are
+/// read again, and take the copy over or delete it.
+pub async fn uncontested(sink: &Sink, copies: Vec<(Address, u64)>) -> Result<Vec<(Address, u64)>, Failure> {
+    let subjects: Vec<_> =
+        copies.iter().map(|(address, _)| Subject { event: None, address, asks_source: true }).collect();
+    let found = rivals::find(sink, &Copies::default(), &subjects).await?;
+    let (mut rereads, mut free) = (Rereads::default(), Vec::new());
+    for ((address, version), rivals) in copies.into_iter().zip(found) {
+        if rivals.is_empty() {
+            free.push((address, version));
+        } else {
+            rereads.0.push((Note::Vacated(address, version), rivals));
+        }
+    }
+    rereads.send(sink).await?;
+    Ok(free)
+}
+
+/// Whether the document may be new to the index. Call it before [`Copies::supersede`].
+pub fn may_arrive(sink: &Sink, copies: &Copies, event: &Event) -> bool {
+    if matches!(event.op, Op::Insert | Op::Read) {
+        return true;
+    }
+    if sink.locations.is_some() {
+        return copies.known(event).is_empty();
+    }
+    let is_changed = |path: &[String]| event.changes.as_ref().is_none_or(|changes| touches(changes, &path.join(".")));
+    sink.route.matcher.query.as_ref().is_some_and(|query| query.paths().any(is_changed))
 }
 
 impl<'s> Rereads<'s> {
@@ -81,7 +122,7 @@ impl<'s> Rereads<'s> {
         changes: &[Change<'_>],
         obsolete: &mut [Vec<Address>],
     ) -> Result<Vec<Vec<Address>>, Failure> {
-        let found = rivals::find(sink, copies, &subjects(changes, obsolete)).await?;
+        let found = rivals::find(sink, copies, &subjects(changes, obsolete, true)).await?;
         let spared = self.vacate(changes, obsolete, found);
         obsolete.iter_mut().zip(&spared).for_each(|(all, spared)| all.retain(|address| !spared.contains(address)));
         Ok(spared)
@@ -95,7 +136,10 @@ impl<'s> Rereads<'s> {
         changes: &[Change<'_>],
         deleted: &[Vec<Address>],
     ) -> Result<(), Failure> {
-        let found = rivals::recorded(sink, copies, &subjects(changes, deleted)).await?;
+        if sink.locations.is_none() {
+            return Ok(());
+        }
+        let found = rivals::find(sink, copies, &subjects(changes, deleted, false)).await?;
         self.vacate(changes, deleted, found);
         Ok(())
     }
@@ -123,10 +167,15 @@ impl<'s> Rereads<'s> {
             return Ok(());
         }
         let unnoted = arrivals.iter().filter(|change| note_of(change.event).is_none());
-        let subjects: Vec<Subject<'_>> = unnoted.filter_map(|new| Some((new.event, &new.put()?.address))).collect();
-        let found = rivals::find(sink, copies, &subjects).await?;
+        let subjects: Vec<_> = unnoted
+            .filter_map(|new| Some(Subject { event: Some(new.event), address: &new.put()?.address, asks_source: true }))
+            .collect();
+        let mut found = rivals::find(sink, copies, &subjects).await?;
+        for (subject, rivals) in subjects.iter().zip(&mut found) {
+            rivals.retain(|rival| !subject.event.is_some_and(|event| rival.is_document_of(sink, event)));
+        }
         let contested = subjects.iter().zip(found).filter(|(_, rivals)| !rivals.is_empty()).take(REPORTED);
-        self.0.extend(contested.map(|(subject, rivals)| (Note::Overwritten(subject.1.clone()), rivals)));
+        self.0.extend(contested.map(|(subject, rivals)| (Note::Overwritten(subject.address.clone()), rivals)));
         Ok(())
     }
 
@@ -141,10 +190,12 @@ impl<'s> Rereads<'s> {
     }
 }
 
-fn subjects<'a>(changes: &[Change<'a>], addresses: &'a [Vec<Address>]) -> Vec<Subject<'a>> {
+fn subjects<'a>(changes: &[Change<'a>], addresses: &'a [Vec<Address>], asks_source: bool) -> Vec<Subject<'a>> {
     let mut subjects = Vec::new();
     for (change, addresses) in changes.iter().zip(addresses) {
-        subjects.extend(addresses.iter().map(|address| (change.event, address)));
+        // Two documents that exist and are not selected would ask for each other without end.
+        let asks_source = asks_source && !addresses.is_empty() && note_of(change.event).is_none();
+        subjects.extend(addresses.iter().map(|address| Subject { event: Some(change.event), address, asks_source }));
     }
     subjects
 }

@@ -2,9 +2,10 @@
 //!
 //! A copy is read, merged and written back only if nobody changed it meanwhile. The state database lists the fields that
 //! the sink wrote for each document, which are the only ones that it removes. A field is recorded before it is written and
-//! forgotten only after it is removed, so a crash leaves none behind.
+//! forgotten only after it is removed, so a crash leaves none behind. The copy's version is the server's own, so the
+//! record holds the document's, and keeps an older state out.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use opgate_bus::{Failure, Fault};
 use opgate_event::Event;
@@ -15,13 +16,14 @@ use super::change::{Change, Progress};
 use crate::{
     cluster::{Bulk, Hit, Item, Version},
     layout::{Address, Intent, Put},
+    locations::state_table,
     sink::Sink,
     tree::{Path, Tree},
 };
 
 const ATTEMPTS: usize = 5;
 
-/// For each copy, the positions of the changes to merge into it, in order. A removal takes out its document's fields.
+/// For each copy, the positions of the changes to merge into it, in order. One that leaves the copy takes its fields out.
 pub type Merges = HashMap<Address, Vec<usize>>;
 
 #[derive(Default, Serialize, Deserialize)]
@@ -36,29 +38,36 @@ struct Fields {
     all: BTreeSet<Path>,
     current: BTreeSet<Path>,
     recorded: usize,
+    recorded_version: u64,
     version: u64,
 }
 
 pub async fn merge(sink: &Sink, changes: &mut [Change<'_>], mut merges: Merges) -> Result<(), Failure> {
-    let table = open(sink).await?;
+    let table = state_table(&sink.plan, &sink.route, &format!("fields.{}.{}", sink.route.id, sink.id)).await?;
     let bodies: Vec<_> = changes.iter().map(|change| Tree::parse(&change.put()?.body)).collect();
-    let mut fields = fields(&table, changes, &bodies).await?;
-    let grown = fields.iter().filter(|(_, fields)| fields.all.len() > fields.recorded);
+    let mut fields = recorded(&table, changes).await?;
+    let late = extend(sink, &mut fields, changes, &bodies);
+    merges.values_mut().for_each(|positions| positions.retain(|position| !late.contains(position)));
+    merges.retain(|_, positions| !positions.is_empty());
+    let grown = fields.iter().filter(|(_, it)| it.all.len() > it.recorded || it.version > it.recorded_version);
     let grown: Vec<_> = grown.map(|(key, fields)| record(key, fields.version, &fields.all)).collect();
     table.write(&grown).await?;
     for _ in 0..ATTEMPTS {
         let addresses: Vec<_> = merges.keys().collect();
         let (hits, mut writes) = (sink.cluster.get(&addresses, "", true).await?, Vec::new());
         for (address, hit) in addresses.into_iter().zip(hits) {
-            let (mut copy, mut pipeline) = (stored(hit.as_ref())?, None);
+            let (mut copy, mut last) = (stored(hit.as_ref())?, None);
             for &position in &merges[address] {
                 let own = Key::of(changes[position].event).and_then(|key| fields.get(&key));
                 own.iter().flat_map(|own| &own.all).for_each(|path| copy.remove_leaf(path));
-                bodies[position].iter().for_each(|body| copy.overlay(body));
-                pipeline = changes[position].put().and_then(|put| put.pipeline.clone());
+                if let Some(put) = changes[position].put().filter(|put| put.address == *address) {
+                    bodies[position].iter().for_each(|body| copy.overlay(body));
+                    last = Some(put);
+                }
             }
             let version = hit.as_ref().map_or(Version::Absent, |hit| Version::Unchanged(hit.seq_no, hit.primary_term));
-            if hit.is_some() || merges[address].iter().any(|position| bodies[*position].is_some()) {
+            if hit.is_some() || last.is_some() {
+                let pipeline = last.and_then(|put| put.pipeline.clone());
                 writes.push((Put { address: address.clone(), body: copy.to_string().into(), pipeline }, version));
             }
         }
@@ -86,28 +95,35 @@ pub async fn merge(sink: &Sink, changes: &mut [Change<'_>], mut merges: Merges) 
     Ok(table.write(&shrunk).await?)
 }
 
-async fn open(sink: &Sink) -> Result<Table, Failure> {
-    let source = sink.plan.source(&sink.route.source).ok_or_else(|| Fault::new("the config has no such source"))?;
-    let uri = sink.plan.state_uri(source).resolve().map_err(Fault::new)?;
-    let mongo = opgate_mongo::connect(&uri).await.map_err(Fault::from)?;
-    Ok(Table::new(&mongo, &sink.plan.state.database, &format!("fields.{}.{}", sink.route.id, sink.id)))
-}
-
-async fn fields(
-    table: &Table,
-    changes: &[Change<'_>],
-    bodies: &[Option<Tree>],
-) -> Result<HashMap<Key, Fields>, Failure> {
+async fn recorded(table: &Table, changes: &[Change<'_>]) -> Result<HashMap<Key, Fields>, Failure> {
     let keys: Vec<_> = changes.iter().filter_map(|change| Key::of(change.event)).collect();
-    let mut documents = HashMap::<Key, Fields>::new();
+    let mut documents = HashMap::new();
     for (key, record) in table.get(&keys).await? {
         let all = bson::deserialize_from_slice::<Stored>(record.value.as_bytes()).unwrap_or_default().paths;
-        documents.insert(key, Fields { recorded: all.len(), current: all.clone(), all, version: record.version });
+        let (recorded, version) = (all.len(), record.version);
+        documents.insert(key, Fields { current: all.clone(), all, recorded, recorded_version: version, version });
     }
-    for (change, body) in changes.iter().zip(bodies) {
+    Ok(documents)
+}
+
+/// Adds the fields of the changes. Returns the positions of those that are older than their record, now marked as outdated.
+fn extend(
+    sink: &Sink,
+    documents: &mut HashMap<Key, Fields>,
+    changes: &mut [Change<'_>],
+    bodies: &[Option<Tree>],
+) -> HashSet<usize> {
+    let (mut late, has_one_copy) = (HashSet::new(), !sink.layout.places_by_change());
+    for (position, (change, body)) in changes.iter_mut().zip(bodies).enumerate() {
         let acts = matches!(change.intent, Intent::Put(_) | Intent::Remove);
         let Some(key) = Key::of(change.event).filter(|_| acts) else { continue };
         let fields = documents.entry(key).or_default();
+        let is_guarded = has_one_copy && body.is_some() && change.chosen_version().is_none();
+        if is_guarded && change.version < fields.recorded_version {
+            change.note(Item::Outdated(fields.recorded_version));
+            late.insert(position);
+            continue;
+        }
         if fields.recorded == 0 {
             fields.all.extend(removed_by(change.event));
         }
@@ -115,7 +131,7 @@ async fn fields(
         fields.current = body.as_ref().map(Tree::leaves).unwrap_or_default();
         fields.all.extend(fields.current.iter().cloned());
     }
-    Ok(documents)
+    late
 }
 
 /// A copy from before the sink's first write has no record, but an update names the fields that it removes.

@@ -13,6 +13,7 @@ mod rivals;
 
 use std::sync::atomic::Ordering::Relaxed;
 
+pub use collisions::uncontested;
 pub use conflict::rewrite;
 use opgate_bus::{Failure, Outcome};
 use opgate_event::Event;

@@ -9,9 +9,9 @@ pub fn warn(list: &Field, routes: &[Route]) {
     for (item, route) in list.items().unwrap_or_default().iter().zip(routes) {
         for sink in &route.sinks {
             let SinkKind::Elastic(options) = &sink.kind else { continue };
-            // A step may choose the id, and `write: update` is for sharing a copy.
+            // A step may choose the id.
             let is_chosen = route.steps.iter().any(|step| step.may_relocate());
-            if is_chosen || options.write == WriteMode::Update || options.deletes == Deletes::Ignore {
+            if is_chosen || options.deletes == Deletes::Ignore {
                 continue;
             }
             let alike = earlier.iter().filter(|(_, other)| {
@@ -42,6 +42,10 @@ fn may_collide(options: &Elastic, one: &NamespacePattern, other: &NamespacePatte
     let uses = |name: &str| templates().any(|template| template.text().written().contains(name));
     let parts = [("{db}", one.parts().0, other.parts().0), ("{collection}", one.parts().1, other.parts().1)];
     let has_wildcard = |one: &str, other: &str| one.contains('*') || other.contains('*');
+    // With `write: update`, collections that are named one by one are meant to fill one copy together.
+    if options.write == WriteMode::Update && !parts.iter().any(|(_, one, other)| has_wildcard(one, other)) {
+        return false;
+    }
     let are_apart = parts.iter().any(|(name, one, other)| uses(name) && one != other && !has_wildcard(one, other));
     !are_apart && parts.iter().any(|(name, one, other)| !uses(name) && (one != other || has_wildcard(one, other)))
 }

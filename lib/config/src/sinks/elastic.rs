@@ -19,7 +19,7 @@ pub(super) static KEYS: Section = Section {
             "deletes",
             Shape::Choice(&["stateless", "stateful", "ignore"]),
             "By default `stateful` if a template, `_meta_monstache` or a plugin can make the location depend on the \
-             document, or with `write: update`, and otherwise `stateless`.",
+             document, and otherwise `stateless`. With `write: update`, `stateless` means `stateful`.",
         ),
         optional("delete_index_pattern", Text, "Where a `stateless` delete searches for a document's location."),
         preset("delete_protection", Flag, "true", "A delete that searches acts only on a single hit."),
@@ -165,7 +165,11 @@ impl SinkType for Elastic {
             join,
             pipeline: pipeline?,
             write: write?,
-            deletes: deletes?.unwrap_or(if moves || write == Some(WriteMode::Update) { Deletes::Stateful } else { Deletes::Stateless }),
+            deletes: match deletes? {
+                // Only the records can tell whether another document shares a merged copy.
+                None | Some(Deletes::Stateless) if write == Some(WriteMode::Update) => Deletes::Stateful,
+                given => given.unwrap_or(if moves { Deletes::Stateful } else { Deletes::Stateless }),
+            },
             delete_index_pattern: delete_index_pattern?,
             delete_protection: delete_protection?,
             max_sweep: max_sweep?,
@@ -194,6 +198,7 @@ impl SinkType for Elastic {
             resyncs: self.on_drop == OnDrop::Resync,
             scan_markers: true,
             repairs: true,
+            merges: self.write == WriteMode::Update,
             ..Needs::default()
         }
     }
@@ -222,7 +227,9 @@ impl SinkType for Elastic {
         let templates = [self.id.as_ref(), self.routing.as_ref(), parent];
         let written = templates.map(|template| template.map_or("", |template| template.text().written()).to_owned());
         let join = self.join.iter().flat_map(|join| [join.field.clone(), join.name.clone()]);
-        [origins.join(" ")].into_iter().chain(written).chain(join).collect()
+        // The scan records which fields are the sink's.
+        let merges = (self.write == WriteMode::Update).then(|| "update".to_owned());
+        [origins.join(" ")].into_iter().chain(written).chain(join).chain(merges).collect()
     }
 
     fn schema(&self) -> Option<&serde_json::Value> {

@@ -103,6 +103,8 @@ pub struct Needs {
     pub scan_markers: bool,
     /// The sink takes part in `opgate verify` and `opgate reindex`.
     pub repairs: bool,
+    /// The sink's copies also hold what other programs wrote, so they cannot be rebuilt.
+    pub merges: bool,
     /// The sink must get all events in the order of their changes, and not only those of each document.
     pub total_order: bool,
     /// The sink connects to the state database.

@@ -16,7 +16,15 @@ pub struct Shop {
 
 impl Shop {
     pub async fn open() -> Self {
-        let mongo = Mongo::shared().await;
+        Self::on(Mongo::shared().await)
+    }
+
+    /// For configs that follow every database.
+    pub async fn private() -> Self {
+        Self::on(Mongo::private().start().await)
+    }
+
+    fn on(mongo: Mongo) -> Self {
         Self { db: mongo.database(), mongo, search: Search::shared() }
     }
 

@@ -1,4 +1,6 @@
 //! Configs of the shapes that monstache's users write fill the right index, at once or after a decision.
+//!
+//! Each file in `shapes` has the keys and the kind of script of one published config, except `routed` and `typed`.
 
 use bson::{doc, oid::ObjectId};
 use opgate_tests::{fixture, opgate, output, until};
@@ -19,7 +21,7 @@ async fn decided(name: &str, reason: &str) -> String {
 
 #[tokio::test]
 async fn scripts_with_index_as_update() {
-    let shop = Shop::open().await;
+    let shop = Shop::private().await;
     shop.insert("books", doc! {"_id": 1, "title": "Emma", "year": 1815, "cost": 3}).await;
     let opgate = shop.import_and_run("shapes/picked.toml").await;
     shop.holds("shop-books", json!({"1": {"title": "Emma", "year": 1815}})).await;
@@ -39,7 +41,7 @@ async fn scripts_with_index_as_update() {
     drop(opgate);
 
     shop.insert("seeds", doc! {"_id": 1, "plant": "leek", "cost": 1}).await;
-    let step = "  - transform: {script: 'e => e.document && {...e.document, oplog_date: e.time}'}\n  sinks:\n";
+    let step = "  - transform: {script: 'e => ({...e.document, oplog_date: e.time})'}\n  sinks:\n";
     let config = decided("shapes/stamped.toml", "index-oplog-time").await.replace("  sinks:\n", step);
     let _opgate = shop.opgate(&config).start().await;
     let seed = async || shop.search.documents(&shop.index("shop.seeds")).await.remove("1").unwrap_or_default();
@@ -50,7 +52,7 @@ async fn scripts_with_index_as_update() {
 
 #[tokio::test]
 async fn direct_reads_and_a_go_plugin() {
-    let shop = Shop::open().await;
+    let shop = Shop::private().await;
     for collection in ["films", "studios", "maps", "Globes"] {
         shop.insert(collection, doc! {"_id": 1, "n": 1}).await;
     }
@@ -58,6 +60,8 @@ async fn direct_reads_and_a_go_plugin() {
     shop.set("films", 1, doc! {"n": 2}).await;
     shop.holds("shop.films", json!({"1": {"n": 2}})).await;
     shop.holds("shop.studios", json!({"1": {"n": 1}})).await;
+    shop.insert("sums", doc! {"_id": 2, "n": 1}).await;
+    shop.holds("shop.sums", json!({"2": {"n": 1}})).await;
     drop(opgate);
 
     let config = import("shapes/exported.toml").await;
@@ -72,7 +76,7 @@ async fn direct_reads_and_a_go_plugin() {
     let config = decided("shapes/plugin.toml", "mapper-plugin-path").await.replace("  sinks:\n", step);
     let _opgate = shop.opgate(&config).start().await;
     shop.insert("sums", doc! {"_id": 1, "n": 4}).await;
-    shop.holds("shop.sums", json!({"1": {"twice": 8}})).await;
+    shop.holds("shop.sums", json!({"1": {"twice": 8}, "2": {"twice": 2}})).await;
 }
 
 #[tokio::test]
@@ -99,6 +103,41 @@ async fn relations_through_a_view_and_by_a_hex_string() {
 }
 
 #[tokio::test]
+async fn a_routed_view_and_collections_that_share_an_index() {
+    let shop = Shop::open().await;
+    shop.insert("courses", doc! {"_id": 1, "code": "s", "label": "Soup"}).await;
+    shop.insert("dishes", doc! {"_id": "leek", "course": "s"}).await;
+    let courses = doc! {"$lookup": {"from": "courses", "localField": "course", "foreignField": "code", "as": "of"}};
+    let pipeline = vec![courses, doc! {"$project": {"of": "$of.label"}}];
+    shop.db.run_command(doc! {"create": "menu", "viewOn": "dishes", "pipeline": pipeline}).await.unwrap();
+    let opgate = shop.import_and_run("shapes/menus.toml").await;
+    shop.holds("shop-menu", json!({"leek": {"of": ["Soup"], "recent": true}})).await;
+    shop.set("courses", 1, doc! {"label": "Broth"}).await;
+    shop.holds("shop-menu", json!({"leek": {"of": ["Broth"], "recent": true}})).await;
+    shop.collection("dishes").delete_one(doc! {}).await.unwrap();
+    shop.holds("shop-menu", json!({})).await;
+    drop(opgate);
+
+    shop.insert("Oaks", doc! {"_id": 1, "age": 90}).await;
+    shop.insert("Elms", doc! {"_id": 2, "age": 40}).await;
+    let _opgate = shop.import_and_run("shapes/pooled.toml").await;
+    shop.holds("shop-trees", json!({"1": {"age": 90}, "2": {"age": 40}})).await;
+    shop.insert("Yews", doc! {"_id": 3, "age": 700}).await;
+    shop.delete("Elms", 2).await;
+    shop.holds("shop-trees", json!({"1": {"age": 90}, "3": {"age": 700}})).await;
+}
+
+#[tokio::test]
+async fn a_computed_index_needs_a_decision_unless_it_is_backfilled() {
+    let script = "[[script]]\nnamespace = 'a.b'\nrouting = true\n\
+                  script = 'module.exports = function(d) { d._meta_monstache = {index: d.kind}; return d; }'";
+    for (keys, is_undecided) in [("", true), ("direct-read-namespaces = ['a.b']\n", false)] {
+        let output = opgate_on("m.toml", &[keys, script].concat(), &["import", "monstache", "m.toml"]).await.success();
+        assert_eq!(output.stdout.contains("\nundecided:"), is_undecided, "{}", output.stdout);
+    }
+}
+
+#[tokio::test]
 async fn scripts_that_choose_the_index_or_the_routing() {
     let shop = Shop::open().await;
     let unrelated = shop.index("shop.invoices/_doc/1?refresh=true");
@@ -116,6 +155,10 @@ async fn scripts_that_choose_the_index_or_the_routing() {
     shop.insert("rooms", doc! {"_id": 1, "hotel": "h7", "beds": 2}).await;
     shop.holds("shop.rooms", json!({"1": {"beds": 2}})).await;
     assert_eq!(shop.search.hits(&shop.index("shop.rooms")).await[0]["_routing"], "h7");
+    shop.set("rooms", 1, doc! {"closed": true}).await;
+    shop.holds("shop.rooms", json!({})).await;
+    shop.set("rooms", 1, doc! {"closed": false}).await;
+    shop.holds("shop.rooms", json!({"1": {"beds": 2, "closed": false}})).await;
     shop.delete("rooms", 1).await;
     shop.holds("shop.rooms", json!({})).await;
     shop.holds("shop.invoices", json!({"1": {"due": 1}})).await;

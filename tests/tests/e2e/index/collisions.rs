@@ -54,3 +54,15 @@ async fn a_copy_stays_while_a_selected_document_has_its_id_and_the_collision_is_
         shop.holds(index, json!({})).await;
     }
 }
+
+#[tokio::test]
+async fn an_update_that_brings_a_document_into_the_route_is_reported_as_a_collision() {
+    let shop = Shop::new().await;
+    let route = "{name: items, match: {namespace: DB.items, query: {on: true}}, sinks: [elastic: {url: URL}]}";
+    let opgate = shop.run(&[route]).await;
+    shop.insert("items", [doc! {"_id": 1, "on": true}]).await;
+    shop.holds("items", json!({"1": {"on": true}})).await;
+    shop.insert("items", [doc! {"_id": "1"}]).await;
+    shop.set("items", "1", doc! {"on": true}).await;
+    until("the report", async || json!(dead_letters(&opgate).await).to_string().contains("has the same id")).await;
+}
