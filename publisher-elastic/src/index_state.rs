@@ -11,6 +11,8 @@ use opgate_proto::bus::{IndexClaims, IndexState};
 
 use crate::sink::Sink;
 
+/// September 2001. A lower version is not a cluster time, so neither Opgate nor monstache wrote that document.
+pub const OLDEST_CLUSTER_TIME: u64 = 1_000_000_000 << 32;
 /// Batches are written side by side, so the first to reach an index need not hold the oldest change. An hour, in versions.
 const OUT_OF_ORDER: u64 = 3600 << 32;
 const CHECKED_WHEN_IDLE: Duration = Duration::from_secs(10);
@@ -94,11 +96,17 @@ impl Sink {
         // Another index behind an alias is no loss: a reindex or a rollover has put it there.
         let is_replaced =
             |state: &IndexState| found.as_ref().is_none_or(|it| it.name == index && it.uuid != state.uuid);
+        let (servers, now) = (self.servers(), version.unwrap_or((now_ms() as u64 / 1000) << 32));
+        // The state says nothing about an index of the same name in another cluster.
+        let is_moved =
+            |state: &IndexState| state.servers != servers && found.as_ref().is_none_or(|it| it.uuid != state.uuid);
         let mut state = match (&before, version) {
+            (Some(state), _) if is_moved(state) => self.first_state(index, found.is_some(), now).await?,
             (Some(state), _) if !state.uuid.is_empty() && is_replaced(state) => IndexState {
                 replaces: state.created,
+                was_shared: !state.is_exclusive,
                 needs_refill: true,
-                ..self.first_state(index, found.is_some(), (now_ms() as u64 / 1000) << 32).await?
+                ..self.first_state(index, found.is_some(), now).await?
             },
             (Some(state), _) => state.clone(),
             // The first release kept no state, and swept such an index.
@@ -108,6 +116,7 @@ impl Sink {
         };
         (state.uuid, state.created) = found.map_or_else(Default::default, |found| (found.uuid, found.created));
         (state.sink, state.is_recorded) = (self.address.clone(), state.is_recorded && self.locations.is_some());
+        state.servers = servers;
         if before.as_ref() != Some(&state) {
             self.update_index_record(index, |record| self.replace_state(record, before.as_ref(), &state)).await?;
         }
@@ -130,8 +139,12 @@ impl Sink {
         }
         let mut state = state.clone();
         // What another sink has written to this very index is no other program's.
-        let is_same = |other: &&IndexState| other.is_exclusive && (other.uuid == state.uuid || other.uuid.is_empty());
-        if let Some(other) = record.states.iter().find(is_same).filter(|_| before.is_none() && !state.is_exclusive) {
+        let is_same = |other: &&IndexState| {
+            let is_this = if other.uuid.is_empty() { other.servers == state.servers } else { other.uuid == state.uuid };
+            other.sink != state.sink && other.is_exclusive && is_this
+        };
+        let is_new = before.is_none_or(|before| before.uuid != state.uuid) && !state.is_exclusive;
+        if let Some(other) = record.states.iter().find(is_same).filter(|_| is_new) {
             (state.is_exclusive, state.since) = (true, other.since.min(state.since));
         }
         record.states.retain(|other| other.sink != self.address);
@@ -148,6 +161,25 @@ impl Sink {
             self.rescan().await?;
         }
         self.edit_state(index, |state| state.needs_refill = false).await
+    }
+
+    /// Whether the index holds a document that the sink cannot show it wrote. `is_exclusive` is as in its state.
+    pub async fn may_hold_foreign(&self, index: &str, is_exclusive: bool) -> Result<bool, Failure> {
+        let mut scroll = self.cluster.scroll(index, None).await?;
+        while let Some(hits) = scroll.next().await? {
+            if !is_exclusive || hits.iter().any(|hit| hit.version < OLDEST_CLUSTER_TIME) {
+                scroll.close().await;
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// The sink's state of an index as it is now. Without one, no document counts as the sink's own.
+    pub async fn current_state(&self, index: &str) -> Result<IndexState, Failure> {
+        self.inspect(index, None).await?;
+        let state = self.state_in(&self.index_record(index).await?).cloned();
+        Ok(state.unwrap_or(IndexState { since: u64::MAX, ..IndexState::default() }))
     }
 
     pub fn state_in<'r>(&self, record: &'r IndexClaims) -> Option<&'r IndexState> {

@@ -27,7 +27,7 @@ pub use preview::client;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    repair::{Verifier, rebuild, removal, reshape, sweep},
+    repair::{Verifier, placement, rebuild, removal, reshape, sweep},
     sink::Sink,
 };
 
@@ -129,10 +129,12 @@ impl Publisher {
 /// Does on a timer what no event announces, such as a cancelled reindex, a confirmed sweep or a deleted index.
 async fn tidy(sink: Arc<Sink>) {
     scope::named_by(&sink.route).iter().filter_map(|it| sink.layout.index_of(it)).for_each(|it| sink.watched.add(&it));
-    let mut is_new = true;
+    while let Err(failure) = placement::follow(&sink).await {
+        tracing::debug!(sink = %sink.label, cause = %failure.fault(), "cannot compare the variables yet");
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    }
     loop {
         tokio::time::sleep(Duration::from_secs(1)).await;
-        is_new = is_new && sweep::follow_variables(&sink).await.is_err();
         let jobs = async {
             let jobs = sink.jobs().await?;
             reshape::tidy(&sink, &jobs).await?;

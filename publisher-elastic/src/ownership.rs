@@ -18,6 +18,8 @@ use crate::{repair::rebuild, sink::Sink};
 /// How long a prepared index is cached, unless it is found deleted before.
 const TRUSTED_FOR: Duration = Duration::from_secs(10);
 const REMEMBERED: usize = 10_000;
+/// Up to this many indexes, each batch asks whether those with `create` still exist. It costs a request for each.
+const ALWAYS_CHECKED: usize = 8;
 
 impl Sink {
     /// Claims `index` for the event's collection, and creates it if it is missing. A name collision is a dead letter.
@@ -25,7 +27,11 @@ impl Sink {
         self.watched.add(index);
         let cache = || self.prepared.0.lock().unwrap_or_else(PoisonError::into_inner);
         let key = (index.to_owned(), event.namespace.clone());
-        if cache().get(&key).is_some_and(|(epoch, since)| *epoch == jobs.epoch && since.elapsed() < TRUSTED_FOR) {
+        let is_cached =
+            cache().get(&key).is_some_and(|(epoch, since)| *epoch == jobs.epoch && since.elapsed() < TRUSTED_FOR);
+        // A write would bring a deleted index back without `create`, and `repair::remake` cannot always undo that.
+        let is_checked = self.options().create.is_some() && cache().len() <= ALWAYS_CHECKED;
+        if is_cached && (!is_checked || self.cluster.exists(index).await?) {
             return Ok(());
         }
         self.inspect(index, Some(event.version)).await?;

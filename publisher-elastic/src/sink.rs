@@ -1,7 +1,7 @@
 //! One `elastic` sink, with its connections.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeSet, HashMap},
     sync::{Arc, Mutex, atomic::AtomicU64},
     time::Instant,
 };
@@ -102,12 +102,18 @@ impl Sink {
         let options = self.options();
         let written = [options.placement(), vec![options.location().to_owned()]].concat();
         let value = |text: &EnvString| text.resolve().unwrap_or_default();
-        let mut resolved: Vec<_> = options.urls.iter().map(|url| EnvString::new(value(url)).origin()).collect();
-        resolved.sort();
+        let mut resolved = vec![self.servers().to_string()];
         let parent = options.join.as_ref().and_then(|join| join.parent.as_ref());
         let templates = [Some(&options.index), options.id.as_ref(), options.routing.as_ref(), parent];
         resolved.extend(templates.into_iter().flatten().map(|template| value(template.text())));
         (xxh3_64(written.join("\0").as_bytes()), xxh3_64(resolved.join("\0").as_bytes()))
+    }
+
+    /// A hash of the servers in `url`, without their passwords.
+    pub fn servers(&self) -> u64 {
+        let origin = |url: &EnvString| EnvString::new(url.resolve().unwrap_or_default()).origin();
+        let origins: BTreeSet<_> = self.options().urls.iter().map(origin).collect();
+        xxh3_64(Vec::from_iter(origins).join("\0").as_bytes())
     }
 }
 

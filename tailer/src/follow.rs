@@ -154,7 +154,8 @@ impl<'f> Follower<'f> {
         let next_chunk = jobs.run(index, &self.context, now).await;
         self.stream_first_until = Instant::now() + began.elapsed();
         match next_chunk {
-            Ok(Chunk::Read(events) | Chunk::Last(events)) => {
+            Ok(Chunk::Read(mut events) | Chunk::Last(mut events)) => {
+                reloads::leave_unswept(&self.context, &self.checkpoint, &mut events);
                 if related_since.is_some() {
                     relate::queue(&self.context, &mut self.checkpoint, &events, related_since);
                 }

@@ -2,8 +2,9 @@
 //!
 //! Time is the stream's own, so a tailer that is behind or was stopped does not take its delay for a quiet spell.
 
+use bson::{RawArrayBuf, rawdoc};
 use opgate_config::{Route, Sink};
-use opgate_event::{Event, Op};
+use opgate_event::{Event, Op, Purpose};
 use opgate_proto::bus::Reload;
 
 use crate::{
@@ -26,6 +27,27 @@ fn resyncs(route: &Route, sink: &Sink) -> bool {
     sink.needs.resyncs && route.rescans(sink)
 }
 
+/// Takes the collections that are still being loaded out of the list that ends a backfill, so that its sweep leaves their
+/// copies.
+pub(crate) fn leave_unswept(context: &Context, checkpoint: &Checkpoint, events: &mut [Event]) {
+    let [Event { op: Op::ScanFinished, recipients: Some(to), details: Some(details), .. }] = events else { return };
+    if to.purpose() != Purpose::Deliver || !context.routes_of(to).any(is_wanted) {
+        return;
+    }
+    let is_loading = |db: &str, collection: &str| {
+        checkpoint.reloads.iter().any(|reload| reload.collection == collection && reload.db == db)
+    };
+    let mut whole = RawArrayBuf::new();
+    for name in details.value().get("namespaces").into_iter().flat_map(|list| list.items()) {
+        let [db, collection] =
+            ["db", "collection"].map(|key| name.get(key).and_then(|it| it.as_str()).unwrap_or_default());
+        if !is_loading(&db, &collection) {
+            whole.push(rawdoc! {"db": &*db, "collection": &*collection});
+        }
+    }
+    *details = rawdoc! {"namespaces": whole}.into();
+}
+
 /// Takes every batch of the stream, after the checkpoint has moved past it.
 pub(crate) fn follow(context: &Context, checkpoint: &mut Checkpoint, events: &[Event]) {
     let reloads = &mut checkpoint.reloads;
@@ -37,6 +59,10 @@ pub(crate) fn follow(context: &Context, checkpoint: &mut Checkpoint, events: &[E
             if context.routes_covering(db, collection).any(is_wanted) {
                 reloads.retain(|reload| !is_it(reload));
                 reloads.push(Reload { db: db.clone(), collection: collection.clone(), ..Reload::default() });
+            }
+            // A collection that is renamed into place is whole, and the rename itself causes a scan.
+            if let Some(to) = event.renamed_to() {
+                reloads.retain(|reload| reload.collection != to.collection || reload.db != to.db);
             }
             last_noted = None;
         } else if !reloads.is_empty()

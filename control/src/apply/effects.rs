@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use bson::rawdoc;
-use opgate_config::{Plan, Route, Sink, SinkKind};
+use opgate_config::{Deletes, Plan, Route, Sink, SinkKind};
 use opgate_event::{Doc, Event, EventId, Namespace, Op, Selection, Verdict};
 use opgate_mongo::{connect_source, read_stages};
 use tokio::{
@@ -64,8 +64,18 @@ fn of_sink(old: &Plan, new: &Plan, route: &Route, sink: &Sink, is_reindexed: boo
         });
     }
     let before = before.map(|(_, before)| before);
-    if !is_reindexed && before.is_some_and(|it| it.has_same_destination(sink) && it.kind.schema() != sink.kind.schema())
+    let same_index = before.filter(|before| !is_reindexed && before.has_same_destination(sink));
+    if let (Some(SinkKind::Elastic(before)), SinkKind::Elastic(after)) = (same_index.map(|it| &it.kind), &sink.kind)
+        && before.id != after.id
+        && after.deletes == Deletes::Stateless
     {
+        // Until the scan ends, the index holds each document twice.
+        let is_held = !after.max_sweep.allows(500, 1000);
+        let held =
+            if is_held { "; they are half of the index then, so `max_sweep` holds them until you confirm" } else { "" };
+        said.push(format!("keeps the copies under the old `id` until a scan has ended{held}"));
+    }
+    if same_index.is_some_and(|before| before.kind.schema() != sink.kind.schema()) {
         said.push(
             "keeps its index as it is; `--reindex` or `opgate reindex` puts the new `create` in force".to_owned(),
         );

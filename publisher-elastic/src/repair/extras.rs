@@ -1,12 +1,19 @@
 //! Finds the copies in an index that no document of the source accounts for.
 
-use std::{collections::BTreeSet, io, pin::pin};
+use std::{
+    collections::{BTreeSet, HashMap},
+    io,
+    pin::pin,
+};
 
 use futures::TryStreamExt;
 use opgate_bus::{Authorship, Failure};
 use opgate_config::Deletes;
 use opgate_event::Event;
-use opgate_proto::v1::{Drift, VerifyReport};
+use opgate_proto::{
+    bus::IndexState,
+    v1::{Drift, VerifyReport},
+};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::{
@@ -14,7 +21,7 @@ use super::{
     removal::{self, Removal},
     set_diff::{DiskSetDiff, Fingerprint},
 };
-use crate::{layout::Address, locations::addresses_in, scope::Scope, sink::Sink};
+use crate::{index_state::OLDEST_CLUSTER_TIME, layout::Address, locations::addresses_in, scope::Scope, sink::Sink};
 
 /// How many differences a report lists. It counts them all.
 const LISTED: usize = 200;
@@ -40,7 +47,7 @@ impl Extras {
         ids.iter().try_for_each(|id| self.copies.clear(Fingerprint(xxh3_64(id.as_bytes()), 0)))
     }
 
-    /// Runs with no write in flight. A repair removes the extras as a sweep does, so `max_sweep` limits it too.
+    /// Runs with no write in flight. A repair removes the extras as a sweep does, so it can be held too.
     pub async fn report(
         mut self,
         sink: &Sink,
@@ -53,7 +60,7 @@ impl Extras {
             return Ok(());
         }
         let scope = Scope::of(sink, marker).await?;
-        self.gather(sink, &scope, report).await?;
+        let states = self.gather(sink, &scope, report).await?;
         let mut left = tokio::task::spawn_blocking(|| self.copies.remaining())
             .await
             .unwrap_or_else(|error| Err(io::Error::other(error)))
@@ -77,7 +84,8 @@ impl Extras {
                 }
                 if let Some(draft) = &mut draft {
                     let entry = Removal::Copy(address.clone(), version).encode();
-                    draft.remove(&address.index, &address.id, Authorship::Own, entry).await?;
+                    let authorship = states.get(&address.index).map_or(Authorship::Own, |it| authorship(it, version));
+                    draft.remove(&address.index, &address.id, authorship, entry).await?;
                 }
                 report.extra += 1;
                 list(report, "extra", address);
@@ -95,8 +103,14 @@ impl Extras {
     }
 
     /// Collects the candidates: every copy in an index that only this sink writes, and elsewhere the recorded copies.
-    async fn gather(&mut self, sink: &Sink, scope: &Scope, report: &mut VerifyReport) -> Result<(), Failure> {
-        let mut by_records = BTreeSet::new();
+    /// Returns the states of the former indexes.
+    async fn gather(
+        &mut self,
+        sink: &Sink,
+        scope: &Scope,
+        report: &mut VerifyReport,
+    ) -> Result<HashMap<String, IndexState>, Failure> {
+        let (mut by_records, mut states) = (BTreeSet::new(), HashMap::new());
         for index in scope.indexes.keys() {
             let mut scroll = sink.cluster.scroll(index, None).await?;
             let blind = self.blind.then(|| "the id of a document that was not compared is unknown".to_owned());
@@ -107,6 +121,7 @@ impl Extras {
                         .try_for_each(|address| self.copies.add(fingerprint(&address), &address))
                         .map_err(file_failure)?;
                 }
+                states.insert(index.clone(), sink.current_state(index).await?);
                 continue;
             };
             scroll.close().await;
@@ -116,7 +131,7 @@ impl Extras {
                 None => format!("cannot tell which documents in `{index}` are extra, because {reason}"),
             }));
         }
-        let Some(table) = sink.locations.as_ref().filter(|_| !by_records.is_empty()) else { return Ok(()) };
+        let Some(table) = sink.locations.as_ref().filter(|_| !by_records.is_empty()) else { return Ok(states) };
         let mut records = pin!(table.older_than(u64::MAX).await?);
         while let Some((key, record)) = records.try_next().await? {
             if key.parts().is_some_and(|(db, collection, _)| !scope.keeps(sink, &sink.namespace(db, collection))) {
@@ -127,8 +142,14 @@ impl Extras {
                     .map_err(file_failure)?;
             }
         }
-        Ok(())
+        Ok(states)
     }
+}
+
+/// In an index that is the sink's alone, a repair also removes what was put there by hand, which has no cluster time.
+fn authorship(state: &IndexState, version: u64) -> Authorship {
+    let is_own = state.is_exclusive && !(OLDEST_CLUSTER_TIME..state.since).contains(&version);
+    if is_own { Authorship::Own } else { Authorship::Unproven }
 }
 
 fn fingerprint(Address { index, id, routing }: &Address) -> Fingerprint {

@@ -3,6 +3,7 @@
 mod comparison;
 mod drop;
 mod extras;
+pub mod placement;
 pub mod rebuild;
 mod remake;
 pub mod removal;

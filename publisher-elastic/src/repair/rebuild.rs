@@ -95,11 +95,17 @@ pub async fn finish(sink: &Sink, marker: &Event) -> Result<(), Failure> {
         return Ok(());
     };
     let switched = async {
-        if rebuild.phase() == Phase::Filling {
-            check(sink, rebuild, marker).await?;
-        }
-        if advance(sink, &rebuild.job, &[Phase::Filling, Phase::Switching], Phase::Switching, |_| ()).await? {
-            let Switched { aliases, notes } = switch(sink, rebuild).await?;
+        let has_foreign = rebuild.phase() == Phase::Filling && check(sink, rebuild, marker).await?;
+        let rebuild = &Rebuild { keep_old: rebuild.keep_old || has_foreign, ..rebuild.clone() };
+        let keep = |stored: &mut Rebuild| stored.keep_old |= has_foreign;
+        if advance(sink, &rebuild.job, &[Phase::Filling, Phase::Switching], Phase::Switching, keep).await? {
+            let Switched { aliases, mut notes } = switch(sink, rebuild).await?;
+            if has_foreign {
+                notes.push("the old index holds documents that the sink cannot show it wrote".to_owned());
+            }
+            for index in aliases.keys() {
+                sink.edit_state(index, |state| state.is_exclusive = true).await?;
+            }
             sink.sweeps().cancel(&sink.sweeps().current().await?).await?;
             if reshape::is_frozen(sink, &jobs) && !reshape::is_superseded(sink, &jobs) {
                 sink.update_jobs(|jobs| jobs.reshape = None).await?;
@@ -116,12 +122,12 @@ pub async fn finish(sink: &Sink, marker: &Event) -> Result<(), Failure> {
     }
 }
 
-/// Refuses a switch that would lose documents.
-async fn check(sink: &Sink, rebuild: &Rebuild, marker: &Event) -> Result<(), Failure> {
+/// Refuses a switch that would lose the route's documents. True if an old index may hold others, and so must be kept.
+async fn check(sink: &Sink, rebuild: &Rebuild, marker: &Event) -> Result<bool, Failure> {
     if rebuild.fingerprint != sink.fingerprint() {
         return Err(Failure::Denied(Fault::new("the sink changed during the reindex").fix("run it again")));
     }
-    let scope = Scope::of(sink, marker).await?;
+    let (scope, mut has_foreign) = (Scope::of(sink, marker).await?, false);
     for (index, feeders) in &scope.indexes {
         // The index of a dropped collection stays as it is.
         if !feeders.iter().all(|namespace| scope.keeps(sink, namespace)) && sink.cluster.exists(index).await? {
@@ -129,6 +135,7 @@ async fn check(sink: &Sink, rebuild: &Rebuild, marker: &Event) -> Result<(), Fai
             refuse_if(index, sink.sharer(index, feeders).await?)?;
             create(sink, rebuild, index).await?;
             check_size(sink, rebuild, index).await?;
+            has_foreign |= sink.may_hold_foreign(index, sink.current_state(index).await?.is_exclusive).await?;
         }
     }
     let mut letters = pin!(sink.dead_events(rebuild.started));
@@ -144,7 +151,7 @@ async fn check(sink: &Sink, rebuild: &Rebuild, marker: &Event) -> Result<(), Fai
             return Err(Failure::Denied(fault.fix("see `opgate dead-letters list`, and reindex again")));
         }
     }
-    Ok(())
+    Ok(has_foreign)
 }
 
 async fn check_size(sink: &Sink, rebuild: &Rebuild, index: &str) -> Result<(), Failure> {

@@ -3,20 +3,20 @@
 use opgate_bus::Failure;
 use serde_json::{Value, json};
 
-use super::sweep::OLDEST_CLUSTER_TIME;
 use crate::sink::Sink;
 
 /// Call it as a backfill starts, since that fills the index again.
 pub async fn if_auto_created(sink: &Sink, index: &str) -> Result<(), Failure> {
     let Some(definition) = &sink.options().create else { return Ok(()) };
     let record = sink.index_record(index).await?;
-    let Some(replaces) = sink.state_in(&record).map(|state| state.replaces).filter(|created| *created > 0) else {
-        return Ok(());
-    };
+    let Some(state) = sink.state_in(&record).filter(|state| state.replaces > 0) else { return Ok(()) };
     // An index that was restored from a snapshot keeps its date.
     let found = sink.cluster.instance(index).await?;
-    let is_new = found.is_some_and(|it| it.name == index && it.created > replaces && it.uuid != record.remade);
-    if is_new && is_dynamic(&sink.cluster.definition(index).await?["mappings"]) && !has_foreign(sink, index).await? {
+    let is_new = found.is_some_and(|it| it.name == index && it.created > state.replaces && it.uuid != record.remade);
+    let is_auto_created = is_new && is_dynamic(&sink.cluster.definition(index).await?["mappings"]);
+    if is_auto_created && sink.may_hold_foreign(index, !state.was_shared).await? {
+        tracing::warn!(sink = %sink.label, %index, "the index may lack the mappings of `create`; run `opgate reindex`");
+    } else if is_auto_created {
         // With no uuid on record, its absence starts no further backfill.
         sink.edit_state(index, |state| state.uuid.clear()).await?;
         sink.cluster.delete(index).await?;
@@ -27,18 +27,6 @@ pub async fn if_auto_created(sink: &Sink, index: &str) -> Result<(), Failure> {
         tracing::info!(sink = %sink.label, %index, "made the index again from `create`");
     }
     sink.edit_state(index, |state| state.replaces = 0).await
-}
-
-async fn has_foreign(sink: &Sink, index: &str) -> Result<bool, Failure> {
-    let mut scroll = sink.cluster.scroll(index, None).await?;
-    while let Some(hits) = scroll.next().await? {
-        if hits.iter().any(|hit| hit.version < OLDEST_CLUSTER_TIME) {
-            scroll.close().await;
-            tracing::warn!(sink = %sink.label, %index, "the index lacks the mappings of `create`; run `opgate reindex`");
-            return Ok(true);
-        }
-    }
-    Ok(false)
 }
 
 /// Whether a mapping holds nothing but what the server makes up by itself.

@@ -1,7 +1,5 @@
 //! The entries of a stored sweep, and carrying them out.
 
-use std::collections::HashMap;
-
 use bson::RawDocument;
 use bytes::Bytes;
 use opgate_bus::{Failure, Fault};
@@ -16,9 +14,9 @@ use crate::{
 
 #[derive(Serialize, Deserialize)]
 pub enum Removal {
-    /// A copy, unless it has a later version by then.
+    /// A copy, if it still has this version.
     Copy(Address, u64),
-    /// The record of a document's copies, likewise. `id` is `{_id: …}`.
+    /// The record of a document's copies, unless it has a later version by then. `id` is `{_id: …}`.
     Record { db: String, collection: String, id: Vec<u8>, version: u64 },
     /// Nothing but the sink's own documents is left in this index.
     Swept(String),
@@ -36,18 +34,10 @@ pub async fn carry_out(sink: &Sink) -> Result<(), Failure> {
 }
 
 async fn remove(sink: &Sink, entries: Vec<Bytes>) -> Result<(), Failure> {
-    let (mut bulk, mut records, mut swept, mut exists) = (Bulk::default(), Vec::new(), Vec::new(), HashMap::new());
+    let (mut listed, mut records, mut swept) = (Vec::new(), Vec::new(), Vec::new());
     for entry in entries {
         match serde_json::from_slice(&entry).map_err(|_| Fault::damaged("a stored sweep", "an entry is unreadable"))? {
-            Removal::Copy(address, version) => {
-                // A versioned delete would create an index that has gone meanwhile.
-                if !exists.contains_key(&address.index) {
-                    exists.insert(address.index.clone(), sink.cluster.exists(&address.index).await?);
-                }
-                if exists[&address.index] {
-                    bulk.delete(&address, "", version);
-                }
-            }
+            Removal::Copy(address, version) => listed.push((address, version)),
             Removal::Record { db, collection, id, version } => {
                 let key = RawDocument::from_bytes(&id).ok().map(|id| Key::new(&db, &collection, id));
                 records.extend(key.map(|key| Write::Remove { key, version }));
@@ -55,6 +45,9 @@ async fn remove(sink: &Sink, entries: Vec<Bytes>) -> Result<(), Failure> {
             Removal::Swept(index) => swept.push(index),
         }
     }
+    let copies = unchanged(sink, listed).await?;
+    let mut bulk = Bulk::default();
+    copies.iter().for_each(|(address, version)| bulk.delete(address, "", *version));
     bulk.send(&sink.cluster).await.into_iter().try_for_each(|item| match item {
         Item::Failed(failure) => Err(failure),
         _ => Ok(()),
@@ -67,4 +60,12 @@ async fn remove(sink: &Sink, entries: Vec<Bytes>) -> Result<(), Failure> {
             .await?;
     }
     Ok(())
+}
+
+/// The copies that are still the ones that the scan found. The index may have been deleted or replaced since, and a
+/// versioned delete would create it again, or remove another copy that has a lower version.
+async fn unchanged(sink: &Sink, listed: Vec<(Address, u64)>) -> Result<Vec<(Address, u64)>, Failure> {
+    let addresses: Vec<_> = listed.iter().map(|(address, _)| address).collect();
+    let versions = sink.cluster.get(&addresses, "", false).await?.into_iter().map(|hit| hit.map(|hit| hit.version));
+    Ok(listed.into_iter().zip(versions).filter(|(copy, found)| *found == Some(copy.1)).map(|(copy, _)| copy).collect())
 }

@@ -21,9 +21,9 @@ use super::{
     file_failure,
     removal::Removal,
     set_diff::{DiskSetDiff, Fingerprint},
-    sweep::OLDEST_CLUSTER_TIME,
 };
 use crate::{
+    index_state::OLDEST_CLUSTER_TIME,
     layout::{Address, Intent, as_it_was},
     locations::{addresses_in, stored_addresses},
     scope::Scope,
@@ -166,10 +166,7 @@ impl Search<'_> {
             }
         }
         draft.measure(name, total);
-        sink.inspect(name, None).await?;
-        let state = sink.state_in(&sink.index_record(name).await?).cloned();
-        let state = state.unwrap_or(IndexState { since: u64::MAX, ..IndexState::default() });
-        Ok(Index { is_covered: obstacle.is_none(), state, has_unproven: false })
+        Ok(Index { is_covered: obstacle.is_none(), state: sink.current_state(name).await?, has_unproven: false })
     }
 
     /// For each record that the backfill did not renew: names its copies among `candidates`, or else has it removed.

@@ -15,14 +15,15 @@ use crate::{
     sink::{Sink, job_of},
 };
 
-/// September 2001. A lower version is not a cluster time, so neither Opgate nor monstache wrote that document.
-pub(super) const OLDEST_CLUSTER_TIME: u64 = 1_000_000_000 << 32;
 /// Only the latest few backfills are remembered, for the events that a crashed tailer repeats.
 const REMEMBERED: usize = 8;
 
 pub async fn start(sink: &Sink, marker: &Event) -> Result<(), Failure> {
     let mut is_empty = sink.layout.has_fixed_indexes();
     for index in Scope::of(sink, marker).await?.indexes.keys() {
+        sink.inspect(index, None).await?;
+        // The scan writes at this version, which may be behind the clock that `since` was taken from.
+        sink.edit_state(index, |state| state.since = state.since.min(marker.version)).await?;
         match remake::if_auto_created(sink, index).await {
             Err(failure) if failure.is_transient() => return Err(failure),
             Err(failure) => tracing::warn!(sink = %sink.label, %index, "cannot apply `create`: {}", failure.fault()),
@@ -44,12 +45,12 @@ pub async fn start(sink: &Sink, marker: &Event) -> Result<(), Failure> {
         let is_swept = is_empty || sink.options().deletes == Deletes::Ignore || reshape::is_frozen(sink, jobs);
         let highest = jobs.floor.filter(|floor| floor.from <= read_from).map_or(read_from, |it| it.to.max(read_from));
         let started = highest + u64::from(!is_swept);
-        let (fingerprint, scan_key) = (sink.fingerprint(), sink.scan_key());
+        let (fingerprint, scan_key, placement) = (sink.fingerprint(), sink.scan_key(), sink.placement().1);
         jobs.epoch += 1;
         jobs.floor = Some(VersionFloor { from: read_from, to: started });
-        (jobs.placement_written, jobs.placement_resolved) = sink.placement();
         jobs.backfills.retain(|other| other.job != job);
-        jobs.backfills.insert(0, Backfill { job: job.into(), started, read_from, fingerprint, scan_key, is_swept });
+        let backfill = Backfill { job: job.into(), started, read_from, fingerprint, scan_key, placement, is_swept };
+        jobs.backfills.insert(0, backfill);
         jobs.backfills.truncate(REMEMBERED);
     })
     .await
@@ -82,8 +83,14 @@ fn backfill_of<'j>(jobs: &'j IndexJobs, event: &Event) -> Option<&'j Backfill> {
 pub async fn finish(sink: &Sink, marker: &Event) -> Result<Outcome, Failure> {
     let (jobs, mut outcome) = (sink.jobs().await?, Outcome::Done);
     let Some(backfill) = backfill_of(&jobs, marker).filter(|backfill| !backfill.is_swept) else { return Ok(outcome) };
-    if backfill.fingerprint != sink.fingerprint() || ![0, sink.scan_key()].contains(&backfill.scan_key) {
-        tracing::warn!(sink = %sink.label, "not sweeping: the config changed during the backfill; run another");
+    let is_same_key = [0, sink.scan_key()].contains(&backfill.scan_key);
+    let is_same_place = [0, sink.placement().1].contains(&backfill.placement);
+    if !(is_same_key && is_same_place && backfill.fingerprint == sink.fingerprint()) {
+        tracing::warn!(sink = %sink.label, "not sweeping: the config changed during the backfill, so another follows");
+        // With `backfill: true`, a new scan key or a variable's new value has caused that one already.
+        if !sink.route.backfill || (is_same_key && is_same_place) {
+            sink.rescan().await?;
+        }
     } else if let Some(failure) = incomplete_scan(marker) {
         tracing::warn!(sink = %sink.label, "not sweeping: {}", failure.fault().cause());
     } else if let Err(failure) = sweep(sink, marker, backfill).await {
@@ -111,20 +118,6 @@ async fn sweep(sink: &Sink, marker: &Event, backfill: &Backfill) -> Result<(), F
             tracing::warn!(sink = %sink.label, count = held.count, fix = problem.fix, "holding the sweep after a backfill");
         }
         None => tracing::info!(sink = %sink.label, removed = count, "swept the index after a backfill"),
-    }
-    Ok(())
-}
-
-/// Asks for a backfill if a variable has a new value that places documents elsewhere. Only the publisher can know.
-pub async fn follow_variables(sink: &Sink) -> Result<(), Failure> {
-    let ((written, resolved), jobs) = (sink.placement(), sink.jobs().await?);
-    if jobs.placement_written == 0 {
-        return sink.update_jobs(|jobs| (jobs.placement_written, jobs.placement_resolved) = (written, resolved)).await;
-    }
-    if sink.route.backfill && jobs.placement_written == written && jobs.placement_resolved != resolved {
-        let what = "a variable in `url`, `index`, `id` or `routing` has a new value, so the route is scanned again";
-        tracing::warn!(sink = %sink.label, "{what}; an index that it no longer writes is left as it is");
-        sink.rescan().await?;
     }
     Ok(())
 }

@@ -74,7 +74,8 @@ impl Copies {
             let Some((id, key)) = layout.id(&as_it_was(event)).ok().zip(Key::of(event)) else { continue };
             let own = layout.index_of(&event.namespace).filter(|_| !layout.scripted);
             // A document that is only turned away may have the id of one in an index that is not the sink's.
-            let wider = sink.options().delete_index_pattern.clone().filter(|_| event.op == Op::Delete);
+            let wider =
+                sink.options().delete_index_pattern.clone().filter(|_| event.op == Op::Delete && !event.excluded);
             let pattern = match wider.or(own) {
                 Some(pattern) => (pattern, false),
                 None => (layout.pattern(), true),

@@ -14,6 +14,7 @@ use super::{
     reads::{Chunk, Reads, Target},
     view_read::{POLL, ViewRead},
 };
+use crate::reloads;
 
 pub(super) struct Scan {
     pub(super) cursor: ScanJob,
@@ -69,10 +70,18 @@ impl Scan {
             return Ok(Chunk::Read(vec![reads.marker(Op::ScanStarted, details(collections))]));
         }
         if cursor.read_at > 0 {
-            // A verify may finish only once its sinks have been sent every change that its reads already reflect.
-            let is_verify = reads.recipients.as_ref().is_some_and(|recipients| recipients.purpose() == Purpose::Verify);
-            if is_verify && complete < cursor.read_at {
+            // A verify may finish only once its sinks have been sent every change that its reads already reflect. With
+            // `on_drop: resync`, the stream must likewise have seen any drop that they reflect.
+            let purpose = reads.recipients.as_ref().map(|recipients| recipients.purpose());
+            let resyncs = reads.recipients.iter().flat_map(|it| reads.context.routes_of(it)).any(reloads::is_wanted);
+            if (resyncs || purpose == Some(Purpose::Verify)) && complete < cursor.read_at {
                 return Ok(Chunk::Wait(Duration::from_millis(50)));
+            }
+            if purpose == Some(Purpose::Deliver) {
+                // A collection that was dropped meanwhile was not read whole, and `on_drop` decides about its copies.
+                let mut remaining = list(reads).await?;
+                remaining.retain(|found| collections.contains(found));
+                return Ok(Chunk::Last(vec![reads.marker(Op::ScanFinished, details(&remaining))]));
             }
             return Ok(Chunk::Last(vec![reads.marker(Op::ScanFinished, details(collections))]));
         }

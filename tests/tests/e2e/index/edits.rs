@@ -2,9 +2,15 @@
 
 use bson::doc;
 use opgate_tests::{Opgate, until};
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::{Shop, apply, held::healthy, numbered, proxy::Proxy};
+use super::{
+    Shop, apply,
+    held::{cluster_time, healthy, held},
+    numbered,
+    proxy::Proxy,
+    status,
+};
 
 #[tokio::test]
 async fn a_new_id_routing_pipeline_url_or_index_is_followed() {
@@ -52,8 +58,58 @@ async fn a_new_value_of_a_variable_is_followed() {
         let opgate = Opgate::new(&config).env("NAME", name).env("PREFIX", prefix);
         let opgate = opgate.arg("--data-dir").arg(data.path().to_str().unwrap()).start().await;
         shop.holds(name, json!({format!("{prefix}0"): {"n": 0}})).await;
+        if name == "second" {
+            opgate.wait_for_log(&shop.named("the old index `DB.first` is left")).await;
+        }
         opgate.stop().await;
     }
+}
+
+#[tokio::test]
+async fn an_index_of_the_same_name_at_a_new_url_is_not_the_sinks_own() {
+    let (shop, data) = (Shop::new().await, tempfile::tempdir().unwrap());
+    let proxy = Proxy::before(&shop.search).await;
+    let sink = "{elastic: {url: '${SEARCH}', create: {mappings: {properties: {n: {type: short}}}}}}";
+    let config =
+        shop.config("", &[&format!("{{name: r, backfill: true, match: {{namespace: DB.items}}, sinks: [{sink}]}}")]);
+    let run = |url: &str| Opgate::new(&config).env("SEARCH", url).arg("--data-dir").arg(data.path().to_str().unwrap());
+    shop.insert("items", numbered(0..1)).await;
+    let opgate = run(&proxy.url()).start().await;
+    shop.mirrors("items", "items", doc! {}).await;
+    opgate.stop().await;
+
+    // What another cluster may have under that name.
+    shop.request("DELETE", "DB.items", Value::Null).await;
+    let path = format!("DB.items/_doc/theirs?version_type=external&version={}", cluster_time(60));
+    shop.request("PUT", &path, json!({"n": 9})).await;
+    let opgate = run(shop.search.url()).start().await;
+    held(&opgate, 0, 1).await;
+    shop.holds("items", json!({"0": {"n": 0}, "theirs": {"n": 9}})).await;
+}
+
+#[tokio::test]
+async fn a_backfill_that_an_edit_keeps_from_its_sweep_is_run_again() {
+    let shop = Shop::new().await;
+    let proxy = Proxy::before(&shop.search).await;
+    let config = |limit: i32, deletes: &str| {
+        let matcher = format!("{{namespace: DB.items, query: {{n: {{$lt: {limit}}}}}}}");
+        let sink = format!("{{elastic: {{url: '{}', deletes: {deletes}}}}}", proxy.url());
+        shop.config("", &[&format!("{{name: r, match: {matcher}, sinks: [{sink}]}}")])
+    };
+    let opgate = Opgate::run(&config(4, "stateless")).await;
+    shop.insert("items", numbered(0..4)).await;
+    shop.mirrors("items", "items", doc! {}).await;
+    apply(&opgate, &config(2, "stateless")).await;
+
+    proxy.rules().stop_at = Some(".items");
+    opgate.cli(&["backfill", "r"]).await.success();
+    until("a write of the backfill", async || proxy.rules().stop_at.is_none()).await;
+    let changed = config(2, "stateful");
+    tokio::join!(apply(&opgate, &changed), async {
+        until("the new revision", async || status(&opgate).await["revision"] == 3).await;
+        proxy.allow(usize::MAX);
+    });
+    shop.mirrors("items", "items", doc! {"n": {"$lt": 2}}).await;
 }
 
 #[tokio::test]

@@ -60,15 +60,17 @@ async fn a_typo_removes_nothing_until_it_is_confirmed() {
     // Live changes go on, and win over the sweep, which outlives a crash.
     apply(&opgate, &config("{kept: true}")).await;
     tokio::join!(held(&opgate, 0, 500), held(&opgate, 1, 500));
-    // A scan that a crash repeats would count the changes below, so wait until the tailer has saved its end.
-    shop.insert("items", [doc! {"_id": 500, "n": 500, "kept": true}]).await;
-    both_mirror(doc! {}).await;
     opgate.restart().await;
     shop.set("items", 7, doc! {"kept": true}).await;
     shop.delete("items", 8).await;
     both_mirror(doc! {}).await;
     for route in ["plain", "routed"] {
-        until("the confirmation", async || opgate.cli(&["sweep", route, "--confirm"]).await.code == 0).await;
+        // A scan that the crash repeats replaces the held sweep.
+        until("the confirmed removals", async || {
+            opgate.cli(&["sweep", route, "--confirm"]).await;
+            shop.copies(route).await.len() == 1
+        })
+        .await;
     }
     both_mirror(doc! {"kept": true}).await;
     // The record of where the spared copy is has been spared too.
@@ -136,4 +138,63 @@ async fn another_writers_documents_stay() {
     shop.holds("items", json!({"0": {"n": 0}})).await;
     shop.holds("invoices", json!({"2": {}, "3": {}})).await;
     healthy(&opgate).await;
+}
+
+#[tokio::test]
+async fn the_limit_holds_for_many_small_indexes_together() {
+    let shop = Shop::new().await;
+    let config = |query: &str| {
+        let matcher = format!("{{namespace: 'DB.*', query: {query}}}");
+        shop.config(
+            "",
+            &[&format!("{{name: r, backfill: true, match: {matcher}, sinks: [{{elastic: {{url: URL}}}}]}}")],
+        )
+    };
+    for collection in ["a", "b"] {
+        shop.insert(collection, numbered(0..6)).await;
+    }
+    let opgate = Opgate::run(&config("{n: {$gte: 0}}")).await;
+    until("the backfill", async || shop.copies("*").await.len() == 12).await;
+    apply(&opgate, &config("{m: {$gte: 0}}")).await;
+    held(&opgate, 0, 12).await;
+    assert_eq!(shop.copies("*").await.len(), 12);
+}
+
+#[tokio::test]
+async fn neither_a_repair_nor_a_reindex_loses_another_writers_documents() {
+    let shop = Shop::new().await;
+    let path = format!("DB.items/_doc/theirs?version_type=external&version={}", cluster_time(60));
+    shop.request("PUT", &path, json!({})).await;
+    let opgate = shop.run(&["{name: r, match: {namespace: DB.items}, sinks: [{elastic: {url: URL}}]}"]).await;
+    shop.insert("items", numbered(0..1)).await;
+    let both = json!({"0": {"n": 0}, "theirs": {}});
+    shop.holds("items", both.clone()).await;
+
+    let repair = opgate.cli(&["verify", "r", "--repair"]).await;
+    assert!(repair.code == 1 && repair.stdout.contains("cannot show that it wrote 1"), "{repair:?}");
+    shop.holds("items", both.clone()).await;
+
+    assert!(opgate.cli(&["reindex", "r"]).await.success().stdout.contains("is kept as"));
+    shop.mirrors("items", "items", doc! {}).await;
+    let kept = shop.indexes("DB.items--old*").await;
+    shop.holds(kept[0].split_once('.').unwrap().1, both).await;
+    healthy(&opgate).await;
+    assert!(!opgate.cli(&["reindex", "r"]).await.success().stdout.contains("is kept as"));
+}
+
+#[tokio::test]
+async fn all_that_a_scan_would_remove_counts_towards_the_limit() {
+    let shop = Shop::new().await;
+    for id in 0..10 {
+        let path = format!("DB.items/_doc/theirs-{id}?version_type=external&version={}", cluster_time(60));
+        shop.request("PUT", &path, json!({})).await;
+    }
+    let route = "{name: r, match: {namespace: DB.items}, sinks: [{elastic: {url: URL}}]}";
+    let opgate = shop.run(&[route]).await;
+    shop.insert("items", numbered(0..2)).await;
+    until("the sink's own documents", async || shop.copies("items").await.len() == 12).await;
+    apply(&opgate, &shop.config("", &[&route.replace("DB.items", "DB.items, query: {m: 1}")])).await;
+    opgate.cli(&["backfill", "r"]).await.success();
+    assert_eq!(held(&opgate, 0, 12).await["unproven"], 10);
+    assert_eq!(shop.copies("items").await.len(), 12);
 }

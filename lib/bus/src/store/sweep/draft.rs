@@ -43,7 +43,7 @@ pub struct SweepDraft<'b> {
     /// For each authorship, the entries that are not stored yet, and their bytes.
     open: [(Vec<Bytes>, usize); 2],
     pages: u64,
-    /// For each index or collection of the mirror: how many of the sink's own documents would go, and its size.
+    /// For each index or collection of the mirror: how many documents would go, and its size.
     shares: HashMap<String, (u64, u64)>,
 }
 
@@ -72,9 +72,7 @@ impl SweepDraft<'_> {
         if part.sample.len() < SAMPLE {
             part.sample.push(id.chars().take(80).collect());
         }
-        if authorship == Authorship::Own {
-            self.shares.entry(place.to_owned()).or_default().0 += 1;
-        }
+        self.shares.entry(place.to_owned()).or_default().0 += 1;
         self.then(authorship, entry).await
     }
 
@@ -92,12 +90,14 @@ impl SweepDraft<'_> {
         self.flush(Authorship::Own).await?;
         self.flush(Authorship::Unproven).await?;
         let share = |(count, total): &(u64, u64)| u128::from(*count) * 1_000_000 / u128::from(*total).max(1);
-        let limited = self.shares.values().filter(|(count, _)| *count >= MaxSweep::ALWAYS_ALLOWED);
-        let (worst_count, worst_total) = limited.copied().max_by_key(share).unwrap_or_default();
-        let total = self.shares.values().map(|(_, total)| total).sum();
+        // The whole counts too, or a mirror of many small indexes would have no limit.
+        let (count, total) = self.shares.values().fold((0, 0), |sum, one| (sum.0 + one.0, sum.1 + one.1));
+        let shares = self.shares.values().copied().chain([(count, total)]);
+        let limited = shares.filter(|(count, _)| *count >= MaxSweep::ALWAYS_ALLOWED);
+        let (worst_count, worst_total) = limited.max_by_key(share).unwrap_or_default();
         let sweep = Sweep { total, worst_count, worst_total, time: now_ms(), ..self.sweep };
         self.sweeps.bus.records().update(&self.sweeps.name(), |stored: &mut Sweep| stored.clone_from(&sweep)).await?;
-        Ok(sweep.own.iter().chain(&sweep.unproven).map(|part| part.count).sum())
+        Ok(count)
     }
 
     async fn flush(&mut self, authorship: Authorship) -> Result<(), Fault> {
