@@ -122,14 +122,12 @@ impl Control {
         let Some(source) = plan.source(&request.source) else {
             return Err(unknown("source", &request.source, plan.sources.iter().map(|source| source.name.as_str())));
         };
-        let now = jiff::Timestamp::now();
-        let time = if request.time == "now" { Ok(now) } else { request.time.parse() };
-        let time = time.map_err(|_| Status::invalid_argument("write the time as 2026-03-01T10:15:00Z, or `now`"))?;
+        let time = arguments::time("time", &request.time)?;
         // Allow for clock skew. A later time is a mistake, and would skip everything not yet read.
-        if time.duration_since(now).as_secs() > 60 {
+        if time - opgate_bus::now_ms() > 60_000 {
             return Err(Status::invalid_argument("that time is in the future; to skip what is unread, write `now`"));
         }
-        let seek = Action::Seek(Seek { time: time.as_millisecond() });
+        let seek = Action::Seek(Seek { time });
         self.ask_source(source.into(), &request_id("seek"), seek).await.map(|()| Empty {})
     }
 

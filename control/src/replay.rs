@@ -31,14 +31,20 @@ impl Control {
     ) -> Result<BoxStream<'static, Result<ReplayResponse, Status>>, Status> {
         let (deployed, name) = (self.deployed().await?, &request.route);
         let (route, sinks) = arguments::route_and_sinks(&deployed, name)?;
-        let (source, addresses) =
-            (Name::source_of(route), Vec::from_iter(sinks.iter().map(|sink| route.address(sink))));
-        let report = self.bus.report(&UnitId::Source(source.clone())).await.map_err(unavailable)?;
-        let mut running = report.unwrap_or_default().replays;
+        let (source, addresses) = (Name::source_of(route), Vec::from_iter(sinks.iter().map(|sink| route.address(sink))));
+        let unit = UnitId::Source(source.clone());
+        let report = self.bus.report(&unit).await.map_err(unavailable)?.unwrap_or_default();
+        let (is_reported, mut running) = (Health::is_ready(&unit, &report.state), report.replays);
         running.retain(|replay| replay.result.is_empty());
         let is_busy = running.len() >= MAX_RUNNING;
         running.retain(|replay| addresses.iter().any(|address| replay.sinks.contains(&deployed.plan.name_of(address))));
         let job = if request.cancel {
+            if running.is_empty() && !is_reported {
+                return Err(Status::failed_precondition(format!(
+                    "the source `{}` is not running, so its replays are not known; see `opgate status`, and try again",
+                    source.shown
+                )));
+            }
             for ReplayProgress { job, .. } in &running {
                 let cancel = Action::Cancel(Cancel { job: job.clone() });
                 self.ask_source(source.clone(), &request_id("cancel"), cancel).await?;

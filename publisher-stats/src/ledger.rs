@@ -70,6 +70,12 @@ impl Coverage {
         entry.replayed || entry.version < self.first
     }
 
+    /// Whether the entry's id must outlast the floor, until it expires. A change that is counted from history may also be
+    /// a dead letter, and only its id can stop the replay of that letter from being counted too.
+    fn expires(&self, entry: &Entry) -> bool {
+        entry.replayed || (entry.is_history && !self.is_stray(entry))
+    }
+
     /// Raises the floor and returns it, if a period has passed.
     pub fn raise_floor(&mut self, now: i64) -> Option<i64> {
         (now - self.floor_raised >= PERIOD).then(|| {
@@ -113,8 +119,8 @@ pub async fn enter(session: &mut Session, coverage: &mut Coverage, entries: &[En
     };
     let is_new: Vec<_> = entries.iter().map(take).collect();
     let mut pages = Vec::new();
-    for kind in [(false, false), (true, false), (true, true)] {
-        let is_of_kind = |entry: &Entry| (coverage.is_stray(entry), entry.replayed) == kind;
+    for (is_stray, expires) in [(false, false), (false, true), (true, false), (true, true)] {
+        let is_of_kind = |entry: &Entry| coverage.is_stray(entry) == is_stray && coverage.expires(entry) == expires;
         let new = entries.iter().zip(&is_new).filter(|(entry, new)| **new && is_of_kind(entry));
         let new: Vec<_> = new.map(|(entry, _)| entry).collect();
         let Some((low, high)) = span(new.iter().copied()) else { continue };
@@ -123,7 +129,7 @@ pub async fn enter(session: &mut Session, coverage: &mut Coverage, entries: &[En
             bytes: new.iter().flat_map(|new| new.ids[0].to_le_bytes()).collect(),
         };
         let mut page = rawdoc! {"format": FORMAT, "low": low, "high": high, "ids": ids};
-        if new[0].replayed {
+        if expires {
             page.append(cstr!("expires"), expiry());
         }
         pages.push(page);
@@ -149,6 +155,14 @@ fn span<'a>(entries: impl Iterator<Item = &'a Entry>) -> Option<(i64, i64)> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_id_of_a_change_counted_from_history_is_not_pruned() {
+        let coverage = Coverage { first: 5, floor: 6, high: 10, next_floor: 0, floor_raised: 0 };
+        let history = |version| Entry { ids: [1, 2], version, replayed: false, is_history: true };
+        assert!(coverage.expires(&history(7)) && !coverage.expires(&Entry { is_history: false, ..history(7) }));
+        assert!(!coverage.expires(&history(4)), "an id from before the first change is kept for ever");
+    }
 
     #[test]
     fn the_floor_trails_by_a_whole_period() {

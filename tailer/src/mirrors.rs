@@ -125,7 +125,7 @@ pub(crate) async fn spare_moved(
             values.push(Bytes::copy_from_slice(key.as_bytes()));
         }
         let (field, first) = ("_id".to_owned(), &events[indexes[0]]);
-        let job = MatchJob { db: db.clone(), collection: collection.clone(), field, values, after: Bytes::new() };
+        let job = MatchJob { db: db.clone(), collection: collection.clone(), field, values, ..MatchJob::default() };
         checkpoint.jobs.add_matching(format!("moved-{}", first.id), Some(mirrors), first.version, job);
     }
     events.retain(|event| event.recipients.as_ref().is_none_or(|recipients| !recipients.sinks.is_empty()));

@@ -32,7 +32,7 @@ pub(crate) fn queue(context: &Context, checkpoint: &mut Checkpoint, events: &[Ev
         let rescanned = context.routes_covering(&to.db, &to.collection).filter(|_| needs_rescan);
         rescanned.for_each(|route| mirrors::rescan(route, checkpoint));
         let (db, collection) = (relation.to.db.clone(), relation.to.collection.clone());
-        let job = MatchJob { db, collection, field: relation.to_field.clone(), values, after: Bytes::new() };
+        let job = MatchJob { db, collection, field: relation.to_field.clone(), values, ..MatchJob::default() };
         let id = format!("relate-{index}-{}", first.id);
         checkpoint.jobs.add_matching(id, None, caused_at.unwrap_or(first.version), job);
     }

@@ -1,6 +1,5 @@
 //! Applies the requests in the source's inbox to the checkpoint.
 
-use bytes::Bytes;
 use opgate_bus::{Fault, SourceWriter};
 use opgate_event::{Recipients, date_text};
 use opgate_mongo::{Position, Result, Watch, oldest_if_lost};
@@ -61,7 +60,7 @@ pub(crate) async fn admit(context: &Context, checkpoint: &mut Checkpoint, reques
         // Reading again is harmless, and a later request may reuse the id for other keys.
         Some(Action::Reread(Reread { recipients, db, collection, keys })) => {
             if let Some(recipients) = known(recipients) {
-                let job = MatchJob { db, collection, field: "_id".to_owned(), values: keys, after: Bytes::new() };
+                let job = MatchJob { db, collection, field: "_id".to_owned(), values: keys, ..MatchJob::default() };
                 checkpoint.jobs.add_matching(id.clone(), Some(recipients), checkpoint.position.time(), job);
             }
         }

@@ -2,6 +2,7 @@
 
 use std::{process::ExitCode, time::Duration};
 
+use clap::builder::NonEmptyStringValueParser;
 use opgate_proto::v1::{
     DeadLetter, DeadLetterCounts, DeadLettersRequest, ListDeadLettersRequest, ShowDeadLetterRequest, StatusRequest,
 };
@@ -42,16 +43,17 @@ pub enum Command {
     Discard(Chosen),
 }
 
+// An empty text, as from a shell variable that is not set, is refused. It would make `discard` take more than was meant.
 #[derive(clap::Args)]
 pub struct Filter {
     /// Only this route's
     #[arg(long)]
     route: Option<String>,
     /// Only those whose cause holds this text
-    #[arg(long, value_name = "TEXT")]
+    #[arg(long, value_name = "TEXT", value_parser = NonEmptyStringValueParser::new())]
     cause: Option<String>,
     /// Only those that failed since then: RFC 3339, or a duration ago such as 2h
-    #[arg(long, value_name = "TIME")]
+    #[arg(long, value_name = "TIME", value_parser = NonEmptyStringValueParser::new())]
     since: Option<String>,
     /// Only those of the document with this _id, or with this event id. May be repeated
     #[arg(long = "id", value_name = "ID")]
@@ -129,7 +131,7 @@ async fn list(mut client: Client, request: ListDeadLettersRequest, flags: &Clien
     if rows.is_empty() {
         return crate::print(if flags.json { "" } else { "no dead letters\n" });
     }
-    let DeadLetterCounts { total, mut causes } =
+    let DeadLetterCounts { total, mut causes, .. } =
         client.count_dead_letters(request).await.map_err(refused)?.into_inner();
     causes.truncate(SHOWN_CAUSES);
     let others = total - causes.iter().map(|cause| cause.count).sum::<u64>();

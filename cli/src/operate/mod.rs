@@ -53,7 +53,7 @@ pub enum Command {
     /// Move a source to a time: back repeats changes, and forward skips them
     Seek {
         source: String,
-        /// RFC 3339, such as 2026-03-01T10:15:00Z, or `now`
+        /// RFC 3339, such as 2026-03-01T10:15:00Z; a duration ago, such as 2h; or `now`
         time: String,
         #[command(flatten)]
         client: ClientFlags,

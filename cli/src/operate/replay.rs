@@ -26,7 +26,7 @@ pub struct Replay {
     #[arg(long, value_name = "TIME", required_unless_present = "cancel")]
     since: Option<String>,
     /// Where to end. By default now
-    #[arg(long, value_name = "TIME")]
+    #[arg(long, value_name = "TIME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     until: Option<String>,
     /// Only the document with this _id. May be repeated
     #[arg(long = "id", value_name = "ID")]

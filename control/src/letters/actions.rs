@@ -84,7 +84,7 @@ pub(super) fn of(
         }
         // An event that came from a replay keeps its job, which is part of its letter's id.
         let earlier = event.recipients.as_deref().filter(|_| event.replayed).cloned().unwrap_or_default();
-        let mut recipients = Recipients { sinks: addresses(&again), ..earlier };
+        let mut recipients = Recipients { sinks: addresses(&again), is_requested: event.is_requested(), ..earlier };
         if let (Queue::Sink(_, sink), Queue::Steps(_)) = (&queue, &owner) {
             recipients.job = format!("{}-rerun-{}", recipients.job, sink.id);
         }
@@ -107,7 +107,7 @@ fn owner(route: &Route, queue: &Queue, is_rerun: bool) -> Queue {
     let router = Queue::Changes(Name::source_of(route));
     match queue {
         Queue::Changes(_) => router,
-        Queue::Steps(_) if is_rerun && route.steps.is_empty() => router,
+        Queue::Steps(_) if route.steps.is_empty() => router,
         Queue::Sink(..) if is_rerun && !route.steps.is_empty() => Queue::Steps(route.into()),
         Queue::Steps(_) | Queue::Sink(..) => queue.clone(),
     }

@@ -11,8 +11,10 @@ use crate::arguments;
 pub(super) struct Filter {
     /// In lower case.
     cause: String,
+    whole_cause: Option<String>,
     /// Epoch milliseconds.
     since: i64,
+    until: i64,
     ids: Vec<String>,
     documents: Selection,
 }
@@ -22,11 +24,21 @@ impl Filter {
     pub fn new(cause: &str, since: &str, ids: &[String]) -> Result<Self, Status> {
         let since = if since.is_empty() { 0 } else { arguments::time("--since", since)? };
         let documents = Selection::new(None, &arguments::ids(ids)?, false);
-        Ok(Self { cause: cause.to_lowercase(), since, ids: ids.to_vec(), documents })
+        Ok(Self { cause: cause.to_lowercase(), whole_cause: None, since, until: i64::MAX, ids: ids.to_vec(), documents })
+    }
+
+    /// Leaves out the letters that a count did not show: those with a longer cause, and those that came after it.
+    pub fn as_counted(self, whole_cause: Option<&str>, until: &str) -> Result<Self, Status> {
+        let until = if until.is_empty() { i64::MAX } else { arguments::time("`until`", until)? };
+        Ok(Self { whole_cause: whole_cause.map(str::to_owned), until, ..self })
     }
 
     pub fn admits(&self, letter: &Letter) -> bool {
-        letter.time >= self.since && letter.cause.to_lowercase().contains(&self.cause) && self.has_id(letter)
+        let has_cause = match &self.whole_cause {
+            Some(cause) => letter.cause == *cause,
+            None => letter.cause.to_lowercase().contains(&self.cause),
+        };
+        (self.since..=self.until).contains(&letter.time) && has_cause && self.has_id(letter)
     }
 
     fn has_id(&self, letter: &Letter) -> bool {

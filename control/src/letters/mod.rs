@@ -43,16 +43,17 @@ impl Control {
     pub(crate) async fn count_letters(&self, request: ListDeadLettersRequest) -> Result<DeadLetterCounts, Status> {
         let mut letters =
             self.letters(&request.route, Filter::new(&request.cause, &request.since, &request.ids)?).await?;
-        let (mut total, mut causes) = (0, HashMap::new());
-        while let Some(Letter { cause, fix, .. }) = letters.try_next().await.map_err(unavailable)? {
+        let (mut total, mut newest, mut causes) = (0, None, HashMap::new());
+        while let Some(Letter { cause, fix, time, .. }) = letters.try_next().await.map_err(unavailable)? {
             total += 1;
+            newest = newest.max(Some(time));
             if causes.len() < MAX_CAUSES || causes.contains_key(&cause) {
                 causes.entry(cause.clone()).or_insert(CauseCount { cause, fix, count: 0 }).count += 1;
             }
         }
         let mut causes = Vec::from_iter(causes.into_values());
         causes.sort_by_cached_key(|it| (Reverse(it.count), it.cause.clone()));
-        Ok(DeadLetterCounts { total, causes })
+        Ok(DeadLetterCounts { total, causes, until: newest.map(opgate_event::date_text).unwrap_or_default() })
     }
 
     pub(crate) async fn show_letter(&self, id: &str) -> Result<DeadLetter, Status> {
@@ -90,12 +91,15 @@ impl Control {
     }
 
     async fn choose(&self, request: &DeadLettersRequest) -> Result<BoxStream<'static, Result<Letter, Fault>>, Status> {
-        let DeadLettersRequest { id, route, cause, since, ids, .. } = request;
-        let has_filter = !(route.is_empty() && cause.is_empty() && since.is_empty() && ids.is_empty());
+        let DeadLettersRequest { id, route, cause, since, ids, whole_cause, until, .. } = request;
+        let has_filter = !(route.is_empty() && cause.is_empty() && since.is_empty() && until.is_empty() && ids.is_empty());
         match (id.is_empty(), has_filter) {
             (true, false) => Err(Status::invalid_argument("give a dead letter's id, or a route or another filter")),
             (false, false) => Ok(stream::iter([Ok(self.letter(id).await?)]).boxed()),
-            (true, true) => self.letters(route, Filter::new(cause, since, ids)?).await,
+            (true, true) => {
+                let filter = Filter::new(cause, since, ids)?.as_counted(whole_cause.then_some(cause.as_str()), until)?;
+                self.letters(route, filter).await
+            }
             (false, true) => Err(Status::invalid_argument("give a dead letter's id or filters, not both")),
         }
     }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use futures::TryStreamExt;
 use opgate_bus::{Bus, Fault, Request, UnitId};
+use opgate_config::Route;
 use opgate_event::Event;
 use opgate_proto::{
     bus::{Letter, request::Action},
@@ -52,6 +53,16 @@ impl Control {
         outdated.check().await;
         sent.extend(batch.send(&self.bus).await.map_err(unavailable)?);
         let mut warnings = outdated.warnings();
+        let paused_route = |inbox: &UnitId| match inbox {
+            UnitId::Queue(queue) => queue.route_in(&deployed.plan).filter(|route| deployed.is_paused(route)),
+            UnitId::Source(_) => None,
+        };
+        for Route { name, .. } in sent.extract_if(.., |(inbox, _)| paused_route(inbox).is_some()).filter_map(|(inbox, _)| paused_route(&inbox)) {
+            let warning = format!("the route `{name}` is paused, so its letters are replayed after `opgate resume {name}`");
+            if !warnings.contains(&warning) {
+                warnings.push(warning);
+            }
+        }
         for (inbox, id) in &sent {
             if !is_taken(&self.bus, inbox, id).await? {
                 warnings.push(format!("{inbox} has not finished them yet, and goes on by itself; see `opgate status`"));

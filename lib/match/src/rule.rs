@@ -73,12 +73,18 @@ impl Rule {
         event.recipients.is_none() || self.route.sinks.iter().any(|sink| event.is_for(&self.route.id, &sink.id))
     }
 
+    /// Whether the event satisfies `ops` and `changed`. A read that an operator asked for passes whatever the `ops`, but
+    /// only at the route that it is for: an earlier route with `stop` must not take it.
+    pub(crate) fn wants(&self, event: &Event) -> bool {
+        self.route.matcher.wants(event) || (event.op == Op::Read && event.is_requested() && self.is_addressed(event))
+    }
+
     /// The decision, apart from `script` and `follow`, if the query and the ids cannot change it.
     pub(crate) fn decision_without_query(&self, event: &Event) -> Option<Decision> {
         if event.op.is_marker() {
             return Some(Decision::NoDocument);
         }
-        (!self.mirrored && !self.route.matcher.wants(event)).then_some(Decision::Ignored)
+        (!self.mirrored && !self.wants(event)).then_some(Decision::Ignored)
     }
 
     /// The decision on any other event, apart from `script` and `follow`.
@@ -89,7 +95,7 @@ impl Rule {
             Verdict::Undecided(reason) => return Err(reason),
             Verdict::Selected if self.has_no_use_for(event) => Decision::Excluded,
             Verdict::Excluded => Decision::Excluded,
-            _ if self.mirrored && !self.route.matcher.wants(event) => Decision::Ignored,
+            _ if self.mirrored && !self.wants(event) => Decision::Ignored,
             Verdict::Selected => Decision::Matched,
             Verdict::NoDocument => Decision::NoDocument,
         })

@@ -25,7 +25,7 @@ pub(crate) struct Job {
     pub(super) behind: Option<String>,
     /// When it may next run. The job that has waited longest goes first.
     pub(crate) due: Instant,
-    pace: Option<Pace>,
+    pub(super) pace: Option<Pace>,
     pub(crate) failure: Option<Error>,
 }
 

@@ -139,7 +139,7 @@ impl Matching {
         let count = documents.len();
         self.size.observe(count, documents.iter().flatten().map(|document| document.as_bytes().len()).sum());
         // A related collection reports its own deletes. A view cannot.
-        let tells_of_deletes = reads.recipients.is_some() || target.is_view;
+        let tells_of_deletes = (reads.recipients.is_some() || target.is_view) && !cursor.skips_missing;
         let mut events = Vec::with_capacity(count);
         for (index, (key, found)) in keys.iter().zip(documents).enumerate() {
             // A search finds an `_id` once for each shard that has it.
@@ -185,4 +185,5 @@ async fn try_other_forms(collection: &Collection, keys: &[Doc], found: &mut [Vec
 
 fn is_same_field(one: &MatchJob, other: &MatchJob) -> bool {
     (&one.db, &one.collection, &one.field) == (&other.db, &other.collection, &other.field)
+        && one.skips_missing == other.skips_missing
 }

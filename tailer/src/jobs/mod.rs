@@ -194,6 +194,10 @@ impl Jobs {
             Work::History(history) => history.next_chunk(&reads, &mut rereads).await?,
         };
         (job.failure, job.due) = (None, Instant::now());
+        let has_events = matches!(&next_chunk, Chunk::Read(events) if !events.is_empty()) || !rereads.is_empty();
+        if let (Work::History(_), Some(pace), false) = (&job.work, &mut job.pace, has_events) {
+            pace.refund();
+        }
         if let Some(reread) = job.matching().filter(|_| !matches!(next_chunk, Chunk::Wait(_))) {
             // A scan must not follow these documents with older ones. A pipeline can change them with no event.
             let reread = (reread.db.clone(), reread.collection.clone());
@@ -205,8 +209,9 @@ impl Jobs {
             Chunk::Last(_) => drop(self.0.remove(index)),
             Chunk::Wait(pause) => self.0[index].due += pause,
         }
+        // They have an id of their own, so that they outlive a cancel. They may absorb the keys of replayed dead letters.
         for (recipients, documents) in rereads {
-            self.add_matching(id.clone(), Some(recipients), now.position.time(), documents);
+            self.add_matching(format!("{id}-reads"), Some(recipients), now.position.time(), documents);
         }
         Ok(next_chunk)
     }

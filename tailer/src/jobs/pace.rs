@@ -61,6 +61,11 @@ impl Pace {
         Ok(self.decide(&depths, Instant::now()))
     }
 
+    /// Takes back the last permission, since it led to no events.
+    pub(super) fn refund(&mut self) {
+        self.marks.pop_back();
+    }
+
     fn decide(&mut self, depths: &[Depth], now: Instant) -> Option<Duration> {
         let has_passed = |mark: &[u64], path: &[usize]| path.iter().all(|&queue| depths[queue].settled >= mark[queue]);
         self.marks.retain(|mark| !self.paths.iter().all(|path| has_passed(mark, path)));

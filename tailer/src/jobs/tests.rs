@@ -11,7 +11,7 @@ fn key(id: i32) -> Bytes {
 
 fn orders_of(customers: impl IntoIterator<Item = i32>) -> MatchJob {
     let values = customers.into_iter().map(key).collect();
-    MatchJob { db: "shop".into(), collection: "orders".into(), field: "customer".into(), values, after: Bytes::new() }
+    MatchJob { db: "shop".into(), collection: "orders".into(), field: "customer".into(), values, ..MatchJob::default() }
 }
 
 fn values(jobs: &Jobs) -> Vec<Vec<Bytes>> {

@@ -58,13 +58,25 @@ impl Deployed {
         self.record.paused.contains(&route.id)
     }
 
-    /// Whether the unit is paused. Steps that a revision has removed go on into the paused sinks' queues, since the
-    /// router must wait for them before it writes there itself.
+    /// Whether the unit is paused under every revision.
     pub(crate) fn pauses(&self, unit: &UnitId) -> bool {
+        let UnitId::Queue(queue) = unit else { return false };
+        let oldest = self.revisions.iter().find(|revision| revision.has(queue));
+        self.pauses_under(unit, oldest.map_or(0, |oldest| oldest.number))
+    }
+
+    /// Whether the unit is paused under this revision. Steps that a later one has removed go on into the paused sinks'
+    /// queues, since the router must wait for them before it writes there itself.
+    pub(crate) fn pauses_under(&self, unit: &UnitId, revision: u64) -> bool {
         let UnitId::Queue(queue @ (Queue::Steps(route) | Queue::Sink(route, _))) = unit else { return false };
-        let mut since_added = self.revisions.iter().skip_while(|revision| !revision.has(queue));
+        let mut since = self.revisions.iter().filter(|later| later.number >= revision);
         self.record.paused.contains(&route.id)
-            && (matches!(queue, Queue::Sink(..)) || since_added.all(|revision| revision.has(queue)))
+            && (matches!(queue, Queue::Sink(..)) || since.all(|later| later.has(queue)))
+    }
+
+    /// Whether the queue's reader has the newest revision's settings while it works under this one.
+    pub(crate) fn has_newest_settings(&self, queue: &Queue, revision: u64) -> bool {
+        self.earlier().iter().all(|earlier| earlier.number < revision || earlier.is_superseded(queue))
     }
 
     /// Every source and queue, with the stage that owns it. Removed queues that still drain are among them.
@@ -171,10 +183,13 @@ impl Deployed {
     /// Replaces the settings that can make a router or a processor fail with those of a later revision.
     fn take_working_settings(&self, plan: &mut Plan, queue: &Queue, revision: &Revision) {
         let (later, was_held) = (self.working_plan(queue, revision), revision.held(queue));
+        // If the steps were removed and then put back during a pause, each sink's queue runs them at the resume.
+        let mut between = self.earlier().iter().filter(|it| it.number > revision.number && it.is_superseded(queue));
+        let runs_later = between.any(|it| !it.has(queue) && it.was_paused(queue));
         for route in &mut plan.routes {
             let same = later.route_by_id(&route.id);
             if let (Queue::Steps(_), Some(same)) = (queue, same) {
-                route.steps.clone_from(&same.steps);
+                route.steps = if runs_later { Vec::new() } else { same.steps.clone() };
                 if was_held {
                     route.matcher = same.matcher.clone();
                 }

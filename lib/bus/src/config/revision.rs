@@ -103,10 +103,14 @@ impl Revision {
         self.superseded.contains(&queue.id())
     }
 
-    /// Whether the queue is the first of a route that was paused when a later revision was applied.
+    /// Whether the queue's route was paused when a later revision was applied.
+    pub(super) fn was_paused(&self, queue: &Queue) -> bool {
+        matches!(queue, Queue::Steps(route) | Queue::Sink(route, _) if self.paused.contains(&route.id))
+    }
+
+    /// Whether the queue is the first of such a route.
     pub(super) fn held(&self, queue: &Queue) -> bool {
-        let (Queue::Steps(route) | Queue::Sink(route, _)) = queue else { return false };
-        self.paused.contains(&route.id) && matches!(self.writer(queue), Some(UnitId::Queue(Queue::Changes(_))))
+        self.was_paused(queue) && matches!(self.writer(queue), Some(UnitId::Queue(Queue::Changes(_))))
     }
 
     fn has_steps(&self, route: &Route) -> bool {

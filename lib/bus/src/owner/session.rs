@@ -141,7 +141,8 @@ impl Owner {
     async fn outdated(&self, began: &Deployed) {
         let (mut connection, mut config) = (self.bus.nats.connection.clone(), self.bus.deployed.subscribe());
         connection.mark_unchanged();
-        let settings = |of: &Deployed| (of.revision(), of.pauses(&self.unit), of.gaps_of(&self.unit));
+        let pauses = |of: &Deployed| (of.pauses(&self.unit), of.pauses_under(&self.unit, of.revision()));
+        let settings = |of: &Deployed| (of.revision(), pauses(of), of.gaps_of(&self.unit));
         let differs = |now: &Deployed| settings(now) != settings(began);
         tokio::select! {
             _ = connection.changed() => {}

@@ -7,8 +7,9 @@ use std::sync::Arc;
 
 use futures::{FutureExt, future::BoxFuture};
 use opgate_event::{Event, Recipients};
+use tokio::time::Instant;
 
-use super::dispatcher::ask;
+use super::{dispatcher::ask, retry::RETRY_FOR};
 use crate::{Failure, Fault, Outcome, Queue, Role, backoff, log::Receipt, owner::Session};
 
 #[derive(Default)]
@@ -69,23 +70,33 @@ impl Steps {
     async fn run(&self, events: Vec<Event>) -> Results {
         let mut events: Vec<_> = events.into_iter().map(|event| self.addressed(event)).collect();
         let (mut results, mut failures) = (Results::default(), 0);
+        // Since when the first event has failed alone, perhaps through its own fault.
+        let mut failing_since = None;
         while !events.is_empty() {
             // After a failure they go one by one, which finds an event that a step refuses.
             let size = if failures == 0 { events.len() } else { 1 };
-            let (mut done, mut fault) = (0, None);
+            let (mut done, mut failure) = (0, None);
             for (event, outcome) in events.iter().zip(self.call(&events[..size]).await) {
-                fault = self.record(event, outcome, &mut results).err();
-                if fault.is_some() {
+                failure = self.record(event, outcome, &mut results).err();
+                if failure.is_some() {
                     break;
                 }
                 done += 1;
             }
             events.drain(..done);
-            if let Some(fault) = fault {
-                self.session.reporter.fail(&fault);
-                failures += 1;
-                tokio::time::sleep(backoff::after(failures, backoff::LONGEST)).await;
+            let since = failing_since.take().unwrap_or_else(Instant::now);
+            let Some(failure) = failure else { continue };
+            if let (Failure::Retry(fault), 1) = (&failure, size) {
+                // No other event can be tried meanwhile, so nothing shows whether the step works for those.
+                if since.elapsed() >= fault.retry_limit().unwrap_or(RETRY_FOR) {
+                    self.reject(&events.remove(0), fault.clone(), &mut results);
+                    continue;
+                }
+                failing_since = Some(since);
             }
+            self.session.reporter.fail(failure.fault());
+            failures += 1;
+            tokio::time::sleep(backoff::after(failures, backoff::LONGEST)).await;
         }
         results
     }
@@ -110,7 +121,7 @@ impl Steps {
     }
 
     /// Fails if the event must be tried again.
-    fn record(&self, event: &Event, outcome: Outcome, results: &mut Results) -> Result<(), Fault> {
+    fn record(&self, event: &Event, outcome: Outcome, results: &mut Results) -> Result<(), Failure> {
         let rejected = match outcome {
             Outcome::Done | Outcome::Skipped => None,
             Outcome::Forward(mut forward) => {
@@ -119,20 +130,21 @@ impl Steps {
             }
             Outcome::Failed(failure) | Outcome::FailedAfterMatch { failure, .. } => match failure {
                 Failure::DeadLetter(fault) => Some(fault),
-                Failure::Outage(fault)
-                | Failure::Denied(fault)
-                | Failure::Retry(fault)
-                | Failure::SplitBatch(fault) => {
-                    return Err(fault);
+                Failure::Outage(_) | Failure::Denied(_) | Failure::Retry(_) | Failure::SplitBatch(_) => {
+                    return Err(failure);
                 }
             },
         };
-        results.rejected.extend(rejected.map(|fault| {
-            // The job gives each sink's letter an id of its own.
-            let to = event.recipients.as_deref().cloned().unwrap_or_default();
-            let recipients = Some(Arc::new(Recipients { job: format!("{}-steps-{}", to.job, self.sink), ..to }));
-            (self.queue.clone(), Event { recipients, replayed: true, ..event.clone() }, fault)
-        }));
+        if let Some(fault) = rejected {
+            self.reject(event, fault, results);
+        }
         Ok(())
+    }
+
+    fn reject(&self, event: &Event, fault: Fault, results: &mut Results) {
+        // The job gives each sink's letter an id of its own.
+        let to = event.recipients.as_deref().cloned().unwrap_or_default();
+        let recipients = Some(Arc::new(Recipients { job: format!("{}-steps-{}", to.job, self.sink), ..to }));
+        results.rejected.push((self.queue.clone(), Event { recipients, replayed: true, ..event.clone() }, fault));
     }
 }

@@ -4,7 +4,7 @@
 //!   `retry` what a failure means. None of them does I/O.
 //! - `parking` moves what holds the window up to side storage, with a `backlog` for each document or host.
 //! - `intake` holds the messages that are read and not yet in the window.
-//! - `added_steps` passes a backlog through the steps that its route gained during a pause.
+//! - `rematch` and `added_steps` pass a backlog through the match and the steps that its route got during a pause.
 //! - `dispatcher` runs batches, here or on another replica, where `helper` takes them.
 //! - `outputs` writes the results: forwarded events, dead letters and the cursor.
 //! - `letters` stores the dead letters within their limit, and `replays` brings them back as events.
@@ -22,6 +22,7 @@ mod letters;
 mod outputs;
 mod parking;
 mod queue_runner;
+mod rematch;
 mod replays;
 mod retry;
 mod skips;

@@ -14,6 +14,7 @@ use super::{
     intake::Intake,
     outputs::{Boundary, Original, Outputs},
     parking::Parking,
+    rematch::Rematch,
     replays::Replays,
     skips::Skips,
     window::{Sizes, Window, WorkBatch},
@@ -37,6 +38,11 @@ const GRACE: Duration = Duration::from_secs(2);
 pub(super) async fn run<S: Stage>(stage: &S, mut session: Session) -> Result<(), Fault> {
     let UnitId::Queue(queue) = session.unit.clone() else { unreachable!("a stage owns only queues") };
     let revision = session.bus.next_revision(&session.deployed, &queue).await?;
+    if session.deployed.pauses_under(&session.unit, revision.number) {
+        session.reporter.working(Health::Paused);
+        session.stop.cancelled().await;
+        return Ok(());
+    }
     let plan = session.deployed.plan_for(&queue, revision);
     session.revision = revision.number;
     let move_on = async {
@@ -70,9 +76,7 @@ async fn run_under<S: Stage>(stage: &S, session: &Session, plan: &Arc<Plan>, que
             replays: Replays::open(&session.bus, &session.unit).await?,
             skips: Skips::default(),
             added_steps: AddedSteps::new(session, queue),
-            matches_again: session
-                .deployed
-                .matches_again(queue, session.deployed.revision_for(queue, session.revision)),
+            rematch: Rematch::new(&session.deployed, queue, session.revision),
             window,
             waiting: None,
             alone: false,
@@ -109,8 +113,7 @@ struct QueueRunner<W> {
     outputs: Outputs,
     replays: Replays,
     skips: Skips,
-    /// Whether the route got a new match while these events waited for the end of a pause.
-    matches_again: bool,
+    rematch: Option<Rematch>,
     added_steps: AddedSteps,
     window: Window<Boundary>,
     intake: Intake<W, Boundary>,
@@ -141,9 +144,10 @@ impl<W: Worker> QueueRunner<W> {
                 return session.with_shutdown_timeout(GRACE, self.outputs.commit_writer.flush()).await;
             }
             let reads = self.wants_more();
-            // A dead letter is replayed under the newest config, which is where its cause was fixed. But a runner
-            // that waits for room would never get there.
-            let replays = session.revision == session.deployed.revision() || is_full;
+            // A dead letter is replayed under the newest config, which is where its cause was fixed. A runner that
+            // waits for room would never get there, so control gives it that config's settings.
+            let replays = session.revision == session.deployed.revision()
+                || (is_full && session.deployed.has_newest_settings(&self.queue, session.revision));
             let now = Instant::now();
             let due = self.dispatcher.free_replica().and_then(|_| self.window.next_due(now));
             let due = due.into_iter().chain(self.parking.next_due(&self.window, now).filter(|_| !is_full)).min();
@@ -224,8 +228,8 @@ impl<W: Worker> QueueRunner<W> {
         let is_later = revision > deployed.revision() || deployed.revision_for(&self.queue, revision).number > *own;
         self.later = is_later.then_some(revision);
         if self.later.is_none() {
-            if self.matches_again {
-                events.iter_mut().for_each(|event| event.deferred = true);
+            if let Some(rematch) = &self.rematch {
+                events = events.into_iter().map(|event| rematch.defer(event)).collect();
             }
             let stored = stored.filter(|_| self.passes_on && revision == self.session.revision);
             let original = stored.map(|stored| Original { events: events.clone(), stored });

@@ -7,7 +7,7 @@ use tokio::time::Instant;
 use crate::{Fault, backoff};
 
 /// How long an event that fails alone is tried, unless its fault says otherwise.
-const RETRY_FOR: Duration = Duration::from_secs(15);
+pub(super) const RETRY_FOR: Duration = Duration::from_secs(15);
 /// However short that time, an event must fail alone this often to become a dead letter.
 const MIN_SOLO_FAILURES: u32 = 3;
 /// The pauses between an event's retries grow to a tenth of that time, within these bounds.

@@ -83,8 +83,7 @@ impl Matcher {
     pub fn wants(&self, event: &Event) -> bool {
         // With no list of changes, any path may have been touched.
         let changes = event.changes.as_ref().filter(|_| event.op == Op::Update && !self.changed.is_empty());
-        let has_op = self.has_op(event.op) || (event.op == Op::Read && event.is_requested());
-        has_op && changes.is_none_or(|changes| self.changed.iter().any(|path| touches(changes, path)))
+        self.has_op(event.op) && changes.is_none_or(|changes| self.changed.iter().any(|path| touches(changes, path)))
     }
 }
 

@@ -44,7 +44,7 @@ impl Followed {
     /// Records a finished case, and overrules it if its document was already being followed.
     pub fn apply(&mut self, rule: &Rule, event: &Event, state: State, is_stopped: bool) -> State {
         if rule.follows && self.observe(rule, event, state == State::Decided(Decision::Matched)) && !is_stopped {
-            return State::Decided(if rule.route.matcher.wants(event) { Decision::Matched } else { Decision::Ignored });
+            return State::Decided(if rule.wants(event) { Decision::Matched } else { Decision::Ignored });
         }
         state
     }

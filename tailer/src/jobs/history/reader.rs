@@ -2,8 +2,8 @@
 //! oplog never delays live changes.
 
 use bson::{Bson, Document};
-use opgate_config::{Route, Source};
-use opgate_event::{Event, Selection, Verdict};
+use opgate_config::{Documents, Route, Source};
+use opgate_event::{Event, Op, Selection, Verdict};
 use opgate_match::{Batch, Case, Decision, Rule, State};
 use opgate_mongo::{Change, Changes, Error, ErrorKind, Mongo, Position, Result, Watch, source_finder};
 use tokio::sync::mpsc;
@@ -21,7 +21,7 @@ pub(super) struct Reader {
 }
 
 pub(super) struct Part {
-    /// All changes in the route's namespaces. The router matches them as it does live ones.
+    /// The changes in the route's namespaces that it does not ignore. The router matches them as it does live ones.
     pub events: Vec<Event>,
     /// How many of them the route's match selects, leaving `follow` and other routes' `stop` aside.
     pub matched: u64,
@@ -106,14 +106,23 @@ impl Stretch {
     }
 
     async fn part(&self, changes: Vec<Change>, position: Position) -> Result<Part> {
-        let events: Vec<_> = changes.into_iter().map(|change| change.event).collect();
+        let mut events: Vec<_> = changes.into_iter().map(|change| change.event).collect();
+        if self.source.documents == Documents::None {
+            // These documents were looked up only for a relation.
+            events.iter_mut().filter(|event| event.op == Op::Update).for_each(|event| event.document = None);
+        }
         let case = |(at, event)| Case { at, state: self.rule.begin(event, false) };
         let mut cases: Vec<_> = events.iter().enumerate().map(case).collect();
         if cases.iter().any(|case| case.state.is_open()) {
             let finished = self.rule.finish(&Batch::new(&events), &mut cases, &source_finder(&self.source.uri)).await;
             finished.map_err(|fault| Error::new(ErrorKind::Unavailable, fault.cause(), fault.remedy()))?;
         }
-        cases.retain(|case| !matches!(case.state, State::Decided(Decision::Excluded | Decision::Ignored)));
-        Ok(Part { events, matched: cases.len() as u64, position })
+        let is_matched = |case: &&Case| !matches!(case.state, State::Decided(Decision::Excluded | Decision::Ignored));
+        let matched = cases.iter().filter(is_matched).count() as u64;
+        // The read that stands for a change passes any `ops`, so an ignored change must cause none.
+        let is_used =
+            |(event, case): &(Event, Case)| case.state != State::Decided(Decision::Ignored) || event.op.is_removal();
+        let events = events.into_iter().zip(cases).filter(is_used).map(|(event, _)| event).collect();
+        Ok(Part { events, matched, position })
     }
 }

@@ -1,6 +1,7 @@
 //! What each kind of sink gets for a replayed change. No I/O.
 //!
-//! - One that keeps documents gets the document as it is now, so it never goes back to an old state.
+//! - One that keeps documents gets the document as it is now, so it never goes back to an old state. It gets a
+//!   delete only for a replayed delete, so it keeps what `on_drop` has kept.
 //! - One that counts events gets the change under its own id, by which it knows whether it has counted it.
 //! - Any other gets the change, with a new id if that was asked for. Only these get collection events.
 
@@ -8,23 +9,23 @@ use std::{collections::HashMap, sync::Arc};
 
 use bytes::Bytes;
 use opgate_config::{Route, Sink};
-use opgate_event::{Event, EventId, Namespace, Recipients};
+use opgate_event::{Event, EventId, Namespace, Op, Recipients};
 use opgate_proto::bus::MatchJob;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
 
 pub(super) fn rereads(route: &Route, all: &Recipients, events: &[Event]) -> Vec<(Recipients, MatchJob)> {
     let Some(to) = among(route, all, Sink::keeps_documents) else { return Vec::new() };
-    let mut keys = HashMap::<&Namespace, Vec<Bytes>>::new();
+    let mut keys = HashMap::<(&Namespace, bool), Vec<Bytes>>::new();
     for event in events {
         let key = event.key.as_ref().map(|key| Bytes::copy_from_slice(key.as_bytes()));
-        keys.entry(&event.namespace).or_default().extend(key);
+        keys.entry((&event.namespace, event.op != Op::Delete)).or_default().extend(key);
     }
-    let job = |(Namespace { db, collection, .. }, values): (&Namespace, _)| {
+    let job = |((Namespace { db, collection, .. }, skips_missing), values): ((&Namespace, bool), _)| {
         let (db, collection, field) = (db.clone(), collection.clone(), "_id".to_owned());
         // Sinks take a read that names a job for part of a scan.
         (
             Recipients { job: String::new(), ..to.clone() },
-            MatchJob { db, collection, field, values, after: Bytes::new() },
+            MatchJob { db, collection, field, values, after: Bytes::new(), skips_missing },
         )
     };
     keys.into_iter().map(job).collect()

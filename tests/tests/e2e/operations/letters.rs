@@ -101,6 +101,20 @@ async fn a_broken_step_holds_up_only_its_route_and_a_fix_with_a_replay_delivers_
 }
 
 #[tokio::test]
+async fn a_full_route_that_starts_with_a_fix_replays_under_the_fix() {
+    let shop = Shop::open().await;
+    let config = |script| shop.limited(None, &format!("{{transform: {{script: \"{script}\"}}}}"));
+    let opgate = Opgate::run(&config(BROKEN)).await;
+    fill(&shop, &opgate).await;
+    opgate.stop().await;
+    // No report says that the route is full when this is applied, so it first fills again under the broken config.
+    opgate.write("opgate.yaml", &config("e => e"));
+    opgate.restart().await;
+    all(&opgate, "replay", "first").await;
+    shop.expect_delivered("first", 0..ORDERS + 1).await;
+}
+
+#[tokio::test]
 async fn a_broken_match_holds_up_no_other_route_and_loses_nothing() {
     let shop = Shop::open().await;
     // With `stop`, the router must wait for the script.

@@ -64,6 +64,7 @@ impl plugin_server::Plugin for Moody {
             let mut bytes = event.document_bson;
             let document = match bson::Document::from_reader(&bytes[..]).unwrap().get_str("_id").unwrap() {
                 "refuse" => return Err(Status::invalid_argument("not this one")),
+                "crash" => return Err(Status::unknown("it crashed")),
                 "payload" => {
                     return Ok(PluginResult { payload_json: Some(r#"{"z": 1}"#.into()), ..Default::default() });
                 }
@@ -96,4 +97,27 @@ async fn a_refused_batch_or_an_unusable_result_costs_only_its_own_event() {
         let letter = letters.iter().find(|letter| letter["key"].to_string().contains(id)).expect(id);
         assert!(letter["cause"].as_str().unwrap().contains(cause), "{letter}");
     }
+}
+
+#[tokio::test]
+async fn one_that_is_added_during_a_pause_gives_up_on_an_event_that_keeps_failing() {
+    let (shop, incoming) = (Shop::open().await, TcpIncoming::bind(([127, 0, 0, 1], free_port()).into()).unwrap());
+    let step = format!("{{plugin: {{url: 'http://{}'}}}}", incoming.local_addr().unwrap());
+    tokio::spawn(Server::builder().serve_with_incoming(plugin_server::PluginServer::new(Moody), incoming));
+    let config = |step: &str| {
+        let route = |name: &str, step: &str| {
+            format!("{{name: {name}, match: {{namespace: $DB.orders}}, steps: [{step}], sinks: [{{rest: {{url: '$HOOK/{name}'}}}}]}}")
+        };
+        shop.config("", &format!(" [{}, {}]", route("orders", step), route("live", "")))
+    };
+    let opgate = Opgate::run(&config("")).await;
+    opgate.cli(&["pause", "orders"]).await.success();
+    shop.collection("orders").insert_many(["crash", "payload"].map(|id| doc! {"_id": id})).await.unwrap();
+    shop.bodies("/live", 2).await;
+    opgate.write("next.yaml", &config(&step));
+    opgate.cli(&["apply", "-c", "next.yaml"]).await.success();
+    opgate.cli(&["resume", "orders"]).await.success();
+
+    assert_eq!(shop.bodies("/orders", 1).await[0], json!({"z": 1}));
+    assert_eq!(dead_letters(&opgate, 1).await[0]["key"]["_id"], "crash");
 }

@@ -75,7 +75,7 @@ impl<T: UnitTask> WatchedQueue<T> {
         let (mut config, mut cursor) = (self.owner.bus.deployed.subscribe(), None);
         loop {
             let deployed = config.borrow_and_update().clone()?;
-            if !self.owner.is_in(&deployed) || deployed.pauses(&self.owner.unit) {
+            if !self.owner.is_in(&deployed) || deployed.pauses_under(&self.owner.unit, deployed.revision()) {
                 return Ok(());
             }
             cursor = Box::pin(self.check(&deployed, cursor)).await?;

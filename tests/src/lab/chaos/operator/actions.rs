@@ -152,10 +152,12 @@ impl Site {
         let before = WEBHOOKS.map(count);
         for route in 0..4 {
             let replay = self.command(&["replay", &self.config.route_name(route), "--since", &since, "--json"]).await;
-            expected.push(replay.json()["events"].as_u64().filter(|events| *events > 0).expect("some changes"));
+            expected.push(replay.json()["events"].as_u64().expect("a count"));
         }
         self.is_slow.store(false, Ordering::Relaxed);
+        // A replay ends where its source is, and only the webhooks' sources are known to have passed `since`.
         for (at, webhook) in WEBHOOKS.into_iter().enumerate() {
+            assert!(expected[at] > 0, "nothing was replayed to `{webhook}`");
             until("the replayed changes", async || count(webhook) >= before[at] + expected[at]).await;
         }
     }

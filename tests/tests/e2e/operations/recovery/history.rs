@@ -177,3 +177,52 @@ async fn it_waits_for_its_sink_outlasts_a_crash_and_can_be_cancelled() {
     assert!(cancelled["result"] == "cancelled" && cancelled["events"].as_i64() < Some(ORDERS.into()), "{cancelled}");
     assert_eq!(command.exited().await.code(), Some(1));
 }
+
+#[tokio::test]
+async fn an_index_loses_no_document_to_a_drop_or_a_stop_and_gains_none_that_its_ops_ignore() {
+    let (shop, search) = (Shop::open().await, Search::shared());
+    let index = shop.database.name();
+    let config = |label: &str| {
+        shop.with_routes(&format!(
+            r#"
+  - {{name: welcome, match: {{namespace: $DB.orders, ops: [insert]}}, stop: true, sinks: [rest: {{url: $HOOK/welcome}}]}}
+  - name: all
+    match: {{namespace: [$DB.orders, $DB.dropped]}}
+    steps: [map: {{script: "d => ({{by: '{label}'}})"}}]
+    sinks: [elastic: {{url: '{0}', index: '{index}-all-{{collection}}'}}]
+  - name: new
+    match: {{namespace: $DB.users, ops: [insert]}}
+    steps: [map: {{script: "d => ({{by: '{label}'}})"}}]
+    sinks: [elastic: {{url: '{0}', index: '{index}-users', deletes: ignore}}]
+  - {{name: edits, match: {{namespace: $DB.users, ops: [replace]}}, sinks: [rest: {{url: $HOOK/edits}}]}}"#,
+            search.url()
+        ))
+    };
+    let (users, dropped) = (shop.database.collection("users"), shop.database.collection("dropped"));
+    users.insert_one(doc! {"_id": 1}).await.unwrap();
+    let opgate = Opgate::run(&config("old")).await;
+    let indexed = async |name: &str| {
+        let documents = search.documents(&format!("{index}-{name}")).await;
+        Vec::from_iter(documents.iter().map(|(id, document)| format!("{id} {}", document["by"].as_str().unwrap()))).join(", ")
+    };
+    let expect = async |name: &str, expected: &str| eventually_eq(name, expected.to_owned(), async || indexed(name).await).await;
+    let since = between_writes().await;
+    dropped.insert_one(doc! {"_id": 1}).await.unwrap();
+    dropped.drop().await.unwrap();
+    users.replace_one(doc! {"_id": 1}, doc! {"n": 1}).await.unwrap();
+    users.insert_one(doc! {"_id": 2}).await.unwrap();
+    shop.put(1, 1).await;
+    shop.put(1, 2).await;
+    expect("all-orders", "1 old").await;
+    expect("users", "2 old").await;
+
+    apply(&opgate, &config("new"), &[]).await.success();
+    for route in ["all", "new"] {
+        replay(&opgate, &[route, "--since", &since]).await;
+    }
+    expect("all-orders", "1 new").await;
+    expect("users", "2 new").await;
+    shows(&opgate, "/routes/1/sinks/0/publisher/queue_batches", 0).await;
+    expect("all-dropped", "1 old").await;
+    search.request("DELETE", &format!("/{index}-all-orders,{index}-all-dropped,{index}-users"), Value::Null).await;
+}

@@ -139,3 +139,22 @@ async fn skip_frees_a_sink_that_waits_on_one_event_whether_it_is_parked_or_in_fl
     let unknown = opgate.cli(&["skip", "orders", &"7".repeat(32)]).await;
     assert!(unknown.code == 1 && unknown.stderr.contains("is not retrying"), "{}", unknown.stderr);
 }
+
+#[tokio::test]
+async fn the_letters_of_a_step_that_was_removed_are_replayed_also_during_a_pause() {
+    let shop = Shop::open().await;
+    let opgate = Opgate::run(&shop.config(&[("orders", "{filter: {script: 'd => d.no.such'}}")])).await;
+    shop.insert(1..=2).await;
+    expect_letters(&opgate, 2).await;
+    shows(&opgate, "/routes/0/steps/queue_batches", 0).await;
+    assert_eq!(opgate.cli(&["dead-letters", "discard", "--route", "orders", "--cause", ""]).await.code, 2);
+
+    opgate.cli(&["pause", "orders"]).await.success();
+    let waits = opgate.cli(&["dead-letters", "replay", "--id", "1"]).await.success().stderr;
+    assert!(waits.contains("after `opgate resume orders`"), "{waits}");
+    apply(&opgate, &shop.config(&[("orders", "")]), &[]).await.success();
+    opgate.cli(&["dead-letters", "replay", "--route", "orders"]).await.success();
+    opgate.cli(&["resume", "orders"]).await.success();
+    shop.expect_delivered("orders", 1..3).await;
+    expect_letters(&opgate, 0).await;
+}

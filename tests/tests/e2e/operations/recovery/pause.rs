@@ -1,7 +1,7 @@
 //! What is made during a pause meets the config that is in force at the resume.
 
-use opgate_tests::{Opgate, Reply, until};
-use serde_json::json;
+use opgate_tests::{Opgate, Reply, Search, eventually_eq, until};
+use serde_json::{Value, json};
 
 use super::{
     super::{apply, shows, status},
@@ -81,4 +81,53 @@ async fn a_pause_counts_what_has_passed_the_steps_and_keeps_a_sink_whose_events_
         "{}",
         refused.stderr
     );
+}
+
+#[tokio::test]
+async fn steps_that_are_removed_and_put_back_during_a_pause_run_as_they_are_at_the_resume() {
+    let shop = Shop::open().await;
+    let config = |label: &str| {
+        let steps = format!(r#"{{transform: {{script: "e => '{label} ' + e.key._id"}}}}"#);
+        // `other` stays paused, and so keeps every revision in use.
+        shop.config(&[("orders", if label.is_empty() { "" } else { &steps }), ("other", super::super::IDENTITY), ("live", "")])
+    };
+    let opgate = Opgate::run(&config("old")).await;
+    for route in ["orders", "other"] {
+        opgate.cli(&["pause", route]).await.success();
+    }
+    for (id, next) in [(1, ""), (2, "wrong"), (3, "new")] {
+        shop.insert([id]).await;
+        shop.expect_delivered("live", 1..id + 1).await;
+        shows(&opgate, "/routes/0/sinks/0/publisher/state", "paused").await;
+        if id == 3 {
+            shows(&opgate, "/routes/0/steps/state", "paused").await;
+        }
+        apply(&opgate, &config(next), &[]).await.success();
+    }
+    opgate.cli(&["resume", "orders"]).await.success();
+    shop.expect_texts("/orders", &["new 1", "new 2", "new 3"]).await;
+}
+
+#[tokio::test]
+async fn a_mirror_keeps_a_document_that_only_the_match_before_the_pause_turned_away() {
+    let (shop, search) = (Shop::open().await, Search::shared());
+    let config = |most: i32| {
+        shop.with_routes(&format!(
+            "
+  - {{name: index, match: {{namespace: $DB.orders, query: {{n: {{$lte: {most}}}}}}}, sinks: [elastic: {{url: '{}'}}]}}
+  - {{name: live, match: {{namespace: $DB.orders}}, sinks: [rest: {{url: $HOOK/live}}]}}",
+            search.url()
+        ))
+    };
+    let (opgate, index) = (Opgate::run(&config(1)).await, format!("{}.orders", shop.database.name()));
+    let indexed = async || Vec::from_iter(search.documents(&index).await.values().map(|it| it["n"].as_i64().unwrap()));
+    shop.put(1, 1).await;
+    eventually_eq("the index", vec![1], indexed).await;
+    opgate.cli(&["pause", "index"]).await.success();
+    shop.put(1, 2).await;
+    until("the change", async || shop.received("/live").len() == 2).await;
+    apply(&opgate, &config(2), &[]).await.success();
+    opgate.cli(&["resume", "index"]).await.success();
+    eventually_eq("the index", vec![2], indexed).await;
+    search.request("DELETE", &format!("/{index}"), Value::Null).await;
 }
