@@ -13,7 +13,7 @@ use opgate_mongo::state::Table;
 use opgate_proto::bus::IndexClaim;
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::{cluster::Cluster, index_state::Watched, layout::Layout};
+use crate::{cluster::Cluster, index_state::Watched, layout::Layout, locations};
 
 pub struct Sink {
     pub bus: Bus,
@@ -53,10 +53,7 @@ impl Sink {
         let (source, route, sink, options) = configured().ok_or_else(|| Fault::new("the config has no such sink"))?;
         let mut locations = None;
         if options.deletes == Deletes::Stateful {
-            let uri = plan.state_uri(source).resolve().map_err(|error| Fault::new(error.to_string()))?;
-            let mongo = opgate_mongo::connect(&uri).await.map_err(|error| Fault::new(error.cause).fix(error.fix))?;
-            let table = format!("locations.{}.{}", route.id, sink.id);
-            locations = Some(Table::new(&mongo, &plan.state.database, &table));
+            locations = Some(locations::table(plan, route, &sink.id).await?);
         }
         Ok(Self {
             bus: bus.clone(),

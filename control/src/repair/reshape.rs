@@ -4,7 +4,7 @@
 //! that revision on. Once it is in force, a reindex fills the new index.
 
 use opgate_bus::{Deployed, Fault};
-use opgate_config::{Plan, Route, Sink, SinkKind, WriteMode};
+use opgate_config::{Plan, Route, Sink};
 use opgate_proto::{
     bus::{IndexJobs, Reshape},
     v1::Problem,
@@ -70,7 +70,7 @@ fn check(route: &Route, jobs: &IndexJobs) -> Result<(), Status> {
         format!(
             "`{name}` cannot be reindexed with `deletes: ignore`, or without `read` in `ops`; leave out `--reindex`"
         )
-    } else if route.sinks.iter().any(|it| matches!(&it.kind, SinkKind::Elastic(it) if it.write == WriteMode::Update)) {
+    } else if route.sinks.iter().any(|sink| sink.needs.merges) {
         format!("`{name}` has `write: update`, and a new index would lack other writers' fields; leave out `--reindex`")
     } else {
         return Ok(());

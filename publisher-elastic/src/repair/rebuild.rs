@@ -7,7 +7,7 @@ use std::pin::pin;
 
 use futures::TryStreamExt;
 use opgate_bus::{Failure, Fault};
-use opgate_config::Deletes;
+use opgate_config::{Deletes, WriteMode};
 use opgate_event::Event;
 use opgate_mongo::state::Key;
 use opgate_proto::bus::{IndexJobs, Rebuild, RebuildPhase as Phase};
@@ -35,6 +35,11 @@ pub async fn start(sink: &Sink, marker: &Event) -> Result<(), Failure> {
     if sink.options().deletes == Deletes::Ignore {
         let fault = Fault::new("with `deletes: ignore` the index keeps deleted documents, which a new one would lack");
         return give_up(sink, job, Failure::Denied(fault.fix("apply another `deletes` first, if they may go"))).await;
+    }
+    if sink.options().write == WriteMode::Update {
+        let fault =
+            Fault::new("with `write: update` the index holds other programs' fields, which a new one would lack");
+        return give_up(sink, job, Failure::Denied(fault.fix("apply `write: replace` first, if they may go"))).await;
     }
     // This is checked again at the end, when all indexes are known. Checking now avoids filling an index in vain.
     for namespace in named_by(&sink.route) {

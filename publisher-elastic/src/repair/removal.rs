@@ -3,6 +3,7 @@
 use bson::RawDocument;
 use bytes::Bytes;
 use opgate_bus::{Failure, Fault};
+use opgate_config::WriteMode;
 use opgate_mongo::state::{Key, Write};
 use serde::{Deserialize, Serialize};
 
@@ -10,6 +11,7 @@ use crate::{
     cluster::{Bulk, Item},
     layout::Address,
     sink::Sink,
+    write::uncontested,
 };
 
 #[derive(Serialize, Deserialize)]
@@ -45,7 +47,11 @@ async fn remove(sink: &Sink, entries: Vec<Bytes>) -> Result<(), Failure> {
             Removal::Swept(index) => swept.push(index),
         }
     }
-    let copies = unchanged(sink, listed).await?;
+    let copies = match sink.options().write {
+        WriteMode::Replace => uncontested(sink, unchanged(sink, listed).await?).await?,
+        // Another writer's edit raises the version too, so the recorded documents are read again whatever it is.
+        WriteMode::Update => unchanged(sink, uncontested(sink, listed).await?).await?,
+    };
     let mut bulk = Bulk::default();
     copies.iter().for_each(|(address, version)| bulk.delete(address, "", *version));
     bulk.send(&sink.cluster).await.into_iter().try_for_each(|item| match item {

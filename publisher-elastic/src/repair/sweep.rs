@@ -60,6 +60,7 @@ pub async fn start(sink: &Sink, marker: &Event) -> Result<(), Failure> {
 pub fn is_turned_away(jobs: &IndexJobs, event: &Event) -> bool {
     event.excluded
         && event.op == Op::Read
+        && !event.location.as_ref().is_some_and(|location| location.skip)
         && (event.purpose() == Purpose::Reindex || backfill_of(jobs, event).is_some())
 }
 

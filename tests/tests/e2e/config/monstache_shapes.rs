@@ -128,6 +128,30 @@ async fn a_routed_view_and_collections_that_share_an_index() {
 }
 
 #[tokio::test]
+async fn a_scan_keeps_what_a_filter_skips_and_what_was_renamed_away() {
+    let shop = Shop::open().await;
+    shop.insert("prices", doc! {"_id": 1, "fresh": true}).await;
+    let opgate = shop.import_and_run("followed.toml").await;
+    shop.holds("shop.prices", json!({"1": {"fresh": true}})).await;
+    shop.set("prices", 1, doc! {"fresh": false}).await;
+    shop.insert("drafts", doc! {"_id": 1}).await;
+    shop.holds("shop.drafts", json!({"1": {}})).await;
+
+    // The new name is followed too, so its route is scanned.
+    let rename = doc! {"renameCollection": shop.index("shop.drafts"), "to": shop.index("shop.final")};
+    shop.mongo.client().database("admin").run_command(rename).await.unwrap();
+    shop.holds("shop.final", json!({"1": {}})).await;
+    let prices = shop.index("shop-prices");
+    opgate.cli(&["backfill", &prices]).await.success();
+    // A verify ends after the scans before it, and finds no copy to be extra.
+    for route in [&prices, shop.db.name()] {
+        opgate.cli(&["verify", route]).await.success();
+    }
+    shop.holds("shop.prices", json!({"1": {"fresh": true}})).await;
+    shop.holds("shop.drafts", json!({"1": {}})).await;
+}
+
+#[tokio::test]
 async fn a_computed_index_needs_a_decision_unless_it_is_backfilled() {
     let script = "[[script]]\nnamespace = 'a.b'\nrouting = true\n\
                   script = 'module.exports = function(d) { d._meta_monstache = {index: d.kind}; return d; }'";

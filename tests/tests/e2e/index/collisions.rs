@@ -1,10 +1,10 @@
 //! Two documents that get one id in one index.
 
 use bson::doc;
-use opgate_tests::until;
+use opgate_tests::{Opgate, until};
 use serde_json::json;
 
-use super::{Shop, dead_letters, warnings};
+use super::{Shop, apply, dead_letters, warnings};
 
 #[tokio::test]
 async fn a_copy_stays_while_a_selected_document_has_its_id_and_the_collision_is_reported() {
@@ -53,6 +53,41 @@ async fn a_copy_stays_while_a_selected_document_has_its_id_and_the_collision_is_
     for index in ["types", "all", "codes"] {
         shop.holds(index, json!({})).await;
     }
+}
+
+#[tokio::test]
+async fn a_route_that_turns_a_document_away_leaves_the_copy_of_another_route() {
+    let shop = Shop::new().await;
+    let config = |query: &str| {
+        let route = |name: &str, conditions: &str, index: &str| {
+            let sink = format!("elastic: {{url: URL, index: DB.{index}}}");
+            format!("{{name: {name}, backfill: true, match: {{{conditions}}}, sinks: [{sink}]}}")
+        };
+        let routes = [
+            route("east", "namespace: DB.east", "all"),
+            route("west", &format!("namespace: DB.west, query: {query}"), "all"),
+            route("lit", "namespace: DB.lamps, query: {on: true}", "lamps"),
+            route("dark", "namespace: DB.lamps, query: {on: false}", "lamps"),
+        ];
+        shop.config("", &routes.each_ref().map(String::as_str))
+    };
+    shop.insert("east", [doc! {"_id": 1, "n": 1}]).await;
+    shop.insert("west", [doc! {"_id": 1, "n": 0}, doc! {"_id": 2, "n": 2}]).await;
+    shop.insert("lamps", [doc! {"_id": 1, "on": true}, doc! {"_id": 2, "on": false}]).await;
+    let opgate = Opgate::run(&config("{n: 2}")).await;
+    shop.holds("all", json!({"1": {"n": 1}, "2": {"n": 2}})).await;
+    shop.mirrors("lamps", "lamps", doc! {}).await;
+
+    apply(&opgate, &config("{n: 3}")).await;
+    shop.holds("all", json!({"1": {"n": 1}})).await;
+    for on in [false, true, false] {
+        shop.set("lamps", 1, doc! {"on": on}).await;
+        shop.set("lamps", 2, doc! {"on": !on}).await;
+        shop.mirrors("lamps", "lamps", doc! {}).await;
+    }
+    shop.collection("lamps").update_one(doc! {"_id": 1}, doc! {"$unset": {"on": 1}}).await.unwrap();
+    shop.holds("lamps", json!({"2": {"on": true}})).await;
+    assert!(dead_letters(&opgate).await.is_empty());
 }
 
 #[tokio::test]
