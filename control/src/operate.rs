@@ -52,6 +52,13 @@ impl Control {
         let (deployed, deadline) = (self.deployed().await?, Instant::now() + COUNTING);
         let route = find_route(&deployed, name)?;
         let mut response = PauseResponse::default();
+        for unit in queues(route, route.sinks.iter(), true).into_iter().map(UnitId::Queue) {
+            let report = self.bus.report(&unit).await.map_err(unavailable)?;
+            let Some(report) = report.filter(|report| report.state != Health::Paused.name()) else { continue };
+            let reason =
+                report.problem.map_or("see `opgate status`".to_owned(), |it| format!("{}; {}", it.cause, it.fix));
+            response.pending.push(format!("{unit} has not stopped yet: {reason}"));
+        }
         if route.steps.is_empty() {
             return Ok(response);
         }

@@ -31,7 +31,8 @@ impl Control {
     ) -> Result<BoxStream<'static, Result<ReplayResponse, Status>>, Status> {
         let (deployed, name) = (self.deployed().await?, &request.route);
         let (route, sinks) = arguments::route_and_sinks(&deployed, name)?;
-        let (source, addresses) = (Name::source_of(route), Vec::from_iter(sinks.iter().map(|sink| route.address(sink))));
+        let (source, addresses) =
+            (Name::source_of(route), Vec::from_iter(sinks.iter().map(|sink| route.address(sink))));
         let unit = UnitId::Source(source.clone());
         let report = self.bus.report(&unit).await.map_err(unavailable)?.unwrap_or_default();
         let (is_reported, mut running) = (Health::is_ready(&unit, &report.state), report.replays);

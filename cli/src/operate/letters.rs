@@ -2,7 +2,7 @@
 
 use std::{process::ExitCode, time::Duration};
 
-use clap::builder::NonEmptyStringValueParser;
+use clap::{ArgGroup, builder::NonEmptyStringValueParser};
 use opgate_proto::v1::{
     DeadLetter, DeadLetterCounts, DeadLettersRequest, ListDeadLettersRequest, ShowDeadLetterRequest, StatusRequest,
 };
@@ -46,7 +46,7 @@ pub enum Command {
 // An empty text, as from a shell variable that is not set, is refused. It would make `discard` take more than was meant.
 #[derive(clap::Args)]
 pub struct Filter {
-    /// Only this route's
+    /// Only this route's, or one sink's as ROUTE/SINK
     #[arg(long)]
     route: Option<String>,
     /// Only those whose cause holds this text
@@ -61,9 +61,10 @@ pub struct Filter {
 }
 
 #[derive(clap::Args)]
+#[command(group(ArgGroup::new("choice").required(true).multiple(true).args(["id", "route", "cause", "since", "ids"])))]
 pub struct Chosen {
     /// One dead letter
-    #[arg(conflicts_with = "Filter", required_unless_present = "Filter")]
+    #[arg(conflicts_with = "Filter")]
     id: Option<String>,
     #[command(flatten)]
     filter: Filter,

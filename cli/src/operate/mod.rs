@@ -9,10 +9,14 @@ pub mod table;
 use std::{
     path::{Path, PathBuf},
     process::ExitCode,
+    time::Duration,
 };
 
 use client::{ClientFlags, refused};
 use opgate_proto::v1::{ApplyRequest, ApplyResponse, Change, RouteRequest, SeekRequest, SkipRequest};
+
+/// A pause that takes longer than this says what it waits for.
+const QUIET_WAIT: Duration = Duration::from_secs(3);
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -102,7 +106,17 @@ impl Command {
             }
             Self::Pause(OnRoute { route, client }) => {
                 let request = RouteRequest { route: route.clone() };
-                let reply = client.connect().await?.pause_route(request).await.map_err(refused)?.into_inner();
+                let mut connection = client.connect().await?;
+                let mut pausing = std::pin::pin!(connection.pause_route(request));
+                let reply = match tokio::time::timeout(QUIET_WAIT, &mut pausing).await {
+                    Ok(reply) => reply,
+                    Err(_) => {
+                        eprintln!("waiting for the route's steps and sinks to stop");
+                        pausing.await
+                    }
+                };
+                let reply = reply.map_err(refused)?.into_inner();
+                reply.pending.iter().for_each(|reason| eprintln!("warning: {}", table::plain(reason)));
                 let (about, passed) = (if reply.is_lower_bound { "at least " } else { "" }, reply.passed);
                 client
                     .print(&reply, &format!("paused {route}; {about}{passed} events had already passed the steps"))?;

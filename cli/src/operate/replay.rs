@@ -17,6 +17,8 @@ use super::{
 };
 
 const LINE_EVERY: Duration = Duration::from_secs(5);
+/// The exit code that shells give to a command that Ctrl-C has ended.
+const INTERRUPTED: u8 = 130;
 
 #[derive(clap::Args)]
 pub struct Replay {
@@ -28,7 +30,7 @@ pub struct Replay {
     /// Where to end. By default now
     #[arg(long, value_name = "TIME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     until: Option<String>,
-    /// Only the document with this _id. May be repeated
+    /// Only the document with this _id, or the event with this id. May be repeated
     #[arg(long = "id", value_name = "ID")]
     ids: Vec<String>,
     /// Give the events new ids, for a receiver that skips repeats
@@ -48,12 +50,25 @@ impl Replay {
     pub async fn run(self) -> anyhow::Result<ExitCode> {
         let Self { route, since, until, ids, new_ids, dry_run, cancel, client } = self;
         let [since, until] = [since, until].map(Option::unwrap_or_default);
+        let (has_ids, how_to_stop) = (!ids.is_empty(), format!("`opgate replay {route} --cancel` stops it"));
         let request = ReplayRequest { route, since, until, ids, new_ids, dry_run, cancel };
-        let replay = follow(client.connect().await?.replay(request).await.map_err(refused)?.into_inner()).await?;
+        let mut connection = client.connect().await?;
+        let following = async { follow(connection.replay(request).await.map_err(refused)?.into_inner()).await };
+        let replay = tokio::select! {
+            replay = following => replay?,
+            Ok(()) = tokio::signal::ctrl_c(), if !cancel => {
+                eprintln!("the replay goes on; {how_to_stop}");
+                return Ok(ExitCode::from(INTERRUPTED));
+            }
+        };
         let ReplayProgress { events, result, cause, .. } = &replay;
         let (sinks, since, reached) = (replay.sinks.join(", "), date_text(replay.since), date_text(replay.reached));
         let stretch = format!("{events} changes from {since} to {reached}");
         let text = match result.as_str() {
+            "finished" if *events == 0 && has_ids => {
+                format!("{stretch} match; --id takes one document's _id or one event's id, and may be repeated")
+            }
+            "finished" if *events == 0 && !dry_run => format!("{stretch} match"),
             "finished" if dry_run => {
                 format!("{stretch} match, before any steps; this was a dry run, and nothing was sent")
             }

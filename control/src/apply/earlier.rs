@@ -119,7 +119,8 @@ impl Control {
             // Documents that fail say nothing about the rest of the backlog, so that is first sent as it was meant to be.
             if report.failing_documents > 0 && !fails && !deployed.earlier().is_empty() {
                 let depth = self.bus.depth(queue).await?;
-                fails = report.state == Health::Waiting.name() || depth.batches() == depth.parked;
+                let waits_for_them = report.state == Health::Waiting.name() && report.revision >= deployed.revision();
+                fails = waits_for_them || depth.batches() == depth.parked;
             }
             failing.extend(fails.then(|| queue.clone()));
         }

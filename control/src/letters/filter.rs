@@ -24,7 +24,14 @@ impl Filter {
     pub fn new(cause: &str, since: &str, ids: &[String]) -> Result<Self, Status> {
         let since = if since.is_empty() { 0 } else { arguments::time("--since", since)? };
         let documents = Selection::new(None, &arguments::ids(ids)?, false);
-        Ok(Self { cause: cause.to_lowercase(), whole_cause: None, since, until: i64::MAX, ids: ids.to_vec(), documents })
+        Ok(Self {
+            cause: cause.to_lowercase(),
+            whole_cause: None,
+            since,
+            until: i64::MAX,
+            ids: ids.to_vec(),
+            documents,
+        })
     }
 
     /// Leaves out the letters that a count did not show: those with a longer cause, and those that came after it.

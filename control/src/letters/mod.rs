@@ -23,7 +23,7 @@ use opgate_proto::{
 use tonic::Status;
 
 use self::filter::Filter;
-use crate::{Control, find_route, unavailable};
+use crate::{Control, arguments, find_route, unavailable};
 
 const DISCARDED_AT_ONCE: usize = 256;
 const MAX_CAUSES: usize = 1000;
@@ -92,23 +92,35 @@ impl Control {
 
     async fn choose(&self, request: &DeadLettersRequest) -> Result<BoxStream<'static, Result<Letter, Fault>>, Status> {
         let DeadLettersRequest { id, route, cause, since, ids, whole_cause, until, .. } = request;
-        let has_filter = !(route.is_empty() && cause.is_empty() && since.is_empty() && until.is_empty() && ids.is_empty());
+        let has_filter =
+            !(route.is_empty() && cause.is_empty() && since.is_empty() && until.is_empty() && ids.is_empty());
         match (id.is_empty(), has_filter) {
             (true, false) => Err(Status::invalid_argument("give a dead letter's id, or a route or another filter")),
             (false, false) => Ok(stream::iter([Ok(self.letter(id).await?)]).boxed()),
             (true, true) => {
-                let filter = Filter::new(cause, since, ids)?.as_counted(whole_cause.then_some(cause.as_str()), until)?;
+                let filter =
+                    Filter::new(cause, since, ids)?.as_counted(whole_cause.then_some(cause.as_str()), until)?;
                 self.letters(route, filter).await
             }
             (false, true) => Err(Status::invalid_argument("give a dead letter's id or filters, not both")),
         }
     }
 
-    /// An empty `route` means all.
+    /// An empty `route` means all, and `ROUTE/SINK` those of one sink's queue.
     async fn letters(&self, route: &str, filter: Filter) -> Result<BoxStream<'static, Result<Letter, Fault>>, Status> {
-        let route = if route.is_empty() { None } else { Some(self.route_id(route).await?) };
+        let (route, queue) = if route.contains('/') {
+            let deployed = self.deployed().await?;
+            let (route, sinks) = arguments::route_and_sinks(&deployed, route)?;
+            (Some(route.id.clone()), Some(Queue::sink(route, sinks[0]).id()))
+        } else if route.is_empty() {
+            (None, None)
+        } else {
+            (Some(self.route_id(route).await?), None)
+        };
         let letters = self.bus.dead_letters().list(route.as_deref()).await.map_err(unavailable)?;
-        Ok(letters.try_filter(move |letter| ready(filter.admits(letter))).boxed())
+        let admits =
+            move |letter: &Letter| queue.as_ref().is_none_or(|queue| *queue == letter.queue) && filter.admits(letter);
+        Ok(letters.try_filter(move |letter| ready(admits(letter))).boxed())
     }
 
     /// A removed route is still known, by its id, while it has letters.

@@ -2,22 +2,32 @@
 //!
 //! No stage remembers what it has delivered for a document, so this compares each letter with MongoDB.
 
-use std::{collections::HashMap, time::Duration};
+use std::{
+    collections::{BTreeMap, HashMap},
+    time::Duration,
+};
 
 use opgate_bus::{Fault, UnitId};
 use opgate_config::{Plan, Route};
-use opgate_event::{Doc, Event, Op, Selection, Verdict, shows};
+use opgate_event::{
+    Doc, Event, Op, Selection, Verdict, date_text,
+    json::{self, Format},
+    shows,
+};
 use opgate_mongo::{connect_source, document_key, read_stages};
 use opgate_proto::bus::{Letter, request::Action};
 use tokio::time::timeout;
 
 const PATIENCE: Duration = Duration::from_secs(10);
+/// With more documents than this, the advice is to replay them all.
+const NAMED: usize = 20;
 
 pub(super) struct Outdated<'p> {
     plan: &'p Plan,
     unchecked: Vec<Unchecked<'p>>,
-    /// By queue and document, the id of its letter. A later letter of the document that is up to date removes it.
-    found: HashMap<(String, u64), String>,
+    /// By target and document, the time of the letter's change and the document's `_id` as JSON. A later letter of the
+    /// document that is up to date removes it.
+    found: BTreeMap<String, HashMap<u64, (i64, String)>>,
     /// Why some letters could not be checked. After a failure of MongoDB, no more are.
     lacks_original: bool,
     failure: Option<Fault>,
@@ -25,32 +35,33 @@ pub(super) struct Outdated<'p> {
 
 struct Unchecked<'p> {
     route: &'p Route,
-    queue: String,
-    letter: String,
+    /// `ROUTE` or `ROUTE/SINK`.
+    target: String,
     key: Doc,
     event: Event,
 }
 
 impl<'p> Outdated<'p> {
     pub fn new(plan: &'p Plan) -> Self {
-        Self { plan, unchecked: Vec::new(), found: HashMap::new(), lacks_original: false, failure: None }
+        Self { plan, unchecked: Vec::new(), found: BTreeMap::new(), lacks_original: false, failure: None }
     }
 
     /// Notes the letter if its event goes to a sink where an old state could replace a newer one.
     pub fn add(&mut self, letter: &Letter, event: &Event, actions: &[(UnitId, Action)]) {
-        let may_overwrite =
-            |address: &String| self.plan.sink_at(address).is_some_and(|(_, sink)| !sink.counts_events());
-        let is_at_risk = actions.iter().any(|(_, action)| match action {
-            Action::Replay(replay) => replay.recipients.iter().flat_map(|to| &to.sinks).any(may_overwrite),
-            _ => false,
+        let may_overwrite = |address: &str| self.plan.sink_at(address).is_some_and(|(_, sink)| !sink.counts_events());
+        let recipients = actions.iter().filter_map(|(_, action)| match action {
+            Action::Replay(replay) => replay.recipients.as_ref(),
+            _ => None,
         });
-        let (Some(route), Some(key), true) = (self.plan.route_by_id(&letter.route), event.key.clone(), is_at_risk)
-        else {
-            return;
+        let at_risk: Vec<_> = recipients.flat_map(|to| &to.sinks).filter(|address| may_overwrite(address)).collect();
+        let (Some(route), Some(key)) = (self.plan.route_by_id(&letter.route), event.key.clone()) else { return };
+        let target = match at_risk[..] {
+            [] => return,
+            [address] => self.plan.name_of(address),
+            _ => route.name.clone(),
         };
-        let (queue, letter) = (letter.queue.clone(), letter.id.clone());
         match event.before_steps() {
-            Some(event) => self.unchecked.push(Unchecked { route, queue, letter, key, event }),
+            Some(event) => self.unchecked.push(Unchecked { route, target, key, event }),
             None => self.lacks_original = true,
         }
     }
@@ -77,13 +88,14 @@ impl<'p> Outdated<'p> {
         while !letters.is_empty() {
             let keys: Vec<_> = letters.iter().map(|it| it.key.clone()).collect();
             let found = collection.by_ids(&keys).await?;
-            for (Unchecked { queue, letter, key, event, .. }, documents) in letters.iter().zip(&found) {
+            for (Unchecked { target, key, event, .. }, documents) in letters.iter().zip(&found) {
                 let current = document_key::select(documents, key, None).or(documents.first());
-                let document = (format!("{} {queue}", route.id), event.document_hash());
+                let outdated = self.found.entry(target.clone()).or_default();
                 if is_outdated(route, &selection, event, current) {
-                    self.found.insert(document, letter.clone());
+                    let id = event.document_id().map(|id| json::to_string(id, Format::Plain)).unwrap_or_default();
+                    outdated.insert(event.document_hash(), (event.time, id));
                 } else {
-                    self.found.remove(&document);
+                    outdated.remove(&event.document_hash());
                 }
             }
             letters = &letters[found.len()..];
@@ -92,18 +104,21 @@ impl<'p> Outdated<'p> {
     }
 
     pub fn warnings(&self) -> Vec<String> {
-        let found = self.found.values().min().map(|letter| {
+        let found = self.found.iter().filter(|(_, documents)| !documents.is_empty()).map(|(target, documents)| {
+            let mut changes = Vec::from_iter(documents.values());
+            changes.sort();
+            let ids = changes.iter().map(|(_, id)| format!(" --id '{}'", id.replace('\'', r"'\''")));
+            let (count, since) = (changes.len(), date_text(changes[0].0));
+            let ids = if count <= NAMED { String::from_iter(ids) } else { String::new() };
             format!(
-                "{} of these documents, such as that of {letter}, had a later change, so a receiver that has got it may now \
-                 hold an older state. `opgate replay ROUTE --since TIME --id ID` sends the later changes again, and \
-                 `dead-letters replay --current` avoids this",
-                self.found.len()
+                "{count} of these documents had a later change, so {target} may now hold an older state. To send the later \
+                 changes again, run `opgate replay {target} --since {since}{ids} --new-ids`. Next time, --current avoids this"
             )
         });
         let unknown = self.lacks_original.then_some("an earlier build stored some of them");
         let unknown = self.failure.as_ref().map(Fault::cause).or(unknown);
         let unknown = unknown.map(|cause| format!("cannot tell whether their documents have changed since: {cause}"));
-        found.into_iter().chain(unknown).collect()
+        found.chain(unknown).collect()
     }
 }
 

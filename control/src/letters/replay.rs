@@ -57,8 +57,12 @@ impl Control {
             UnitId::Queue(queue) => queue.route_in(&deployed.plan).filter(|route| deployed.is_paused(route)),
             UnitId::Source(_) => None,
         };
-        for Route { name, .. } in sent.extract_if(.., |(inbox, _)| paused_route(inbox).is_some()).filter_map(|(inbox, _)| paused_route(&inbox)) {
-            let warning = format!("the route `{name}` is paused, so its letters are replayed after `opgate resume {name}`");
+        for Route { name, .. } in sent
+            .extract_if(.., |(inbox, _)| paused_route(inbox).is_some())
+            .filter_map(|(inbox, _)| paused_route(&inbox))
+        {
+            let warning =
+                format!("the route `{name}` is paused, so its letters are replayed after `opgate resume {name}`");
             if !warnings.contains(&warning) {
                 warnings.push(warning);
             }

@@ -166,7 +166,7 @@ impl<W: Worker> QueueRunner<W> {
             }
         }
         self.window.close();
-        let deadline = Instant::now() + GRACE;
+        let (deadline, mut waiting) = (Instant::now() + GRACE, None);
         loop {
             if Instant::now() < deadline {
                 self.dispatch();
@@ -174,8 +174,15 @@ impl<W: Worker> QueueRunner<W> {
             if self.dispatcher.is_idle() {
                 return session.with_shutdown_timeout(GRACE, self.outputs.commit_writer.flush()).await;
             }
-            let finished = self.dispatcher.finished().await?;
-            self.finish(finished);
+            tokio::select! {
+                biased;
+                finished = self.dispatcher.finished() => self.finish(finished?),
+                () = sleep_until(deadline), if waiting.is_none() => {
+                    let reason = Fault::new("it must finish its requests in flight before it can pause, stop or change config")
+                        .fix("nothing need be done: it goes on by itself when they are answered or time out");
+                    waiting = Some(session.reporter.wait(&reason));
+                }
+            }
             session.with_shutdown_timeout(GRACE, self.retire()).await?;
         }
     }

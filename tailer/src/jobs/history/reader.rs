@@ -3,7 +3,7 @@
 
 use bson::{Bson, Document};
 use opgate_config::{Documents, Route, Source};
-use opgate_event::{Event, Op, Selection, Verdict};
+use opgate_event::{Event, EventId, Op, Selection, Verdict};
 use opgate_match::{Batch, Case, Decision, Rule, State};
 use opgate_mongo::{Change, Changes, Error, ErrorKind, Mongo, Position, Result, Watch, source_finder};
 use tokio::sync::mpsc;
@@ -34,7 +34,9 @@ struct Stretch {
     watch: Watch,
     has_views: bool,
     rule: Rule,
+    /// Each `--id` means a document, and an event too if it has that form.
     ids: Selection,
+    event_ids: Vec<EventId>,
     start: Position,
     end: Position,
     /// Epoch milliseconds.
@@ -53,6 +55,7 @@ impl Reader {
             has_views: !context.views.is_empty(),
             rule: Rule::new(plan, index),
             ids: Selection::new(None, &ids.values().cloned().collect::<Vec<Bson>>(), false),
+            event_ids: ids.values().filter_map(event_id).collect(),
             start: position.clone(),
             end: end.clone(),
             until: if cursor.until > 0 { cursor.until } else { i64::MAX },
@@ -102,7 +105,7 @@ impl Stretch {
         self.end.includes(position)
             && event.time <= self.until
             && self.rule.concerns(event)
-            && self.ids.judge(event) == Verdict::Selected
+            && (self.ids.judge(event) == Verdict::Selected || self.event_ids.contains(&event.id))
     }
 
     async fn part(&self, changes: Vec<Change>, position: Position) -> Result<Part> {
@@ -125,4 +128,8 @@ impl Stretch {
         let events = events.into_iter().zip(cases).filter(is_used).map(|(event, _)| event).collect();
         Ok(Part { events, matched, position })
     }
+}
+
+fn event_id(id: &Bson) -> Option<EventId> {
+    u128::from_str_radix(id.as_str().filter(|text| text.len() == 32)?, 16).ok().map(EventId)
 }

@@ -213,7 +213,12 @@ async fn the_letters_of_each_release_are_listed_shown_replayed_and_discarded() {
 
         shop.hook.reply_with(|_| Reply::ok());
         let opgate = Opgate::new(&config).nats(&nats).start().await;
-        assert_eq!(letters(&opgate, "first").await, before);
+        let after = letters(&opgate, "first").await;
+        assert_eq!(after.len(), before.len());
+        // Today's build may list more fields.
+        for (before, after) in before.iter().zip(&after) {
+            before.as_object().unwrap().iter().for_each(|(field, value)| assert_eq!(&after[field], value, "{field}"));
+        }
         shows(&opgate, "/routes/0/dead_letters", 40).await;
         let id_of =
             |key: i32| before.iter().find(|letter| letter["key"]["_id"] == key).unwrap()["id"].as_str().unwrap();

@@ -106,7 +106,9 @@ async fn one_that_is_added_during_a_pause_gives_up_on_an_event_that_keeps_failin
     tokio::spawn(Server::builder().serve_with_incoming(plugin_server::PluginServer::new(Moody), incoming));
     let config = |step: &str| {
         let route = |name: &str, step: &str| {
-            format!("{{name: {name}, match: {{namespace: $DB.orders}}, steps: [{step}], sinks: [{{rest: {{url: '$HOOK/{name}'}}}}]}}")
+            format!(
+                "{{name: {name}, match: {{namespace: $DB.orders}}, steps: [{step}], sinks: [{{rest: {{url: '$HOOK/{name}'}}}}]}}"
+            )
         };
         shop.config("", &format!(" [{}, {}]", route("orders", step), route("live", "")))
     };

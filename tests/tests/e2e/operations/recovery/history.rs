@@ -74,6 +74,10 @@ async fn a_stretch_goes_through_todays_match_and_steps_to_one_sink() {
         apply(&opgate, &config("new", 1), &[]).await.success();
 
         assert_eq!(replay(&opgate, &["orders", "--since", &since, "--dry-run"]).await["events"], 3);
+        shop.expect_delivered("mail", 1..6).await;
+        let event = shop.received("/mail").iter().map(Request::json).find(|event| event["key"]["_id"] == 4).unwrap();
+        let by_event = ["orders", "--since", &since, "--dry-run", "--id", event["id"].as_str().unwrap()];
+        assert_eq!(replay(&opgate, &by_event).await["events"], 1);
         assert_eq!(replay(&opgate, &["orders/a", "--since", &since, "--until", &until]).await["events"], 2);
         shop.expect_texts("/a", &[&["new 2", "new 4"], &first[..]].concat()).await;
         assert_eq!(webhook_ids(&shop.received("/a")).len(), 5, "the events keep their ids");
@@ -203,9 +207,11 @@ async fn an_index_loses_no_document_to_a_drop_or_a_stop_and_gains_none_that_its_
     let opgate = Opgate::run(&config("old")).await;
     let indexed = async |name: &str| {
         let documents = search.documents(&format!("{index}-{name}")).await;
-        Vec::from_iter(documents.iter().map(|(id, document)| format!("{id} {}", document["by"].as_str().unwrap()))).join(", ")
+        Vec::from_iter(documents.iter().map(|(id, document)| format!("{id} {}", document["by"].as_str().unwrap())))
+            .join(", ")
     };
-    let expect = async |name: &str, expected: &str| eventually_eq(name, expected.to_owned(), async || indexed(name).await).await;
+    let expect =
+        async |name: &str, expected: &str| eventually_eq(name, expected.to_owned(), async || indexed(name).await).await;
     let since = between_writes().await;
     dropped.insert_one(doc! {"_id": 1}).await.unwrap();
     dropped.drop().await.unwrap();

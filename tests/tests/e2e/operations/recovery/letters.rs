@@ -1,7 +1,7 @@
 //! Rescuing dead letters, choosing among them, and making one with `opgate skip`.
 
 use bson::doc;
-use opgate_tests::{Opgate, Reply, Request, eventually, until};
+use opgate_tests::{Opgate, Reply, Request, eventually, eventually_eq, until};
 
 use super::{
     super::{apply, shows, status},
@@ -43,12 +43,14 @@ async fn a_rerun_passes_the_original_change_through_the_fixed_steps_for_each_sin
     for (filters, count) in [
         (&["--cause", "409 conflict"][..], 2),
         (&["--id", "1", "--id", "3"], 4),
+        (&["--route", "orders/b"], 3),
         (&["--route", "orders", "--since", "1h", "--id", "2"], 2),
         (&["--since", "2999-01-01T00:00:00Z"], 0),
     ] {
         assert_eq!(listed(&opgate, filters).await.len(), count, "{filters:?}");
     }
-    assert_eq!(opgate.cli(&["dead-letters", "discard"]).await.code, 2);
+    let unchosen = opgate.cli(&["dead-letters", "discard"]).await;
+    assert!(unchosen.code == 2 && unchosen.stderr.contains("--cause"), "{}", unchosen.stderr);
     assert_eq!(opgate.cli(&["dead-letters", "list", "--since", "lately"]).await.code, 2);
 
     // The first fix throws, so each sink's letter becomes one of the steps.
@@ -99,6 +101,12 @@ async fn a_plain_replay_warns_of_a_later_change_and_current_sends_the_document_a
     let version =
         |text: &str| version(shop.received("/put").iter().find(|request| request.text().contains(text)).unwrap());
     assert!(version("2 insert") < version("2 replace") && version("3 replace") <= version("3 read"));
+
+    let advice = changed.split('`').nth(1).unwrap().replace('\'', "");
+    opgate.cli(&Vec::from_iter(advice.split(' ').skip(1))).await.success();
+    let last =
+        async || shop.received("/put").iter().map(|it| it.text().replace('"', "")).rfind(|text| text.starts_with('2'));
+    eventually_eq("the receiver's state", Some("2 replace 2".to_owned()), last).await;
 }
 
 #[tokio::test]

@@ -89,7 +89,11 @@ async fn steps_that_are_removed_and_put_back_during_a_pause_run_as_they_are_at_t
     let config = |label: &str| {
         let steps = format!(r#"{{transform: {{script: "e => '{label} ' + e.key._id"}}}}"#);
         // `other` stays paused, and so keeps every revision in use.
-        shop.config(&[("orders", if label.is_empty() { "" } else { &steps }), ("other", super::super::IDENTITY), ("live", "")])
+        shop.config(&[
+            ("orders", if label.is_empty() { "" } else { &steps }),
+            ("other", super::super::IDENTITY),
+            ("live", ""),
+        ])
     };
     let opgate = Opgate::run(&config("old")).await;
     for route in ["orders", "other"] {
@@ -130,4 +134,18 @@ async fn a_mirror_keeps_a_document_that_only_the_match_before_the_pause_turned_a
     opgate.cli(&["resume", "index"]).await.success();
     eventually_eq("the index", vec![2], indexed).await;
     search.request("DELETE", &format!("/{index}"), Value::Null).await;
+}
+
+#[tokio::test]
+async fn a_pause_names_the_sink_whose_requests_are_still_in_flight() {
+    let shop = Shop::open().await;
+    let opgate = Opgate::run(&shop.config(&[("orders", "")]).replace("rest: {", "rest: {timeout: 10m, ")).await;
+    shop.hook.reply_with(|_| Reply::ok().after(std::time::Duration::from_secs(600)));
+    shop.insert([1]).await;
+    until("a request", async || !shop.hook.requests().is_empty()).await;
+    let warning = opgate.cli(&["pause", "orders"]).await.success().stderr;
+    assert!(
+        warning.contains("sink.orders.rest has not stopped yet: it must finish its requests in flight"),
+        "{warning}"
+    );
 }
