@@ -22,7 +22,7 @@ pub enum Command {
     /// Apply an earlier config again
     Rollback {
         /// From `opgate config history` [default: the config before the one in force]
-        #[arg(value_parser = clap::value_parser!(u64).range(1..))]
+        #[arg(value_parser = revision_number)]
         revision: Option<u64>,
         /// Only show what would change
         #[arg(long)]
@@ -30,6 +30,12 @@ pub enum Command {
         /// Drop the events that removed sinks still hold, and record a gap
         #[arg(long)]
         force: bool,
+        /// Rebuild the indexes whose mappings or documents change, and keep the new shape out of the old ones
+        #[arg(long)]
+        reindex: bool,
+        /// Keep a hidden copy of each old index, as a way back
+        #[arg(long, requires = "reindex")]
+        keep_old: bool,
         #[command(flatten)]
         client: ClientFlags,
     },
@@ -40,7 +46,7 @@ pub enum ConfigCommand {
     /// Print a config and its scripts, with variables unresolved and literal secrets hidden
     Show {
         /// From `opgate config history` [default: the config in force]
-        #[arg(value_parser = clap::value_parser!(u64).range(1..))]
+        #[arg(value_parser = revision_number)]
         revision: Option<u64>,
         /// Only this route's part
         #[arg(long)]
@@ -58,11 +64,13 @@ impl Command {
     pub async fn run(self) -> anyhow::Result<ExitCode> {
         match self {
             Self::Config { command, client } => command.run(&client).await.map(|()| ExitCode::SUCCESS),
-            Self::Rollback { revision, dry_run, force, client } => {
-                let request = RollbackRequest { revision: revision.unwrap_or(0), dry_run, force };
+            Self::Rollback { revision, dry_run, force, reindex, keep_old, client } => {
+                let request = RollbackRequest { revision: revision.unwrap_or(0), dry_run, force, reindex, keep_old };
                 let reply = client.connect().await?.rollback(request).await.map_err(refused)?.into_inner();
                 opgate_service::print_warnings(reply.warnings.clone());
-                print_applied(&reply, dry_run, &client)
+                let code = print_applied(&reply, dry_run, &client)?;
+                let are_switched = crate::repair::reindex::follow_all(reply.reindexes, &client).await?;
+                Ok(if are_switched { code } else { ExitCode::FAILURE })
             }
         }
     }
@@ -95,6 +103,10 @@ impl ConfigCommand {
             }
         }
     }
+}
+
+fn revision_number(text: &str) -> Result<u64, &'static str> {
+    text.parse().ok().filter(|number| *number > 0).ok_or("revisions count from 1; see `opgate config history`")
 }
 
 fn describe(ConfigRevision { revision, time, origin, in_force, diff }: &ConfigRevision) -> String {

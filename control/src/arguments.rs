@@ -1,6 +1,6 @@
 //! Reads the arguments that several commands share: times, documents' ids, and `ROUTE[/SINK]`.
 
-use bson::Bson;
+use bson::{Binary, Bson, DateTime, Uuid, spec::BinarySubtype};
 use opgate_bus::{Deployed, now_ms};
 use opgate_config::{Route, Sink};
 use tonic::Status;
@@ -33,8 +33,22 @@ fn meanings(text: &str) -> Result<Vec<Bson>, Status> {
         Err(cause) if text.starts_with('{') || text.starts_with("ObjectId(") => Err(Status::invalid_argument(format!(
             r#"invalid --id: {cause}; write Extended JSON, as in '{{"$numberLong": "42"}}'"#
         ))),
-        value => Ok(value.into_iter().chain([text.into()]).collect()),
+        value => {
+            let mut values = Vec::from_iter(value.into_iter().chain([text.into()]));
+            values.extend(Vec::from_iter(values.iter().filter_map(Bson::as_str).flat_map(printed_as)));
+            Ok(values)
+        }
     }
+}
+
+/// The UUIDs or the date that an event's JSON shows as this string, so that an id can be copied from there.
+fn printed_as(text: &str) -> Vec<Bson> {
+    if let Ok(time) = text.parse::<jiff::Timestamp>() {
+        return vec![DateTime::from_millis(time.as_millisecond()).into()];
+    }
+    let Some(uuid) = Uuid::parse_str(text).ok().filter(|_| text.contains('-')) else { return Vec::new() };
+    let binary = |subtype| Bson::Binary(Binary { subtype, bytes: uuid.bytes().to_vec() });
+    vec![binary(BinarySubtype::Uuid), binary(BinarySubtype::UuidOld)]
 }
 
 /// `ROUTE` means all of the route's sinks, and `ROUTE/SINK` one.

@@ -102,7 +102,7 @@ impl Endpoint {
                 // The status has decided the outcome, so a body that fails or never ends changes nothing.
                 let body = answer.body(MAX_ANSWER_BYTES).await.unwrap_or_default();
                 if let (Outcome::Failed(failure), Some(responses)) = (&mut outcome, &self.responses) {
-                    failure.fault_mut().set_response(&responses.excerpt(&body));
+                    responses.keep(&body, failure.fault_mut());
                 }
                 outcome
             }

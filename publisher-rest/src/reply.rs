@@ -12,6 +12,7 @@ use opgate_http::{Error, ErrorKind, Method, StatusCode, Url};
 
 use crate::gateway::Gateways;
 
+pub const SEE_LOG: &str = "see the endpoint's log";
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(3600);
 const MISROUTED_FOR: Duration = Duration::from_secs(3);
 
@@ -72,16 +73,16 @@ pub fn of_status(
         429 => Failure::Outage(fault("if it keeps happening, set `rate_limit` or lower `concurrency`")),
         503 if wait.is_some() => Failure::Outage(fault("wait for the endpoint")),
         listed if policy.retry.statuses.contains(&listed) => {
-            Failure::Retry(fault("see the endpoint's log").retry_for(policy.retry.limit))
+            Failure::Retry(fault(SEE_LOG).retry_for(policy.retry.limit))
         }
-        _ if may_be_gone && policy.gateways.is_in_doubt(label.url) => policy.failed(fault("see the endpoint's log")),
+        _ if may_be_gone && policy.gateways.is_in_doubt(label.url) => policy.failed(fault(SEE_LOG)),
         _ if may_be_gone => return Outcome::Done,
         300..=399 => policy.misrouted(fault("redirects are not followed; set `url` to the final address")),
         404 | 405 | 410 => policy.misrouted(fault("check the path in `url`, and `method`")),
         403 => policy.failed(fault("check the credentials in `headers` and `secret`, and what they may do")),
         413 => Failure::SplitBatch(fault("raise the endpoint's size limit, or send less with a `transform`")),
-        400..=499 => Failure::SplitBatch(fault("see the endpoint's log for why, then replay the dead letter")),
-        _ => policy.failed(fault("see the endpoint's log")),
+        400..=499 => Failure::SplitBatch(fault(&format!("{SEE_LOG} for why, then replay the dead letter"))),
+        _ => policy.failed(fault(SEE_LOG)),
     })
 }
 

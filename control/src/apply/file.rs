@@ -1,4 +1,5 @@
-//! The file of `-c`. It is applied at start, unless that would undo an `opgate apply` or another replica's newer file.
+//! The file of `-c`. It is applied at start, unless that would undo an `opgate apply`, a rollback or another replica's
+//! newer file.
 //!
 //! If the stored config stays in force, its variables are resolved again, so that a new value takes effect.
 
@@ -35,10 +36,7 @@ pub(crate) struct ConfigFile {
 impl ConfigFile {
     /// `config` must already be resolved.
     pub fn new(config: ConfigSource, force: bool) -> Self {
-        let hash = |json: serde_json::Value| xxhash_rust::xxh3::xxh3_64(json.to_string().as_bytes());
-        let values = if config.values.is_empty() { 0 } else { hash(serde_json::json!(config.values)) };
-        let version = FileVersion { text: hash(serde_json::json!([config.text, config.files])), values };
-        Self { version, config, force, is_alone: false }
+        Self { version: FileVersion::of(&config), config, force, is_alone: false }
     }
 }
 

@@ -50,10 +50,11 @@ impl Control {
     }
 
     pub(crate) async fn rollback(&self, request: RollbackRequest) -> Result<ApplyResponse, Status> {
-        let RollbackRequest { revision, dry_run, force } = request;
+        let RollbackRequest { revision, dry_run, force, reindex, keep_old } = request;
         let target = self.rollback_target(revision).await?;
         let rolled_back_to = target.applied.revision;
-        let options = Options { dry_run, force, rollback_to: Some(rolled_back_to), ..Options::default() };
+        let rollback_to = Some(rolled_back_to);
+        let options = Options { dry_run, force, reindex, keep_old, rollback_to, ..Options::default() };
         Ok(ApplyResponse { rolled_back_to, ..self.put_in_force(&target.config, options).await? })
     }
 
@@ -107,7 +108,9 @@ impl Control {
             };
             let (old, name) = (old.as_deref(), &config.name);
             let kept = old.filter(|old| options.keeps_text_of(&old.record)).map(resolve_again);
-            if options.file.is_some() && kept.as_ref().is_some_and(|(kept, _)| kept.text != config.text) {
+            if old.is_some_and(|old| options.has_rolled_back_file(&old.record)) {
+                tracing::warn!("{name} was rolled back, so it is not applied; correct it, or run `opgate apply`");
+            } else if options.file.is_some() && kept.as_ref().is_some_and(|(kept, _)| kept.text != config.text) {
                 tracing::info!("{name} has not changed, so the config from `opgate apply` stays");
             }
             let (config, plan) = kept.as_ref().map_or((config, plan), |(config, plan)| (config, plan));
@@ -118,6 +121,9 @@ impl Control {
                 self.bus.check(record, old).await.map_err(|fault| Status::invalid_argument(fault.to_string()))
             };
             let mut record = successor(old, config, plan, options.file);
+            if let Some(old) = old {
+                options.note_rollback(&mut record, old.source(), config);
+            }
             let is_new = old.is_none_or(|old| old.revision() != record.revision);
             if is_new {
                 record.applied = Some(options.applied(record.revision, name, kept.is_some()));

@@ -1,6 +1,9 @@
 //! How a config is applied, and which version of the file of `-c` it is.
 
+use opgate_config::ConfigSource;
 use opgate_proto::bus::{Applied, Deployment};
+
+const REMEMBERED_ROLLBACKS: usize = 50;
 
 #[derive(Clone, Copy, Default)]
 pub struct Options {
@@ -18,7 +21,25 @@ pub struct Options {
 
 impl Options {
     pub fn keeps_text_of(self, record: &Deployment) -> bool {
-        self.keeps_text || self.file.is_some_and(|file| file.text == record.file_hash)
+        self.keeps_text || self.has_rolled_back_file(record) || self.file.is_some_and(|it| it.text == record.file_hash)
+    }
+
+    pub fn has_rolled_back_file(self, record: &Deployment) -> bool {
+        self.file.is_some_and(|file| record.rolled_back.contains(&file.text))
+    }
+
+    /// The file of `-c` may still hold the config that a rollback replaces. So that config is remembered, until it is
+    /// applied again or a start shows that the file has been corrected.
+    pub fn note_rollback(self, record: &mut Deployment, old: &ConfigSource, new: &ConfigSource) {
+        if self.file.is_some() && !self.has_rolled_back_file(record) {
+            record.rolled_back.clear();
+        }
+        if !self.is_start() {
+            let (rolled_back, new) = (&mut record.rolled_back, FileVersion::of(new).text);
+            rolled_back.extend(self.rollback_to.map(|_| FileVersion::of(old).text));
+            rolled_back.retain(|text| *text != new);
+            rolled_back.drain(..rolled_back.len().saturating_sub(REMEMBERED_ROLLBACKS));
+        }
     }
 
     /// What the history says about the config `name`. `keeps_text` means that only the values of variables are new.
@@ -45,6 +66,12 @@ pub(crate) struct FileVersion {
 }
 
 impl FileVersion {
+    pub fn of(config: &ConfigSource) -> Self {
+        let hash = |json: serde_json::Value| xxhash_rust::xxh3::xxh3_64(json.to_string().as_bytes());
+        let values = if config.values.is_empty() { 0 } else { hash(serde_json::json!(config.values)) };
+        Self { text: hash(serde_json::json!([config.text, config.files])), values }
+    }
+
     pub fn last_applied(record: &Deployment) -> Self {
         Self { text: record.file_hash, values: record.file_values_hash }
     }

@@ -31,7 +31,7 @@ pub(super) fn next_ids(old: &Plan, ids: &Ids, new: &Plan) -> Ids {
         &old.routes,
         &new.routes,
         &[
-            &|before, after| is_unchanged(before, after) && before.name == after.name,
+            &|before, after| before.name == after.name && is_unchanged(before, after),
             &|before, after| is_unchanged(before, after) && before.source_id == after.source_id,
             &is_unchanged,
             &|before, after| before.name == after.name,

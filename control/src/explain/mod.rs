@@ -86,8 +86,8 @@ impl Control {
         for source in sources {
             let found = read::document(question, source, replies).await?;
             let traces = Traces::collect(&self.bus, question, source, &found.changes).await.map_err(unavailable)?;
-            for process in &traces.silent {
-                replies.note(crate::deliveries::unanswered(process)).await;
+            for doubt in &traces.doubts {
+                replies.note(doubt.clone()).await;
             }
             let mut judge = Judge::open(question, source, &found).await.map_err(unavailable)?;
             let past = found.changes.iter().map(|change| (&change.event, Some((&traces, change))));
@@ -95,7 +95,9 @@ impl Control {
                 let change = judge.explain(event, history).await.map_err(unavailable)?;
                 replies.send(ExplainResponse { change: Some(change), ..ExplainResponse::default() }).await;
             }
-            if found.now.is_empty() {
+            if found.is_dropped {
+                replies.note(format!("the `pipeline` of `{}` drops the document as it is now", source.name)).await;
+            } else if found.now.is_empty() {
                 replies.note(format!("{db}.{collection} of `{}` has no such document now", source.name)).await;
             }
         }

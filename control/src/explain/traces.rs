@@ -13,10 +13,13 @@ use opgate_proto::{
 };
 
 use super::Question;
+use crate::deliveries::unanswered;
 
 const QUEUES_AT_ONCE: usize = 32;
 /// For each sink.
 const MAX_ATTEMPTS: u32 = 200;
+/// A route with more letters is not scanned.
+const MAX_SCANNED: u64 = 2000;
 
 #[derive(Default)]
 pub(super) struct Traces {
@@ -25,11 +28,11 @@ pub(super) struct Traces {
     unfinished: HashMap<Queue, Unfinished>,
     /// By the ids of the route, the queue and the event.
     letters: HashMap<(String, String, String), Letter>,
-    /// The last, by the ids of the queue and the event.
+    /// The one that decides the state, by the ids of the queue and the event.
     attempts: HashMap<(String, String), Attempt>,
     paused: Vec<String>,
-    /// The publishers that did not answer.
-    pub silent: Vec<String>,
+    /// What may be missing, and why.
+    pub doubts: Vec<String>,
 }
 
 impl Traces {
@@ -53,22 +56,41 @@ impl Traces {
         let events = changes.iter().map(|change| change.event.id.to_string()).collect();
         let query = AttemptsQuery { queues: sinks.iter().map(Queue::id).collect(), keys, events, limit: MAX_ATTEMPTS };
         let (attempts, silent) = bus.attempts(&query).await?;
-        traces.attempts = attempts.into_iter().map(|it| ((it.queue.clone(), it.event_id.clone()), it)).collect();
-        traces.silent = silent;
+        traces.attempts = deciding(attempts);
+        traces.doubts = silent.iter().map(|process| unanswered(process)).collect();
 
-        // A letter's id may depend on the replay that made it, so letters are found by a scan.
         let (store, events) = (bus.dead_letters(), HashSet::<&String>::from_iter(&query.events));
         let usage = store.usage(None).await?;
-        for route in routes().filter(|route| usage.get(&route.id).is_some_and(|usage| usage.letters() > 0)) {
-            let mut letters = store.list(Some(&route.id)).await?;
-            while let Some(letter) = letters.try_next().await? {
-                if events.contains(&letter.event_id) {
-                    let key = (route.id.clone(), letter.queue.clone(), letter.event_id.clone());
-                    traces.letters.insert(key, Letter { event: None, ..letter });
+        for route in routes() {
+            let Some(usage) = usage.get(&route.id).filter(|usage| usage.letters() > 0) else { continue };
+            // A letter's id may depend on the replay that made it, so only a scan finds them all.
+            if usage.letters() <= MAX_SCANNED {
+                let mut letters = store.list(Some(&route.id)).await?;
+                while let Some(letter) = letters.try_next().await? {
+                    if events.contains(&letter.event_id) {
+                        traces.add(route, letter);
+                    }
+                }
+                continue;
+            }
+            let events = Vec::from_iter(changes.iter().map(|change| change.event.clone()));
+            for queue in usage.by_queue.keys() {
+                for letter in store.of_events(&route.id, queue, &events).await? {
+                    traces.add(route, letter);
                 }
             }
+            traces.doubts.push(format!(
+                "`{0}` has too many dead letters to search for those that a rerun or `opgate replay` made; \
+                 `opgate dead-letters list --route {0} --id ID` finds them",
+                route.name
+            ));
         }
         Ok(traces)
+    }
+
+    fn add(&mut self, route: &Route, letter: Letter) {
+        let key = (route.id.clone(), letter.queue.clone(), letter.event_id.clone());
+        self.letters.insert(key, Letter { event: None, ..letter });
     }
 
     /// None if nothing is on record, and the sink is not `expected` to get the change.
@@ -93,7 +115,10 @@ impl Traces {
                 let failure = format!("try {number} failed at {}: {cause}", date_text(time / 1000));
                 match is_unread || holder.is_some() {
                     true => verdict("waiting", format!("{failure}{paused}")),
-                    false => verdict("no_record", format!("{failure}; its dead letter may have been discarded")),
+                    false => verdict(
+                        "no_record",
+                        format!("{failure}; if it became a dead letter, that was replayed or discarded"),
+                    ),
                 }
             }
             None if !expected => return None,
@@ -104,6 +129,14 @@ impl Traces {
             },
         })
     }
+}
+
+/// An event may have several requests, and is delivered only if the last attempt of each has succeeded.
+fn deciding(oldest_first: Vec<Attempt>) -> HashMap<(String, String), Attempt> {
+    let by_request = oldest_first.into_iter().map(|it| ((it.queue.clone(), it.event_id.clone(), it.request), it));
+    let mut last = Vec::from_iter(HashMap::<_, _>::from_iter(by_request).into_values());
+    last.sort_by_key(|attempt| (!attempt.cause.is_empty(), attempt.time));
+    last.into_iter().map(|it| ((it.queue.clone(), it.event_id.clone()), it)).collect()
 }
 
 const NO_RECORD: &str = "it is not waiting, not a dead letter, and not among the recent attempts. It was delivered \

@@ -122,7 +122,7 @@ impl Control {
         let last = self.stored().await?.record().map_or(0, |record| record.revision);
         let missing = || Status::not_found(format!("revision {revision} is not kept; see `opgate config history`"));
         if revision > last {
-            return Err(missing());
+            return Err(Status::not_found(format!("there is no revision {revision}; the newest is {last}")));
         }
         if revision == 0 || revision >= newest.applied.revision {
             return Ok(newest);

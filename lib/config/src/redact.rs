@@ -137,6 +137,7 @@ mod tests {
             ("password: |\n  S\n  S\nb: 1\n", "password: |\n  #\n  #\nb: 1\n"),
             ("call_once: {body: {a: [S]}}\nbody: 1", "call_once: {body: {a: [#]}}\nbody: 1"),
             ("script: f('https://u:S@h/a', apiKey = 'S')", "script: f('https://#@h/a', apiKey = '#')"),
+            ("script: f({'X-Api-Key':'S'}, 'Bearer SSSSSSSS')", "script: f({'X-Api-Key':'#'}, 'Bearer #')"),
             ("a: [S\nb: S", "# #\n# #"),
         ] {
             assert_eq!(ConfigSource::from_text("", written).redacted().text.replace(HIDDEN, "#"), shown);

@@ -17,6 +17,7 @@
  * @typedef {{id: string, route: string, sink: string, stage: string, cause: string, fix: string, time: string,
  *   op: string, namespace: string, key: string, event: string, response: string}} Letter
  * @typedef {{cause: string, count: number}} Cause
+ * @typedef {{total: number, causes: Cause[], until: string}} Counts
  * @typedef {{count: number, warnings: string[]}} Settled
  * @typedef {{time: string, sink: string, event_id: string, op: string, namespace: string, key: string, failed: boolean,
  *   status: number, duration_ms: number, attempt: number, cause: string, response: string}} Delivery
@@ -28,12 +29,12 @@
  * @typedef {{config: string, files: Record<string, string>}} Config
  * @typedef {{revision: number, time: string, origin: string, in_force: boolean, diff: string}} Revision
  * @typedef {{revision: number, changes: {action: string, kind: string, name: string}[], effects: string[],
- *   pending: string[]}} Applied
+ *   pending: string[], warnings: string[]}} Applied
  * @typedef {{route: string, sink: string, count: string, dimensions: string[], sizes: string[]}} Counting
  * @typedef {{slice: number, group: string[], count: number}} Row
  * @typedef {{Status: Status, Pause: object, Resume: object, ListStatistics: {sinks: Counting[]},
  *   Statistics: {rows: Row[]}, ShowDeadLetter: Letter, ReplayDeadLetters: Settled, DiscardDeadLetters: Settled,
- *   CountDeadLetters: {causes: Cause[]}, Deliveries: {deliveries: Delivery[], warnings: string[]}, ShowConfig: Config,
+ *   CountDeadLetters: Counts, Deliveries: {deliveries: Delivery[], warnings: string[]}, ShowConfig: Config,
  *   Rollback: Applied, Sweep: object}} Replies
  * @typedef {{ListDeadLetters: Letter, Tail: {event: string, warnings: string[]}, ConfigHistory: Revision,
  *   Explain: {progress: number | null, note: string, change: Change | null}}} Streams
@@ -67,9 +68,13 @@ export async function call(method, request = {}) {
   return (await post(method, request, AbortSignal.timeout(TIMEOUT_MS))).json();
 }
 
-/** As `call`, with no time limit. @template {keyof Replies} M @param {M} method @returns {Promise<Replies[M]>} */
-export async function act(method, request = {}) {
-  return (await post(method, request)).json();
+/**
+ * As `call`, with no time limit.
+ * @template {keyof Replies} M @param {M} method @param {object} request @param {AbortSignal} [signal]
+ * @returns {Promise<Replies[M]>}
+ */
+export async function act(method, request, signal) {
+  return (await post(method, request, signal)).json();
 }
 
 /**

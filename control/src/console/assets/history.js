@@ -1,7 +1,7 @@
 // The configs that have been applied, with their differences, to read or to roll back to.
 
 import { act, call, stream } from "./api.js";
-import { failure, h, patch } from "./dom.js";
+import { empty, failure, h, patch, prose } from "./dom.js";
 import { counted, moment } from "./format.js";
 
 /** @import {Config, Revision} from "./api.js" */
@@ -29,6 +29,7 @@ export function configHistory({ root, signal, refresh }) {
   /** The configs that are unfolded. @type {Map<number, Config>} */
   const configs = new Map();
   let listedAt = 0;
+  let isBusy = false;
 
   /** @param {() => Promise<unknown>} work */
   async function attempt(work) {
@@ -43,10 +44,12 @@ export function configHistory({ root, signal, refresh }) {
 
   /** @param {number} revision */
   async function rollBack(revision) {
-    const { changes, effects } = await act("Rollback", { revision, dry_run: true });
-    const lines = [...effects, ...changes.map(({ action, kind, name }) => `${action} ${kind} ${name}`)];
+    const { changes, effects, warnings } = await act("Rollback", { revision, dry_run: true });
+    const lines = [...effects, ...changes.map(({ action, kind, name }) => `${action} ${kind} ${name}`), ...warnings];
+    const more = lines.length - SHOWN_CHANGES;
+    if (more > 0) lines.splice(SHOWN_CHANGES, more, `And ${more} more; \`opgate rollback --dry-run\` lists them all.`);
     const question = `Roll back to revision ${revision}? It makes ${counted(changes.length, "change")}.`;
-    if (!confirm([question, ...lines.slice(0, SHOWN_CHANGES)].join("\n"))) return;
+    if (!confirm([question, ...lines].join("\n"))) return;
     const { pending, revision: stored } = await act("Rollback", { revision });
     outcome = pending.length
       ? new Error(`Revision ${stored} is stored, and not yet in force: ${pending.join("; ")}`)
@@ -59,6 +62,11 @@ export function configHistory({ root, signal, refresh }) {
     const [config, lines] = [configs.get(revision), diff.split("\n").slice(0, -1)];
     const more = lines.length - SHOWN_LINES;
     const show = () => attempt(() => unfold(revision));
+    const back = () => {
+      [isBusy, outcome] = [true, undefined];
+      draw();
+      attempt(() => rollBack(revision).finally(() => (isBusy = false)));
+    };
     return h(
       "article",
       { class: "card letter revision", "data-key": revision },
@@ -68,7 +76,7 @@ export function configHistory({ root, signal, refresh }) {
         "div",
         { class: "actions" },
         h("button", { name: "show", "aria-expanded": String(Boolean(config)), onclick: show }, "Config"),
-        !in_force && h("button", { name: "rollback", onclick: () => attempt(() => rollBack(revision)) }, "Roll back"),
+        !in_force && h("button", { name: "rollback", disabled: isBusy, onclick: back }, "Roll back"),
       ),
       diff && h(
         "pre",
@@ -86,6 +94,7 @@ export function configHistory({ root, signal, refresh }) {
   }
 
   return ({ revision }) => {
+    if (!revision) return patch(root, empty("No config yet", prose("Store one with `opgate apply -c opgate.yaml`.")));
     if (revision === listedAt) return;
     listedAt = revision;
     attempt(async () => {

@@ -6,11 +6,11 @@ import { documentLink } from "./explain.js";
 import { counted, moment, sum, whole } from "./format.js";
 import { pretty } from "./json.js";
 
-/** @import {Cause, Letter, Route} from "./api.js" */
+/** @import {Cause, Counts, Letter, Route} from "./api.js" */
 
 const SHOWN = 100;
 /** On a route's page. */
-const SHOWN_BESIDE_OTHERS = 10;
+const SHOWN_BESIDE_OTHERS = 5;
 const SHOWN_CAUSES = 20;
 /** Each button's name and text, what it does, and its flags. @type {[string, string, string, object][]} */
 const REPLAYS = [
@@ -29,11 +29,13 @@ export function letters({ root, signal, params, save, refresh }, isFixed = false
   let routes = [];
   /** @type {Letter[] | undefined} */
   let listed;
-  /** @type {Cause[]} */
-  let causes = [];
+  /** The buttons for many letters act only on those that this has counted. @type {Counts | undefined} */
+  let counts;
+  /** After an action the old counts stay on the page, so that nothing moves, but their buttons are off. */
+  let isCounted = false;
   /** @type {unknown} */
   let unlisted;
-  /** What came of the last action. @type {Error | string[] | undefined} */
+  /** What came of the last action: an error, or one line and its warnings. @type {Error | string[] | undefined} */
   let outcome;
   let isBusy = false;
   /** Counting reads every letter, so it is repeated only when this is out of date. */
@@ -42,8 +44,7 @@ export function letters({ root, signal, params, save, refresh }, isFixed = false
   const events = new Map();
 
   const chosen = () => params.get("route") ?? "";
-  const affected = () => routes.filter((route) => route.dead_letters > 0 && (!chosen() || route.name === chosen()));
-  const total = () => sum(affected().map((route) => route.dead_letters));
+  const stored = () => sum(routes.filter((it) => !chosen() || it.name === chosen()).map((it) => it.dead_letters));
 
   const relist = poll(signal, 2000, async () => {
     const found = await Array.fromAsync(stream("ListDeadLetters", { route: chosen(), limit }, signal)).catch((
@@ -54,31 +55,29 @@ export function letters({ root, signal, params, save, refresh }, isFixed = false
   });
 
   const recount = poll(signal, 500, async () => {
-    const [route, state] = [chosen(), `${chosen()} ${total()}`];
-    if (state === countedFor || isBusy) return;
+    const [route, state] = [chosen(), `${chosen()} ${stored()} ${listed?.[0]?.time}`];
+    if (state === countedFor || isBusy || !listed) return;
     countedFor = state;
-    const counts = total() ? await act("CountDeadLetters", { route }).catch(() => null) : { causes: [] };
-    if (!counts) countedFor = "";
-    else if (route === chosen()) causes = counts.causes;
+    const found = await act("CountDeadLetters", { route }, signal).catch(() => null);
+    if (!found) countedFor = "";
+    else if (route === chosen() && countedFor === state) [counts, isCounted] = [found, true];
     draw();
   });
 
   function reload() {
-    countedFor = "";
+    [isCounted, countedFor] = [false, ""];
     relist();
     recount();
     draw();
   }
 
-  /** @param {"Replay" | "Discard"} verb @param {object[]} requests */
-  async function settle(verb, requests) {
+  /** @param {"Replay" | "Discard"} verb @param {object} request */
+  async function settle(verb, request) {
     [isBusy, outcome] = [true, [`${verb}ing…`]];
     draw();
     try {
-      const replies = [];
-      for (const request of requests) replies.push(await act(`${verb}DeadLetters`, request));
-      const count = counted(sum(replies.map((reply) => reply.count)), "dead letter");
-      outcome = [`${verb}ed ${count}.`, ...replies.flatMap((reply) => reply.warnings).slice(0, SHOWN_CAUSES)];
+      const { count, warnings } = await act(`${verb}DeadLetters`, request);
+      outcome = [`${verb}ed ${counted(count, "dead letter")}.`, ...warnings];
     } catch (error) {
       outcome = /** @type {Error} */ (error);
     }
@@ -87,13 +86,15 @@ export function letters({ root, signal, params, save, refresh }, isFixed = false
     reload();
   }
 
-  /** @param {() => object[]} requests @param {string} what */
-  function buttons(requests, what, disabled = isBusy) {
+  /** @param {object} request @param {number} count How many letters it takes. */
+  function buttons(request, count) {
+    const [what, disabled] = [counted(count, "dead letter"), isBusy || !count];
     const replays = REPLAYS.map(([name, text, title, flags]) => {
-      const onclick = () => settle("Replay", requests().map((request) => ({ ...request, ...flags })));
+      const onclick = () =>
+        (count === 1 || confirm(`${title}, for ${what}?`)) && settle("Replay", { ...request, ...flags });
       return h("button", { name, title, disabled, onclick }, text);
     });
-    const onclick = () => confirm(`Discard ${what}? This cannot be undone.`) && settle("Discard", requests());
+    const onclick = () => confirm(`Discard ${what}? This cannot be undone.`) && settle("Discard", request);
     return [...replays, h("button", { name: "discard", class: "danger", disabled, onclick }, "Discard")];
   }
 
@@ -107,13 +108,13 @@ export function letters({ root, signal, params, save, refresh }, isFixed = false
 
   /** @param {Cause} group */
   function causeRow({ cause, count }) {
-    const what = `every dead letter whose cause contains “${cause}”`;
+    const request = { route: chosen(), cause, whole_cause: true, until: counts?.until };
     return h(
       "li",
       { "data-key": cause },
       h("strong", {}, whole(count)),
       h("span", { class: "cause" }, prose(cause)),
-      h("div", { class: "actions" }, buttons(() => [{ route: chosen(), cause }], what)),
+      h("div", { class: "actions" }, buttons(request, isCounted ? count : 0)),
     );
   }
 
@@ -132,7 +133,7 @@ export function letters({ root, signal, params, save, refresh }, isFixed = false
         "div",
         { class: "actions" },
         h("button", { name: "show", "aria-expanded": String(event !== undefined), onclick: () => unfold(id) }, "Event"),
-        buttons(() => [{ id }], "this dead letter"),
+        buttons({ id }, 1),
       ),
       response && h("pre", { class: "json response", "data-key": "response" }, response),
       event !== undefined && pretty(event),
@@ -142,30 +143,34 @@ export function letters({ root, signal, params, save, refresh }, isFixed = false
   function controls() {
     const choose = (/** @type {string} */ route) => {
       params.set("route", route);
-      causes = [];
+      listed = counts = undefined;
       save();
       reload();
     };
     const offered = routes.filter((route) => route.dead_letters > 0 || route.name === chosen());
     const choices = [["", "All routes"], ...offered.map((it) => [it.name, `${it.name} (${whole(it.dead_letters)})`])];
-    const everyRoute = () => affected().map(({ name }) => ({ route: name }));
-    const all = counted(total(), "dead letter");
+    const total = isCounted && counts ? counts.total : 0;
+    const all = buttons({ route: chosen(), until: counts?.until }, total);
     return h(
       "section",
       { class: "card controls all" },
       h("div", { class: "wide" }, !isFixed && field("Route", select("route", choices, chosen(), choose))),
-      h("div", { class: "actions" }, `All ${whole(total())}:`, buttons(everyRoute, all, isBusy || !total())),
+      h("div", { class: "actions" }, isCounted ? `All ${whole(total)}:` : "Counting…", all),
     );
   }
 
   function draw() {
+    const [causes, total] = [counts?.causes ?? [], counts?.total ?? stored()];
     const more = causes.length - SHOWN_CAUSES;
     patch(
       root,
-      (!isFixed || total() > 0) && controls(),
+      (!isFixed || total > 0) && controls(),
       failure(outcome) || (!root.closest(".stale") && failure(unlisted)),
-      Array.isArray(outcome) &&
-        h("div", { class: "notice good", role: "status" }, outcome.map((line) => h("p", {}, prose(line)))),
+      Array.isArray(outcome) && h(
+        "div",
+        { class: `notice ${outcome.length > 1 ? "warn" : "good"}`, role: "status" },
+        outcome.map((line) => h("p", {}, prose(line))),
+      ),
       causes.length > 0 && h(
         "ul",
         { class: "card flush causes", "aria-label": "Dead letters by cause" },
@@ -175,8 +180,8 @@ export function letters({ root, signal, params, save, refresh }, isFixed = false
       listed?.length === 0 &&
         empty("No dead letters", "An event that a script or a sink rejects waits here, with its cause."),
       listed?.map(card),
-      total() > limit &&
-        h("p", { class: "quiet", "data-key": "more" }, `These are the first ${limit} of ${whole(total())}.`),
+      total > limit &&
+        h("p", { class: "quiet", "data-key": "more" }, `These are the first ${limit} of ${whole(total)}.`),
     );
   }
 

@@ -1,4 +1,4 @@
-// One route: its problems and rates, its recent deliveries, its dead letters and its config.
+// One route: its problems and rates, its dead letters, its recent deliveries and its config.
 
 import { act, call } from "./api.js";
 import { deliveries } from "./deliveries.js";
@@ -13,7 +13,8 @@ export function route(context) {
   const { root, params, refresh } = context;
   const name = params.get("route") ?? "";
   const [top, sent, dead, config] = [0, 1, 2, 3].map(() => h("div", { class: "page" }));
-  const details = [h("h2", {}, "Deliveries"), sent, h("h2", {}, "Dead letters"), dead, h("h2", {}, "Config"), config];
+  // The deliveries come after the buttons, which would otherwise move as the list grows.
+  const details = [h("h2", {}, "Dead letters"), dead, h("h2", {}, "Deliveries"), sent, h("h2", {}, "Config"), config];
   root.append(top);
   /** @type {unknown} */
   let outcome;

@@ -17,8 +17,9 @@ static VARIABLE_OR_PLACEHOLDER: LazyLock<Regex> =
 static WORD: LazyLock<Regex> = LazyLock::new(|| pattern(r"[^\s\x01]+"));
 static COMMENTED_SETTING: LazyLock<Regex> = LazyLock::new(|| pattern(r"#.*[:=].*"));
 static URL: LazyLock<Regex> = LazyLock::new(|| pattern(r#"[a-zA-Z][a-zA-Z0-9+]*://[^\s'"`]+"#));
+static BEARER: LazyLock<Regex> = LazyLock::new(|| pattern(r#"(['"`](?:Bearer|Basic) )([\w.~+/=-]{8,})(\\?['"`])"#));
 static NAMED_SECRET: LazyLock<Regex> = LazyLock::new(|| {
-    pattern(r#"(?i)((?:password|secret|token|api_?key|authorization)\w*\\?['"]*\s*[:=]\s*\\?['"`]+)([^'"`\n]+)"#)
+    pattern(r#"(?i)((?:password|secret|token|api[_-]?key|authorization)\w*\\?['"]*\s*[:=]\s*\\?['"`]+)([^'"`\n]+)"#)
 });
 
 fn pattern(text: &str) -> Regex {
@@ -60,9 +61,11 @@ pub(super) fn secret(text: &str) -> String {
     around_variables(text, &VARIABLE, &|_| false, words)
 }
 
-/// For a script, or any other text: redacts each URL, and each string that is assigned to a name such as `token`.
+/// For a script, or any other text: redacts each URL, each string that is assigned to a name such as `token`, and
+/// each string that is the value of an `Authorization` header.
 pub(super) fn script(text: &str, is_public: &dyn Fn(&str) -> bool) -> String {
     let text = URL.replace_all(text, |url: &Captures| redact_url(&url[0], is_public));
+    let text = BEARER.replace_all(&text, |found: &Captures| format!("{}{HIDDEN}{}", &found[1], &found[3]));
     NAMED_SECRET.replace_all(&text, |found: &Captures| format!("{}{}", &found[1], secret(&found[2]))).into_owned()
 }
 

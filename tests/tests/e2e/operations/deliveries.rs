@@ -72,7 +72,7 @@ async fn attempts_and_responses_are_collected_from_the_owner_and_its_helper() {
     let kept = eventually("the dead letters", async || all("orders").await).await;
     assert!(kept.iter().all(is_kept));
     let shown = control.cli(&["dead-letters", "show", kept[0]["id"].as_str().unwrap()]).await.success().stdout;
-    assert!(shown.contains(COMPLAINT), "{shown}");
+    assert!(shown.contains(COMPLAINT) && shown.contains("see the response in `opgate deliveries"), "{shown}");
     assert!(control.cli(&["deliveries", "orders", "--failed"]).await.success().stdout.contains(COMPLAINT));
     let plain = eventually("the other route's letters", async || all("plain").await).await;
     assert!(plain.iter().chain(&deliveries(&control, &["plain"]).await).all(|it| it["response"] == ""));

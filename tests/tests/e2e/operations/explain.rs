@@ -1,10 +1,10 @@
 //! `opgate explain`.
 
-use bson::{Document, doc, oid::ObjectId};
-use opgate_tests::{Opgate, Reply, eventually_eq};
+use bson::{Document, Uuid, doc, oid::ObjectId};
+use opgate_tests::{Opgate, Reply, Webhook, eventually_eq};
 use serde_json::Value;
 
-use super::Shop;
+use super::{Shop, shows};
 
 const CONFIG: &str = "
 sources:
@@ -101,4 +101,52 @@ async fn each_route_says_which_condition_turned_a_change_away_or_what_became_of_
     assert!(opgate.cli(&["explain", "no.route", "1"]).await.success().stdout.contains("no route's `namespace`"));
     assert_eq!(opgate.cli(&["explain", "shop.*", "1"]).await.code, 2);
     assert_eq!(opgate.cli(&["explain", &namespace, "1", "--since", "soon"]).await.code, 2);
+}
+
+#[tokio::test]
+async fn a_pipeline_that_drops_a_change_is_named_and_one_accepted_request_of_two_is_no_delivery() {
+    let (shop, other) = (Shop::open().await, Webhook::start().await);
+    shop.hook.reply_with(|_| Reply::status(429).header("retry-after", "3600"));
+    // The other host accepts its second try, which is then the event's last attempt.
+    let mut statuses = [429].into_iter();
+    other.reply_with(move |_| Reply::status(statuses.next().unwrap_or(200)));
+    let config = "
+sources:
+  shop:
+    uri: '${MONGO_URI}'
+    pipeline: {stream: [{$match: {operationType: insert}}], read: [{$match: {card: null}}]}
+routes:
+  - name: orders
+    match: {namespace: $DB.orders}
+    sinks:
+      - rest:
+          target: {script: 'e => [{url: \"$HOOK\"}, {url: \"$OTHER\"}]', allow_hosts: 127.0.0.1}
+";
+    let config = config.replace("$DB", shop.database.name()).replace("$HOOK", &shop.hook.url());
+    let opgate = Opgate::new(&config.replace("$OTHER", &other.url())).env("MONGO_URI", shop.mongo.uri()).start().await;
+    let (orders, id) = (shop.database.collection::<Document>("orders"), Uuid::new());
+    let (namespace, uuid) = (orders.namespace().to_string(), id.to_string());
+    let since = opgate_event::date_text(bson::DateTime::now().timestamp_millis() - 2000);
+    orders.insert_one(doc! {"_id": id}).await.unwrap();
+    orders.update_one(doc! {"_id": id}, doc! {"$set": {"card": "Lit3ral"}}).await.unwrap();
+    let attempts = async || opgate.cli(&["deliveries", "orders", "--id", &uuid, "--json"]).await.success().json_lines();
+    eventually_eq("two refusals and a success", 3, async || attempts().await.len()).await;
+
+    let text = opgate.cli(&["explain", &namespace, &uuid, "--since", &since]).await.success().stdout;
+    for part in ["rest: waiting: try", "`pipeline` of `shop` drops the update at", "drops the document as it is now"] {
+        assert!(text.contains(part), "{part} is not in {text}");
+    }
+    assert!(["Lit3ral", "drops the insert", "no such document"].iter().all(|part| !text.contains(part)), "{text}");
+}
+
+#[tokio::test]
+async fn a_dead_letter_is_found_among_too_many_to_scan() {
+    let shop = Shop::open().await;
+    let opgate = Opgate::run(&shop.config(&[("orders", "{transform: {script: 'e => e.no.such'}}")])).await;
+    let since = opgate_event::date_text(bson::DateTime::now().timestamp_millis() - 2000);
+    shop.insert(0..2001).await;
+    shows(&opgate, "/routes/0/dead_letters", 2001).await;
+    let namespace = format!("{}.orders", shop.database.name());
+    let text = opgate.cli(&["explain", &namespace, "1042", "--since", &since]).await.success().stdout;
+    assert!(text.contains("rest: dead letter") && text.contains("too many dead letters"), "{text}");
 }

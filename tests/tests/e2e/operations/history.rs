@@ -1,6 +1,6 @@
 //! `opgate config show`, `config history` and `rollback`.
 
-use opgate_tests::{Opgate, http, until};
+use opgate_tests::{Opgate, Search, http, until};
 use serde_json::{Value, json};
 
 use super::{Shop, apply, status};
@@ -44,7 +44,7 @@ async fn a_rollback_brings_back_a_config_with_its_scripts_and_secrets_that_no_re
     assert_eq!((&route["revision"], &route["files"]["order.js"]), (&json!(2), &json!(script("bad"))));
     assert!(!format!("{listed}{first}{route}").contains(SECRET));
     assert!(apply(&opgate, &first, &[]).await.stderr.contains("hid a secret"));
-    assert!(opgate.cli(&["rollback", "9"]).await.stderr.contains("revision 9 is not kept"));
+    assert!(opgate.cli(&["rollback", "9"]).await.stderr.contains("no revision 9; the newest is 2"));
 
     let dry_run = opgate.cli(&["rollback", "--dry-run"]).await.success().stdout;
     assert!(dry_run.contains("the config of revision 1") && dry_run.contains("change route orders"), "{dry_run}");
@@ -62,6 +62,31 @@ async fn a_rollback_brings_back_a_config_with_its_scripts_and_secrets_that_no_re
 }
 
 #[tokio::test]
+async fn a_restart_does_not_bring_back_a_file_that_was_rolled_back() {
+    let shop = Shop::open().await;
+    let config = |name: &str| {
+        shop.config(&[(
+            "orders",
+            &format!("{{transform: {{script: 'e => ({{id: e.key._id, script: \"{name}\"}})'}}}}"),
+        )])
+    };
+    let opgate = Opgate::run(&config("good")).await;
+    opgate.write("opgate.yaml", &config("bad"));
+    opgate.cli(&["apply"]).await.success();
+    opgate.cli(&["rollback"]).await.success();
+    opgate.restart().await;
+    opgate.wait_for_log("opgate.yaml was rolled back").await;
+    expect_delivery(&shop, 1, "good").await;
+
+    // Once the file has been corrected, that text is a change like any other.
+    for (id, name) in [(2, "fixed"), (3, "bad")] {
+        opgate.write("opgate.yaml", &config(name));
+        opgate.restart().await;
+        expect_delivery(&shop, id, name).await;
+    }
+}
+
+#[tokio::test]
 async fn the_last_fifty_configs_are_kept() {
     let shop = Shop::open().await;
     let config = |number: u32| format!("sources: {{shop: {{uri: '{}'}}}}\nroutes: []\n# {number}\n", shop.mongo.uri());
@@ -76,4 +101,30 @@ async fn the_last_fifty_configs_are_kept() {
     let revisions = Vec::from_iter(history(&opgate).await.iter().map(|entry| entry["revision"].as_u64().unwrap()));
     assert_eq!(revisions, Vec::from_iter((4..=53).rev()));
     assert!(opgate.cli(&["config", "show", "3"]).await.stderr.contains("not kept"));
+}
+
+#[tokio::test]
+async fn a_rollback_drops_no_backlog_and_reindexes_as_an_apply_does() {
+    let shop = Shop::open().await;
+    let (database, search) = (shop.database.name(), Search::shared().url().to_owned());
+    let config = |routes: &[(&str, &str)], kind: &str| {
+        let create = format!("{{mappings: {{properties: {{n: {{type: {kind}}}}}}}}}");
+        let sinks = format!("[{{elastic: {{url: '{search}', create: {create}}}}}]");
+        let route = format!("  - {{name: search, match: {{namespace: {database}.orders}}, sinks: {sinks}}}\n");
+        format!("state: {{database: {database}_state}}\n{}{route}", shop.config(routes))
+    };
+    let opgate = Opgate::run(&config(&[], "keyword")).await;
+    apply(&opgate, &config(&[("added", "")], "integer"), &[]).await.success();
+    opgate.cli(&["pause", "added"]).await.success();
+    shop.insert([1]).await;
+    let queued = async || status(&opgate).await["routes"][0]["sinks"][0]["publisher"]["queue_batches"].as_u64();
+    until("a backlog", async || queued().await > Some(0)).await;
+
+    let refused = opgate.cli(&["rollback"]).await;
+    assert!(refused.code == 1 && refused.stderr.contains("still holds events"), "{refused:?}");
+    assert_eq!(history(&opgate).await.len(), 2);
+    let dry_run = opgate.cli(&["rollback", "--reindex", "--dry-run"]).await.success().stdout;
+    assert!(dry_run.contains("search/elastic is reindexed"), "{dry_run}");
+    opgate.cli(&["resume", "added"]).await.success();
+    assert_eq!(shop.ids(1).await[0], 1);
 }

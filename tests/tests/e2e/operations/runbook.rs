@@ -202,6 +202,8 @@ async fn a_lost_data_directory_loses_no_change() {
     it.receives(2, "insert").await;
     it.receives(3, "insert").await;
     it.index_holds(&["1", "2", "3"]).await;
+    // The page says that `$SINCE` may be a duration.
+    it.opgate.cli(&["seek", "shop", "1s"]).await.success();
     it.finish();
 }
 
@@ -225,13 +227,17 @@ async fn sinks_catch_up_after_a_restore_and_after_the_oplog_ran_out() {
     it.turn_to("The oplog ran out");
     it.opgate.stop().await;
     it.orders().delete_one(doc! {"_id": 3}).await.unwrap();
-    it.shop.insert([4]).await;
+    it.shop.insert([4, 5]).await;
     it.shop.mongo.roll_oplog().await;
+    // The oplog still holds this delete, so the webhook must get it.
+    it.since = now();
+    it.orders().delete_one(doc! {"_id": 5}).await.unwrap();
     it.opgate.process().restart();
     let state = async || it.opgate.cli(&["status"]).await.stdout.contains("history_lost");
     until("lost history", state).await;
     it.run(&[]).await;
     it.receives(4, "read").await;
+    it.receives(5, "delete").await;
     it.index_holds(&["1", "4"]).await;
     it.finish();
 }

@@ -58,11 +58,11 @@ async fn a_browser_watches_counts_tails_changes_and_replays_a_dead_letter() {
 
     browser.click("nav [href='#/dead-letters']").await;
     browser.wait_for(".letter .cause", "400").await;
-    browser.click("[name=show]").await;
+    browser.press("[name=show]", ENTER).await;
     browser.wait_for(".json", &format!(r#""status": "{MARKUP}", "big": 9007199254740993"#)).await;
     assert!(browser.texts(PLANTED).await.is_empty());
     hook.reply_with(|_| Reply::ok());
-    browser.click("[name=replay]").await;
+    browser.press(".letter [name=replay]", ENTER).await;
     browser.wait_for(".empty", "No dead letters").await;
     assert_eq!(hook.wait_accepted(3).await[2].header("opgate-replay"), Some("true"));
 

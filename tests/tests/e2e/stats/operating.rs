@@ -1,4 +1,7 @@
-//! The console's pages for an operator, in a real browser.
+//! The console's pages for an operator, in a real browser. Buttons are pressed by keyboard where a live update could move
+//! them away from a click.
+
+use std::collections::BTreeSet;
 
 use bson::{Document, doc};
 use opgate_tests::{Mongo, Opgate, Reply, Search, Webhook, eventually_eq, until};
@@ -51,18 +54,18 @@ async fn an_operator_finds_a_route_rescues_its_letters_explains_a_document_and_r
     browser.wait_for("main", "25 of 31 routes shown").await;
     browser.press("[name=find]", &format!("ord{ENTER}")).await;
     browser.wait_for("main", "1 of 1 route shown").await;
-    browser.click("[href='#/route?route=orders']").await;
+    browser.press("[href='#/route?route=orders']", ENTER).await;
     browser.wait_for(".config", "Key: «hidden»").await;
     browser.wait_for(".deliveries", "422").await;
     browser.wait_for(".deliveries .response", MARKUP).await;
     let counts = async || browser.texts(".causes strong").await;
     eventually_eq("counts by cause", ["13", "2", "1"].map(String::from).to_vec(), counts).await;
-    browser.wait_for("main", "the first 10 of 16").await;
+    browser.wait_for("main", "the first 5 of 16").await;
     browser.press("[name=id]", &format!("0{ENTER}")).await;
     until("one document's deliveries", async || !browser.texts(".deliveries").await.concat().contains("422 Unp")).await;
     assert!(browser.texts("main img, main b").await.is_empty() && !browser.texts("main").await[0].contains("quiet-"));
 
-    browser.click(".deliveries a").await;
+    browser.press(".deliveries a", ENTER).await;
     browser.press("[name=since]", &format!("{since}{ENTER}")).await;
     browser.wait_for(".change", "dead letter").await;
     browser.wait_for(".change", r#"turned away by query the clause {"paid":true} does not hold"#).await;
@@ -82,7 +85,7 @@ async fn an_operator_finds_a_route_rescues_its_letters_explains_a_document_and_r
     ];
     for (button, causes, sent) in replays {
         eventually_eq("the causes that are left", causes, async || counts().await.len()).await;
-        browser.click(&format!(".causes li:first-child [name={button}]:enabled")).await;
+        browser.press(&format!(".causes li:first-child [name={button}]:enabled"), ENTER).await;
         until(&sent.to_string(), async || hook.events().contains(&sent)).await;
     }
     browser.wait_for(".empty", "No dead letters").await;
@@ -95,6 +98,35 @@ async fn an_operator_finds_a_route_rescues_its_letters_explains_a_document_and_r
         browser.wait_for("main", content).await;
         assert_eq!(browser.evaluate("document.documentElement.scrollWidth <= 360").await, true, "{page} is too wide");
     }
+}
+
+#[tokio::test]
+async fn the_buttons_beside_a_count_take_only_the_letters_that_it_counted() {
+    let mongo = Mongo::shared().await;
+    let database = mongo.database();
+    let step = "{transform: {script: 'e => { throw e.document.why }'}}";
+    let routes = format!(" [{{name: orders, match: {{namespace: $DB.orders}}, steps: [{step}], sinks: [log]}}]");
+    let config = config(&mongo, database.name(), &routes);
+    let (opgate, browser) = tokio::join!(Opgate::run(&config), Browser::start());
+    let orders = database.collection::<Document>("orders");
+    let left = async || {
+        let letters = opgate.cli(&["dead-letters", "list", "--json"]).await.success().json_lines();
+        BTreeSet::from_iter(letters.iter().map(|letter| letter["key"]["_id"].as_i64().unwrap()))
+    };
+    let causes = [(1, "no stock"), (2, "no stock"), (3, "no stockist"), (4, "No stock")];
+    orders.insert_many(causes.map(|(id, why)| doc! {"_id": id, "why": why})).await.unwrap();
+
+    open(&browser, &opgate).await;
+    browser.click("nav [href='#/dead-letters']").await;
+    let counts = async || browser.texts(".causes strong").await;
+    eventually_eq("counts by cause", ["2", "1", "1"].map(String::from).to_vec(), counts).await;
+    // A letter comes while the operator reads the question.
+    browser.evaluate("void (window.discard = document.querySelector('.causes [name=discard]').onclick)").await;
+    orders.insert_one(doc! {"_id": 5, "why": "no stock"}).await.unwrap();
+    eventually_eq("the letters", BTreeSet::from_iter(1..=5), left).await;
+    browser.evaluate("void window.discard()").await;
+    browser.wait_for("main [role=status]", "Discarded 2 dead letters").await;
+    eventually_eq("the letters that were not counted", BTreeSet::from([3, 4, 5]), left).await;
 }
 
 #[tokio::test]
@@ -117,12 +149,12 @@ async fn a_held_sweep_is_cancelled_and_confirmed_with_its_buttons() {
 
     open(&browser, &opgate).await;
     browser.wait_for(".sweep", "remove 15 of 20 documents").await;
-    browser.click(".sweep [name=cancel]").await;
+    browser.press(".sweep [name=cancel]", ENTER).await;
     until("the sweep to go", async || browser.texts(".sweep").await.is_empty()).await;
     assert_eq!(indexed().await, 20);
     opgate.cli(&["backfill", "products"]).await.success();
-    browser.click("[href='#/route?route=products']").await;
+    browser.press("[href='#/route?route=products']", ENTER).await;
     browser.wait_for(".title", "Route products").await;
-    browser.click(".sweep [name=confirm]").await;
+    browser.press(".sweep [name=confirm]", ENTER).await;
     eventually_eq("the sweep", 5, indexed).await;
 }

@@ -3,6 +3,7 @@
 //! - `letter`: a letter as it is stored.
 //! - `stream`: the letters of one route from one queue. NATS keeps each stream's count and size, so neither needs a scan.
 //! - `listing`: reads streams in order.
+//! - `lookup`: finds the letters of known events.
 //! - `upkeep`: creates and deletes streams.
 //! - `legacy`: moves the first release's letters out of its bucket.
 //!
@@ -12,6 +13,7 @@ mod event;
 mod legacy;
 mod letter;
 mod listing;
+mod lookup;
 mod stream;
 mod upkeep;
 
