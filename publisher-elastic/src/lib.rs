@@ -17,7 +17,14 @@ mod sink;
 mod tree;
 mod write;
 
-use std::{borrow::Cow, sync::Arc, time::Duration};
+use std::{
+    borrow::Cow,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use opgate_bus::{Bus, Failure, Fault, Limits, Outcome, Queue, Role, Serving, Stage, Worker};
 use opgate_config::Plan;
@@ -27,7 +34,7 @@ pub use preview::client;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    repair::{Verifier, placement, rebuild, removal, reshape, sweep},
+    repair::{Verifier, placement, rebuild, recount, removal, reshape, sweep},
     sink::Sink,
 };
 
@@ -40,7 +47,9 @@ struct Indexing;
 struct Publisher {
     sink: Arc<Sink>,
     verifier: Verifier,
-    _tidying: AbortOnDropHandle<()>,
+    /// How many batches this replica has written.
+    writes: Arc<AtomicU64>,
+    _tasks: [AbortOnDropHandle<()>; 2],
 }
 
 impl Stage for Indexing {
@@ -49,8 +58,10 @@ impl Stage for Indexing {
 
     async fn open(&self, bus: &Bus, plan: &Arc<Plan>, queue: &Queue) -> Result<Publisher, Fault> {
         let sink = Arc::new(Sink::open(bus, plan, queue).await?);
-        let tidying = AbortOnDropHandle::new(tokio::spawn(tidy(sink.clone())));
-        Ok(Publisher { sink, verifier: Verifier::default(), _tidying: tidying })
+        let writes = Arc::<AtomicU64>::default();
+        let tasks =
+            [tokio::spawn(tidy(sink.clone())), tokio::spawn(recount::keep_counting(sink.clone(), writes.clone()))];
+        Ok(Publisher { sink, verifier: Verifier::default(), writes, _tasks: tasks.map(AbortOnDropHandle::new) })
     }
 }
 
@@ -100,6 +111,7 @@ impl Publisher {
             due.to_mut().retain(is_due);
         }
         let mut written = write::write(&self.sink, jobs, &due).await?.into_iter();
+        self.writes.fetch_add(1, Relaxed);
         // The writes are done whatever becomes of this, and the next check makes up for it.
         self.sink.inspect_created().await.ok();
         Ok(events

@@ -19,13 +19,15 @@ pub async fn run(request: SweepRequest, client: &ClientFlags) -> anyhow::Result<
 
 fn describe(route: &str, SweepReport { sink, result, sweep }: &SweepReport) -> String {
     let HeldSweep { count, total, unproven, sample, .. } = sweep.clone().unwrap_or_default();
+    let foreign =
+        if unproven > 0 { format!("\n  the sink cannot show that it wrote {unproven} of them") } else { String::new() };
     let text = match result.as_str() {
         "removed" => format!("removed {count} documents, except any that have been written since the scan"),
         "removing" => format!("confirmed; the sink removes {count} documents while it runs, see `opgate status`"),
         "cancelled" => format!("cancelled; {count} documents stay"),
         _ => format!(
-            "a sweep would remove {count} of {total} documents, such as {}\n  the sink cannot show that it wrote \
-             {unproven} of them\n  add --confirm to remove them, or --cancel to keep them",
+            "a sweep would remove {count} of {total} documents, such as {}{foreign}\n  \
+             add --confirm to remove them, or --cancel to keep them",
             plain(&sample.join(", "))
         ),
     };

@@ -67,7 +67,8 @@ fn of_sink(old: &Plan, new: &Plan, route: &Route, sink: &Sink, is_reindexed: boo
     let same_index = before.filter(|before| !is_reindexed && before.has_same_destination(sink));
     if let (Some(SinkKind::Elastic(before)), SinkKind::Elastic(after)) = (same_index.map(|it| &it.kind), &sink.kind)
         && before.id != after.id
-        && after.deletes == Deletes::Stateless
+        && after.deletes != Deletes::Ignore
+        && (before.deletes, after.deletes) != (Deletes::Stateful, Deletes::Stateful)
     {
         // Until the scan ends, the index holds each document twice.
         let is_held = !after.max_sweep.allows(500, 1000);
@@ -99,7 +100,11 @@ fn of_sink(old: &Plan, new: &Plan, route: &Route, sink: &Sink, is_reindexed: boo
 fn describe_loss(route: &Route, count: u64, selected: u64) -> String {
     let is_held =
         route.sinks.iter().filter_map(|sink| sink.needs.max_sweep).any(|limit| !limit.allows(count, selected));
-    let held = if is_held { "; that is more than `max_sweep`, so they stay until you confirm" } else { "" };
+    let held = if is_held {
+        "; that is more than `max_sweep`, so the scan waits for you to confirm, but each of them that changes meanwhile leaves"
+    } else {
+        ""
+    };
     format!(
         "{}: the new query turns away about {count} of the {selected} documents that it selects now{held}",
         route.name

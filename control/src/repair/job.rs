@@ -125,7 +125,9 @@ impl Indexes {
                 (progress.done, progress.total) = scan.map_or((progress.total, progress.total), |s| (s.done, s.total));
             }
             // The last problem in the pipeline is the cause: the stages before it only wait for room.
-            if let Some(problem) = report.problem.filter(|_| report.state != Health::Waiting.name()) {
+            // A degraded stage makes dead letters, and holds nothing up.
+            let moves = [Health::Waiting, Health::Degraded].map(Health::name).contains(&report.state.as_str());
+            if let Some(problem) = report.problem.filter(|_| !moves || report.failing_documents > 0) {
                 waiting = Fault::new(format!("`{unit}`: {}", problem.cause)).fix(problem.fix).to_string();
             }
         }

@@ -38,7 +38,7 @@ pub use queue::{Name, Queue, UnitId};
 pub use shortage::Shortage;
 pub use source_writer::{SourceReader, SourceWriter};
 pub use stage::{Forward, Limits, Outcome, Stage, Target, Worker};
-pub use store::{Authorship, DeadLetters, Record, Records, SweepDraft, Sweeps};
+pub use store::{Authorship, DeadLetters, Record, Records, SweepDraft, SweepRecount, Sweeps};
 
 /// Epoch milliseconds.
 pub fn now_ms() -> i64 {

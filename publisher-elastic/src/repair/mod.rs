@@ -5,6 +5,7 @@ mod drop;
 mod extras;
 pub mod placement;
 pub mod rebuild;
+pub mod recount;
 mod remake;
 pub mod removal;
 pub mod reshape;

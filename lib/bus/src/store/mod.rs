@@ -13,4 +13,4 @@ pub(crate) use dead::{LetterStream, NewLetter};
 pub(crate) use inbox::Inbox;
 pub(crate) use parked::{ParkedEvents, ParkedStore};
 pub use records::{Record, Records};
-pub use sweep::{Authorship, SweepDraft, Sweeps};
+pub use sweep::{Authorship, SweepDraft, SweepRecount, Sweeps};

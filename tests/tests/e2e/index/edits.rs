@@ -143,4 +143,8 @@ async fn apply_says_what_will_follow() {
         }
     }
     assert!(!opgate.cli(&["apply", "--dry-run"]).await.success().stdout.contains("scanned"));
+    opgate
+        .write("opgate.yaml", &config(40, "second", "documents").replace("max_sweep", "id: '{document.n}', max_sweep"));
+    let said = opgate.cli(&["apply", "--dry-run"]).await.success().stdout;
+    assert!(said.contains("under the old `id`") && said.contains("until you confirm"), "{said}");
 }

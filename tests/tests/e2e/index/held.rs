@@ -198,3 +198,29 @@ async fn all_that_a_scan_would_remove_counts_towards_the_limit() {
     assert_eq!(held(&opgate, 0, 12).await["unproven"], 10);
     assert_eq!(shop.copies("items").await.len(), 12);
 }
+
+#[tokio::test]
+async fn a_document_that_is_written_again_no_longer_counts_and_one_that_leaves_does() {
+    let shop = Shop::new().await;
+    let config = |query: &str| {
+        let (matcher, sink) = (format!("{{namespace: DB.items, query: {query}}}"), "{url: URL, max_sweep: 50%}");
+        shop.config("", &[&format!("{{name: r, match: {matcher}, sinks: [{{elastic: {sink}}}]}}")])
+    };
+    let set = async |below: i32, fields: bson::Document| {
+        shop.collection("items").update_many(doc! {"_id": {"$lt": below}}, doc! {"$set": fields}).await.unwrap();
+    };
+    let opgate = Opgate::run(&config("{n: {$gte: 0}}")).await;
+    shop.insert("items", numbered(0..40)).await;
+    shop.mirrors("items", "items", doc! {}).await;
+    apply(&opgate, &config("{kept: true}")).await;
+    opgate.cli(&["backfill", "r"]).await.success();
+    held(&opgate, 0, 40).await;
+
+    set(30, doc! {"kept": false}).await;
+    set(5, doc! {"kept": true}).await;
+    held(&opgate, 0, 35).await;
+    until("the live changes", async || shop.copies("items").await.len() == 15).await;
+    set(25, doc! {"kept": true}).await;
+    shop.mirrors("items", "items", doc! {"kept": true}).await;
+    healthy(&opgate).await;
+}

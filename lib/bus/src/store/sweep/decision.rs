@@ -49,7 +49,11 @@ pub(super) fn held(sweep: &Sweep, plan: &Plan, address: &str) -> Option<(HeldSwe
     let ids = sample.join("`, `");
     let problem = Problem {
         cause: format!("a sweep is held: it would remove {count} of {total} documents, such as `{ids}`, and {reason}"),
-        fix: format!("correct the config, or run `opgate sweep {}` with `--confirm` or `--cancel`", route.name),
+        fix: format!(
+            "correct the config, or run `opgate sweep {}` with `--confirm` or `--cancel`. Meanwhile a document that \
+             changes and is turned away still leaves",
+            route.name
+        ),
         time: sweep.time,
     };
     Some((

@@ -1,16 +1,15 @@
 //! Lists and counts what a scan would remove.
 
-use std::collections::HashMap;
-
 use bytes::Bytes;
-use opgate_config::MaxSweep;
 use opgate_proto::bus::{Sweep, SweepPart};
 
-use super::Sweeps;
+use super::{
+    Sweeps,
+    tally::{self, Shares},
+};
 use crate::{Fault, now_ms};
 
 const PAGE_BYTES: usize = 256 << 10;
-const SAMPLE: usize = 5;
 
 /// Whether the sink can show that it wrote a document.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,8 +42,7 @@ pub struct SweepDraft<'b> {
     /// For each authorship, the entries that are not stored yet, and their bytes.
     open: [(Vec<Bytes>, usize); 2],
     pages: u64,
-    /// For each index or collection of the mirror: how many documents would go, and its size.
-    shares: HashMap<String, (u64, u64)>,
+    shares: Shares,
 }
 
 impl<'b> Sweeps<'b> {
@@ -55,24 +53,20 @@ impl<'b> Sweeps<'b> {
         self.bus.state().purge(&self.key("pages.>")).await?;
         let id = format!("{:012x}", fastrand::u64(..1 << 48));
         let sweep = Sweep { id, scan_key, ..Sweep::default() };
-        Ok(SweepDraft { sweeps: self, sweep, open: Default::default(), pages: 0, shares: HashMap::new() })
+        Ok(SweepDraft { sweeps: self, sweep, open: Default::default(), pages: 0, shares: Shares::default() })
     }
 }
 
 impl SweepDraft<'_> {
     /// States how many documents one index or collection of the mirror holds.
     pub fn measure(&mut self, place: &str, total: u64) {
-        self.shares.entry(place.to_owned()).or_default().1 = total;
+        self.shares.measure(place, total);
     }
 
     /// Adds the removal of the document that users know as `id`.
     pub async fn remove(&mut self, place: &str, id: &str, authorship: Authorship, entry: Bytes) -> Result<(), Fault> {
-        let part = authorship.of(&mut self.sweep).get_or_insert_default();
-        part.count += 1;
-        if part.sample.len() < SAMPLE {
-            part.sample.push(id.chars().take(80).collect());
-        }
-        self.shares.entry(place.to_owned()).or_default().0 += 1;
+        tally::count(authorship.of(&mut self.sweep).get_or_insert_default(), id);
+        self.shares.add(place);
         self.then(authorship, entry).await
     }
 
@@ -89,12 +83,7 @@ impl SweepDraft<'_> {
     pub async fn store(mut self) -> Result<u64, Fault> {
         self.flush(Authorship::Own).await?;
         self.flush(Authorship::Unproven).await?;
-        let share = |(count, total): &(u64, u64)| u128::from(*count) * 1_000_000 / u128::from(*total).max(1);
-        // The whole counts too, or a mirror of many small indexes would have no limit.
-        let (count, total) = self.shares.values().fold((0, 0), |sum, one| (sum.0 + one.0, sum.1 + one.1));
-        let shares = self.shares.values().copied().chain([(count, total)]);
-        let limited = shares.filter(|(count, _)| *count >= MaxSweep::ALWAYS_ALLOWED);
-        let (worst_count, worst_total) = limited.max_by_key(share).unwrap_or_default();
+        let ((count, total), (worst_count, worst_total)) = (self.shares.whole(), self.shares.worst());
         let sweep = Sweep { total, worst_count, worst_total, time: now_ms(), ..self.sweep };
         self.sweeps.bus.records().update(&self.sweeps.name(), |stored: &mut Sweep| stored.clone_from(&sweep)).await?;
         Ok(count)

@@ -7,6 +7,8 @@
 
 mod decision;
 mod draft;
+mod recount;
+mod tally;
 
 use bytes::Bytes;
 pub use draft::{Authorship, SweepDraft};
@@ -17,6 +19,7 @@ use opgate_proto::{
 };
 
 use self::decision::Next;
+pub use self::recount::SweepRecount;
 use super::Put;
 use crate::{Bus, Failure, Fault, nats::Expect};
 
