@@ -35,6 +35,10 @@ impl Control {
             (Name::source_of(route), Vec::from_iter(sinks.iter().map(|sink| route.address(sink))));
         let unit = UnitId::Source(source.clone());
         let report = self.bus.report(&unit).await.map_err(unavailable)?.unwrap_or_default();
+        if let Some(problem) = report.problem.filter(|_| report.state == Health::HistoryLost.name()) {
+            let fault = Fault::new(format!("the source `{}` has stopped: {}", source.shown, problem.cause));
+            return Err(Status::failed_precondition(fault.fix(problem.fix).to_string()));
+        }
         let (is_reported, mut running) = (Health::is_ready(&unit, &report.state), report.replays);
         running.retain(|replay| replay.result.is_empty());
         let is_busy = running.len() >= MAX_RUNNING;
@@ -44,6 +48,13 @@ impl Control {
                 return Err(Status::failed_precondition(format!(
                     "the source `{}` is not running, so its replays are not known; see `opgate status`, and try again",
                     source.shown
+                )));
+            }
+            if let Some(shared) = running.iter().find(|replay| name.contains('/') && replay.sinks.len() > 1) {
+                return Err(Status::failed_precondition(format!(
+                    "that replay goes to {}, and can only be stopped whole: run `opgate replay {} --cancel`",
+                    shared.sinks.join(", "),
+                    route.name
                 )));
             }
             for ReplayProgress { job, .. } in &running {
@@ -67,7 +78,8 @@ impl Control {
             self.ask_source(source.clone(), &job, action).await?;
             job
         };
-        let queues = if request.dry_run { Vec::new() } else { queues(route, sinks.into_iter(), true) };
+        let waits_for_sinks = !request.dry_run && !request.cancel;
+        let queues = if waits_for_sinks { queues(route, sinks.into_iter(), true) } else { Vec::new() };
         let last = ReplayProgress { job, ..ReplayProgress::default() };
         let followed = Followed { bus: self.bus.clone(), source, queues, last, seen: Instant::now() };
         let next = async |mut followed: Followed| Ok(followed.next().await?.map(|reply| (reply, followed)));

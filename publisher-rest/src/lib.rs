@@ -46,15 +46,16 @@ impl Stage for Publisher {
     async fn open(&self, bus: &Bus, plan: &Arc<Plan>, queue: &Queue) -> Result<Sink, Fault> {
         let gone = || Fault::new("the config has no sink for this queue");
         let (route, sink) = queue.sink_in(plan).ok_or_else(gone)?;
-        let name = format!("{}/{}", route.name, sink.name);
         match &sink.kind {
             SinkKind::Rest(options) => {
                 // Only a target script's find helpers need the source, so this service may well lack its variable.
                 let uri = plan.source(&route.source).and_then(|source| source.uri.resolve().ok());
                 let finder = uri.map(|uri| opgate_mongo::finder(&uri));
-                Ok(Sink::Webhook(Webhook::open(name, options, finder)?.recording_in(bus.delivery_log(queue)).into()))
+                Ok(Sink::Webhook(
+                    Webhook::open(route.address(sink), options, finder)?.recording_in(bus.delivery_log(queue)).into(),
+                ))
             }
-            kind => Ok(Sink::Direct(name, kind.clone().into())),
+            kind => Ok(Sink::Direct(format!("{}/{}", route.name, sink.name), kind.clone().into())),
         }
     }
 }

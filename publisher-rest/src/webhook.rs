@@ -22,8 +22,8 @@ const MAX_BATCH_BYTES: usize = 4 << 20;
 const BUSY_HOSTS: usize = 16;
 
 pub struct Webhook {
-    /// `route/sink`
-    name: String,
+    /// `route/sink` by their ids, so that a rename changes no `webhook-id`.
+    address: String,
     destination: Destination,
     endpoint: Endpoint,
     format: Format,
@@ -37,7 +37,7 @@ pub struct Webhook {
 }
 
 impl Webhook {
-    pub fn open(name: String, options: &Rest, finder: Option<Arc<dyn Finder>>) -> Result<Self, Fault> {
+    pub fn open(address: String, options: &Rest, finder: Option<Arc<dyn Finder>>) -> Result<Self, Fault> {
         let has_hosts = matches!(options.destination, opgate_config::Destination::Target { .. });
         let useful = options.rate_limit.map_or(usize::MAX, pace::useful_concurrency);
         // Under a rate limit, one host that hangs must leave some calls for the others.
@@ -51,7 +51,7 @@ impl Webhook {
         };
         let (destination, endpoint) = (Destination::open(options, finder)?, Endpoint::open(options)?);
         Ok(Self {
-            name,
+            address,
             destination,
             endpoint,
             format: options.format,
@@ -114,7 +114,7 @@ impl Webhook {
         let held = request.parts.iter().map(|Part { event, .. }| &events[*event]);
         let traced = held.clone().find(|event| event.span != 0).unwrap_or(&events[request.parts[0].event]);
         Message {
-            id: request.id(&self.name, events),
+            id: request.id(&self.address, events),
             traceparent: traced.traceparent(),
             replayed: held.clone().any(|event| event.replayed),
             version: held.clone().map(|event| event.version).max().unwrap_or_default(),

@@ -17,6 +17,7 @@ use super::{
 };
 
 const LINE_EVERY: Duration = Duration::from_secs(5);
+const FAILURE_SHOWN_FOR_MILLIS: i64 = 7 * 24 * 3600 * 1000;
 /// The exit code that shells give to a command that Ctrl-C has ended.
 const INTERRUPTED: u8 = 130;
 
@@ -73,7 +74,7 @@ impl Replay {
                 format!("{stretch} match, before any steps; this was a dry run, and nothing was sent")
             }
             "finished" => format!("replayed {stretch} to {sinks}; the last of them may still be queued"),
-            "cancelled" => format!("cancelled after {stretch}; those that are queued are still delivered"),
+            "cancelled" => format!("cancelled after {stretch} to {sinks}; those that are queued are still delivered"),
             _ => format!("the replay failed after {stretch}: {}", plain(cause)),
         };
         client.print(&replay, &text)?;
@@ -110,8 +111,26 @@ async fn follow(mut replies: Streaming<ReplayResponse>) -> anyhow::Result<Replay
     }
 }
 
+/// What `opgate status` says of a source's replays: those that run, and a failed one until its sinks get another.
+pub fn status_lines(replays: &[ReplayProgress]) -> impl Iterator<Item = String> {
+    replays.iter().enumerate().filter_map(|(at, replay)| {
+        let is_replaced = replays[at + 1..].iter().any(|later| !later.dry_run && later.sinks == replay.sinks);
+        let is_recent = opgate_bus::now_ms() - replay.until < FAILURE_SHOWN_FOR_MILLIS;
+        match replay.result.as_str() {
+            "" => Some(describe(replay)),
+            "failed" if !replay.dry_run && !is_replaced && is_recent => Some(format!(
+                "the replay to {} failed at {}: {}",
+                replay.sinks.join(", "),
+                date_text(replay.reached),
+                plain(&replay.cause)
+            )),
+            _ => None,
+        }
+    })
+}
+
 /// A replay that is running.
-pub fn describe(replay: &ReplayProgress) -> String {
+fn describe(replay: &ReplayProgress) -> String {
     let (doing, sinks) = (if replay.dry_run { "counting for" } else { "replaying to" }, replay.sinks.join(", "));
     format!(
         "{doing} {sinks}: {} changes, at {} of {}",
@@ -119,4 +138,23 @@ pub fn describe(replay: &ReplayProgress) -> String {
         date_text(replay.reached),
         date_text(replay.until)
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn status_shows_a_failed_replay_until_its_sinks_get_another() {
+        let replay = |sink: &str, result: &str| {
+            let (sinks, result, cause) = (vec![sink.to_owned()], result.to_owned(), "the cause".to_owned());
+            ReplayProgress { sinks, result, cause, until: opgate_bus::now_ms(), ..ReplayProgress::default() }
+        };
+        let replays = [replay("a/x", "failed"), replay("b/x", "failed"), replay("a/x", "finished")];
+        let lines = Vec::from_iter(status_lines(&replays));
+        assert!(
+            matches!(&lines[..], [line] if line.contains("b/x failed") && line.ends_with("the cause")),
+            "{lines:?}"
+        );
+    }
 }

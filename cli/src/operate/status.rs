@@ -85,7 +85,7 @@ fn notes(activity: &Activity) -> impl Iterator<Item = String> {
     let parked = (activity.parked_events > 0).then(|| {
         format!("parked events: {}; documents being retried: {}", activity.parked_events, activity.failing_documents)
     });
-    let replays = activity.replays.iter().filter(|replay| replay.result.is_empty()).map(super::replay::describe);
+    let replays = super::replay::status_lines(&activity.replays);
     let past = past.map(|problem| explain("last error ", problem));
     now.chain(oplog).chain(parked).chain(gaps).chain(past).chain(scans).chain(replays)
 }

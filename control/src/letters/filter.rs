@@ -35,7 +35,7 @@ impl Filter {
     }
 
     /// Leaves out the letters that a count did not show: those with a longer cause, and those that came after it.
-    pub fn as_counted(self, whole_cause: Option<&str>, until: &str) -> Result<Self, Status> {
+    pub fn only_counted(self, whole_cause: Option<&str>, until: &str) -> Result<Self, Status> {
         let until = if until.is_empty() { i64::MAX } else { arguments::time("`until`", until)? };
         Ok(Self { whole_cause: whole_cause.map(str::to_owned), until, ..self })
     }

@@ -99,7 +99,7 @@ impl Control {
             (false, false) => Ok(stream::iter([Ok(self.letter(id).await?)]).boxed()),
             (true, true) => {
                 let filter =
-                    Filter::new(cause, since, ids)?.as_counted(whole_cause.then_some(cause.as_str()), until)?;
+                    Filter::new(cause, since, ids)?.only_counted(whole_cause.then_some(cause.as_str()), until)?;
                 self.letters(route, filter).await
             }
             (false, true) => Err(Status::invalid_argument("give a dead letter's id or filters, not both")),

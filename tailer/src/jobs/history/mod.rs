@@ -71,7 +71,10 @@ impl History {
                 }
             }
             Ok(None) => self.finish("finished", ""),
-            Err(error) if error.kind == ErrorKind::HistoryLost => self.finish("failed", &error.cause),
+            Err(error) if error.kind == ErrorKind::HistoryLost => {
+                let cause = format!("{}; `opgate backfill {}` sends the current documents", error.cause, route.name);
+                self.finish("failed", &cause);
+            }
             Err(error) => return Err(error),
         }
         Ok(Chunk::Read(Vec::new()))
@@ -79,6 +82,9 @@ impl History {
 
     fn finish(&mut self, result: &str, cause: &str) {
         if self.cursor.result.is_empty() {
+            if !cause.is_empty() {
+                tracing::warn!(events = self.cursor.events, "a replay failed: {cause}");
+            }
             (self.cursor.result, self.cursor.cause) = (result.to_owned(), cause.to_owned());
             (self.cursor.ids, self.reader) = Default::default();
         }

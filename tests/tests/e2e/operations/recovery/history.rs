@@ -71,14 +71,15 @@ async fn a_stretch_goes_through_todays_match_and_steps_to_one_sink() {
         let first = ["old 1", "old 2", "old 3", "old 4", "old 5"];
         shop.expect_texts("/a", &first).await;
         shop.expect_texts("/b", &first).await;
-        apply(&opgate, &config("new", 1), &[]).await.success();
+        // A rename keeps the ids too.
+        apply(&opgate, &config("new", 1).replace("name: a,", "name: renamed,"), &[]).await.success();
 
         assert_eq!(replay(&opgate, &["orders", "--since", &since, "--dry-run"]).await["events"], 3);
         shop.expect_delivered("mail", 1..6).await;
         let event = shop.received("/mail").iter().map(Request::json).find(|event| event["key"]["_id"] == 4).unwrap();
         let by_event = ["orders", "--since", &since, "--dry-run", "--id", event["id"].as_str().unwrap()];
         assert_eq!(replay(&opgate, &by_event).await["events"], 1);
-        assert_eq!(replay(&opgate, &["orders/a", "--since", &since, "--until", &until]).await["events"], 2);
+        assert_eq!(replay(&opgate, &["orders/renamed", "--since", &since, "--until", &until]).await["events"], 2);
         shop.expect_texts("/a", &[&["new 2", "new 4"], &first[..]].concat()).await;
         assert_eq!(webhook_ids(&shop.received("/a")).len(), 5, "the events keep their ids");
         replay(&opgate, &["orders/b", "--since", &since, "--id", "5", "--new-ids"]).await;
@@ -179,6 +180,23 @@ async fn it_waits_for_its_sink_outlasts_a_crash_and_can_be_cancelled() {
     let command = start().await;
     let cancelled = replay(&opgate, &["orders", "--cancel"]).await;
     assert!(cancelled["result"] == "cancelled" && cancelled["events"].as_i64() < Some(ORDERS.into()), "{cancelled}");
+    assert_eq!(command.exited().await.code(), Some(1));
+}
+
+#[tokio::test]
+async fn cancelling_for_one_sink_does_not_stop_the_replay_to_another() {
+    let shop = Shop::open().await;
+    let routes = " [{name: orders, match: {namespace: $DB.orders}, sinks: [log, rest: {url: $HOOK/orders}]}]";
+    let since = between_writes().await;
+    shop.insert(0..6000).await;
+    let opgate = Opgate::run(&shop.with_routes(routes)).await;
+    opgate.cli(&["pause", "orders"]).await.success();
+    let command = Process::spawn("replay", opgate.cli_command(&["replay", "orders", "--since", &since]));
+    shows(&opgate, "/sources/0/tailer/replays/0/result", "").await;
+
+    let refused = opgate.cli(&["replay", "orders/rest", "--cancel"]).await;
+    assert!(refused.code == 1 && refused.stderr.contains("goes to orders/log, orders/rest"), "{}", refused.stderr);
+    assert_eq!(replay(&opgate, &["orders", "--cancel"]).await["result"], "cancelled");
     assert_eq!(command.exited().await.code(), Some(1));
 }
 
