@@ -1,12 +1,15 @@
 //! Keeps a mirror correct when the changes alone would not: scans for new sinks and replaced collections, and rechecks
 //! of deletes on a sharded cluster.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+};
 
 use bson::rawdoc;
 use bytes::Bytes;
 use opgate_bus::{Bus, Fault};
-use opgate_config::{Route, ScanKey};
+use opgate_config::{Collection, Route};
 use opgate_event::{Doc, Event, Namespace, Op, Recipients};
 use opgate_proto::bus::{Backfilled, IndexJobs, MatchJob};
 use xxhash_rust::xxh3::xxh3_64;
@@ -26,7 +29,7 @@ pub(crate) async fn queue_backfills(bus: &Bus, context: &Context, checkpoint: &m
         for sink in &route.sinks {
             let (address, key) = (route.address(sink), context.plan.scan_key(route, sink));
             let route_name = if route.name == route.id { String::new() } else { route.name.clone() };
-            let ScanKey { selection, placement } = key;
+            let (selection, placement) = (key.selection ^ recorded_fields(context, route), key.placement);
             let now = Backfilled { sink: address.clone(), selection, placement, route_name: route_name.clone() };
             let Some(before) = checkpoint.backfilled.insert(address.clone(), now) else {
                 due.push(address);
@@ -46,6 +49,19 @@ pub(crate) async fn queue_backfills(bus: &Bus, context: &Context, checkpoint: &m
         checkpoint.jobs.add_rescan(job_name("backfill", route, checkpoint), due);
     }
     Ok(())
+}
+
+/// A hash of the fields by which the tailer records the rows of the route's views, or 0 if there are none. Only a scan
+/// records the rows that an index has already.
+fn recorded_fields(context: &Context, route: &Route) -> u64 {
+    let is_mirrored_view = |to: &Collection| {
+        context.views.iter().any(|view| to.is(&view.0, &view.1))
+            && context.covers(route, &to.db, &to.collection)
+            && route.is_mirrored()
+    };
+    let relations = context.source.relate.iter().filter(|it| it.to_field != "_id" && is_mirrored_view(&it.to));
+    let fields: BTreeSet<_> = relations.map(|it| format!("{}\0{}", it.to, it.to_field)).collect();
+    fields.iter().fold(0, |hash, field| hash ^ xxh3_64(field.as_bytes()))
 }
 
 pub(crate) fn rescan(route: &Route, checkpoint: &mut Checkpoint) {

@@ -179,6 +179,12 @@ impl Notes {
                  index what the route no longer selects.",
             ),
             (
+                settings.delete_strategy == DeleteStrategy::Stateless
+                    && settings.script.iter().any(|script| scripts::has_meta(&script.script)),
+                "Where a script sets `_meta_monstache` and `deletes` is `stateless`, a backfill removes only what a step \
+                 turns away, and a document that moves leaves its old copy. `deletes: stateful` removes both kinds.",
+            ),
+            (
                 settings.change_stream_namespaces.is_empty()
                     && settings.namespace_regex.is_empty()
                     && !settings.disable_change_events,

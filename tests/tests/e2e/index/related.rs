@@ -4,7 +4,7 @@ use bson::{doc, oid::ObjectId};
 use opgate_tests::Opgate;
 use serde_json::json;
 
-use super::Shop;
+use super::{Shop, apply};
 
 #[tokio::test]
 async fn a_row_that_leaves_a_view_leaves_the_index() {
@@ -32,6 +32,21 @@ async fn a_row_that_leaves_a_view_leaves_the_index() {
     opgate.restart().await;
     shop.holds("lines", json!({"c": {"order": 2}})).await;
     shop.holds("buyers", json!({"bob": {"n": 1}})).await;
+}
+
+#[tokio::test]
+async fn a_row_that_was_indexed_before_its_relation_leaves_too() {
+    let shop = Shop::new().await;
+    shop.insert("orders", [doc! {"_id": 1, "skus": ["a", "b"]}]).await;
+    let pipeline = vec![doc! {"$unwind": "$skus"}, doc! {"$project": {"_id": "$skus", "order": "$_id"}}];
+    shop.db.run_command(doc! {"create": "lines", "viewOn": "orders", "pipeline": pipeline}).await.unwrap();
+    let route = "{name: lines, backfill: true, match: {namespace: DB.lines}, sinks: [elastic: {url: URL}]}";
+    let opgate = shop.run(&[route]).await;
+    shop.holds("lines", json!({"a": {"order": 1}, "b": {"order": 1}})).await;
+
+    apply(&opgate, &shop.config("relate: [{from: DB.orders, to: DB.lines, to_field: order}]", &[route])).await;
+    shop.set("orders", 1, doc! {"skus": ["b"]}).await;
+    shop.holds("lines", json!({"b": {"order": 1}})).await;
 }
 
 #[tokio::test]
