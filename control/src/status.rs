@@ -58,7 +58,7 @@ impl Control {
             Ok(())
         });
         try_join_all(measured).await?;
-        crate::repair::report_held(self, deployed, &mut reports).await?;
+        let unscanned = crate::repair::report_held(self, deployed, &mut reports).await?;
         let letter_bytes = |route: &str| dead.get(route).map_or(0, |usage| usage.bytes);
         let mut warnings = self.check_limits(deployed, &mut reports, letter_bytes).await?;
         let ready = readiness(deployed, &reports).is_ok();
@@ -97,6 +97,7 @@ impl Control {
         });
         let sources = sources.collect();
         let replicas = self.bus.replicas().await?.into_iter().map(|(stage, name)| Replica { stage, name }).collect();
+        warnings.extend(unscanned);
         warnings.extend(self.file_disagreement(deployed).await?);
         Ok(StatusResponse {
             revision: deployed.revision(),

@@ -7,9 +7,10 @@ use std::{
 };
 
 use opgate_bus::{Failure, now_ms};
+use opgate_config::Deletes;
 use opgate_proto::bus::{IndexClaims, IndexState};
 
-use crate::sink::Sink;
+use crate::{names::served_name, sink::Sink};
 
 /// September 2001. A lower version is not a cluster time, so neither Opgate nor monstache wrote that document.
 pub const OLDEST_CLUSTER_TIME: u64 = 1_000_000_000 << 32;
@@ -114,6 +115,8 @@ impl Sink {
             (None, Some(version)) => self.first_state(index, found.is_some(), version).await?,
             (None, None) => return Ok(()),
         };
+        let is_alias = found.as_ref().is_some_and(|it| it.name != index && served_name(&it.name) != index);
+        self.follow_backing(index, is_alias, &mut state).await?;
         (state.uuid, state.created) = found.map_or_else(Default::default, |found| (found.uuid, found.created));
         (state.sink, state.is_recorded) = (self.address.clone(), state.is_recorded && self.locations.is_some());
         state.servers = servers;
@@ -121,6 +124,19 @@ impl Sink {
             self.update_index_record(index, |record| self.replace_state(record, before.as_ref(), &state)).await?;
         }
         if state.needs_refill { self.refill(index).await } else { Ok(()) }
+    }
+
+    /// Notes the indexes behind a mirror's alias. If one of them has been deleted, its documents must come back.
+    async fn follow_backing(&self, alias: &str, is_alias: bool, state: &mut IndexState) -> Result<(), Failure> {
+        let before = std::mem::take(&mut state.backing);
+        if !is_alias || self.options().deletes == Deletes::Ignore {
+            return Ok(());
+        }
+        state.backing = self.cluster.resolve(alias).await?.into_keys().collect();
+        for index in before.iter().filter(|index| !state.backing.contains(index)) {
+            state.needs_refill |= !self.cluster.exists(index).await?;
+        }
+        Ok(())
     }
 
     async fn first_state(&self, index: &str, exists: bool, version: u64) -> Result<IndexState, Failure> {

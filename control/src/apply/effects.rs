@@ -10,14 +10,24 @@ use tokio::{
     task::spawn_blocking,
     time::{Instant, timeout_at},
 };
+use tonic::Status;
 
 /// For all estimates together, so that a slow MongoDB does not hold up a config.
 const PATIENCE: Duration = Duration::from_secs(3);
 /// A collection up to this size is counted exactly.
 const SAMPLE: u64 = 1000;
 
-/// One line for each effect. `reindexed` are the names of the routes that `--reindex` rebuilds.
-pub(super) async fn between(old: &Plan, new: &Plan, reindexed: &[String]) -> Vec<String> {
+/// How many documents the old query selects, how many of those the new one turns away, and how many others it takes.
+#[derive(Clone, Copy, Default)]
+struct Estimate {
+    selected: u64,
+    leaving: u64,
+    arriving: u64,
+}
+
+/// One line for each effect. `reindexed` are the names of the routes that `--reindex` rebuilds. Fails if such a reindex
+/// would give up, since that leaves the old index without writes.
+pub(super) async fn between(old: &Plan, new: &Plan, reindexed: &[String]) -> Result<Vec<String>, Status> {
     let (mut lines, deadline) = (Vec::new(), Instant::now() + PATIENCE);
     for route in &new.routes {
         for sink in &route.sinks {
@@ -28,7 +38,8 @@ pub(super) async fn between(old: &Plan, new: &Plan, reindexed: &[String]) -> Vec
         if (&before.matcher.query, &before.matcher.ids) != (&route.matcher.query, &route.matcher.ids) {
             let estimate = timeout_at(deadline, turned_away((old, before), (new, route))).await;
             lines.push(match estimate {
-                Ok(Ok((count, selected))) => describe_loss(route, count, selected),
+                Ok(Ok(Estimate { selected: 0, .. })) => continue,
+                Ok(Ok(estimate)) => describe_loss(route, estimate, reindexed.contains(&route.name))?,
                 Ok(Err(error)) => format!("{}: cannot tell what the new query turns away: {}", route.name, error.cause),
                 Err(_) => format!("{}: cannot tell what the new query turns away: MongoDB took too long", route.name),
             });
@@ -40,10 +51,15 @@ pub(super) async fn between(old: &Plan, new: &Plan, reindexed: &[String]) -> Vec
         let mut sinks = new.routes.iter().flat_map(|route| &route.sinks).filter(|other| other.needs.repairs);
         if sink.needs.repairs && !sinks.any(|other| place(other) == place(sink)) {
             let (index, name) = (sink.kind.location(), old.name_of(&route.address(sink)));
-            lines.push(format!("{name} leaves its old index `{index}` behind; delete it when you no longer need it"));
+            // Two addresses can be those of one cluster.
+            let is_renamed = new.sink_at(&route.address(sink)).is_none_or(|(_, now)| now.kind.location() != index);
+            lines.push(match is_renamed {
+                true => format!("{name} leaves its old index `{index}` behind; delete it when you no longer need it"),
+                false => format!("{name} has a new `url`; if that is another cluster, the old one keeps its `{index}`"),
+            });
         }
     }
-    lines
+    Ok(lines)
 }
 
 fn of_sink(old: &Plan, new: &Plan, route: &Route, sink: &Sink, is_reindexed: bool) -> Vec<String> {
@@ -97,25 +113,30 @@ fn of_sink(old: &Plan, new: &Plan, route: &Route, sink: &Sink, is_reindexed: boo
     said
 }
 
-fn describe_loss(route: &Route, count: u64, selected: u64) -> String {
-    let is_held =
-        route.sinks.iter().filter_map(|sink| sink.needs.max_sweep).any(|limit| !limit.allows(count, selected));
-    let held = if is_held {
-        "; that is more than `max_sweep`, so the scan waits for you to confirm, but each of them that changes meanwhile leaves"
-    } else {
-        ""
-    };
-    format!(
-        "{}: the new query turns away about {count} of the {selected} documents that it selects now{held}",
+fn describe_loss(route: &Route, estimate: Estimate, is_reindexed: bool) -> Result<String, Status> {
+    let Estimate { selected, leaving, arriving } = estimate;
+    let exceeds =
+        |count, total| route.sinks.iter().filter_map(|it| it.needs.max_sweep).any(|it| !it.allows(count, total));
+    let loss = format!(
+        "{}: the new query turns away about {leaving} of the {selected} documents that it selects now",
         route.name
-    )
+    );
+    if is_reindexed && exceeds(leaving.saturating_sub(arriving), selected) {
+        let fix = "correct the query, or raise `max_sweep` if they should go";
+        return Err(Status::failed_precondition(format!("{loss}, so the reindex would fail; {fix}")));
+    }
+    if is_reindexed || !exceeds(leaving, selected + arriving) {
+        return Ok(loss);
+    }
+    Ok(format!(
+        "{loss}; that is more than `max_sweep`, so a scan waits for you to confirm, but any that change meanwhile leave"
+    ))
 }
 
-/// About how many documents only the old query selects, and how many it selects in all.
-async fn turned_away(old: (&Plan, &Route), (plan, route): (&Plan, &Route)) -> opgate_mongo::Result<(u64, u64)> {
-    let Some(source) = plan.source(&route.source) else { return Ok((0, 0)) };
+async fn turned_away(old: (&Plan, &Route), (plan, route): (&Plan, &Route)) -> opgate_mongo::Result<Estimate> {
+    let Some(source) = plan.source(&route.source) else { return Ok(Estimate::default()) };
     let selections = Arc::new([old.0.selection(old.1), plan.selection(route)]);
-    let (mongo, mut lost, mut selected) = (connect_source(source).await?, 0, 0);
+    let (mongo, mut total) = (connect_source(source).await?, Estimate::default());
     for (db, found) in mongo.collections_in(&route.matcher.bounds()).await? {
         if ![old.1, route].iter().all(|route| route.matcher.covers(&db, &found.name)) || db == plan.state.database {
             continue;
@@ -126,7 +147,7 @@ async fn turned_away(old: (&Plan, &Route), (plan, route): (&Plan, &Route)) -> op
         let stages: Vec<_> = sample.into_iter().chain(read_stages(source, &db, &found.name).await?).collect();
         let namespace = Namespace { source: source.name.clone(), db, collection: found.name };
         let read = Event::new(EventId(0), Op::Read, namespace.into());
-        let (mut cursor, mut counts) = (collection.aggregate(&stages, 200).await?, (0, 0));
+        let (mut cursor, mut sampled) = (collection.aggregate(&stages, 200).await?, Estimate::default());
         while let Some(documents) = cursor.next_batch().await? {
             let event = |document: Doc| Event {
                 key: collection.key_of(&document).ok(),
@@ -135,19 +156,23 @@ async fn turned_away(old: (&Plan, &Route), (plan, route): (&Plan, &Route)) -> op
             };
             let (events, selections): (Vec<_>, _) = (documents.into_iter().map(event).collect(), selections.clone());
             // A regular expression can be slow.
-            let (leaving, staying) = spawn_blocking(move || judge(&selections, &events)).await.unwrap_or_default();
-            counts = (counts.0 + leaving, counts.1 + leaving + staying);
+            sampled = spawn_blocking(move || judge(&selections, &events, sampled)).await.unwrap_or(sampled);
         }
-        lost += counts.0 * size / size.min(SAMPLE);
-        selected += counts.1 * size / size.min(SAMPLE);
+        let scaled = |count: u64| count * size / size.min(SAMPLE);
+        total.selected += scaled(sampled.selected);
+        total.leaving += scaled(sampled.leaving);
+        total.arriving += scaled(sampled.arriving);
     }
-    Ok((lost, selected))
+    Ok(total)
 }
 
-/// Of the events that the first selection takes: how many the second turns away, and how many it does not.
-fn judge([before, after]: &[Selection; 2], events: &[Event]) -> (u64, u64) {
-    let selected = events.iter().filter(|event| matches!(before.judge(event), Verdict::Selected));
-    let (leaving, staying): (Vec<_>, Vec<_>) =
-        selected.partition(|event| matches!(after.judge(event), Verdict::Excluded));
-    (leaving.len() as u64, staying.len() as u64)
+/// Adds the events to the estimate.
+fn judge([before, after]: &[Selection; 2], events: &[Event], mut estimate: Estimate) -> Estimate {
+    for event in events {
+        let (was_selected, verdict) = (matches!(before.judge(event), Verdict::Selected), after.judge(event));
+        estimate.selected += u64::from(was_selected);
+        estimate.leaving += u64::from(was_selected && matches!(verdict, Verdict::Excluded));
+        estimate.arriving += u64::from(!was_selected && matches!(verdict, Verdict::Selected));
+    }
+    estimate
 }

@@ -145,7 +145,7 @@ impl Control {
                 if options.reindex {
                     reindexing = Reindexing::plan(self, &old.plan, &new.plan).await?;
                 }
-                response.effects = effects::between(&old.plan, &new.plan, &reindexing.routes).await;
+                response.effects = effects::between(&old.plan, &new.plan, &reindexing.routes).await?;
                 response.reindexes = reindexing.routes.iter().map(|route| (route.clone(), String::new())).collect();
             }
             if options.dry_run {

@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use futures::future::try_join_all;
 use opgate_bus::{Deployed, Fault, Health, UnitId};
-use opgate_proto::v1::{Activity, SweepReport, SweepRequest, SweepResponse};
+use opgate_config::{Route, Sink};
+use opgate_proto::bus::IndexJobs;
+use opgate_proto::v1::{Activity, Problem, SweepReport, SweepRequest, SweepResponse};
 use tokio::time::{Instant, sleep};
 use tonic::Status;
 
@@ -47,16 +49,17 @@ pub(crate) async fn sweep(control: &Control, request: SweepRequest) -> Result<Sw
     Ok(SweepResponse { reports })
 }
 
-/// Marks the sinks that have a held sweep, or an index that waits for a reindex.
+/// Marks the sinks that have a held sweep, or an index that waits for a reindex. Returns a warning for each index that
+/// waits for a backfill.
 pub(crate) async fn report_held(
     control: &Control,
     deployed: &Deployed,
     reports: &mut [(UnitId, Activity)],
-) -> Result<(), Fault> {
+) -> Result<Vec<Problem>, Fault> {
     let checks = reports.iter_mut().map(async |(unit, activity)| {
-        let UnitId::Queue(queue) = unit else { return Ok::<_, Fault>(()) };
+        let UnitId::Queue(queue) = unit else { return Ok::<_, Fault>(None) };
         let mirror = queue.sink_in(&deployed.plan).filter(|(_, sink)| sink.needs.max_sweep.is_some());
-        let Some((route, sink)) = mirror else { return Ok(()) };
+        let Some((route, sink)) = mirror else { return Ok(None) };
         let (held, mut problem) = control.bus.sweeps(&route.address(sink)).held(&deployed.plan).await?.unzip();
         if problem.is_none() && sink.needs.repairs {
             problem = reshape::problem(control, deployed, route, sink).await?;
@@ -66,7 +69,29 @@ pub(crate) async fn report_held(
             activity.state = Health::Degraded.name().to_owned();
         }
         activity.problem = activity.problem.take().or(problem);
-        Ok(())
+        unscanned(control, deployed, route, sink).await
     });
-    try_join_all(checks).await.map(drop)
+    Ok(try_join_all(checks).await?.into_iter().flatten().collect())
+}
+
+/// Without `backfill: true`, no scan follows an edit until an operator asks for one.
+async fn unscanned(
+    control: &Control,
+    deployed: &Deployed,
+    route: &Route,
+    sink: &Sink,
+) -> Result<Option<Problem>, Fault> {
+    if route.backfill || !sink.needs.repairs || !route.rescans(sink) {
+        return Ok(None);
+    }
+    let jobs: IndexJobs = control.bus.records().read(&IndexJobs::name(&route.id, &sink.id)).await?;
+    let is_current = [0, deployed.plan.scan_key(route, sink).combined()].contains(&jobs.scanned_key);
+    Ok((!is_current && jobs.reshape.is_none()).then(|| Problem {
+        cause: format!(
+            "the match, steps or location of {}/{} have changed, and no scan has brought its index in line",
+            route.name, sink.name
+        ),
+        fix: format!("run `opgate backfill {}`", route.name),
+        time: 0,
+    }))
 }

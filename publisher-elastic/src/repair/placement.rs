@@ -13,7 +13,8 @@ pub async fn follow(sink: &Sink) -> Result<(), Failure> {
         tracing::warn!(sink = %sink.label, "`index` is now `{index}`; the old index `{old}` is left as it is");
     }
     // The tailer follows a change of the options as they are written.
-    if jobs.placement_written == written && jobs.placement_resolved != resolved {
+    let has_moved = jobs.placement_written == written && jobs.placement_resolved != resolved;
+    if has_moved {
         sink.sweeps().cancel(&sink.sweeps().current().await?).await?;
         let what = "a variable in `url`, `index`, `id` or `routing` has a new value";
         if sink.route.backfill {
@@ -26,6 +27,12 @@ pub async fn follow(sink: &Sink) -> Result<(), Failure> {
     sink.update_jobs(|jobs| {
         (jobs.placement_written, jobs.placement_resolved) = (written, resolved);
         jobs.index.clone_from(&index);
+        if has_moved {
+            // Any value that is not the scan key has status ask for a scan.
+            jobs.scanned_key = !sink.scan_key();
+        } else if jobs.scanned_key == 0 {
+            jobs.scanned_key = sink.scan_key();
+        }
     })
     .await
 }

@@ -112,6 +112,7 @@ pub async fn finish(sink: &Sink, marker: &Event) -> Result<(), Failure> {
                 sink.edit_state(index, |state| state.is_exclusive = true).await?;
             }
             sink.sweeps().cancel(&sink.sweeps().current().await?).await?;
+            sink.update_jobs(|jobs| jobs.scanned_key = sink.scan_key()).await?;
             if reshape::is_frozen(sink, &jobs) && !reshape::is_superseded(sink, &jobs) {
                 sink.update_jobs(|jobs| jobs.reshape = None).await?;
             }

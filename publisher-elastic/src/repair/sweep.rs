@@ -47,6 +47,7 @@ pub async fn start(sink: &Sink, marker: &Event) -> Result<(), Failure> {
         let started = highest + u64::from(!is_swept);
         let (fingerprint, scan_key, placement) = (sink.fingerprint(), sink.scan_key(), sink.placement().1);
         jobs.epoch += 1;
+        jobs.scanned_key = scan_key;
         jobs.floor = Some(VersionFloor { from: read_from, to: started });
         jobs.backfills.retain(|other| other.job != job);
         let backfill = Backfill { job: job.into(), started, read_from, fingerprint, scan_key, placement, is_swept };

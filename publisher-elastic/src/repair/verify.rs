@@ -82,8 +82,13 @@ impl Verifier {
             return end(sink, job, Err(failure)).await;
         }
         let ending = match session {
-            Some(session) => (session.report(sink, marker, verification.repair).await)
-                .map(|report| Ending::Report(report.encode_to_vec().into())),
+            Some(session) => {
+                let report = session.report(sink, marker, verification.repair).await;
+                if report.as_ref().is_ok_and(|report| report.remaining == 0) {
+                    sink.update_jobs(|jobs| jobs.scanned_key = sink.scan_key()).await?;
+                }
+                report.map(|report| Ending::Report(report.encode_to_vec().into()))
+            }
             None => Ok(Ending::Interrupted(true)),
         };
         end(sink, job, ending).await

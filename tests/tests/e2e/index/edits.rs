@@ -38,7 +38,9 @@ async fn a_new_id_routing_pipeline_url_or_index_is_followed() {
     shop.holds("items", copies("a", 25)).await;
 
     let proxy = Proxy::before(&shop.search).await;
-    apply(&opgate, &config(pipeline, &routed.replace("URL", &format!("'{}'", proxy.url())))).await;
+    opgate.write("opgate.yaml", &config(pipeline, &routed.replace("URL", &format!("'{}'", proxy.url()))));
+    let said = opgate.cli(&["apply"]).await.success().stdout;
+    assert!(said.contains("if that is another cluster") && !said.contains("delete it"), "{said}");
     until("a scan's writes at the new address", async || proxy.rules().bulks > 0).await;
 
     apply(&opgate, &config(pipeline, &format!("{routed}, index: DB.second"))).await;
@@ -100,6 +102,8 @@ async fn a_backfill_that_an_edit_keeps_from_its_sweep_is_run_again() {
     shop.insert("items", numbered(0..4)).await;
     shop.mirrors("items", "items", doc! {}).await;
     apply(&opgate, &config(2, "stateless")).await;
+    let asks = async || status(&opgate).await["warnings"].to_string().contains("opgate backfill r");
+    until("the warning that no scan has followed", async || asks().await).await;
 
     proxy.rules().stop_at = Some(".items");
     opgate.cli(&["backfill", "r"]).await.success();
@@ -110,6 +114,7 @@ async fn a_backfill_that_an_edit_keeps_from_its_sweep_is_run_again() {
         proxy.allow(usize::MAX);
     });
     shop.mirrors("items", "items", doc! {"n": {"$lt": 2}}).await;
+    assert!(!asks().await);
 }
 
 #[tokio::test]
@@ -130,6 +135,10 @@ async fn apply_says_what_will_follow() {
     // The estimate is left out if MongoDB is slow.
     let estimate = "a: the new query turns away about 60 of the 100 documents that it selects now; that is more than";
     until("the estimate", async || opgate.cli(&["apply", "--dry-run"]).await.success().stdout.contains(estimate)).await;
+    until("the refusal of a reindex that would fail", async || {
+        opgate.cli(&["apply", "--dry-run", "--reindex"]).await.stderr.contains("the reindex would fail")
+    })
+    .await;
     for command in [&["apply", "--dry-run"][..], &["apply"]] {
         let said = opgate.cli(command).await.success().stdout;
         for effect in [

@@ -34,6 +34,10 @@ async fn behind_a_rollover_alias_a_document_keeps_one_copy() {
     shop.holds("items-000001", json!({"1": {"n": 10}, "3": {"n": 30}})).await;
     shop.holds("items-000002", json!({"5": {"n": 5}})).await;
     opgate.cli(&["verify", "items"]).await.success();
+
+    shop.request("DELETE", "DB.items-000001", Value::Null).await;
+    shop.insert("items", numbered(6..7)).await;
+    shop.mirrors("items-000002", "items", doc! {}).await;
 }
 
 #[tokio::test]
