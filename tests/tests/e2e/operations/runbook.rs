@@ -202,6 +202,8 @@ async fn a_lost_data_directory_loses_no_change() {
     it.receives(2, "insert").await;
     it.receives(3, "insert").await;
     it.index_holds(&["1", "2", "3"]).await;
+    it.run(&[]).await;
+    shows(&it.opgate, "/healthy", true).await;
     // The page says that `$SINCE` may be a duration.
     it.opgate.cli(&["seek", "shop", "1s"]).await.success();
     it.finish();
@@ -217,11 +219,12 @@ async fn sinks_catch_up_after_a_restore_and_after_the_oplog_ran_out() {
     it.insert(2).await;
     it.index_holds(&["2"]).await;
     it.shop.mongo.restore(&snapshot).await;
+    it.since = now();
     it.shop.insert([3]).await;
     shows(&it.opgate, "/sources/0/tailer/state", "history_lost").await;
     assert!(it.run(&[]).await.contains("history_lost"));
     it.receives(1, "read").await;
-    it.receives(3, "read").await;
+    it.receives(3, "insert").await;
     it.index_holds(&["1", "3"]).await;
 
     it.turn_to("The oplog ran out");
@@ -229,6 +232,10 @@ async fn sinks_catch_up_after_a_restore_and_after_the_oplog_ran_out() {
     it.orders().delete_one(doc! {"_id": 3}).await.unwrap();
     it.shop.insert([4, 5]).await;
     it.shop.mongo.roll_oplog().await;
+    // The oldest time to seek to is the first whole second of the oplog.
+    let second = || bson::DateTime::now().timestamp_millis() / 1000;
+    let rolled = second();
+    until("the next second", async || second() > rolled).await;
     // The oplog still holds this delete, so the webhook must get it.
     it.since = now();
     it.orders().delete_one(doc! {"_id": 5}).await.unwrap();
