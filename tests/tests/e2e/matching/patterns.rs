@@ -65,7 +65,8 @@ tests:
     assert!(letters[0]["cause"].as_str().unwrap().contains("search limit"), "{letters:?}");
 
     let verified = service.cli(&["verify", "nested", "--json"]).await.json();
-    assert_eq!(verified["reports"][0]["drift"], json!([]), "{verified}");
+    let drift = verified["reports"][0]["drift"].as_array().unwrap();
+    assert!(matches!(&drift[..], [only] if only["kind"] == "failed" && only["id"] == "1"), "{verified}");
     tail.wait_for_log("search limit").await;
     let mut test = opgate(&["test"]);
     test.current_dir(service.directory());

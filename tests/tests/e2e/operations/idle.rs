@@ -81,7 +81,7 @@ async fn an_idle_queue_keeps_its_status_and_opens_for_events_replays_and_pauses(
     opgate.cli(&["pause", "r2"]).await.success();
     assert_eq!(status(&opgate).await["routes"][2]["sinks"][0]["publisher"]["state"], "paused");
     shop.insert_for(2, 1).await;
-    shows(&opgate, "/routes/2/sinks/0/publisher/queue_batches", 1).await;
+    shows(&opgate, "/routes/2/steps/queue_batches", 1).await;
     assert!(shop.hook.requests().iter().all(|request| request.path != "/2/"));
     opgate.cli(&["resume", "r2"]).await.success();
     shop.expect_at("/2/", 1).await;

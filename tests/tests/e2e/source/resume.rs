@@ -100,16 +100,21 @@ const LONG_AGO: &str = "2020-01-01T00:00:00Z";
 /// The source must be running. Unless it may read the oplog, that must have rolled.
 pub async fn refuses_a_seek_before_the_oplog(opgate: &Opgate) {
     let gaps = tailer(opgate).await["gaps"].clone();
-    let refused = opgate.cli(&["seek", "shop", LONG_AGO]).await;
-    assert_eq!(refused.code, 1, "{refused:?}");
-    let (_, oldest) = refused.stderr.split_once("the oldest time to seek to is ").expect(&refused.stderr);
-    let oldest: jiff::Timestamp = oldest.trim().parse().unwrap();
+    let named_oldest = async || {
+        let refused = opgate.cli(&["seek", "shop", LONG_AGO]).await;
+        assert_eq!(refused.code, 1, "{refused:?}");
+        let (_, oldest) = refused.stderr.split_once("the oldest time to seek to is ").expect(&refused.stderr);
+        oldest.trim().parse::<jiff::Timestamp>().unwrap()
+    };
+    let oldest = named_oldest().await;
     assert!(jiff::Timestamp::now().duration_since(oldest).as_mins() < 30, "{oldest}");
     let after = tailer(opgate).await;
     assert_eq!((&after["state"], &after["gaps"]), (&"running".into(), &gaps));
     let earlier = oldest - jiff::SignedDuration::from_secs(1);
     assert_eq!(opgate.cli(&["seek", "shop", &earlier.to_string()]).await.code, 1);
-    opgate.cli(&["seek", "shop", &oldest.to_string()]).await.success();
+    // MongoDB may cut its oplog again between the two commands.
+    let seeks = async || opgate.cli(&["seek", "shop", &named_oldest().await.to_string()]).await.code == 0;
+    until("a seek to the oldest time", seeks).await;
     opgate.ready().await;
 }
 
