@@ -12,6 +12,13 @@ pub mod v1 {
 pub mod bus {
     tonic::include_proto!("opgate.bus");
 
+    impl Position {
+        /// Whether events before the cursor still wait in side storage.
+        pub fn has_parked(&self) -> bool {
+            !self.parked.is_empty() || !self.requeued.is_empty()
+        }
+    }
+
     impl Refusals {
         /// Of a source's record.
         pub fn name(source: &str) -> String {

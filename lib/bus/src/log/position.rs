@@ -41,17 +41,13 @@ impl Saved {
         self.position != self.stored
     }
 
-    fn has_parked(&self) -> bool {
-        !self.position.parked.is_empty() || !self.position.requeued.is_empty()
-    }
-
     /// Saves by compare-and-set, so that a former owner cannot move the position.
     pub async fn save(&mut self, session: &Session) -> Result<(), Fault> {
         if !self.has_changed() {
             return Ok(());
         }
         // A build that knows only format 1 would ignore the parked events, and so lose them.
-        let bucket = session.bus.positions().in_format(if self.has_parked() { 2 } else { 1 });
+        let bucket = session.bus.positions().in_format(if self.position.has_parked() { 2 } else { 1 });
         match bucket.put(&session.unit.token(), &self.position, Expect::Subject(self.revision)).await? {
             Put::At(revision) => (self.revision, self.stored) = (revision, self.position.clone()),
             Put::Conflict | Put::Full => return Err(Fault::new("another replica moved the saved position")),
@@ -75,7 +71,7 @@ impl Saved {
     pub async fn remove_parked(&self, session: &Session, done: Vec<u64>) -> Result<(), Fault> {
         let (Some(&last), UnitId::Queue(queue)) = (done.iter().max(), &session.unit) else { return Ok(()) };
         let store = session.bus.parked_events(queue);
-        if self.has_parked() { store.remove(done).await } else { store.remove_up_to(last).await }
+        if self.position.has_parked() { store.remove(done).await } else { store.remove_up_to(last).await }
     }
 
     /// Records that NATS lost messages. They cannot be recovered, so the owner goes on and status shows the gap.

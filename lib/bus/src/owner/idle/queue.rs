@@ -142,8 +142,7 @@ impl<T: UnitTask> WatchedQueue<T> {
         }
         let position = bus.position(unit).await?.unwrap_or_default();
         let written = bus.nats.state(&self.queue.stream()).await?.map(|state| state.last_sequence);
-        let has_parked = !position.parked.is_empty() || !position.requeued.is_empty();
-        Ok((written == Some(position.sequence) && !has_parked).then_some(position))
+        Ok((written == Some(position.sequence) && !position.has_parked()).then_some(position))
     }
 
     /// Waits for a former owner to give the lease up. None if this replica is to release the queue first.
