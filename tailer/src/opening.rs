@@ -119,9 +119,10 @@ async fn recover(context: &Context, checkpoint: &mut Checkpoint, is_replaced: bo
     };
     let cause = format!("history lost: {cause} {}", date_text(from));
     if context.source.on_history_lost == OnHistoryLost::Stop {
+        let time = if is_replaced { "when MongoDB took writes again" } else { "the oplog's start, which `seek` names" };
         let fix = format!(
-            "set `on_history_lost: backfill`, or accept the gap with `opgate seek {name} now` and run `opgate backfill` \
-             for the routes that need it{prevention}"
+            "set `on_history_lost: backfill`, or accept the gap with `opgate seek {name} TIME` and run \
+             `opgate backfill` for the routes that need it. TIME is {time}{prevention}"
         );
         return Err(Fault::new(cause).fix(fix).history_lost());
     }

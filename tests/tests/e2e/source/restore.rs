@@ -10,7 +10,7 @@ use super::{READERS, Shop, problem, tailer};
 const RESTORED: &str = "restored or rebuilt";
 
 pub async fn stops_for_lost_history(opgate: &Opgate) {
-    assert!(problem(opgate, RESTORED).await.contains("opgate seek shop now"));
+    assert!(problem(opgate, RESTORED).await.contains("opgate seek shop TIME"));
     assert_eq!(tailer(opgate).await["state"], "history_lost");
     assert!(!opgate.is_ready().await);
 }

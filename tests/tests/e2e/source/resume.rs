@@ -167,7 +167,7 @@ async fn a_rolled_oplog_stops_only_a_source_that_stood_still() {
     join_all(stopped.iter().enumerate().map(async |(place, (shop, opgate))| {
         opgate.process().restart();
         if place < 2 {
-            assert!(problem(opgate, "history lost").await.contains("opgate seek shop now"));
+            assert!(problem(opgate, "history lost").await.contains("opgate seek shop TIME"));
             assert_eq!(tailer(opgate).await["state"], "history_lost");
             assert!(!opgate.is_ready().await);
             assert_eq!(opgate.cli(&["seek", "shop", LONG_AGO]).await.code, 1);
