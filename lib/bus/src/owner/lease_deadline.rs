@@ -1,7 +1,6 @@
 //! How long this process can be sure that a lease is its own, by its own clock.
 
 use std::{
-    pin::pin,
     sync::{Arc, Mutex, PoisonError},
     task::Poll,
 };
@@ -36,14 +35,11 @@ impl LeaseDeadline {
     /// Checks the deadline before every poll of `work`, so a process that wakes from a freeze does no more of it. After
     /// the deadline the future stays pending until the lease's holder drops it.
     pub fn guard<F: Future>(&self, work: F) -> impl Future<Output = F::Output> + use<F> {
-        let lease_deadline = self.clone();
-        async move {
-            let mut work = pin!(work);
-            std::future::poll_fn(
-                |context| if lease_deadline.holds() { work.as_mut().poll(context) } else { Poll::Pending },
-            )
-            .await
-        }
+        // Boxed, since spawning copies a future several times, and there is one of these for each request.
+        let (lease_deadline, mut work) = (self.clone(), Box::pin(work));
+        std::future::poll_fn(
+            move |context| if lease_deadline.holds() { work.as_mut().poll(context) } else { Poll::Pending },
+        )
     }
 }
 
