@@ -1,5 +1,7 @@
 //! The differences between two plans. No I/O.
 
+use std::collections::HashMap;
+
 use opgate_config::{Plan, Route, Sink, SinkKind, Source, WhenFull};
 use opgate_proto::v1::Change;
 
@@ -69,8 +71,9 @@ fn order<'p>(plan: &'p Plan, other: &Plan) -> Vec<&'p str> {
 
 fn compare<T: PartialEq>(kind: &str, old: Vec<Entry<T>>, new: Vec<Entry<T>>) -> Vec<Change> {
     let mut changes = Vec::new();
+    let mut unpaired: HashMap<_, _> = old.iter().map(|before| (&before.id, before)).collect();
     for after in &new {
-        let Some(before) = old.iter().find(|before| before.id == after.id) else {
+        let Some(before) = unpaired.remove(&after.id) else {
             changes.push(change("add", kind, &after.name));
             continue;
         };
@@ -81,7 +84,7 @@ fn compare<T: PartialEq>(kind: &str, old: Vec<Entry<T>>, new: Vec<Entry<T>>) -> 
             changes.push(change("change", kind, &after.name));
         }
     }
-    let removed = old.iter().filter(|before| new.iter().all(|after| after.id != before.id));
+    let removed = old.iter().filter(|before| unpaired.contains_key(&before.id));
     changes.extend(removed.map(|before| change("remove", kind, &before.name)));
     changes
 }

@@ -17,7 +17,10 @@ use futures::future::try_join_all;
 use opgate_bus::{Deployed, Health, Queue, UnitId};
 use opgate_config::{ConfigSource, HIDDEN, Plan};
 use opgate_proto::v1::{ApplyRequest, ApplyResponse, RollbackRequest};
-use tokio::time::{Instant, sleep};
+use tokio::{
+    task::block_in_place,
+    time::{Instant, sleep},
+};
 use tonic::Status;
 
 pub(crate) use self::{file::ConfigFile, unusable::Stored};
@@ -84,7 +87,9 @@ impl Control {
                  `opgate rollback`"
             )));
         }
-        let (config, plan) = &config.resolve().map_err(|problems| Status::invalid_argument(problems.to_string()))?;
+        // A large config takes long enough to delay the events of other tasks.
+        let (config, plan) =
+            &block_in_place(|| config.resolve()).map_err(|problems| Status::invalid_argument(problems.to_string()))?;
         if options.dry_run {
             return self.replace(config, plan, options).await;
         }
@@ -120,7 +125,7 @@ impl Control {
             let check = async |record| {
                 self.bus.check(record, old).await.map_err(|fault| Status::invalid_argument(fault.to_string()))
             };
-            let mut record = successor(old, config, plan, options.file);
+            let mut record = block_in_place(|| successor(old, config, plan, options.file));
             if let Some(old) = old {
                 options.note_rollback(&mut record, old.source(), config);
             }
@@ -136,7 +141,7 @@ impl Control {
             if let Some(old) = old.filter(|_| !options.is_start()) {
                 self.check_variables(old, &new).await?;
             }
-            let changes = changes::between(old.map(|old| &*old.plan), &new.plan);
+            let changes = block_in_place(|| changes::between(old.map(|old| &*old.plan), &new.plan));
             let warnings = plan.warnings.lines();
             let mut response =
                 ApplyResponse { revision: new.revision(), changes, warnings, ..ApplyResponse::default() };

@@ -68,7 +68,7 @@ impl Control {
 fn needs(deployed: &Deployed) -> Vec<Need> {
     let (plan, secrets, mut needs) = (&deployed.plan, deployed.source().secret_variables(), Vec::new());
     let mut add = |unit: UnitId, part: &str| {
-        let Some((_, role)) = deployed.units().iter().find(|(known, _)| *known == unit) else { return };
+        let Some((_, role)) = deployed.unit(&unit) else { return };
         let variables = secrets.iter().filter(|(path, _)| path.starts_with(part)).flat_map(|(_, names)| names);
         needs.extend(variables.map(|name| Need { unit: unit.clone(), role: *role, variable: name.clone() }));
     };

@@ -1,6 +1,9 @@
 //! The config in force, with the earlier revisions that queued events are still handled under. No I/O.
 
-use std::{collections::HashSet, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 use opgate_config::{ConfigSource, Plan, Route};
 use opgate_event::date_text;
@@ -18,6 +21,8 @@ pub struct Deployed {
     pub plan: Arc<Plan>,
     revisions: Vec<Revision>,
     units: Vec<(UnitId, Role)>,
+    /// Where each is in `units`.
+    positions: HashMap<UnitId, usize>,
     /// The KV revision of the config's key. Unlike the config's revision, it also changes on a pause.
     pub(super) stored_at: u64,
 }
@@ -32,7 +37,9 @@ impl Deployed {
         let queues = routers.chain(revisions.iter().rev().flat_map(Revision::queues));
         let mut seen = HashSet::new();
         let queues = queues.filter(|(queue, _)| seen.insert(queue.clone())).map(|(queue, role)| (queue.into(), role));
-        Self { units: tailers.chain(queues).collect(), record, plan, revisions, stored_at: 0 }
+        let units: Vec<(UnitId, Role)> = tailers.chain(queues).collect();
+        let positions = units.iter().map(|(unit, _)| unit.clone()).zip(0..).collect();
+        Self { units, positions, record, plan, revisions, stored_at: 0 }
     }
 
     pub fn revision(&self) -> u64 {
@@ -84,6 +91,11 @@ impl Deployed {
         &self.units
     }
 
+    /// The entry of [`Self::units`] with this unit's id, under its current name.
+    pub fn unit(&self, unit: &UnitId) -> Option<&(UnitId, Role)> {
+        self.positions.get(unit).map(|at| &self.units[*at])
+    }
+
     pub(crate) fn units_of(&self, role: Role) -> Vec<UnitId> {
         self.units.iter().filter(|(_, owner)| *owner == role).map(|(unit, _)| unit.clone()).collect()
     }
@@ -94,8 +106,8 @@ impl Deployed {
 
     /// The queue with this [`Queue::id`], under its current name.
     pub fn queue(&self, id: &str) -> Option<&Queue> {
-        let wanted = Queue::parse(id)?;
-        self.queues().find(|queue| **queue == wanted)
+        let (UnitId::Queue(queue), _) = self.unit(&Queue::parse(id)?.into())? else { return None };
+        Some(queue)
     }
 
     /// Whether only an earlier revision has the queue.

@@ -70,7 +70,8 @@ impl Bus {
         let same = known.filter(|known| Revision::is_same(&known.record, &record));
         let newest = match same.and_then(|known| known.revisions().last()) {
             Some(revision) => revision.clone(),
-            None => Revision::check(&record)?,
+            // A large config takes long enough to delay the events of other tasks.
+            None => tokio::task::block_in_place(|| Revision::check(&record))?,
         };
         Ok(Deployed::new(record, revisions, newest))
     }

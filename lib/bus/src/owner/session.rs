@@ -133,8 +133,9 @@ impl Owner {
 
     /// Whether the config still has this unit. False after a rename, so it restarts with new metric and log labels.
     pub fn is_in(&self, deployed: &Deployed) -> bool {
-        let is_same = |unit: &UnitId| *unit == self.unit && unit.to_string() == self.unit.to_string();
-        deployed.units().iter().any(|(unit, role)| *role == self.role && is_same(unit))
+        deployed
+            .unit(&self.unit)
+            .is_some_and(|(unit, role)| *role == self.role && unit.to_string() == self.unit.to_string())
     }
 
     /// Returns when the connection or the config is no longer the one that the session began with.

@@ -25,8 +25,8 @@ use opgate_event::Query;
 pub use query::spelling_as;
 
 use crate::{
-    BusOptions, ConfigSource, Plan, Problem, Problems, State, Warnings, config_source::MAX_BYTES, grammar::root,
-    read_text, shell, tree::Node, yaml,
+    BusOptions, ConfigSource, Plan, Problem, Problems, RoutePositions, State, Warnings, config_source::MAX_BYTES,
+    grammar::root, read_text, shell, tree::Node, yaml,
 };
 
 impl Plan {
@@ -118,7 +118,16 @@ fn whole(config: &Fields) -> Option<Plan> {
     let state = config.section_or_defaults("state", &root::STATE).and_then(|fields| state(&fields));
     let bus = config.section_or_defaults("bus", &root::BUS).and_then(|fields| bus(&fields));
     let warnings = config.whole.checker.take_warnings();
-    Some(Plan { sources: sources?, routes: routes?, state: state?, bus: bus?, tests: tests?, warnings })
+    let route_positions = RoutePositions::of(routes.as_ref()?);
+    Some(Plan {
+        sources: sources?,
+        routes: routes?,
+        state: state?,
+        bus: bus?,
+        tests: tests?,
+        warnings,
+        route_positions,
+    })
 }
 
 /// An import lists what it could not carry over, so that the config cannot run until someone has decided.

@@ -1,6 +1,6 @@
 //! The ids under which sources, routes and sinks are stored. An id is the original name, and survives a rename.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, sync::Arc};
 
 use super::{Plan, Route, Sink, Source};
 
@@ -27,6 +27,15 @@ impl NameScope<'_> {
     }
 }
 
+#[derive(Clone, Debug, PartialEq)]
+pub struct RoutePositions(Arc<HashMap<String, usize>>);
+
+impl RoutePositions {
+    pub(crate) fn of(routes: &[Route]) -> Self {
+        Self(Arc::new(routes.iter().map(|route| route.id.clone()).zip(0..).collect()))
+    }
+}
+
 impl Plan {
     /// Sets every id. The map lists those that differ from their names.
     pub fn assign_ids(&mut self, ids: &HashMap<String, String>) {
@@ -40,6 +49,7 @@ impl Plan {
                 sink.id = NameScope::SinksOf { route_id: &route.id }.id_of(&sink.name, ids);
             }
         }
+        self.route_positions = RoutePositions::of(&self.routes);
     }
 
     pub fn source_by_id(&self, id: &str) -> Option<&Source> {
@@ -47,7 +57,9 @@ impl Plan {
     }
 
     pub fn route_by_id(&self, id: &str) -> Option<&Route> {
-        self.routes.iter().find(|route| route.id == id)
+        // A caller may have edited `routes` since the positions were noted.
+        let noted = self.route_positions.0.get(id).and_then(|at| self.routes.get(*at));
+        noted.into_iter().chain(&self.routes).find(|route| route.id == id)
     }
 
     /// The sink with this [`Route::address`].

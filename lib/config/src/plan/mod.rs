@@ -12,7 +12,7 @@ mod source;
 mod step;
 mod test;
 
-pub use ids::NameScope;
+pub use ids::{NameScope, RoutePositions};
 pub use matcher::{DEFAULT_OPS, Matcher, Pattern};
 pub use max_sweep::MaxSweep;
 pub use namespace::{NamespaceError, NamespacePattern};
@@ -32,6 +32,8 @@ pub struct Plan {
     pub bus: BusOptions,
     pub tests: Vec<Test>,
     pub warnings: Warnings,
+    /// Where each route's id is in `routes`.
+    pub route_positions: RoutePositions,
 }
 
 #[derive(Clone, Debug, PartialEq)]
