@@ -24,6 +24,8 @@ impl Mongo {
     /// Kills every member, and starts it on the snapshot's data. Only for replica sets and shards of one member.
     pub async fn restore(&self, snapshot: &TempDir) {
         self.servers.iter().for_each(|server| server.process.kill());
+        // A server that is back within the same second would give new entries the very times of those that it lost.
+        tokio::time::sleep(std::time::Duration::from_secs(1)).await;
         for (server, directory) in self.directories() {
             std::fs::remove_dir_all(&directory).unwrap();
             copy(&snapshot.path().join(server.port()), &directory);
