@@ -80,3 +80,45 @@ impl Response {
         Ok(bytes.freeze())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use hyper::Method;
+    use opgate_config::Tls;
+    use tokio::{
+        io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, copy, sink},
+        net::TcpListener,
+    };
+
+    use super::*;
+
+    /// More than the kernel buffers for a connection.
+    const BODY_BYTES: usize = 32 << 20;
+
+    #[tokio::test]
+    async fn a_server_that_accepts_a_request_before_reading_it_gets_the_whole_body() {
+        for connection in ["keep-alive", "close"] {
+            let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+            let url = Url::parse(&format!("http://{}", listener.local_addr().unwrap())).unwrap();
+            let receive = async {
+                let (mut client, mut head) = (BufReader::new(listener.accept().await.unwrap().0), String::new());
+                while client.read_line(&mut head).await.unwrap() > 2 {}
+                let answer = format!("HTTP/1.1 202 Accepted\r\nconnection: {connection}\r\ncontent-length: 0\r\n\r\n");
+                client.write_all(answer.as_bytes()).await.unwrap();
+                copy(&mut client.take(BODY_BYTES as u64), &mut sink()).await.unwrap()
+            };
+            // The pool closes its connection at the end, so the server never waits for more.
+            let send = async {
+                let pool = Pool::open(&Tls::default(), Duration::from_secs(60), Duration::from_secs(60)).unwrap();
+                let request = Request { body: vec![b'x'; BODY_BYTES].into(), ..Request::new(Method::POST, &url) };
+                let response = pool.connection(&url).await.unwrap().send(request).await.unwrap();
+                assert_eq!(response.status, StatusCode::ACCEPTED);
+                response.body(0).await.unwrap();
+            };
+            let (received, ()) = tokio::join!(receive, send);
+            assert_eq!(received, BODY_BYTES as u64, "{connection}");
+        }
+    }
+}
