@@ -61,9 +61,9 @@ impl Connection<'_> {
 }
 
 impl Response {
-    /// The body, or its first `limit` bytes.
+    /// The body, or its first `limit` bytes. After a success, it also sends what is left of the request.
     pub async fn body(self, limit: usize) -> Result<Bytes, Error> {
-        let Self { mut body, deadline, mut socket, mut permit, .. } = self;
+        let Self { status, mut body, deadline, mut socket, mut permit, .. } = self;
         let mut bytes = BytesMut::new();
         let read = async {
             while bytes.len() <= limit
@@ -75,7 +75,9 @@ impl Response {
         };
         let read = timeout_at(deadline, socket.run(read)).await.map_err(|_| Error::timeout())?;
         read.map_err(|error| Error::new(ErrorKind::Lost, error))?;
-        permit.socket = (bytes.len() <= limit).then_some(socket);
+        // A server may accept a request first and read it afterwards, and nothing drives an idle connection.
+        let is_sent = !status.is_success() || timeout_at(deadline, socket.send_rest()).await.is_ok();
+        permit.socket = (is_sent && bytes.len() <= limit).then_some(socket);
         bytes.truncate(limit);
         Ok(bytes.freeze())
     }

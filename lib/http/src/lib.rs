@@ -6,6 +6,7 @@
 mod connection;
 mod error;
 mod idle;
+mod outflow;
 mod pool;
 mod request;
 mod shares;

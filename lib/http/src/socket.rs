@@ -6,8 +6,11 @@ use std::{
     error,
     future::poll_fn,
     pin::{Pin, pin},
-    sync::{Arc, LazyLock},
-    task::{Context, Waker},
+    sync::{
+        Arc, LazyLock,
+        atomic::{AtomicBool, Ordering},
+    },
+    task::{Context, Poll, Waker},
     time::Duration,
 };
 
@@ -30,6 +33,7 @@ use url::{Position, Url};
 
 use crate::{
     Error, ErrorKind,
+    outflow::Outflow,
     request::{Message, absolute},
 };
 
@@ -44,11 +48,12 @@ impl<T: hyper::rt::Read + hyper::rt::Write + Send + Unpin> Io for T {}
 pub struct Socket {
     sender: http1::SendRequest<Full<Bytes>>,
     io: Driver,
+    has_unsent: Arc<AtomicBool>,
     /// The proxy, if it is sent the requests themselves. That is so for `http`; `https` goes through a tunnel.
     proxy: Option<Intercept>,
 }
 
-type Http1 = http1::Connection<Box<dyn Io>, Full<Bytes>>;
+type Http1 = http1::Connection<Outflow<Box<dyn Io>>, Full<Bytes>>;
 
 /// None once the connection has closed.
 struct Driver(Option<Box<Http1>>);
@@ -71,8 +76,10 @@ impl Socket {
                 (dial(HttpsConnector::from((tunnel, tls.clone())), origin).await?, None)
             }
         };
+        let has_unsent = Arc::new(AtomicBool::new(false));
+        let io = Outflow { io, has_unsent: has_unsent.clone() };
         let (sender, io) = http1::handshake(io).await.map_err(|error| Error::new(ErrorKind::Connect, error))?;
-        Ok(Self { sender, io: Driver(Some(Box::new(io))), proxy })
+        Ok(Self { sender, io: Driver(Some(Box::new(io))), has_unsent, proxy })
     }
 
     /// False if the server has closed it, or answered the last request before all of that was sent.
@@ -95,6 +102,19 @@ impl Socket {
     /// An error holds the message if none of it was sent.
     pub async fn send(&mut self, message: Message) -> Result<hyper::Response<Incoming>, TrySendError<Message>> {
         self.io.run(self.sender.try_send_request(message)).await
+    }
+
+    /// Sends what is left of a request that was answered early. Also returns if the connection closes.
+    pub async fn send_rest(&mut self) {
+        let has_unsent = || self.has_unsent.load(Ordering::Relaxed);
+        let io = &mut self.io;
+        poll_fn(|context| {
+            if has_unsent() {
+                io.poll(context);
+            }
+            if has_unsent() && io.0.is_some() { Poll::Pending } else { Poll::Ready(()) }
+        })
+        .await;
     }
 
     /// Does the connection's I/O until `work` ends.

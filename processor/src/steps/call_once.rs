@@ -167,7 +167,11 @@ impl CallOnce {
             request.body = if *is_json { body.resolve_json().map_err(Fault::new)? } else { resolve(body)? }.into();
         }
         let cause = match connection.send(request).await {
-            Ok(response) if response.status.is_success() => return Ok(()),
+            Ok(response) if response.status.is_success() => {
+                // This sends what is left of the request.
+                drop(response.body(0).await);
+                return Ok(());
+            }
             Ok(response) => format!("was answered with {}", response.status),
             Err(error) => format!("failed: {}", url.conceal(&error.cause)),
         };
