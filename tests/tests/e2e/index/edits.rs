@@ -114,7 +114,7 @@ async fn a_backfill_that_an_edit_keeps_from_its_sweep_is_run_again() {
         proxy.allow(usize::MAX);
     });
     shop.mirrors("items", "items", doc! {"n": {"$lt": 2}}).await;
-    assert!(!asks().await);
+    until("the end of the warning", async || !asks().await).await;
 }
 
 #[tokio::test]

@@ -1,5 +1,7 @@
 //! An index comes back after it is deleted, and follows a collection that is dropped and loaded again.
 
+use std::cell::Cell;
+
 use bson::doc;
 use opgate_tests::{Opgate, eventually_eq, until};
 use serde_json::{Value, json};
@@ -85,14 +87,19 @@ async fn a_collection_that_is_dropped_and_loaded_again_is_resynced() {
     shop.insert("items", (10..35).map(|id| doc! {"_id": id, "n": -id})).await;
     // Nor while it is being loaded.
     let sweeps = || opgate.logs().matches("swept the index").count();
-    let before = sweeps();
+    let is_checked = Cell::new(false);
     let loading = until("a sweep during the load", async || {
         shop.insert("items", [doc! {"_id": 99}]).await;
         shop.delete("items", 99).await;
-        sweeps() > before
+        is_checked.get()
     });
-    tokio::join!(loading, async { opgate.cli(&["backfill", "r"]).await.success() });
-    assert!(shop.copies("items").await.iter().any(|(id, _)| id == "0"));
+    tokio::join!(loading, async {
+        let before = sweeps();
+        opgate.cli(&["backfill", "r"]).await.success();
+        until("the end of the backfill", async || sweeps() > before).await;
+        assert!(shop.copies("items").await.iter().any(|(id, _)| id == "0"));
+        is_checked.set(true);
+    });
     until("the sweep", async || {
         // Keeps the cluster time moving, which an idle server does only every 10 s.
         shop.insert("other", [doc! {}]).await;

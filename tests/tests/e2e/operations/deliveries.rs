@@ -34,6 +34,9 @@ async fn attempts_and_responses_are_collected_from_the_owner_and_its_helper() {
     let config = shop.config(&[("orders", ""), ("plain", "")]).replace("/orders'", &options);
     let stages = ["tailer", "router", "publisher-rest", "publisher-rest"].map(|it| Opgate::stage(it, &nats).spawn());
     let control = Opgate::control(&config, &nats).start().await;
+    for stage in &stages {
+        until("a stage's metrics", async || stage.get("/metrics").await.is_some()).await;
+    }
 
     let mut next = 2;
     until("a replica to help", async || {

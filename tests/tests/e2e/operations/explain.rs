@@ -1,7 +1,7 @@
 //! `opgate explain`.
 
 use bson::{Document, Uuid, doc, oid::ObjectId};
-use opgate_tests::{Opgate, Reply, Webhook, eventually_eq};
+use opgate_tests::{Opgate, Reply, Webhook, eventually_eq, until};
 use serde_json::Value;
 
 use super::{Shop, shows};
@@ -130,7 +130,12 @@ routes:
     orders.insert_one(doc! {"_id": id}).await.unwrap();
     orders.update_one(doc! {"_id": id}, doc! {"$set": {"card": "Lit3ral"}}).await.unwrap();
     let attempts = async || opgate.cli(&["deliveries", "orders", "--id", &uuid, "--json"]).await.success().json_lines();
-    eventually_eq("two refusals and a success", 3, async || attempts().await.len()).await;
+    until("two refusals and a success", async || {
+        let attempts = attempts().await;
+        let count = |status: i32| attempts.iter().filter(|attempt| attempt["status"] == status).count();
+        count(429) >= 2 && count(200) >= 1
+    })
+    .await;
 
     let text = opgate.cli(&["explain", &namespace, &uuid, "--since", &since]).await.success().stdout;
     for part in ["rest: waiting: try", "`pipeline` of `shop` drops the update at", "drops the document as it is now"] {

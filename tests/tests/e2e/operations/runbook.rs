@@ -34,10 +34,6 @@ fn sections() -> Vec<(String, VecDeque<String>)> {
     page.split("\n## ").skip(1).map(section).collect()
 }
 
-fn now() -> String {
-    opgate_event::date_text(bson::DateTime::now().timestamp_millis())
-}
-
 struct Operator {
     shop: Shop,
     opgate: Opgate,
@@ -57,10 +53,10 @@ impl Operator {
         Self { shop, opgate, config, blocks: VecDeque::new(), since: String::new() }
     }
 
-    fn turn_to(&mut self, title: &str) {
+    async fn turn_to(&mut self, title: &str) {
         self.finish();
         self.blocks = sections().into_iter().find(|(own, _)| own == title).expect(title).1;
-        self.since = now();
+        self.since = self.shop.between_writes().await;
     }
 
     fn finish(&self) {
@@ -120,7 +116,7 @@ fn the_tests_cover_every_section() {
 #[tokio::test]
 async fn a_wrong_script_and_a_bad_config_are_undone() {
     let mut it = Operator::start(Mongo::shared().await).await;
-    it.turn_to("A wrong script went out");
+    it.turn_to("A wrong script went out").await;
     it.opgate.write("order.js", WRONG);
     apply(&it.opgate, &it.config, &[]).await.success();
     it.shop.insert([1, 2]).await;
@@ -136,7 +132,7 @@ async fn a_wrong_script_and_a_bad_config_are_undone() {
     it.receives(1, "insert").await;
     assert!(!it.shop.hook.events().contains(&json!({"id": 3, "op": "wrong"})));
 
-    it.turn_to("A bad config went out");
+    it.turn_to("A bad config went out").await;
     apply(&it.opgate, &it.config.replacen(".orders}", ".orders, query: {total: 1}}", 1), &[]).await.success();
     it.shop.insert([4]).await;
     it.index_holds(&["1", "2", "3", "4"]).await;
@@ -150,13 +146,14 @@ async fn a_wrong_script_and_a_bad_config_are_undone() {
 #[tokio::test]
 async fn lost_refused_and_questioned_orders_are_found_and_sent_again() {
     let mut it = Operator::start(Mongo::shared().await).await;
-    it.turn_to("A receiver lost an hour");
+    it.turn_to("A receiver lost an hour").await;
     it.insert(1).await;
     it.index_holds(&["1"]).await;
-    it.run(&[("UNTIL", &now())]).await;
+    let end = it.shop.between_writes().await;
+    it.run(&[("UNTIL", &end)]).await;
     it.receives_again(1).await;
 
-    it.turn_to("An endpoint refuses one document");
+    it.turn_to("An endpoint refuses one document").await;
     it.shop.hook.reply_with(|request| match request.json()["id"] == 1042 {
         true => Reply::status(500).body("no such customer"),
         false => Reply::ok(),
@@ -176,7 +173,7 @@ async fn lost_refused_and_questioned_orders_are_found_and_sent_again() {
     it.receives(1042, "read").await;
 
     let inserted_after = it.since.clone();
-    it.turn_to("A customer asks about one order");
+    it.turn_to("A customer asks about one order").await;
     it.since = inserted_after;
     let explained = it.run(&[]).await;
     assert!(explained.contains("orders: matched") && explained.contains(event), "{explained}");
@@ -188,7 +185,7 @@ async fn lost_refused_and_questioned_orders_are_found_and_sent_again() {
 #[tokio::test]
 async fn a_lost_data_directory_loses_no_change() {
     let mut it = Operator::start(Mongo::shared().await).await;
-    it.turn_to("Opgate's data directory is lost");
+    it.turn_to("Opgate's data directory is lost").await;
     it.insert(1).await;
     it.opgate.cli(&["pause", "orders"]).await.success();
     it.shop.insert([2]).await;
@@ -212,14 +209,14 @@ async fn a_lost_data_directory_loses_no_change() {
 #[tokio::test]
 async fn sinks_catch_up_after_a_restore_and_after_the_oplog_ran_out() {
     let mut it = Operator::start(Mongo::private().tiny_oplog().start().await).await;
-    it.turn_to("MongoDB was restored");
+    it.turn_to("MongoDB was restored").await;
     it.insert(1).await;
     let snapshot = it.shop.mongo.snapshot().await;
     it.orders().delete_one(doc! {"_id": 1}).await.unwrap();
     it.insert(2).await;
     it.index_holds(&["2"]).await;
     it.shop.mongo.restore(&snapshot).await;
-    it.since = now();
+    it.since = it.shop.between_writes().await;
     it.shop.insert([3]).await;
     shows(&it.opgate, "/sources/0/tailer/state", "history_lost").await;
     assert!(it.run(&[]).await.contains("history_lost"));
@@ -227,7 +224,7 @@ async fn sinks_catch_up_after_a_restore_and_after_the_oplog_ran_out() {
     it.receives(3, "insert").await;
     it.index_holds(&["1", "3"]).await;
 
-    it.turn_to("The oplog ran out");
+    it.turn_to("The oplog ran out").await;
     it.opgate.stop().await;
     it.orders().delete_one(doc! {"_id": 3}).await.unwrap();
     it.shop.insert([4, 5]).await;
@@ -237,7 +234,7 @@ async fn sinks_catch_up_after_a_restore_and_after_the_oplog_ran_out() {
     let rolled = second();
     until("the next second", async || second() > rolled).await;
     // The oplog still holds this delete, so the webhook must get it.
-    it.since = now();
+    it.since = it.shop.between_writes().await;
     it.orders().delete_one(doc! {"_id": 5}).await.unwrap();
     it.opgate.process().restart();
     let state = async || it.opgate.cli(&["status"]).await.stdout.contains("history_lost");

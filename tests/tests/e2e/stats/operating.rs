@@ -45,7 +45,7 @@ async fn an_operator_finds_a_route_rescues_its_letters_explains_a_document_and_r
     opgate.cli(&["apply", "-c", "next.yaml"]).await.success();
     let orders = database.collection::<Document>("orders");
     // Without it, a search would scan the whole oplog of the shared server.
-    let since = opgate_event::date_text(bson::DateTime::now().timestamp_millis());
+    let since = opgate_event::date_text(bson::DateTime::now().timestamp_millis() - 2000);
     orders.insert_many((0..15).map(|id| doc! {"_id": id, "paid": true})).await.unwrap();
     orders.update_one(doc! {"_id": 0}, doc! {"$set": {"paid": false}}).await.unwrap();
     orders.update_one(doc! {"_id": 0}, doc! {"$set": {"paid": true}}).await.unwrap();

@@ -1,6 +1,6 @@
 //! `opgate replay`.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::collections::BTreeSet;
 
 use bson::doc;
 use opgate_tests::{Opgate, Process, Reply, Request, Search, eventually, eventually_eq, until};
@@ -10,14 +10,6 @@ use super::{
     super::{apply, shows, status},
     Shop,
 };
-
-/// A time that lies after every write so far, and before every later one.
-async fn between_writes() -> String {
-    tokio::time::sleep(Duration::from_millis(5)).await;
-    let time = jiff::Timestamp::now().to_string();
-    tokio::time::sleep(Duration::from_millis(5)).await;
-    time
-}
 
 async fn replay(opgate: &Opgate, arguments: &[&str]) -> Value {
     opgate.cli(&[&["replay", "--json"], arguments].concat()).await.success().json()
@@ -62,11 +54,11 @@ async fn a_stretch_goes_through_todays_match_and_steps_to_one_sink() {
         };
         let opgate = Opgate::run(&config("old", 0)).await;
         shop.put(1, 1).await;
-        let since = between_writes().await;
+        let since = shop.between_writes().await;
         for (id, n) in [(2, 1), (3, 0), (4, 1)] {
             shop.put(id, n).await;
         }
-        let until = between_writes().await;
+        let until = shop.between_writes().await;
         shop.put(5, 1).await;
         let first = ["old 1", "old 2", "old 3", "old 4", "old 5"];
         shop.expect_texts("/a", &first).await;
@@ -113,11 +105,11 @@ async fn a_mirror_gets_the_current_state_and_counts_stay_exact() {
         ))
     };
     let (opgate, index) = (Opgate::run(&config("old", "")).await, format!("{}.orders", shop.database.name()));
-    let since = between_writes().await;
+    let since = shop.between_writes().await;
     for (id, n) in [(1, 1), (2, 1), (3, 1)] {
         shop.put(id, n).await;
     }
-    let until = between_writes().await;
+    let until = shop.between_writes().await;
     shop.put(1, 2).await;
     shop.orders().delete_one(doc! {"_id": 2}).await.unwrap();
     let indexed = async || {
@@ -148,7 +140,7 @@ async fn it_waits_for_its_sink_outlasts_a_crash_and_can_be_cancelled() {
     let routes = "
   - {name: orders, match: {namespace: $DB.orders}, sinks: [rest: {url: $HOOK/orders, batch: {max_events: 500}}]}
   - {name: other, match: {namespace: $DB.other}, sinks: [rest: {url: $HOOK/other}]}";
-    let since = between_writes().await;
+    let since = shop.between_writes().await;
     shop.insert(0..ORDERS).await;
     let opgate = Opgate::run(&shop.with_routes(routes)).await;
     let latest = async || {
@@ -166,7 +158,8 @@ async fn it_waits_for_its_sink_outlasts_a_crash_and_can_be_cancelled() {
     shop.expect_delivered("other", 1..2).await;
     let second = opgate.cli(&["replay", "orders", "--since", &since]).await;
     assert!(second.stderr.contains("a replay of `orders` is running"), "{}", second.stderr);
-    assert!(opgate.cli(&["status"]).await.stdout.contains("replaying to orders/rest"));
+    until("the replay in status", async || opgate.cli(&["status"]).await.stdout.contains("replaying to orders/rest"))
+        .await;
     opgate.restart().await;
     shop.hook.reply_with(|_| Reply::ok());
     let finished = eventually("the end", async || latest().await.filter(|it| it["result"] == "finished")).await;
@@ -187,7 +180,7 @@ async fn it_waits_for_its_sink_outlasts_a_crash_and_can_be_cancelled() {
 async fn cancelling_for_one_sink_does_not_stop_the_replay_to_another() {
     let shop = Shop::open().await;
     let routes = " [{name: orders, match: {namespace: $DB.orders}, sinks: [log, rest: {url: $HOOK/orders}]}]";
-    let since = between_writes().await;
+    let since = shop.between_writes().await;
     shop.insert(0..6000).await;
     let opgate = Opgate::run(&shop.with_routes(routes)).await;
     opgate.cli(&["pause", "orders"]).await.success();
@@ -230,7 +223,7 @@ async fn an_index_loses_no_document_to_a_drop_or_a_stop_and_gains_none_that_its_
     };
     let expect =
         async |name: &str, expected: &str| eventually_eq(name, expected.to_owned(), async || indexed(name).await).await;
-    let since = between_writes().await;
+    let since = shop.between_writes().await;
     dropped.insert_one(doc! {"_id": 1}).await.unwrap();
     dropped.drop().await.unwrap();
     users.replace_one(doc! {"_id": 1}, doc! {"n": 1}).await.unwrap();
