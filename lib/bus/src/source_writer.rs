@@ -120,14 +120,23 @@ impl Bus {
     }
 }
 
+fn lost_config(revision: u64) -> Fault {
+    Fault::new(format!("NATS has lost revision {revision} of the config")).fix(
+        "on a NATS cluster, stop the node that leads the stream KV_opgate-state, whose copy is incomplete; otherwise \
+         restart Opgate with its config file",
+    )
+}
+
 struct ReadSource<P>(P);
 
 impl<P: SourceReader> UnitTask for ReadSource<P> {
     async fn run(&self, session: Session) -> Result<(), Fault> {
         let UnitId::Source(source) = session.unit.clone() else { unreachable!("a tailer owns only sources") };
         // Other stages assume that an unowned source has finished earlier revisions, so never start under one.
-        if session.bus.load().await?.is_none_or(|stored| stored.revision() != session.revision) {
-            return Ok(());
+        match session.bus.load().await?.map(|stored| stored.revision()) {
+            Some(stored) if stored == session.revision => {}
+            Some(stored) if stored > session.revision => return Ok(()),
+            _ => return Err(lost_config(session.revision)),
         }
         let queue = Queue::Changes(source.clone());
         let mut saved = Saved::load(&session).await?;

@@ -44,7 +44,10 @@ impl Bus {
             deployed.stored_at = entry.revision;
             let deployed = Arc::new(deployed);
             self.deployed.send_if_modified(|known| {
-                let newer = !known.as_ref().is_ok_and(|known| known.stored_at >= deployed.stored_at);
+                // The nodes of a NATS 2.9 cluster can number one key differently, so a later config counts in any case.
+                let newer = !known.as_ref().is_ok_and(|known| {
+                    known.stored_at >= deployed.stored_at && known.revision() >= deployed.revision()
+                });
                 if newer {
                     *known = Ok(deployed.clone());
                 }

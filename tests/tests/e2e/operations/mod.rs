@@ -12,6 +12,7 @@ mod history;
 mod hosting;
 mod idle;
 mod letters;
+mod lost_config;
 mod open_files;
 mod queues;
 mod recovery;
