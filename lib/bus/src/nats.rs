@@ -139,6 +139,26 @@ impl Nats {
         raw.try_into().map(Some).map_err(failed)
     }
 
+    /// Deletes exactly that message, if it is still there.
+    pub async fn delete(&self, stream: &str, sequence: u64) -> Result<(), Fault> {
+        self.call(format!("STREAM.MSG.DELETE.{stream}"), json!({"seq": sequence, "no_erase": true})).await.map(drop)
+    }
+
+    /// Deletes the messages that match the filter, oldest first, up to the sequence `last`. Later writes stay.
+    ///
+    /// `STREAM.PURGE` must never be used for this. When a node of a NATS 2.9 cluster restarts, it repeats a recent purge
+    /// without its filter, and so loses every earlier message of the stream (nats-server issue 4196).
+    pub async fn delete_matching(&self, stream: &str, filter: &str, last: u64) -> Result<(), Fault> {
+        let next = |from: u64| self.message(stream, json!({"seq": from, "next_by_subj": filter}));
+        let Some(first) = next(1).await? else { return Ok(()) };
+        let last = self.state(stream).await?.map_or(0, |state| state.last_sequence.min(last));
+        let mut found = Some(first);
+        while let Some(sequence) = found.map(|message| message.sequence).filter(|&sequence| sequence <= last) {
+            ((), found) = tokio::try_join!(self.delete(stream, sequence), next(sequence + 1))?;
+        }
+        Ok(())
+    }
+
     pub async fn state(&self, stream: &str) -> Result<Option<stream::State>, Fault> {
         let info = self.call(format!("STREAM.INFO.{stream}"), Value::Null).await?;
         info.map(|mut info| serde_json::from_value(info["state"].take()).map_err(failed)).transpose()

@@ -121,10 +121,8 @@ impl Bus {
 }
 
 fn lost_config(revision: u64) -> Fault {
-    Fault::new(format!("NATS has lost revision {revision} of the config")).fix(
-        "on a NATS cluster, stop the node that leads the stream KV_opgate-state, whose copy is incomplete; otherwise \
-         restart Opgate with its config file",
-    )
+    Fault::new(format!("NATS has lost revision {revision} of the config"))
+        .fix("restore the store of NATS, or restart Opgate with its config file")
 }
 
 struct ReadSource<P>(P);

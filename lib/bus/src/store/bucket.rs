@@ -125,19 +125,17 @@ impl<'b> Bucket<'b> {
 
     /// Removes exactly that revision, so a later write to its key stays.
     pub async fn remove(self, revision: u64) -> Result<(), Fault> {
-        let method = format!("STREAM.MSG.DELETE.{}", self.stream());
-        self.nats.call(method, json!({"seq": revision, "no_erase": true})).await.map(drop)
+        self.nats.delete(&self.stream(), revision).await
     }
 
+    /// Removes the keys that match, one at a time.
     pub async fn purge(self, filter: &str) -> Result<(), Fault> {
-        let method = format!("STREAM.PURGE.{}", self.stream());
-        self.nats.call(method, json!({"filter": self.subject(filter)})).await.map(drop)
+        self.purge_up_to(filter, u64::MAX).await
     }
 
     /// Like [`Self::purge`], but later revisions stay.
     pub async fn purge_up_to(self, filter: &str, revision: u64) -> Result<(), Fault> {
-        let method = format!("STREAM.PURGE.{}", self.stream());
-        self.nats.call(method, json!({"filter": self.subject(filter), "seq": revision + 1})).await.map(drop)
+        self.nats.delete_matching(&self.stream(), &self.subject(filter), revision).await
     }
 
     fn stream(self) -> String {

@@ -1,7 +1,7 @@
 //! A NATS cluster whose nodes come and go.
 
 use opgate_tests::ledger::{Ledger, Writer};
-use opgate_tests::{Mongo, Nats, Opgate, Webhook};
+use opgate_tests::{Mongo, Nats, Opgate, Webhook, until};
 
 #[tokio::test]
 async fn queues_flow_after_a_node_returns_with_consumers_that_were_deleted_while_it_was_down() {
@@ -34,4 +34,45 @@ routes: [{{name: orders, match: {{namespace: {}.orders}}, steps: [{{transform: {
 
     writer.finish().await;
     ledger.settled().await;
+}
+
+/// A restarted node of NATS 2.9 repeats a purge of some keys as a purge of all.
+#[tokio::test]
+async fn restarted_nodes_keep_the_config_after_other_keys_were_removed() {
+    let (mongo, nats, hook) = (Mongo::shared().await, Nats::cluster().await, Webhook::start().await);
+    let (database, ledger) = (mongo.database(), Ledger::default());
+    ledger.open("orders");
+    ledger.watch(&hook);
+    let config = |more: &str| {
+        format!(
+            "sources: {{shop: {{uri: '{}'}}}}
+bus: {{replicas: 3, max_queue_size: 64MiB}}
+routes:
+  - {{name: orders, match: {{namespace: {}.orders}}, sinks: [{{rest: {{url: '{}/orders'}}}}]}}
+{more}",
+            mongo.uri(),
+            database.name(),
+            hook.url()
+        )
+    };
+    let spare = format!("  - {{name: spare, match: {{namespace: {}.spare}}, sinks: [{{log: {{}}}}]}}", database.name());
+    let without_spare = config("");
+    let opgate = Opgate::new(&config(&spare)).nats(&nats).start().await;
+    let writer = Writer::start(&ledger, database, 3, 20);
+    ledger.flowing("the start").await;
+
+    opgate.write("opgate.yaml", &without_spare);
+    opgate.cli(&["apply"]).await.success();
+    let streams = async || nats.monitor(0, "/jsz?streams=true").await.map(|page| page.to_string());
+    let is_removed = async || streams().await.is_some_and(|streams| !streams.contains("~spare"));
+    until("the removed route's queue to go", is_removed).await;
+
+    for node in 0..3 {
+        nats.restart(node).await;
+        nats.current(node).await;
+    }
+    ledger.flowing("the restarts").await;
+    writer.finish().await;
+    ledger.settled().await;
+    assert_eq!(opgate.cli(&["status", "--json"]).await.success().json()["revision"], 2);
 }

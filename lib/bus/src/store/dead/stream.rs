@@ -122,11 +122,10 @@ impl LetterStream {
     /// Removes by sequence, so a letter that has replaced this one stays.
     pub(super) async fn remove(bus: &Bus, letter: &Letter) -> Result<(), Fault> {
         let (stream, Letter { id, parts, sequence, .. }) = (Self::holding(letter)?, letter);
-        let method = format!("STREAM.MSG.DELETE.{}", stream.name(Content::Letters));
-        bus.nats.call(method, json!({"seq": sequence, "no_erase": true})).await?;
+        bus.nats.delete(&stream.name(Content::Letters), *sequence).await?;
         if *parts > 0 && stream.get(bus, id).await?.is_none_or(|successor| successor.parts == 0) {
             let filter = stream.subject(Content::Parts, &format!("{id}.*"));
-            bus.nats.call(format!("STREAM.PURGE.{}", stream.name(Content::Parts)), json!({"filter": filter})).await?;
+            bus.nats.delete_matching(&stream.name(Content::Parts), &filter, u64::MAX).await?;
         }
         Ok(())
     }
