@@ -32,7 +32,7 @@ impl Chain {
     /// Connects to nothing yet. A route may have no steps while its queue drains.
     pub(crate) fn open(bus: &Bus, plan: &Plan, route: &Route) -> Result<Self, Fault> {
         let source = plan.source(&route.source).ok_or_else(|| Fault::new("the route's source is not in the config"))?;
-        Self::new(route, Some(bus), opgate_mongo::source_finder(&source.uri))
+        Self::new(route, Some(bus), Some(plan), opgate_mongo::source_finder(&source.uri))
     }
 
     /// The steps as they run in production, but with no server: MongoDB looks empty, and `call_once` and `plugin`
@@ -43,14 +43,15 @@ impl Chain {
 
     /// As [`Self::offline`], but MongoDB is read through the finder.
     pub fn reading(route: &Route, finder: Arc<dyn Finder>) -> Self {
-        Self::new(route, None, finder).expect("only a step that needs a server can fail to open")
+        Self::new(route, None, None, finder).expect("only a step that needs a server can fail to open")
     }
 
-    fn new(route: &Route, bus: Option<&Bus>, finder: Arc<dyn Finder>) -> Result<Self, Fault> {
+    fn new(route: &Route, bus: Option<&Bus>, plan: Option<&Plan>, finder: Arc<dyn Finder>) -> Result<Self, Fault> {
         let mut steps = Vec::new();
         for (at, step) in route.steps.iter().enumerate() {
             steps.extend(
-                steps::open(route, at, bus)?.map(|runtime| (format!("step {} ({})", at + 1, step.name()), runtime)),
+                steps::open(route, at, bus, plan)?
+                    .map(|runtime| (format!("step {} ({})", at + 1, step.name()), runtime)),
             );
         }
         Ok(Self { route: route.clone(), steps, finder })

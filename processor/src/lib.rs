@@ -2,6 +2,7 @@
 
 mod batch;
 mod chain;
+mod state;
 mod steps;
 #[cfg(test)]
 mod tests;
@@ -38,7 +39,7 @@ impl Stage for Processor {
 
 impl Worker for RouteWorker {
     fn limits(&self) -> Limits {
-        Limits::computing()
+        steps::api::limits(self.chain.route(), Limits::computing())
     }
 
     async fn handle(&self, events: &[Event]) -> Vec<Outcome> {

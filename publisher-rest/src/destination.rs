@@ -3,18 +3,35 @@
 use std::{borrow::Cow, sync::Arc};
 
 use opgate_bus::{Failure, Fault, Outcome};
-use opgate_config::{AllowedHost, EnvString, EnvTemplate, Rest, check_url};
-use opgate_event::{ChosenRequest, Event, Purpose, Requests, Template, Value};
-use opgate_http::{Method, Url};
+use opgate_config::{AllowedHost, EnvString, EnvTemplate, Rest};
+use opgate_event::{ChosenRequest, Doc, Event, Purpose, Requests, Template, Value};
+use opgate_http::{Header, Method, Url, known_method, parse_url, render_url};
 use opgate_script::{Call, Finder, Script};
 
 const MAX_REQUESTS: usize = 1000;
 const SHAPE: &str = "return `{url, verb}`, a list of them, or null from the `target` script";
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Address {
     pub method: Method,
     pub url: Url,
+    /// The `headers` and `body` that a script returned.
+    pub extras: Option<Doc>,
+    /// This and `body` are set by [`crate::content::complete`].
+    pub headers: Vec<Header>,
+    /// None if it is the event's JSON, which is written straight into the request.
+    pub body: Option<Arc<[u8]>>,
+}
+
+impl Address {
+    pub fn new(method: Method, url: Url, extras: Option<Doc>) -> Self {
+        Self { method, url, extras, headers: Vec::new(), body: None }
+    }
+
+    /// What the events of one batch have in common.
+    pub fn batch_key(&self) -> (&Method, &Url, &[Header]) {
+        (&self.method, &self.url, &self.headers)
+    }
 }
 
 /// An event's requests, each with its index among those to all hosts, or the event's outcome if it causes none.
@@ -49,15 +66,9 @@ impl Destination {
     }
 
     fn of_url(method: Method, written: &EnvTemplate) -> Result<Self, Fault> {
-        let invalid = |cause: &dyn std::fmt::Display| {
-            Fault::new(format!("`url` is not a valid URL once its variables are resolved: {cause}"))
-                .fix("give it a value such as http://localhost:9000/orders")
-        };
-        let template = written.resolve().map_err(Fault::new)?;
-        template.check_url().map_err(|error| invalid(&error))?;
-        check_url(template.prefix()).map_err(|error| invalid(&error))?;
+        let template = opgate_http::url_template(written)?;
         match template.as_literal() {
-            Some(url) => Ok(Self::Fixed((0, Address { method, url: url.parse().map_err(|error| invalid(&error))? }))),
+            Some(url) => Ok(Self::Fixed((0, Address::new(method, parse_url(url)?, None)))),
             None => Ok(Self::Templated(method, template)),
         }
     }
@@ -73,8 +84,8 @@ impl Destination {
             Self::Scripted(target) if let Some(requests) = &event.requests => target.chosen_before(requests),
             Self::Fixed(address) => Ok(Cow::Borrowed(std::slice::from_ref(address))),
             Self::Templated(method, template) => {
-                let url = render(template, event).and_then(|url| parse(&url)).map_err(Failure::DeadLetter)?;
-                Ok(vec![(0, Address { method: method.clone(), url })].into())
+                let url = render_url(template, event).map_err(Failure::DeadLetter)?;
+                Ok(vec![(0, Address::new(method.clone(), url, None))].into())
             }
             Self::Scripted(_) => chosen.next().expect("a script answers every call"),
         };
@@ -110,8 +121,9 @@ impl Target {
             return Err(Failure::DeadLetter(Fault::new(&chosen.cause).fix(&chosen.fix)).into());
         }
         let address = |request: &ChosenRequest| {
-            let url = self.allow(parse(&request.url)?)?;
-            Ok((request.ordinal as usize, Address { method: request.method.parse().map_err(Fault::new)?, url }))
+            let url = self.allow(parse_url(&request.url)?)?;
+            let extras = Doc::new(request.extras.clone()).ok();
+            Ok((request.ordinal as usize, Address::new(request.method.parse().map_err(Fault::new)?, url, extras)))
         };
         match chosen.requests.iter().map(address).collect::<Result<Vec<_>, _>>().map_err(Failure::DeadLetter)? {
             none if none.is_empty() => Err(Outcome::Skipped),
@@ -141,7 +153,7 @@ impl Target {
 
     fn address(&self, item: Value<'_>) -> Result<Address, Fault> {
         let url = item.get("url").and_then(Value::as_str);
-        let url = parse(&url.ok_or_else(|| Fault::new("`target` returned something with no `url`").fix(SHAPE))?)?;
+        let url = parse_url(&url.ok_or_else(|| Fault::new("`target` returned something with no `url`").fix(SHAPE))?)?;
         let url = self.allow(url)?;
         let method = match item.get("verb").or_else(|| item.get("method")).filter(|verb| !verb.is_null()) {
             None => self.method.clone(),
@@ -150,31 +162,12 @@ impl Target {
                     .fix("use GET, HEAD, POST, PUT, PATCH, DELETE or OPTIONS")
             })?,
         };
-        Ok(Address { method, url })
-    }
-}
-
-pub fn render(template: &Template, event: &Event) -> Result<String, Fault> {
-    let fix = "narrow the route's `match` to events that have the value, or change `url`";
-    template.render_url(event).map_err(|error| Fault::new(format!("`url`: {error}")).fix(fix))
-}
-
-fn parse(url: &str) -> Result<Url, Fault> {
-    let invalid = |cause: String| Fault::new(format!("the request's URL is not valid: {cause}"));
-    match Url::parse(url).map_err(|error| invalid(error.to_string()))? {
-        // The HTTP client's own limit.
-        url if url.as_str().len() >= usize::from(u16::MAX) => Err(invalid("it is longer than 64 KiB".to_owned())),
-        url if matches!(url.scheme(), "http" | "https") => Ok(url),
-        _ => Err(invalid("it does not begin with http:// or https://".to_owned())),
+        Ok(Address::new(method, url, crate::content::extras(item)?))
     }
 }
 
 pub fn method(options: &Rest) -> Result<Method, Fault> {
     known_method(&options.method).ok_or_else(|| Fault::new("`method` is not an HTTP method"))
-}
-
-fn known_method(name: &str) -> Option<Method> {
-    opgate_config::METHODS.contains(&name).then(|| name.parse().ok()).flatten()
 }
 
 pub fn allowed(entries: &[EnvString]) -> Result<Vec<AllowedHost>, Fault> {

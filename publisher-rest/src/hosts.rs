@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use opgate_bus::{Failure, Fault, Outcome};
-use opgate_event::{ChosenRequest, Event, Requests};
+use opgate_event::{ChosenRequest, Doc, Event, Requests};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::destination::{Addresses, Destination};
@@ -61,6 +61,7 @@ fn by_host(addresses: Addresses) -> Result<Vec<Requests>, Fault> {
             ordinal: *ordinal as u32,
             method: address.method.to_string(),
             url: address.url.to_string(),
+            extras: address.extras.clone().map(Doc::into_bytes).unwrap_or_default(),
         };
         match hosts.iter_mut().find(|known| known.host == host) {
             Some(known) => known.requests.push(request),

@@ -1,20 +1,15 @@
 //! Runs the `rest` sink, and every sink that needs no client and so has its own `write`, such as `log`.
 //!
-//! For a call from the runner, `destination` says which requests each event causes, `request` groups them and writes
-//! their bodies, `endpoint` sends them, and `reply` says what each answer means. The runner does all retrying.
+//! For a call from the runner, `destination` says which requests each event causes, `content` fills in their
+//! templates, `request` groups them, and an [`opgate_http::Endpoint`] sends them. The runner does all retrying.
 //! With a `target` script, `hosts` first gives each host its own copy of an event.
 
+mod content;
 mod destination;
-mod endpoint;
-mod gateway;
 mod hosts;
-mod pace;
 mod preview;
 mod probe;
-mod reply;
 mod request;
-mod response;
-mod signature;
 mod webhook;
 
 use std::sync::Arc;

@@ -4,12 +4,9 @@ use std::time::Duration;
 
 use opgate_bus::Fault;
 use opgate_config::{EnvString, Rest, Tls, check_url};
-use opgate_http::{Method, Pool, Request, Url};
+use opgate_http::{Label, Method, Pool, Request, Url, unreachable};
 
-use crate::{
-    reply::{self, Label},
-    webhook::Webhook,
-};
+use crate::webhook::Webhook;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -23,10 +20,11 @@ pub async fn probe(written: &EnvString, tls: &Tls) -> Result<(), Fault> {
     let pool = Pool::open(tls, TIMEOUT, TIMEOUT)?;
     let connection = pool.connection(&root).await?;
     let answer = connection.send(Request::new(Method::HEAD, &root)).await;
-    answer.map(drop).map_err(|error| reply::unreachable(&Label { written: Some(written), url: &url }, &error))
+    answer.map(drop).map_err(|error| unreachable(&Label { written: Some(written), url: &url }, &error))
 }
 
-/// Checks that the sink could start here: its variables are set, and its secrets and TLS files are valid.
-pub fn check_options(options: &Rest) -> Result<(), Fault> {
-    Webhook::open(String::new(), options, None).map(drop)
+/// Checks that the sink could start here: its variables are set, its secrets and TLS files are valid, and `auth` can
+/// get a credential.
+pub async fn check_options(options: &Rest) -> Result<(), Fault> {
+    Webhook::open(String::new(), options, None)?.endpoint.check_auth().await
 }

@@ -6,36 +6,39 @@ use opgate_event::{
     Event,
     json::{self, Format},
 };
-use opgate_http::Method;
+use opgate_http::has_body;
 use xxhash_rust::xxh3::{xxh3_128, xxh3_128_with_seed};
 
 use crate::destination::{Address, Addresses};
 
 pub struct Request<'a> {
     pub address: &'a Address,
-    pub parts: Vec<Part>,
+    pub parts: Vec<Part<'a>>,
 }
 
 /// An event in a request.
 #[derive(Clone, Copy)]
-pub struct Part {
+pub struct Part<'a> {
     /// Its position in the call.
     pub event: usize,
     /// Which of the event's requests this is.
     pub ordinal: usize,
+    /// Sent in place of the event's JSON.
+    pub body: Option<&'a [u8]>,
 }
 
 /// When the requests are sent one after another, each document's events arrive in order.
 pub fn group<'a>(events: &[Event], addresses: &'a [Addresses<'_>], batched: bool) -> Vec<Request<'a>> {
     let parts = addresses.iter().enumerate().flat_map(|(event, addresses)| {
         let addresses = addresses.as_deref().unwrap_or_default().iter();
-        addresses.map(move |(ordinal, address)| (Part { event, ordinal: *ordinal }, address))
+        addresses
+            .map(move |(ordinal, address)| (Part { event, ordinal: *ordinal, body: address.body.as_deref() }, address))
     });
     let Some((_, first)) = parts.clone().next() else { return Vec::new() };
     if !batched {
         return parts.map(|(part, address)| Request { address, parts: vec![part] }).collect();
     }
-    let is_first = |address: &Address| std::ptr::eq(address, first) || address == first;
+    let is_first = |address: &Address| std::ptr::eq(address, first) || address.batch_key() == first.batch_key();
     if has_body(&first.method) && parts.clone().all(|(part, address)| part.ordinal == 0 && is_first(address)) {
         return vec![Request { address: first, parts: parts.map(|(part, _)| part).collect() }];
     }
@@ -47,18 +50,14 @@ pub fn group<'a>(events: &[Event], addresses: &'a [Addresses<'_>], batched: bool
         // Do not join a request that is sent before the document's previous one, or its events would be reordered.
         let joinable =
             |at: &usize| *at >= *previous && has_body(&address.method) && requests[*at].parts.len() < events.len();
-        *previous = latest_to.get(address).copied().filter(joinable).unwrap_or_else(|| {
-            latest_to.insert(address, requests.len());
+        *previous = latest_to.get(&address.batch_key()).copied().filter(joinable).unwrap_or_else(|| {
+            latest_to.insert(address.batch_key(), requests.len());
             requests.push(Request { address, parts: Vec::new() });
             requests.len() - 1
         });
         requests[*previous].parts.push(part);
     }
     requests
-}
-
-pub fn has_body(method: &Method) -> bool {
-    method != Method::GET && method != Method::HEAD
 }
 
 impl Request<'_> {
@@ -72,15 +71,18 @@ impl Request<'_> {
     }
 }
 
-/// The one event's JSON, or with `batched` an array.
-pub fn body<'e>(events: impl Iterator<Item = &'e Event> + Clone, format: Format, batched: bool) -> Vec<u8> {
+/// The one part's body, or with `batched` an array.
+pub fn body(parts: &[Part], events: &[Event], format: Format, batched: bool) -> Vec<u8> {
     // JSON is rarely a quarter larger than its BSON, so the buffer seldom has to move.
-    let mut body = Vec::with_capacity(events.clone().map(|event| event.size() * 5 / 4).sum());
-    for event in events {
+    let mut body = Vec::with_capacity(parts.iter().map(|part| events[part.event].size() * 5 / 4).sum());
+    for part in parts {
         if batched {
             body.push(if body.is_empty() { b'[' } else { b',' });
         }
-        json::body(&mut body, event, format);
+        match part.body {
+            Some(own) => body.extend_from_slice(own),
+            None => json::body(&mut body, &events[part.event], format),
+        }
     }
     body.extend(batched.then_some(b']'));
     body
@@ -106,7 +108,7 @@ mod tests {
                 ..Event::new(EventId(n as u128), Op::Update, Arc::default())
             };
             let events: Vec<_> = changes.iter().enumerate().map(event).collect();
-            let address = |path| Address { method: Method::POST, url: format!("http://h/{path}").parse().unwrap() };
+            let address = |path| Address::new(opgate_http::Method::POST, format!("http://h/{path}").parse().unwrap(), None);
             let addresses: Vec<Addresses> = changes.iter().map(|(_, to)| Ok(to.iter().map(address).enumerate().collect())).collect();
 
             let requests = group(&events, &addresses, true);

@@ -2,17 +2,16 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use opgate_bus::{DeliveryLog, Failure, Fault, Limits, Outcome};
-use opgate_config::{Format, Rest, Retry};
+use opgate_bus::{DeliveryLog, Failure, Fault, Limits, Outcome, Sending};
+use opgate_config::{Format, Rest};
 use opgate_event::Event;
+use opgate_http::{Endpoint, Message, Origin, has_body};
 use opgate_script::Finder;
 
 use crate::{
-    destination::Destination,
-    endpoint::{Endpoint, Message},
-    gateway::Gateways,
-    hosts, pace,
-    reply::Policy,
+    content,
+    destination::{Address, Destination},
+    hosts,
     request::{self, Part, Request},
 };
 
@@ -25,11 +24,9 @@ pub struct Webhook {
     /// `route/sink` by their ids, so that a rename changes no `webhook-id`.
     address: String,
     destination: Destination,
-    endpoint: Endpoint,
+    pub endpoint: Endpoint,
     format: Format,
     batched: bool,
-    retry: Retry,
-    gateways: Gateways,
     deliveries: DeliveryLog,
     limits: Limits,
     /// With `target`, the most requests in flight to one host.
@@ -39,7 +36,7 @@ pub struct Webhook {
 impl Webhook {
     pub fn open(address: String, options: &Rest, finder: Option<Arc<dyn Finder>>) -> Result<Self, Fault> {
         let has_hosts = matches!(options.destination, opgate_config::Destination::Target { .. });
-        let useful = options.rate_limit.map_or(usize::MAX, pace::useful_concurrency);
+        let useful = options.endpoint.rate_limit.map_or(usize::MAX, opgate_http::useful_concurrency);
         // Under a rate limit, one host that hangs must leave some calls for the others.
         let per_host = has_hosts.then(|| options.concurrency.min(useful.div_ceil(2)));
         let limits = Limits {
@@ -47,17 +44,17 @@ impl Webhook {
             max_bytes: MAX_BATCH_BYTES,
             concurrency: useful.min(options.concurrency * if has_hosts { BUSY_HOSTS } else { 1 }),
             // The rate limit is enforced within one process, so other replicas must not help.
-            shareable: options.rate_limit.is_none(),
+            shareable: options.endpoint.rate_limit.is_none(),
         };
-        let (destination, endpoint) = (Destination::open(options, finder)?, Endpoint::open(options)?);
+        let destination = Destination::open(options, finder)?;
+        let url = if let opgate_config::Destination::Url(url) = &options.destination { Some(url.text()) } else { None };
+        let endpoint = Endpoint::open(&options.endpoint, url, options.body.as_ref(), options.encoding)?;
         Ok(Self {
             address,
             destination,
             endpoint,
-            format: options.format,
+            format: options.encoding.json_format(),
             batched: options.batch.is_some(),
-            retry: options.retry.clone(),
-            gateways: Gateways::default(),
             deliveries: DeliveryLog::default(),
             limits,
             per_host,
@@ -78,16 +75,15 @@ impl Webhook {
 
     /// One request at a time, so that `concurrency` calls make that many requests.
     pub async fn deliver(&self, events: &[Event]) -> Vec<Outcome> {
-        let addresses = self.destination.addresses(events).await;
+        let mut addresses = self.destination.addresses(events).await;
         let mut results = Outcomes { events, outcomes: Vec::with_capacity(events.len()), waiting: HashMap::new() };
-        for (at, addresses) in addresses.iter().enumerate() {
+        for (at, addresses) in addresses.iter_mut().enumerate() {
+            content::complete(self.endpoint.content(), &events[at], addresses);
             results.outcomes.push(Outcome::Done);
             if let Err(outcome) = addresses {
                 results.record(at, outcome);
             }
         }
-        let policy =
-            Policy { retry: &self.retry, is_collection_event: !events[0].op.is_document(), gateways: &self.gateways };
         let mut outage = None;
         for mut request in request::group(events, &addresses, self.batched) {
             request.parts.retain(|part| results.may_send(part.event));
@@ -96,7 +92,7 @@ impl Webhook {
             }
             let outcome = match outage.take() {
                 Some(known) => known,
-                None => self.send(&request, events, policy).await,
+                None => self.send(&request, events).await,
             };
             request.parts.iter().for_each(|part| results.record(part.event, &outcome));
             outage = matches!(outcome, Outcome::Failed(Failure::Outage(_))).then_some(outcome);
@@ -104,21 +100,33 @@ impl Webhook {
         results.outcomes
     }
 
-    async fn send(&self, request: &Request<'_>, events: &[Event], policy: Policy<'_>) -> Outcome {
-        let (outcome, sending) = self.endpoint.send(request.address, self.message(request, events), policy).await;
+    async fn send(&self, request: &Request<'_>, events: &[Event]) -> Outcome {
+        let mut sending = Sending::begin();
+        let exchange = self.endpoint.send(self.message(request, events), || sending = Sending::begin()).await;
+        sending.status = exchange.status;
+        let outcome = exchange.result.map_or_else(Outcome::Failed, |_| Outcome::Done);
         self.deliveries.record(sending, &outcome, request.parts.iter().map(|part| (part.ordinal, &events[part.event])));
         outcome
     }
 
-    fn message(&self, request: &Request, events: &[Event]) -> Message {
+    fn message<'r>(&self, request: &Request<'r>, events: &[Event]) -> Message<'r> {
         let held = request.parts.iter().map(|Part { event, .. }| &events[*event]);
         let traced = held.clone().find(|event| event.span != 0).unwrap_or(&events[request.parts[0].event]);
-        Message {
+        let origin = Origin {
             id: request.id(&self.address, events),
             traceparent: traced.traceparent(),
             replayed: held.clone().any(|event| event.replayed),
-            version: held.clone().map(|event| event.version).max().unwrap_or_default(),
-            body: request::has_body(&request.address.method).then(|| request::body(held, self.format, self.batched)),
+            version: held.map(|event| event.version).max().unwrap_or_default(),
+        };
+        let Address { method, url, headers, .. } = request.address;
+        Message {
+            method,
+            url,
+            headers,
+            body: has_body(method).then(|| request::body(&request.parts, events, self.format, self.batched)),
+            origin: Some(origin),
+            is_collection_event: !events[0].op.is_document(),
+            answer_limit: None,
         }
     }
 }

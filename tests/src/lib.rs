@@ -4,6 +4,7 @@
 //! do its job panics with the cause, so a missing server fails the test.
 
 mod disk;
+mod embedder;
 pub mod interface;
 pub mod ledger;
 mod mongo;
@@ -13,6 +14,7 @@ mod opgate;
 mod process;
 pub mod programs;
 mod release;
+mod s3;
 mod search;
 mod tls;
 mod usage;
@@ -20,12 +22,14 @@ mod wait;
 mod webhook;
 
 pub use disk::SmallDisk;
+pub use embedder::Embedder;
 pub use mongo::{Mongo, MongoOptions};
 pub use names::{fixture, free_port, repository, unique};
 pub use nats::Nats;
 pub use opgate::{Opgate, STAGES, binaries, opgate};
 pub use process::{Output, Process, output, show_logs_only_on_panic};
 pub use release::Release;
+pub use s3::S3;
 pub use search::Search;
 pub use tls::Authority;
 pub use usage::Usage;

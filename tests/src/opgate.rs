@@ -14,6 +14,9 @@ use crate::{Nats, Output, Process, Release, free_port, http, output, programs};
 pub const STAGES: [&str; 6] =
     ["tailer", "router", "processor", "publisher-rest", "publisher-elastic", "publisher-stats"];
 
+/// Without the second, the AWS SDK would ask the instance metadata address for keys.
+const ENVIRONMENT: [(&str, &str); 2] = [("NO_COLOR", "1"), ("AWS_EC2_METADATA_DISABLED", "true")];
+
 /// The names of all the programs that users install.
 pub fn binaries() -> Vec<String> {
     let services = STAGES.iter().chain(&["control"]).map(|service| format!("opgate-{service}"));
@@ -23,7 +26,7 @@ pub fn binaries() -> Vec<String> {
 /// The `opgate` command with these arguments, for [`output`] or [`Process::spawn`].
 pub fn opgate(arguments: &[&str]) -> Command {
     let mut command = Command::new(programs::binary("opgate"));
-    command.args(arguments).env("NO_COLOR", "1");
+    command.args(arguments).envs(ENVIRONMENT);
     command
 }
 
@@ -203,7 +206,7 @@ impl Opgate {
     fn command(&self, program: &str) -> Command {
         let binary = self.released.as_ref().map_or_else(|| programs::binary(program), |folder| folder.join(program));
         let mut command = Command::new(binary);
-        command.current_dir(self.directory()).env("NO_COLOR", "1").envs(self.environment.iter().cloned());
+        command.current_dir(self.directory()).envs(ENVIRONMENT).envs(self.environment.iter().cloned());
         command
     }
 }

@@ -24,9 +24,9 @@ pub fn grpcurl() -> PathBuf {
     conda("grpcurl", GRPCURL_VERSION).join("bin/grpcurl")
 }
 
-/// The prefix of a conda-forge package, installed on first use.
+/// The prefix of a conda-forge package, installed on first use. `version` may name a build too, as in `1.2=cpu*`.
 pub fn conda(package: &str, version: &str) -> PathBuf {
-    let prefix = cache().join(format!("{package}-{version}"));
+    let prefix = cache().join(format!("{package}-{}", version.replace('=', "-").replace('*', "")));
     let _alone = lock(&prefix);
     // Written last, so an interrupted installation is done again.
     if !prefix.join("conda-meta/history").metadata().is_ok_and(|history| history.len() > 0) {

@@ -25,7 +25,7 @@ pub fn differences(expectations: &[Expectation], results: &[(String, Vec<Action>
 }
 
 fn wanted(expected: &Expected) -> Json {
-    let Expected { body, url, method, index, id, removed, dead_letter } = expected;
+    let Expected { body, url, method, headers, index, id, removed, dead_letter } = expected;
     let dead_letter = dead_letter.as_ref().map(|letter| match letter {
         DeadLetter::Is(is) => json!(is),
         DeadLetter::Containing(text) => json!(text),
@@ -33,6 +33,9 @@ fn wanted(expected: &Expected) -> Json {
     let mut all = given(json!({
         "url": url, "method": method, "index": index, "id": id, "removed": removed, "dead_letter": dead_letter,
     }));
+    if let Some(headers) = headers {
+        all["headers"] = headers.iter().cloned().collect();
+    }
     if let Some(body) = body {
         all["body"] = body.clone();
     }
@@ -56,6 +59,9 @@ fn seen(preview: &Action, expected: Option<&Expected>) -> Json {
             let is_flag = matches!(key.as_str(), "removed" | "dead_letter");
             *value = all.get(key).cloned().unwrap_or(if is_flag { false.into() } else { Json::Null });
         }
+    }
+    if let (Ok(request), Some(headers)) = (preview, &expected.headers) {
+        seen["headers"] = headers.iter().map(|(name, value)| (name.clone(), request.header(name, value))).collect();
     }
     if let Some(cause) = all.get("dead_letter").filter(|_| expected.dead_letter.is_none()) {
         seen["dead_letter"] = cause.clone();

@@ -90,6 +90,9 @@ fn needs(deployed: &Deployed) -> Vec<Need> {
         if route.steps.iter().any(reads_source) {
             add(Queue::Steps(route.into()).into(), &source);
         }
+        if route.steps.iter().any(|step| step.caches_in_state()) {
+            add(Queue::Steps(route.into()).into(), state);
+        }
         for (index, sink) in route.sinks.iter().enumerate() {
             add(Queue::sink(route, sink).into(), &format!("/routes/{at}/sinks/{index}/"));
             if sink.needs.state {

@@ -8,6 +8,17 @@ use url::{Host, Url};
 
 pub const METHODS: &[&str] = &["POST", "PUT", "PATCH", "DELETE", "GET", "HEAD", "OPTIONS"];
 
+/// These headers differ for each request, so Opgate has to set them.
+pub const RESERVED_HEADERS: [&str; 7] = [
+    "content-length",
+    "transfer-encoding",
+    "traceparent",
+    "webhook-id",
+    "webhook-timestamp",
+    "webhook-signature",
+    "opgate-replay",
+];
+
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum UrlError {
     #[error("it does not begin with http:// or https://")]

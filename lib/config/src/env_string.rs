@@ -53,6 +53,48 @@ impl EnvString {
         })
     }
 
+    /// The text as a template in which braces that are no placeholder stay as they are. A variable's value is only
+    /// text. The written text must have no NUL.
+    pub fn lenient_template(&self) -> Result<Template, ResolveError> {
+        self.template_with(|(name, default)| {
+            value_of((name, default)).ok_or_else(|| ResolveError::Unset(name.to_owned()))
+        })
+    }
+
+    /// Like [`Self::lenient_template`], with each variable as its default, or else as `${NAME}`.
+    pub fn shown_template(&self) -> Template {
+        let shown =
+            self.template_with(|(name, default)| Ok(default.map_or_else(|| format!("${{{name}}}"), str::to_owned)));
+        shown.unwrap_or_else(|_| Template::parse_lenient(&self.0))
+    }
+
+    fn template_with(
+        &self,
+        value: impl Fn(Variable<'_>) -> Result<String, ResolveError>,
+    ) -> Result<Template, ResolveError> {
+        // A NUL stands for each variable while the placeholders are found.
+        let mut values = std::collections::VecDeque::new();
+        let outline = self.expand(|variable| {
+            values.push_back(value(variable)?);
+            Ok("\0".to_owned())
+        })?;
+        Template::parse_lenient(&outline).map_literals(|literal| {
+            let mut pieces = literal.split('\0');
+            let first = pieces.next().unwrap_or_default().to_owned();
+            Ok(pieces.fold(first, |text, piece| text + &values.pop_front().unwrap_or_default() + piece))
+        })
+    }
+
+    /// Each of its variables, as a text of its own.
+    pub fn variables(&self) -> Vec<Self> {
+        let mut variables = Vec::new();
+        let _ = self.expand(|(name, _)| {
+            variables.push(Self(format!("${{{name}}}")));
+            Ok(String::new())
+        });
+        variables
+    }
+
     /// A URL's scheme, host and port as written, with variables by name. This is the part that a message may show.
     pub fn origin(&self) -> String {
         let Ok(named) = self.expand(|(name, _)| Ok(format!("${{{name}}}"))) else { return HIDDEN.to_owned() };
@@ -212,6 +254,20 @@ mod tests {
             ("https://host/secret${", "…"),
         ] {
             assert_eq!(EnvString::new(written).to_string(), shown);
+        }
+    }
+
+    #[test]
+    fn only_a_written_placeholder_is_filled_in() {
+        let event = opgate_event::Event::new(opgate_event::EventId(1), opgate_event::Op::Insert, Default::default());
+        for (written, rendered) in [
+            ("{op}: ${CARGO_PKG_NAME}, {op}", "insert: opgate-config, insert"),
+            (r#"{"a": {"b": 1}} {x} { op } {{op}} }{"#, r#"{"a": {"b": 1}} {x} { op } {{op}} }{"#),
+            (r#"{"a":{op}}"#, r#"{"a":insert}"#),
+            ("${OPGATE_NEVER_SET:-{op}} $${op}", "{op} $insert"),
+            ("{document.${CARGO_PKG_NAME}}", "{document.opgate-config}"),
+        ] {
+            assert_eq!(EnvString::new(written).lenient_template().unwrap().render(&event).unwrap(), rendered);
         }
     }
 

@@ -40,7 +40,9 @@ pub struct Preview {
     pub method: Option<String>,
     pub index: Option<String>,
     pub id: Option<String>,
-    /// JSON.
+    /// In lower case. A later one replaces an earlier one of the same name. Values may be literal secrets.
+    pub headers: Vec<(String, String)>,
+    /// JSON. A body in another format is a JSON string.
     pub body: Option<Vec<u8>>,
     pub removed: bool,
 }
@@ -50,6 +52,12 @@ impl Preview {
     pub fn shown(text: &EnvString) -> String {
         let expanded = text.expand(|(name, default)| Ok(default.map_or_else(|| format!("${{{name}}}"), str::to_owned)));
         expanded.unwrap_or_else(|_| text.written().to_owned())
+    }
+
+    /// A header's value. It is `expected` itself if that means the same.
+    pub fn header(&self, name: &str, expected: &str) -> Option<String> {
+        let (_, value) = self.headers.iter().rfind(|(own, _)| own == name)?;
+        Some(if Self::shown(&EnvString::new(expected)) == *value { expected } else { value }.to_owned())
     }
 
     /// Whether a test's `url` means this request's, with variables or with their values.

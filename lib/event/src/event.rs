@@ -143,7 +143,10 @@ impl Event {
         let own = [&self.key, &self.document, &self.before, &self.changes, &self.details].map(Option::as_ref);
         let requests = self.requests.as_ref().map_or(0, |to| {
             to.all_hosts.len() * 8
-                + to.requests.iter().map(|request| size_of_val(request) + request.url.len()).sum::<usize>()
+                + to.requests
+                    .iter()
+                    .map(|request| size_of_val(request) + request.url.len() + request.extras.len())
+                    .sum::<usize>()
         });
         let original = if let OriginalDocument::Replaced(document) = &self.original { document.as_ref() } else { None };
         size_of::<Self>()

@@ -91,6 +91,23 @@ impl Template {
         Ok(template)
     }
 
+    /// For text that may have braces of its own. All that is not exactly a placeholder stays as it is, `{{id}}` too.
+    pub fn parse_lenient(source: &str) -> Self {
+        let mut template = Self { head: String::new(), tail: Vec::new() };
+        for (at, piece) in source.split('{').enumerate() {
+            let literal = template.tail.last_mut().map_or(&mut template.head, |(_, after)| after);
+            let found = piece.split_once('}').filter(|(name, after)| {
+                let is_doubled = literal.ends_with('{') && after.starts_with('}');
+                at > 0 && !is_doubled && name.trim() == *name && !name.contains(char::is_control)
+            });
+            match found.and_then(|(name, after)| Some((Placeholder::parse(name).ok()?, after.to_owned()))) {
+                Some(found) => template.tail.push(found),
+                None => literal.extend([if at > 0 { "{" } else { "" }, piece]),
+            }
+        }
+        template
+    }
+
     /// Rewrites the text between the placeholders. Braces in the result stay text.
     pub fn map_literals<E>(&self, mut map: impl FnMut(&str) -> Result<String, E>) -> Result<Self, E> {
         let head = map(&self.head)?;
@@ -137,6 +154,17 @@ impl Template {
             out.push_str(after);
         }
         Ok(out)
+    }
+
+    /// Renders a missing value as nothing. None if all of them are missing or blank.
+    pub fn render_present(&self, event: &Event) -> Option<String> {
+        let (mut out, mut has_value) = (self.head.clone(), false);
+        for (placeholder, after) in &self.tail {
+            let value = placeholder.value(event).unwrap_or_default();
+            has_value |= !value.trim().is_empty();
+            out.extend([&*value, after.as_str()]);
+        }
+        has_value.then_some(out)
     }
 
     /// Renders with each value percent-encoded, and refuses one that would lead to another path or host.

@@ -1,5 +1,6 @@
 //! Turns a monstache 6 config into Opgate YAML, with a note for each difference.
 
+mod aws;
 mod decisions;
 mod notes;
 mod routes;

@@ -44,6 +44,10 @@ const REASONS: &[(&str, &str)] = &[
          file-highlighting disable-file-pipeline-put",
         "it belongs to a feature that Opgate lacks",
     ),
+    (
+        "aws-connect.watch-credentials aws-connect.credentials-watch-dir aws-connect.force-expire",
+        "credentials are read again before they expire, and when they are refused",
+    ),
     ("mapping.type", "indexes have had no types since Elasticsearch 7"),
     ("relate.dot-notation", "a dotted field is always a path"),
     ("relate.max-depth", "relations chain to their end"),
@@ -56,7 +60,6 @@ const DECISIONS: &[(&str, &str)] = &[
         "a Go plugin cannot be loaded, so documents would be indexed as they are stored; put its logic in a `map` or \
          `plugin` step",
     ),
-    ("aws-connect", "requests are not signed with SigV4; use a user and password, or a signing proxy"),
     (
         "index-oplog-time",
         "add the time yourself, with a `transform` such as \"e => ({...e.document, oplog_date: e.time})\"",
@@ -94,6 +97,7 @@ impl Notes {
         self.other_keys(settings);
         self.unused_keys(settings);
         self.differences(settings);
+        settings.aws_connect.iter().for_each(|aws| aws.add_notes(self));
     }
 
     /// The config is invalid until the user removes this from it.
@@ -112,6 +116,7 @@ impl Notes {
     fn other_keys(&mut self, settings: &Settings) {
         let mut tables =
             vec![("", &settings.others), ("elasticsearch-pki-auth.", &settings.elasticsearch_pki_auth.others)];
+        tables.extend(settings.aws_connect.iter().map(|aws| ("aws-connect.", &aws.others)));
         tables.extend(settings.mapping.iter().map(|mapping| ("mapping.", &mapping.others)));
         tables.extend(settings.relate.iter().map(|relate| ("relate.", &relate.others)));
         for (prefix, scripts) in
@@ -136,6 +141,7 @@ impl Notes {
 
     /// Notes the keys that have an equivalent, but not with these values or together with these other keys.
     fn unused_keys(&mut self, settings: &Settings) {
+        let signs = settings.aws_connect.as_ref().is_some_and(|aws| aws.auth().is_some());
         let has_api_key = !settings.elasticsearch_api_key.is_empty();
         for (key, applies, reason) in [
             ("mongo-config-url", !settings.mongo_config_url.is_empty(), "a sharded cluster is read through mongos"),
@@ -144,7 +150,13 @@ impl Notes {
                 !settings.config_database_name.is_empty(),
                 "it is not indexed; Opgate's own is `state.database`",
             ),
-            ("elasticsearch-user", has_api_key && !settings.elasticsearch_user.is_empty(), "the API key is used"),
+            ("elasticsearch-api-key", signs && has_api_key, "requests are signed for AWS"),
+            ("elasticsearch-user", signs && !settings.elasticsearch_user.is_empty(), "requests are signed for AWS"),
+            (
+                "elasticsearch-user",
+                !signs && has_api_key && !settings.elasticsearch_user.is_empty(),
+                "the API key is used",
+            ),
             (
                 "dropped-databases",
                 settings.dropped_databases == Some(false) && settings.dropped_collections != Some(false),

@@ -8,6 +8,7 @@ use serde::Deserialize;
 use toml::Table;
 
 use super::{
+    aws::AwsConnect,
     notes::Notes,
     template::{self, VARIABLE, WHOLE},
 };
@@ -43,6 +44,7 @@ pub struct Settings {
     pub index_as_update: bool,
     pub exit_after_direct_reads: bool,
     pub elasticsearch_pki_auth: Pki,
+    pub aws_connect: Option<AwsConnect>,
     pub elasticsearch_client_timeout: u32,
     pub routing_namespaces: Vec<String>,
     pub delete_strategy: DeleteStrategy,

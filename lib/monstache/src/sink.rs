@@ -34,8 +34,9 @@ pub fn elastic(settings: &Settings, namespace: &str, follows: bool) -> Value {
     let pattern = pattern.or_else(|| written_indexes(own_index, &scripts).filter(|_| namespace.contains('.')));
     let drops = follows && deletes_on_drop(settings, namespace);
     let patches = settings.enable_patches && settings.patch_namespaces.iter().any(|patched| patched == namespace);
-    let api_key = text(&settings.elasticsearch_api_key);
-    let user = text(&settings.elasticsearch_user).filter(|_| api_key.is_none());
+    let auth = settings.aws_connect.as_ref().and_then(|aws| aws.auth());
+    let api_key = text(&settings.elasticsearch_api_key).filter(|_| auth.is_none());
+    let user = text(&settings.elasticsearch_user).filter(|_| api_key.is_none() && auth.is_none());
     let tls = without_nulls(json!({
         "ca_file": text(&settings.elasticsearch_pem_file),
         "cert_file": text(&settings.elasticsearch_pki_auth.cert_file),
@@ -57,6 +58,7 @@ pub fn elastic(settings: &Settings, namespace: &str, follows: bool) -> Value {
         "user": user,
         "password": user.as_ref().and_then(|_| text(&settings.elasticsearch_password)),
         "api_key": api_key,
+        "auth": auth,
         "timeout": Some(settings.elasticsearch_client_timeout).filter(|seconds| *seconds > 0).map(|seconds| format!("{seconds}s")),
         "tls": Some(tls).filter(|tls| *tls != json!({})),
     }))

@@ -25,6 +25,11 @@ impl Call {
         Self::new(Signature::Document, &event.namespace, document, changes.unwrap_or_default().into())
     }
 
+    /// `value => …`
+    pub fn value(value: RawDocumentBuf) -> Self {
+        Self::new(Signature::Event, &Namespace::default(), value.into_bytes().into(), Bytes::new())
+    }
+
     /// `(ns, changeStream) => …`
     pub fn pipeline(namespace: Arc<Namespace>, change_stream: bool) -> Self {
         let signature = if change_stream { Signature::StreamPipeline } else { Signature::ReadPipeline };

@@ -20,7 +20,9 @@ pub use documents::Hit;
 pub use indexes::Aliases;
 use opgate_bus::{Failure, Fault};
 use opgate_config::{Elastic, EnvString};
-use opgate_http::{Connection, Error, ErrorKind, Method, Pool, Request, Url, basic_auth, header};
+use opgate_http::{
+    Authenticator, Connection, Error, ErrorKind, Method, Pool, Request, StatusCode, Url, basic_auth, header,
+};
 use refusal::Reply;
 pub use refusal::data_stream_refusal;
 use serde::de::DeserializeOwned;
@@ -33,6 +35,7 @@ pub struct Cluster {
     secrets: Arc<[EnvString]>,
     next: AtomicUsize,
     credentials: Credentials,
+    auth: Option<Authenticator>,
     single_indexes: backing::SingleIndexes,
 }
 
@@ -70,7 +73,17 @@ impl Cluster {
         let pool = Pool::open(&options.tls, options.timeout, options.timeout.min(Duration::from_secs(5)))?;
         let nodes = options.urls.iter().map(node).collect::<Result<_, Fault>>()?;
         let secrets = options.urls.iter().chain(&options.password).chain(&options.api_key).cloned().collect();
-        Ok(Self { pool, nodes, secrets, next: AtomicUsize::new(0), credentials, single_indexes: Default::default() })
+        let auth =
+            options.auth.as_ref().map(|auth| Authenticator::open(auth, &options.tls, options.timeout)).transpose()?;
+        Ok(Self {
+            pool,
+            nodes,
+            secrets,
+            next: AtomicUsize::new(0),
+            credentials,
+            auth,
+            single_indexes: Default::default(),
+        })
     }
 
     /// The cluster's own id, if it can be had.
@@ -113,22 +126,52 @@ impl Cluster {
                 segments.pop_if_empty().extend(path);
             }
             url.set_query(Some(query).filter(|query| !query.is_empty()));
-            let connection = self.pool.connection(&url).await.map_err(Failure::Outage)?;
-            let mut request = Request::new(method.clone(), &url);
-            if let Credentials::Header(value) = &self.credentials {
-                request.headers.insert(header::AUTHORIZATION, value.clone());
-            }
-            if let Some((content_type, body)) = &body {
-                request.headers.insert(header::CONTENT_TYPE, header::HeaderValue::from_static(content_type));
-                request.body = body.clone();
-            }
-            result = exchange(connection, request, &self.secrets).await.map_err(|error| unreachable(written, &error));
+            result = self.send_to(written, &url, &method, body.as_ref()).await?;
             if result.as_ref().is_ok_and(|reply| !matches!(reply.status, 502..=504)) {
                 self.next.store(position, Relaxed);
                 break;
             }
         }
         result
+    }
+
+    /// Sends once more if `auth` has a new credential after a refusal. The outer error says nothing about the node.
+    async fn send_to(
+        &self,
+        node: &EnvString,
+        url: &Url,
+        method: &Method,
+        body: Option<&(&'static str, Bytes)>,
+    ) -> Result<Result<Reply, Failure>, Failure> {
+        let mut may_repeat = true;
+        loop {
+            let credential = match &self.auth {
+                Some(auth) => Some(auth.credential().await?),
+                None => None,
+            };
+            let connection = self.pool.connection(url).await?;
+            let mut request = Request::new(method.clone(), url);
+            if let Credentials::Header(value) = &self.credentials {
+                request.headers.insert(header::AUTHORIZATION, value.clone());
+            }
+            if let Some((content_type, body)) = body {
+                request.headers.insert(header::CONTENT_TYPE, header::HeaderValue::from_static(content_type));
+                request.body = body.clone();
+            }
+            credential.iter().try_for_each(|credential| credential.apply(&mut request))?;
+            let mut reply = match exchange(connection, request, &self.secrets).await {
+                Ok(reply) => reply,
+                Err(error) => return Ok(Err(unreachable(node, &error))),
+            };
+            if let Some((auth, credential)) = self.auth.as_ref().zip(credential).filter(|_| reply.status >= 400) {
+                let status = StatusCode::from_u16(reply.status).unwrap_or_default();
+                if auth.note_answer(&credential, status).await && std::mem::take(&mut may_repeat) {
+                    continue;
+                }
+                reply.body = credential.conceal(&String::from_utf8_lossy(&reply.body)).into();
+            }
+            return Ok(Ok(reply));
+        }
     }
 }
 

@@ -36,7 +36,7 @@ const QUOTABLE: [&str; 8] = [
     "index [",
 ];
 
-const GRANT: &str = "check `user` and `password`, or `api_key`, and their privileges on the index";
+const GRANT: &str = "check `user` and `password`, `api_key` or `auth`, and their privileges on the index";
 
 impl ServerError {
     fn reason(&self) -> &str {

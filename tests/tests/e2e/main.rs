@@ -1,6 +1,7 @@
 //! Every test that needs a real server, in one binary so that it is linked once.
 
 mod airbyte;
+mod apis;
 mod config;
 mod conformance;
 mod faults;

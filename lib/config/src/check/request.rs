@@ -1,18 +1,7 @@
 //! Reads the options that all HTTP sinks and steps share. No message shows a URL or a header's value.
 
 use super::{Field, Fields, field::all, scalar::UNKNOWN};
-use crate::{EnvString, METHODS, Tls, UrlError, check_url, grammar::TLS_FILES};
-
-/// These headers differ for each request, so Opgate has to set them.
-const RESERVED_HEADERS: [&str; 7] = [
-    "content-length",
-    "transfer-encoding",
-    "traceparent",
-    "webhook-id",
-    "webhook-timestamp",
-    "webhook-signature",
-    "opgate-replay",
-];
+use crate::{EnvString, METHODS, RESERVED_HEADERS, Tls, UrlError, check_url, grammar::TLS_FILES};
 
 pub fn url(field: &Field) -> Option<EnvString> {
     let (text, outline) = field.outline()?;

@@ -14,7 +14,8 @@ pub fn test(item: &Field, names: &Names) -> Option<Test> {
     let event = fields.read("event", |field| event(&field.section(&root::EVENT)?, names));
     let entries = fields.optional("expect", Field::entries)?.unwrap_or_default();
     let expect = all(entries.iter().map(|(sink, results)| expectation(sink, results, names)));
-    Some(Test { name: name?, line: item.node.line, event: event?, expect: expect? })
+    let answers = crate::TestAnswer::read_all(&fields);
+    Some(Test { answers: answers?, name: name?, line: item.node.line, event: event?, expect: expect? })
 }
 
 fn event(fields: &Fields, names: &Names) -> Option<Event> {
@@ -78,6 +79,8 @@ fn result(item: &Field) -> Option<Expected> {
     let fields = item.section(&root::RESULT)?;
     let body = fields.written("body").map_or(Some(None), |body| body.json(Variables::Kept).map(Some));
     let [url, method, index, id] = ["url", "method", "index", "id"].map(|key| fields.optional(key, verbatim));
+    let header = |(name, value): &(Field, Field)| Some((name.key.to_lowercase(), verbatim(value)?));
+    let headers = fields.optional("headers", |field| all(field.entries()?.iter().map(header)));
     let removed = fields.optional("removed", Field::flag);
     let dead_letter = fields.optional("dead_letter", |field| match field.bson(Variables::Kept)? {
         Bson::Boolean(is) => Some(DeadLetter::Is(is)),
@@ -88,6 +91,7 @@ fn result(item: &Field) -> Option<Expected> {
         body: body?,
         url: url?,
         method,
+        headers: headers?,
         index: index?,
         id: id?,
         removed: removed?,

@@ -103,6 +103,7 @@ pub static TEST: Section = Section {
             Named(&Shape::OneOrList(&Shape::Section(&RESULT))),
             "Results by `route/sink`. A sink that is left out must get nothing.",
         ),
+        crate::request::ANSWERS,
     ],
 };
 
@@ -139,9 +140,10 @@ pub static RESULT: Section = Section {
     name: "result",
     about: "One request or write that a test expects. Only the keys that are given are compared.",
     keys: &[
-        optional("body", Any, "The JSON that is sent or indexed."),
+        optional("body", Any, "The JSON that is sent or indexed. A form or text is a string."),
         optional("url", Text, "A request's URL."),
         optional("method", Text, "A request's method."),
+        optional("headers", Named(&Text), "Some of a request's headers, with variables as `${NAME}`."),
         optional("index", Text, "The index that is written."),
         optional("id", Text, "The document's id in the index."),
         optional("removed", Flag, "Whether the document is removed."),

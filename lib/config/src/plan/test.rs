@@ -11,6 +11,7 @@ pub struct Test {
     pub event: Event,
     /// Every route and sink here exists. A sink that is left out must get nothing.
     pub expect: Vec<Expectation>,
+    pub answers: Vec<crate::TestAnswer>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -28,6 +29,8 @@ pub struct Expected {
     pub url: Option<String>,
     /// Upper case.
     pub method: Option<String>,
+    /// With names in lower case. The request may have others too.
+    pub headers: Option<Vec<(String, String)>>,
     pub index: Option<String>,
     pub id: Option<String>,
     pub removed: Option<bool>,

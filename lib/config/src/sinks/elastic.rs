@@ -1,6 +1,6 @@
 //! The `elastic` sink's options. `publisher-elastic` runs it.
 
-use crate::{MaxSweep, component::*};
+use crate::{Auth, MaxSweep, component::*, request::AUTH};
 
 pub(super) static KEYS: Section = Section {
     name: "elastic",
@@ -40,6 +40,7 @@ pub(super) static KEYS: Section = Section {
         optional("user", Text, "For basic authentication."),
         optional("password", Text, "For basic authentication."),
         optional("api_key", Text, "In place of a user and password."),
+        AUTH,
         TIMEOUT,
         TLS,
     ],
@@ -89,6 +90,7 @@ pub struct Elastic {
     pub user: Option<EnvString>,
     pub password: Option<EnvString>,
     pub api_key: Option<EnvString>,
+    pub auth: Option<Auth>,
     /// For one request.
     pub timeout: Duration,
     pub tls: Tls,
@@ -132,6 +134,8 @@ pub struct Patches {
 impl SinkType for Elastic {
     fn read(fields: &Fields, steps: &[Step]) -> Option<Self> {
         fields.exclusive("api_key", "user");
+        fields.exclusive("auth", "user");
+        fields.exclusive("auth", "api_key");
         fields.needs("password", "user");
         let urls = fields.several("url", request::url).filter(|urls| !urls.is_empty());
         let index = fields.read("index", Field::template);
@@ -149,6 +153,7 @@ impl SinkType for Elastic {
         let ignores_renames = fields.choice("on_rename", &[false, true]);
         let patches = fields.optional("patches", patches);
         let [user, password, api_key] = ["user", "password", "api_key"].map(|key| fields.optional(key, Field::text));
+        let auth = fields.optional("auth", Auth::read);
         let (timeout, tls) = (fields.read("timeout", Field::duration), request::tls(fields));
 
         let (index, id, routing, join) = (index?, id?, routing?, join?);
@@ -179,6 +184,7 @@ impl SinkType for Elastic {
             user: user?,
             password: password?,
             api_key: api_key?,
+            auth: auth?,
             timeout: timeout?,
             tls: tls?,
         })

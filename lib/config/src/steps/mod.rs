@@ -11,6 +11,8 @@ registry! {
     filter::Filter => "Keep or drop the document.",
     full_document::FullDocument => "Look up an update's document.",
     lookup::Lookup => "Join another collection.",
+    http::Http => "Call an API, and put its answer in the document.",
+    embed::Embed => "Put the vector of a text in the document.",
     call_once::CallOnce => "Make one request before the first event.",
     plugin::Plugin => "Ask your own gRPC server.",
 }
@@ -40,6 +42,11 @@ pub trait StepType {
 
     /// Whether the step can choose where an index keeps a document.
     fn may_relocate(&self) -> bool {
+        false
+    }
+
+    /// Whether the step keeps a cache in the state database.
+    fn caches_in_state(&self) -> bool {
         false
     }
 

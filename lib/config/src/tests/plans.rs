@@ -22,7 +22,10 @@ fn every_part_is_read_with_no_variable_set() {
     assert_eq!(names, ["rest", "second", "search", "stats", "log"]);
     let SinkKind::Rest(second) = &route.sinks[1].kind else { panic!() };
     assert_eq!((&*second.method, second.batch, second.concurrency), ("PUT", Some(50), 64));
-    assert_eq!((second.timeout, second.rate_limit.unwrap().per), (Duration::from_secs(30), Duration::from_secs(60)));
+    assert_eq!(
+        (second.endpoint.timeout, second.endpoint.rate_limit.unwrap().per),
+        (Duration::from_secs(30), Duration::from_secs(60))
+    );
     let Step::CallOnce(call) = &route.steps[2] else { panic!() };
     assert_eq!(call.body.as_ref().unwrap().written(), r#"{"settings":{"number_of_shards":2}}"#);
     assert_eq!(**plan.tests[0].event.key.as_ref().unwrap(), *rawdoc! {"_id": 1});

@@ -2,8 +2,8 @@
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use hmac::{Hmac, KeyInit, Mac};
-use opgate_bus::Fault;
 use opgate_config::{EnvString, signing_keys};
+use opgate_fault::Fault;
 use sha2::Sha256;
 
 pub struct Signer(Vec<Hmac<Sha256>>);

@@ -6,11 +6,11 @@
 use std::{fmt, time::Duration};
 
 use jiff::Timestamp;
-use opgate_bus::{Failure, Fault, Outcome};
 use opgate_config::{EnvString, Retry};
-use opgate_http::{Error, ErrorKind, Method, StatusCode, Url};
+use opgate_fault::{Failure, Fault};
 
-use crate::gateway::Gateways;
+use super::gateway::Gateways;
+use crate::{Error, ErrorKind, Method, StatusCode, Url};
 
 pub const SEE_LOG: &str = "see the endpoint's log";
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(3600);
@@ -55,7 +55,7 @@ pub fn of_status(
     status: StatusCode,
     wait: Option<Duration>,
     policy: Policy,
-) -> Outcome {
+) -> Result<(), Failure> {
     let fault = |fix: &str| {
         let fault = Fault::new(format!("{label} answered {status}")).fix(fix);
         wait.into_iter().fold(fault, Fault::retry_after)
@@ -66,9 +66,9 @@ pub fn of_status(
         300..=399 | 404 | 405 | 410 if !may_be_gone => policy.gateways.note_failure(label.url),
         _ => {}
     }
-    Outcome::Failed(match status.as_u16() {
-        200..=299 => return Outcome::Done,
-        401 | 407 => Failure::Outage(fault("check the credentials in `headers` and `secret`")),
+    Err(match status.as_u16() {
+        200..=299 => return Ok(()),
+        401 | 407 => Failure::Outage(fault("check the credentials in `auth`, `headers` and `secret`")),
         408 | 425 => Failure::Outage(fault("check the endpoint and the network")),
         429 => Failure::Outage(fault("if it keeps happening, set `rate_limit` or lower `concurrency`")),
         503 if wait.is_some() => Failure::Outage(fault("wait for the endpoint")),
@@ -76,27 +76,27 @@ pub fn of_status(
             Failure::Retry(fault(SEE_LOG).retry_for(policy.retry.limit))
         }
         _ if may_be_gone && policy.gateways.is_in_doubt(label.url) => policy.failed(fault(SEE_LOG)),
-        _ if may_be_gone => return Outcome::Done,
+        _ if may_be_gone => return Ok(()),
         300..=399 => policy.misrouted(fault("redirects are not followed; set `url` to the final address")),
         404 | 405 | 410 => policy.misrouted(fault("check the path in `url`, and `method`")),
-        403 => policy.failed(fault("check the credentials in `headers` and `secret`, and what they may do")),
+        403 => policy.failed(fault("check the credentials in `auth`, `headers` and `secret`, and what they may do")),
         413 => Failure::SplitBatch(fault("raise the endpoint's size limit, or send less with a `transform`")),
         400..=499 => Failure::SplitBatch(fault(&format!("{SEE_LOG} for why, then replay the dead letter"))),
         _ => policy.failed(fault(SEE_LOG)),
     })
 }
 
-pub fn of_error(label: &Label, error: &Error, policy: Policy) -> Outcome {
+pub fn of_error(label: &Label, error: &Error, policy: Policy) -> Failure {
     if error.kind == ErrorKind::Invalid {
-        return Outcome::Failed(Failure::DeadLetter(
+        return Failure::DeadLetter(
             Fault::new(format!("the URL for {label} is not valid")).fix("check `url` or `target`"),
-        ));
+        );
     }
     let fault = unreachable(label, error);
     if error.kind == ErrorKind::Connect || is_about_certificates(&error.cause) {
-        Outcome::Failed(Failure::Outage(fault))
+        Failure::Outage(fault)
     } else {
-        Outcome::Failed(policy.failed(fault))
+        policy.failed(fault)
     }
 }
 

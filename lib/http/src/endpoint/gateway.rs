@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use opgate_http::Url;
+use url::Url;
 
 /// Longer than the pause between the probes of an outage.
 const DOUBT_FOR: Duration = Duration::from_secs(12);
