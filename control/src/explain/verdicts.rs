@@ -95,7 +95,8 @@ impl<'q> Judge<'q> {
             removed,
             failure: String::new(),
         };
-        match previews(sink, PreviewInput { plan: self.plan, route, event, finder: self.finder.clone() }).await {
+        let sink = sink.redacted();
+        match previews(&sink, PreviewInput { plan: self.plan, route, event, finder: self.finder.clone() }).await {
             Ok(previews) => previews.into_iter().map(output).collect(),
             Err(fault) => vec![Output { failure: fault.to_string(), ..Output::default() }],
         }

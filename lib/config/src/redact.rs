@@ -1,5 +1,6 @@
 //! A config as the API may show it: as written, but without its literal secrets. Every line keeps its number.
 
+mod body;
 mod text;
 
 use std::{

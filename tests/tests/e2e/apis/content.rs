@@ -104,7 +104,7 @@ async fn success_judges_the_apis_answers_but_not_its_outages() {
             _ => Reply::ok().body("\u{feff}{\"ok\": true}"),
         }
     });
-    let sink = r#"sinks: [rest: {url: '$API/{key._id}', keep_response: true, body: {key: '${KEY}'},
+    let sink = r#"sinks: [rest: {url: '$API/{key._id}', keep_response: true, body: {key: '${KEY}', api_key: hunter2-literal},
       success: 'r => r.status === 409 || (r.headers["x-busy"] && r.body === "busy" ? "retry" : r.body.ok)'}]"#;
     let opgate = shop.opgate(&[("chat", sink)]).env("KEY", "hunter2-key").start().await;
 
@@ -116,4 +116,7 @@ async fn success_judges_the_apis_answers_but_not_its_outages() {
     assert_causes(&causes(&opgate, 2).await, &["`success` returned false", "`success` returned something else"]);
     let failed = opgate.cli(&["deliveries", "chat", "--failed", "--json"]).await.success().stdout;
     assert!(failed.contains("no_channel for ${KEY}") && !failed.contains("hunter2"), "{failed}");
+    let explained =
+        opgate.cli(&["explain", &format!("{}.chat", shop.db.name()), "fine", "--json"]).await.success().stdout;
+    assert!(explained.contains("api_key") && !explained.contains("hunter2"), "{explained}");
 }

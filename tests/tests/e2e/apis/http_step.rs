@@ -79,6 +79,7 @@ async fn a_post_is_paced_and_verify_repeats_none() {
     // A lower bound, which load cannot break.
     assert!(shop.requests("/score")[5].at - start >= std::time::Duration::from_millis(250));
     let verified = opgate.cli(&["verify", "orders"]).await;
-    assert_eq!(shop.requests("/score").len(), 6, "{}{}", verified.stdout, verified.stderr);
+    assert!(verified.code != 0 && verified.stdout.contains("6 failed"), "{}{}", verified.stdout, verified.stderr);
+    assert_eq!(shop.requests("/score").len(), 6);
     assert_eq!(Search::shared().count(shop.db.name()).await, 6);
 }
