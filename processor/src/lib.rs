@@ -64,6 +64,7 @@ impl RouteWorker {
         let is_same = event.document == input.document;
         let addressed = |(sink, event): (usize, Event)| {
             let original = match (is_same, self.chain.route().sinks[sink].mirrors()) {
+                _ if self.chain.route().steps.iter().any(|step| step.hides_fields()) => OriginalDocument::Unknown,
                 (true, _) => OriginalDocument::Same,
                 (false, false) => OriginalDocument::Replaced(input.document.clone()),
                 (false, true) => OriginalDocument::Unknown,

@@ -6,6 +6,8 @@ use opgate_config::{Plan, Route, Sink, Source};
 use opgate_event::{Namespace, Recipients};
 use opgate_mongo::{Deployment, Mongo, is_internal};
 
+use crate::joins::WatchedJoin;
+
 pub(crate) struct Context {
     pub(crate) plan: Arc<Plan>,
     pub(crate) source: Source,
@@ -13,6 +15,7 @@ pub(crate) struct Context {
     pub(crate) deployment: Deployment,
     /// `(db, name)` of the views that the config names.
     pub(crate) views: Vec<(String, String)>,
+    pub(crate) joins: Vec<WatchedJoin>,
 }
 
 impl Context {

@@ -14,7 +14,7 @@ use crate::{
     checkpoint::Checkpoint,
     context::Context,
     jobs::{Chunk, StreamState},
-    mirrors,
+    joins, mirrors,
     opening::{Opened, open_stream},
     oplog_window::OplogWindow,
     progress::Progress,
@@ -121,6 +121,7 @@ impl<'f> Follower<'f> {
         let (context, checkpoint) = (&self.context, &mut self.checkpoint);
         checkpoint.jobs.note_changes(&events);
         relate::queue(context, checkpoint, &events, None);
+        joins::queue(context, checkpoint, &events);
         reloads::follow(context, checkpoint, &events);
         if let [alone] = events.as_slice() {
             mirrors::after_collection_event(context, checkpoint, alone);
@@ -132,7 +133,7 @@ impl<'f> Follower<'f> {
             mirrors::spare_moved(context, checkpoint, &mut events).await?;
         }
         if context.source.documents == Documents::None {
-            // These documents were looked up only for a relation.
+            // These documents were looked up only for a relation or a join.
             events.iter_mut().filter(|event| event.op == Op::Update).for_each(|event| event.document = None);
         }
         limits.apply(&mut events);
@@ -143,6 +144,10 @@ impl<'f> Follower<'f> {
         let (jobs, began) = (&mut self.checkpoint.jobs, Instant::now());
         let (is_full, Some(index)) = (jobs.is_full(), jobs.next()) else { return Ok(()) };
         let job = jobs.at(index);
+        if let Some(pause) = job.await_joins(&self.context, self.writer).await? {
+            job.due = Instant::now() + pause;
+            return Ok(());
+        }
         if let Some(pace) = job.pace(&self.context).filter(|_| !is_full)
             && let Some(pause) = pace.hold(self.writer.bus()).await?
         {

@@ -8,6 +8,7 @@ mod context;
 mod follow;
 mod gaps;
 mod jobs;
+mod joins;
 mod mirrors;
 mod moves;
 mod opening;

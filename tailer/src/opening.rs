@@ -9,7 +9,7 @@ use opgate_proto::bus::{Missed, request::Action};
 use crate::{
     checkpoint::{Checkpoint, Unreadable},
     context::Context,
-    mirrors, moves, reloads, requests,
+    joins, mirrors, moves, reloads, requests,
 };
 
 pub(crate) struct Opened {
@@ -30,7 +30,10 @@ pub(crate) async fn open(writer: &mut SourceWriter) -> Result<Opened, Fault> {
     }
     let mut watch = Watch::of_source(&plan, &source);
     watch.prepare(&source, !survey.views.is_empty()).await?;
-    if watch.documents == Documents::None && source.relate.iter().any(|relation| relation.from_field != "_id") {
+    let joins = joins::watched(&plan, &source);
+    let needs_documents = source.relate.iter().any(|relation| relation.from_field != "_id")
+        || joins.iter().any(joins::WatchedJoin::needs_documents);
+    if watch.documents == Documents::None && needs_documents {
         watch.documents = Documents::Lookup;
     }
     let resyncs = plan.routes_of(&source.name).any(reloads::is_wanted);
@@ -38,7 +41,7 @@ pub(crate) async fn open(writer: &mut SourceWriter) -> Result<Opened, Fault> {
         // After a rebuild or a drop, a mirror is scanned when its collection comes back.
         watch.ops.push(Op::Create);
     }
-    let context = Context { plan, source, mongo, deployment, views: survey.views };
+    let context = Context { plan, source, mongo, deployment, views: survey.views, joins };
     let mut checkpoint = restore(writer, &context, &watch).await?;
     let is_new = writer.checkpoint().is_none();
     moves::take_over(&context, &watch, &mut checkpoint, writer.handovers(), is_new).await?;

@@ -1,9 +1,9 @@
 //! `relate`: which documents to read again because others have changed.
 
-use bson::{RawBson, rawdoc, spec::ElementType as Kind};
+use bson::{RawBson, rawdoc};
 use bytes::Bytes;
 use opgate_config::{FieldType, Relation, Route};
-use opgate_event::{DocBuilder, Event, Op, Value, text, touches};
+use opgate_event::{DocBuilder, Event, Op, Value, join_values, text, touches};
 use opgate_proto::bus::{MatchJob, Missed};
 
 use crate::{checkpoint::Checkpoint, context::Context, mirrors};
@@ -43,7 +43,7 @@ fn collect(relation: &Relation, event: &Event, values: &mut Vec<Bytes>) -> bool 
     let field = relation.from_field.as_str();
     let count = values.len();
     let mut add = |holder: Value<'_>| {
-        values.extend(values_at(holder, field).into_iter().map(|value| as_key(value, relation.to_type)));
+        values.extend(join_values(holder, field).into_iter().map(|value| as_key(value, relation.to_type)));
     };
     event.key.iter().for_each(|key| add(key.value()));
     if field == "_id" {
@@ -55,24 +55,6 @@ fn collect(relation: &Relation, event: &Event, values: &mut Vec<Bytes>) -> bool 
         Op::Delete => values.len() > count,
         Op::Update => !event.changes.as_ref().is_some_and(|changes| touches(changes, field)),
         _ => true,
-    }
-}
-
-/// The values by which a document relates. The path goes through arrays, as in a query.
-pub(crate) fn values_at<'v>(document: Value<'v>, path: &str) -> Vec<Value<'v>> {
-    let mut values = Vec::new();
-    walk(document, path.split('.'), &mut values);
-    values
-}
-
-fn walk<'v>(value: Value<'v>, mut path: std::str::Split<'_, char>, values: &mut Vec<Value<'v>>) {
-    if value.is_array() {
-        return value.items().filter(|item| !item.is_array()).for_each(|item| walk(item, path.clone(), values));
-    }
-    match path.next() {
-        Some(field) => value.get(field).into_iter().for_each(|inner| walk(inner, path.clone(), values)),
-        None if is_comparable(value) => values.push(value),
-        None => {}
     }
 }
 
@@ -89,12 +71,6 @@ fn as_key(value: Value<'_>, to_type: Option<FieldType>) -> Bytes {
         .map_or_else(|| DocBuilder::new().with("_id", value).finish(), |id| rawdoc! {"_id": id})
         .into_bytes()
         .into()
-}
-
-/// Null would match every document that lacks the field, and a query would run a regex or a `$` key as an operator.
-fn is_comparable(value: Value<'_>) -> bool {
-    let is_operator = value.fields().next().is_some_and(|(name, _)| name.starts_with(b"$"));
-    !is_operator && !matches!(value.kind(), Kind::Null | Kind::Undefined | Kind::RegularExpression)
 }
 
 /// `is_rescanned` leaves out the routes whose sinks are all scanned again.
@@ -114,29 +90,5 @@ fn unknown_value(context: &Context, relation: &Relation, is_rescanned: bool, tim
         ),
         fix: format!("set `before: true`, turn on images for {from}, and run `opgate backfill` for these routes"),
         ..Missed::default()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use bson::RawDocumentBuf;
-
-    use super::*;
-
-    fn check(document: RawDocumentBuf, path: &str, expected: &[i32]) {
-        let values = values_at(Value::from(document.as_ref()), path);
-        let values: Vec<_> = values.into_iter().map(|value| as_key(value, None)).collect();
-        assert_eq!(values, expected.iter().map(|&n| rawdoc! {"_id": n}.into_bytes()).collect::<Vec<_>>());
-    }
-
-    #[test]
-    fn a_path_goes_through_arrays() {
-        check(rawdoc! {"a": {"b": 1}}, "a.b", &[1]);
-        check(rawdoc! {"a": [{"b": [1, 2]}, {"c": 3}, {"b": 4}]}, "a.b", &[1, 2, 4]);
-    }
-
-    #[test]
-    fn a_value_never_becomes_an_operator() {
-        check(rawdoc! {"a": [null, {"$gt": 0}, 1]}, "a", &[1]);
     }
 }

@@ -87,6 +87,10 @@ fn needs(deployed: &Deployed) -> Vec<Need> {
             }
         }
         add(Queue::Steps(route.into()).into(), &format!("/routes/{at}/steps/"));
+        if plan.live_joins(route).iter().any(|join| join.has_records()) {
+            add(Queue::Steps(route.into()).into(), state);
+            add(UnitId::Source(Name::source_of(route)), state);
+        }
         if route.steps.iter().any(reads_source) {
             add(Queue::Steps(route.into()).into(), &source);
         }

@@ -13,7 +13,7 @@ pub use text::{HIDDEN, redact_url};
 
 use crate::{ConfigSource, tree::Node, yaml};
 
-/// Nothing under these keys is shown, apart from variables. `body` counts too, under `call_once`.
+/// Nothing under these keys is shown, apart from variables. Nor are `call_once`'s `body` and `fields`'s `key`.
 const SECRET_KEYS: [&str; 5] = ["password", "secret", "token", "api_key", "headers"];
 const URL_KEYS: [&str; 2] = ["url", "uri"];
 /// The words under these keys are shown in status, so they need not be hidden in a URL's path.
@@ -83,7 +83,8 @@ impl Survey {
         }
         for (key, value) in node.entries() {
             let key = key.text().unwrap_or_default();
-            let is_secret = SECRET_KEYS.iter().any(|word| key.contains(word)) || (parent, key) == ("call_once", "body");
+            let is_secret = SECRET_KEYS.iter().any(|word| key.contains(word))
+                || matches!((parent, key), ("call_once", "body") | ("fields", "key"));
             let own = match key {
                 _ if is_secret || kind == Kind::Secret => Kind::Secret,
                 _ if URL_KEYS.contains(&key) => Kind::Url,
@@ -137,6 +138,7 @@ mod tests {
             ("note: &a S\npassword: *a", "note: &a #\npassword: *a"),
             ("password: |\n  S\n  S\nb: 1\n", "password: |\n  #\n  #\nb: 1\n"),
             ("call_once: {body: {a: [S]}}\nbody: 1", "call_once: {body: {a: [#]}}\nbody: 1"),
+            ("fields: {key: S}\nkey: 1", "fields: {key: #}\nkey: 1"),
             ("script: f('https://u:S@h/a', apiKey = 'S')", "script: f('https://#@h/a', apiKey = '#')"),
             ("script: f({'X-Api-Key':'S'}, 'Bearer SSSSSSSS')", "script: f({'X-Api-Key':'#'}, 'Bearer #')"),
             ("a: [S\nb: S", "# #\n# #"),

@@ -1,10 +1,14 @@
-//! Reads the documents whose field holds one of some values: given keys, or the target of a relation.
+//! Reads the documents whose field holds one of some values: given keys, or the target of a relation or a join.
+//! For a join it may instead read the documents whose records have one of some links.
 
 use std::time::Duration;
 
 use bytes::Bytes;
 use opgate_event::Doc;
-use opgate_mongo::{BatchSize, Collection, Result, document_key};
+use opgate_mongo::{
+    BatchSize, Collection, Error, ErrorKind, Result, document_key,
+    state::{JoinRecords, Key},
+};
 use opgate_proto::bus::MatchJob;
 
 use super::{
@@ -59,9 +63,9 @@ impl Matching {
 
     /// Moves the values of `other` into this job, if it matches on the same field, has room and has not begun.
     pub(super) fn absorb(&mut self, other: &mut MatchJob) -> bool {
-        let mine = &mut self.cursor;
+        let (has_begun, mine) = (self.has_begun(), &mut self.cursor);
         let fits = is_same_field(mine, other)
-            && self.target.is_none()
+            && !has_begun
             && mine.after.is_empty()
             && mine.values.len() + other.values.len() <= MAX_VALUES
             && mine.values.iter().chain(&other.values).map(Bytes::len).sum::<usize>() <= MAX_VALUE_BYTES;
@@ -87,36 +91,75 @@ impl Matching {
     /// it waits it absorbs new values, so a slow search is not run again for each change.
     pub(super) fn delays(&self, other: &Self) -> bool {
         let is_searching = self.search.as_ref().is_some_and(|search| search.found.is_empty() && !search.is_over);
-        is_searching
-            && self.cursor.after.is_empty()
-            && other.target.is_none()
-            && is_same_field(&self.cursor, &other.cursor)
+        is_searching && self.cursor.after.is_empty() && !other.has_begun() && is_same_field(&self.cursor, &other.cursor)
+    }
+
+    fn has_begun(&self) -> bool {
+        self.target.is_some() || self.search.is_some()
+    }
+
+    /// The next keys that the search has found. None if it has none yet.
+    async fn found(&mut self, start: impl FnOnce(&MatchJob) -> Search) -> Result<Option<Vec<Doc>>> {
+        // Most searches finish at once, so wait briefly on the first call only. A long one must not delay the stream.
+        let patience = if self.search.is_none() { PATIENCE } else { Duration::ZERO };
+        let search = self.search.get_or_insert_with(|| start(&self.cursor));
+        match search.fill(patience).await {
+            Ok(()) if search.found.is_empty() && !search.is_over => Ok(None),
+            Ok(()) => Ok(Some(search.found.iter().take(self.size.get()).cloned().collect())),
+            Err(error) => {
+                self.search = None;
+                Err(error)
+            }
+        }
+    }
+
+    /// Moves the cursor to the collection of the first record, and gives the keys of those that follow it there.
+    fn keys_of_records(&mut self, records: &[Doc]) -> Result<Vec<Doc>> {
+        let (cursor, mut keys) = (&mut self.cursor, Vec::new());
+        for record in records {
+            let key = Key::of_record(record);
+            let (db, collection, id) = key.as_ref().and_then(Key::parts).ok_or_else(|| {
+                let cause =
+                    format!("`{}` in the state database holds a record that Opgate did not write", cursor.join_table);
+                Error::new(ErrorKind::Refused, cause, "give Opgate a database of its own with `state.database`")
+            })?;
+            if cursor.db != db || cursor.collection != collection {
+                if !keys.is_empty() {
+                    break;
+                }
+                (cursor.db, cursor.collection, self.target) = (db.to_owned(), collection.to_owned(), None);
+            }
+            keys.push(Doc::from(id.to_owned()));
+        }
+        Ok(keys)
+    }
+
+    /// The keys of the next chunk. None while the search has none.
+    async fn next_keys(&mut self, reads: &Reads<'_>, caused_at: u64) -> Result<Option<Vec<Doc>>> {
+        let context = reads.context;
+        if !self.cursor.join_table.is_empty() {
+            let (uri, database) = (context.plan.state_uri(&context.source), &context.plan.state.database);
+            let start =
+                |job: &MatchJob| Search::of_links(JoinRecords::new(uri, database, &job.join_table), job, caused_at);
+            return self.found(start).await?.map(|records| self.keys_of_records(&records)).transpose();
+        }
+        if self.cursor.field == "_id" {
+            let keys = self.cursor.values.iter().take(self.size.get()).map(|key| Doc::new(key.clone()));
+            return Ok(Some(keys.collect::<Result<_, _>>()?));
+        }
+        let target = target(&mut self.target, reads, &self.cursor).await?;
+        // The rows of a view are recorded for its relations only.
+        let (stored, rows) = (reads.stored(target), target.rows.clone().filter(|_| !self.cursor.is_refresh));
+        self.found(|job| Search::start(stored, job, rows, caused_at)).await
     }
 
     pub(super) async fn next_chunk(&mut self, reads: &Reads<'_>, caused_at: u64) -> Result<Chunk> {
+        let Some(keys) = self.next_keys(reads, caused_at).await? else { return Ok(Chunk::Wait(POLL)) };
+        if keys.is_empty() {
+            return Ok(Chunk::Last(Vec::new()));
+        }
         let cursor = &mut self.cursor;
-        let target = match &self.target {
-            Some(target) => target,
-            None => self.target.insert(Target::new(reads.context, &cursor.db, &cursor.collection).await?),
-        };
-        let keys: Vec<Doc> = if cursor.field == "_id" {
-            cursor.values.iter().take(self.size.get()).map(|key| Doc::new(key.clone())).collect::<Result<_, _>>()?
-        } else {
-            // Most searches finish at once, so wait briefly on the first call only. A long one must not delay the
-            // stream.
-            let patience = if self.search.is_none() { PATIENCE } else { Duration::ZERO };
-            let search = self
-                .search
-                .get_or_insert_with(|| Search::start(reads.stored(target), cursor, target.rows.clone(), caused_at));
-            match search.fill(patience).await {
-                Ok(()) if search.found.is_empty() && !search.is_over => return Ok(Chunk::Wait(POLL)),
-                Ok(()) => search.found.iter().take(self.size.get()).cloned().collect(),
-                Err(error) => {
-                    self.search = None;
-                    return Err(error);
-                }
-            }
-        };
+        let target = target(&mut self.target, reads, cursor).await?;
         let collection = reads.shaped(target);
         let query = {
             let (collection, keys, rows) = (collection.clone(), keys.clone(), target.rows.clone());
@@ -168,6 +211,14 @@ impl Matching {
     }
 }
 
+async fn target<'t>(known: &'t mut Option<Target>, reads: &Reads<'_>, job: &MatchJob) -> Result<&'t Target> {
+    let target = match known.take() {
+        Some(target) => target,
+        None => Target::new(reads.context, &job.db, &job.collection).await?,
+    };
+    Ok(known.insert(target))
+}
+
 /// Where a hex string found no document, looks for its ObjectId, and the reverse.
 async fn try_other_forms(collection: &Collection, keys: &[Doc], found: &mut [Vec<Doc>]) -> Result<()> {
     let missing = (0..found.len()).filter(|at| found[*at].is_empty());
@@ -184,6 +235,8 @@ async fn try_other_forms(collection: &Collection, keys: &[Doc], found: &mut [Vec
 }
 
 fn is_same_field(one: &MatchJob, other: &MatchJob) -> bool {
-    (&one.db, &one.collection, &one.field) == (&other.db, &other.collection, &other.field)
-        && one.skips_missing == other.skips_missing
+    let is_same_collection = !one.join_table.is_empty() || (&one.db, &one.collection) == (&other.db, &other.collection);
+    is_same_collection
+        && (&one.field, &one.join_table) == (&other.field, &other.join_table)
+        && (one.skips_missing, one.is_refresh) == (other.skips_missing, other.is_refresh)
 }

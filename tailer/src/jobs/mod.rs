@@ -5,6 +5,7 @@
 //! the events that it returns, and both are saved together. A scan that reads ahead keeps to this as `pages` says, and a
 //! view differs a little: see `view_read`. A replay of `history` is a job too, though its events keep their own versions.
 
+mod drain;
 mod history;
 mod job;
 mod matching;
@@ -186,7 +187,7 @@ impl Jobs {
         let causes = self.0.iter().filter(|job| job.matching().is_some()).map(|job| job.caused_at.saturating_sub(1));
         now.complete = causes.fold(now.complete, u64::min);
         let job = &mut self.0[index];
-        let reads = Reads::new(context, &job.id, job.recipients.as_ref(), now.position);
+        let reads = Reads::new(context, job, now.position);
         let (id, mut rereads) = (job.id.clone(), Vec::new());
         let next_chunk = match &mut job.work {
             Work::Scan(scan) => scan.next_chunk(&reads, now.complete).await?,

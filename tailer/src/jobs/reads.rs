@@ -7,7 +7,7 @@ use opgate_event::{Doc, Event, EventId, Namespace, Op, Recipients};
 use opgate_mongo::{Collection, Position, Result, read_stages};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed, xxh3_128_with_seed};
 
-use super::view_rows::ViewRows;
+use super::{job::Job, view_rows::ViewRows};
 use crate::context::Context;
 
 /// The result of running one step of a job.
@@ -47,11 +47,13 @@ impl Target {
 }
 
 impl<'c> Reads<'c> {
-    pub(super) fn new(context: &'c Context, job: &str, recipients: Option<&Recipients>, position: &Position) -> Self {
+    pub(super) fn new(context: &'c Context, job: &Job, position: &Position) -> Self {
+        let recipients = job.recipients.as_ref();
         // After a crash a related document may be read again in a newer state. Its event id includes the position, so
         // that a receiver does not discard the newer state as a duplicate.
-        let round = if recipients.is_none() { position.time() } else { 0 };
-        let seed = xxh3_64_with_seed(job.as_bytes(), round);
+        let is_related = recipients.is_none() || job.matching().is_some_and(|matching| matching.is_refresh);
+        let round = if is_related { position.time() } else { 0 };
+        let seed = xxh3_64_with_seed(job.id.as_bytes(), round);
         Self {
             context,
             recipients: recipients.cloned().map(Arc::new),

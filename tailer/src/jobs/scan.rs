@@ -10,6 +10,7 @@ use opgate_mongo::{CollectionKind, Page, ReadScale, Result};
 use opgate_proto::bus::ScanJob;
 
 use super::{
+    drain::Drain,
     pages::Pages,
     reads::{Chunk, Reads, Target},
     view_read::{POLL, ViewRead},
@@ -23,6 +24,7 @@ pub(super) struct Scan {
     target: Option<Target>,
     pub(super) read: ViewRead<Page>,
     pub(super) pages: Pages,
+    pub(super) drain: Drain,
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -40,6 +42,7 @@ impl Default for Scan {
             target: None,
             read: ViewRead::idle(),
             pages: Pages::new(ReadScale::NEAR),
+            drain: Drain::default(),
         }
     }
 }

@@ -8,7 +8,7 @@ use std::{
 
 use bson::{RawArrayBuf, RawDocumentBuf, rawdoc};
 use opgate_event::{Doc, DocBuilder};
-use opgate_mongo::{Collection, Result};
+use opgate_mongo::{Collection, Error, ErrorKind, Result, state::JoinRecords};
 use opgate_proto::bus::MatchJob;
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
@@ -56,6 +56,28 @@ impl Search {
                     }
                 };
                 tokio::join!(rows.former(&field, values, caused_at, former), forward).0
+            };
+            if let Err(error) = search.await {
+                let _ = sender.send(Err(error)).await;
+            }
+        });
+        Self { batches, found: VecDeque::new(), is_over: false, _query: AbortOnDropHandle::new(query) }
+    }
+
+    /// The keys of a `join`'s records that had one of the job's links at `caused_at` or later.
+    pub(super) fn of_links(records: JoinRecords, cursor: &MatchJob, caused_at: u64) -> Self {
+        let (sender, batches) = mpsc::channel(1);
+        let (links, after) = (values(cursor), Doc::new(cursor.after.clone()).ok());
+        let query = tokio::spawn(async move {
+            let search = async {
+                let opened = records.search(links, caused_at, after.as_deref()).await;
+                let (table, stages) =
+                    opened.map_err(|error| Error::new(ErrorKind::Refused, error.to_string(), error.fix()))?;
+                let mut keys = table.aggregate(&stages, 1000).await?;
+                while let Some(batch) = keys.next_batch().await? {
+                    let _ = sender.send(Ok((batch, keys.is_over()))).await;
+                }
+                Ok::<_, Error>(())
             };
             if let Err(error) = search.await {
                 let _ = sender.send(Err(error)).await;

@@ -9,14 +9,14 @@ use std::{collections::HashSet, pin::pin, sync::Once};
 use bson::RawArrayBuf;
 use futures::TryStreamExt;
 use opgate_config::{EnvString, Route};
-use opgate_event::{Doc, DocBuilder, Value};
+use opgate_event::{Doc, DocBuilder, Value, join_values};
 use opgate_mongo::{
     Collection, Error, ErrorKind, Result,
     state::{Key, Record, StateError, Table, Write},
 };
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::{context::Context, relate::values_at};
+use crate::context::Context;
 
 #[derive(Clone)]
 pub(super) struct ViewRows {
@@ -109,7 +109,7 @@ fn write(key: &Key, record: Option<&Record>, row: Option<&Doc>, field: &str, ver
     let Some(row) = row else {
         return record.filter(|it| !it.retired).map(|it| Write::Retire { key, version, value: it.value.clone() });
     };
-    let now = values_at(row.value(), field);
+    let now = join_values(row.value(), field);
     let before = record.and_then(|record| Value::from(record.value.as_ref()).get("now"));
     let before: Vec<_> = before.into_iter().flat_map(Value::items).collect();
     if before == now && record.is_none_or(|record| !record.retired) {

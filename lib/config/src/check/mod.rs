@@ -22,6 +22,7 @@ use bson::Bson;
 use checker::{Checker, MAX_PROBLEMS, Names};
 use field::{Field, Fields};
 use opgate_event::Query;
+pub(crate) use query::Scope;
 pub use query::spelling_as;
 
 use crate::{

@@ -27,6 +27,7 @@ pub fn route(item: &Field, names: &mut Names) -> Option<Route> {
         fields.get("backfill")?.report("`backfill` needs `read` in the route's `ops`", help);
     }
     let steps = step::steps(&fields);
+    steps.iter().zip(&ops).for_each(|(steps, ops)| step::warn_of_stale_joins(&fields, steps, ops));
     let sinks = sinks(&fields, ops.as_deref(), steps.as_deref().unwrap_or_default());
     let sink_names =
         name.iter().flat_map(|route| sinks.iter().flatten().map(move |sink| format!("{route}/{}", sink.name)));

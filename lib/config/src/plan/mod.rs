@@ -1,6 +1,7 @@
 //! A checked config. Two values are equal when the settings that they came from mean the same.
 
 mod ids;
+mod joins;
 mod matcher;
 mod max_sweep;
 mod namespace;
@@ -13,6 +14,7 @@ mod step;
 mod test;
 
 pub use ids::{NameScope, RoutePositions};
+pub use joins::LiveJoin;
 pub use matcher::{DEFAULT_OPS, Matcher, Pattern};
 pub use max_sweep::MaxSweep;
 pub use namespace::{NamespaceError, NamespacePattern};

@@ -41,6 +41,10 @@ impl StepType for Filter {
         true
     }
 
+    fn may_set(&self, _: &str) -> bool {
+        false
+    }
+
     /// A copy that is skipped keeps an old version, so a sweep must not go by versions.
     fn may_relocate(&self) -> bool {
         self.1 == OnReject::Skip

@@ -12,7 +12,11 @@ pub(super) static KEYS: Section = Section {
 pub struct FullDocument;
 
 impl StepType for FullDocument {
-    fn read(_: &Fields, _: &[Step]) -> Option<Self> {
+    fn read(fields: &Fields, earlier: &[Step]) -> Option<Self> {
+        if earlier.iter().any(|step| step.hides_fields()) {
+            let help = "put `full_document` before `fields`";
+            fields.whole.report("`full_document` would bring back what an earlier `fields` step hides", help);
+        }
         Some(Self)
     }
 

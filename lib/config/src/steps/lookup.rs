@@ -59,7 +59,17 @@ impl StepType for Lookup {
         true
     }
 
+    fn may_set(&self, path: &str) -> bool {
+        overlap(&self.into, path)
+    }
+
     fn searches(&self) -> Option<(Option<&str>, &str, &str)> {
         Some((self.db.as_deref(), &self.collection, &self.foreign_field))
     }
+}
+
+/// Whether one dotted path is the other, or a parent of it. Array positions do not count.
+pub(super) fn overlap(one: &str, other: &str) -> bool {
+    let is_name = |part: &&str| part.parse::<usize>().is_err();
+    one.split('.').filter(is_name).zip(other.split('.').filter(is_name)).all(|(one, other)| one == other)
 }

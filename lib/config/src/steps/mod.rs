@@ -13,6 +13,8 @@ registry! {
     lookup::Lookup => "Join another collection.",
     http::Http => "Call an API, and put its answer in the document.",
     embed::Embed => "Put the vector of a text in the document.",
+    join::JoinStep => "Join another collection, and keep the result current.",
+    fields::PrivateFields => "Remove or hash fields.",
     call_once::CallOnce => "Make one request before the first event.",
     plugin::Plugin => "Ask your own gRPC server.",
 }
@@ -33,6 +35,26 @@ pub trait StepType {
     /// Whether the step can alter or exclude a document, depending on the document's contents.
     fn shapes_documents(&self) -> bool {
         false
+    }
+
+    /// Whether the step can give this path a value that the stored document does not have there.
+    fn may_set(&self, _path: &str) -> bool {
+        self.shapes_documents()
+    }
+
+    /// Whether the step removes values that no later queue may hold.
+    fn hides_fields(&self) -> bool {
+        false
+    }
+
+    /// Whether sinks send what the step makes, in place of the event.
+    fn makes_payload(&self) -> bool {
+        false
+    }
+
+    /// Its options, if changes to another collection refresh its route.
+    fn as_join(&self) -> Option<&JoinStep> {
+        None
     }
 
     /// Whether the step fetches the document for an update that has none.

@@ -26,6 +26,10 @@ impl StepType for Transform {
         Some(Self { script: fields.script()?, ignore_null: ignore_null? })
     }
 
+    fn makes_payload(&self) -> bool {
+        true
+    }
+
     fn rescan_key(&self) -> Option<Vec<String>> {
         Some(vec![self.script.source().to_owned(), self.ignore_null.to_string()])
     }

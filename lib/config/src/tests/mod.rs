@@ -1,3 +1,4 @@
+mod joins;
 mod plans;
 mod problems;
 mod queries;

@@ -51,7 +51,7 @@ impl Watch {
         }
     }
 
-    /// What a source's routes and relations need between them. [`Self::prepare`] completes it.
+    /// What a source's routes, joins and relations need between them. [`Self::prepare`] completes it.
     pub fn of_source(plan: &Plan, source: &Source) -> Self {
         let (mut namespaces, mut ops) = (Vec::new(), Vec::new());
         for route in plan.routes_of(&source.name) {
@@ -63,6 +63,10 @@ impl Watch {
             }
             if needs_drops(route) || route.matcher.follow {
                 // A dropped database first drops each collection, so that event is no reason to widen the scope.
+                ops.extend(DOCUMENT_OPS.into_iter().chain([Op::Drop, Op::Rename]));
+            }
+            for join in plan.live_joins(route) {
+                namespaces.extend(join.namespaces(route));
                 ops.extend(DOCUMENT_OPS.into_iter().chain([Op::Drop, Op::Rename]));
             }
         }

@@ -1,5 +1,6 @@
 //! The checks of a source's config that need a connection, as run by `opgate validate --connect`.
 
+mod joins;
 mod updates;
 
 use std::collections::{BTreeSet, HashMap, hash_map::Entry};
@@ -77,12 +78,13 @@ pub async fn survey(mongo: &Mongo, plan: &Plan, source: &Source) -> Result<Surve
             let is_read = route.backfill || source.relate.iter().any(|relation| relation.to.is(db, name));
             survey.inspect(source, db, &found, is_read);
         }
-        for (db, collection, field) in route.steps.iter().filter_map(|step| step.searches()) {
+        joins::inspect(&mut survey, &mut catalog, plan, source, route).await?;
+        for (step, (db, collection, field)) in route.steps.iter().filter_map(|it| Some((it.name(), it.searches()?))) {
             let listed: BTreeSet<_> = route.matcher.listed().filter_map(|pattern| pattern.db()).collect();
             for db in db.map_or(listed, |named| [named].into()) {
                 if mongo.is_indexed(db, collection, field).await? == Some(false) {
                     let cause =
-                        format!("{db}.{collection} has no index on `{field}`, so each `lookup` reads all of it");
+                        format!("{db}.{collection} has no index on `{field}`, so each `{step}` reads all of it");
                     survey.add(false, cause, format!("create an index on {{{field:?}: 1}}"));
                 }
             }

@@ -19,6 +19,11 @@ impl Key {
         event.id_key().map(|id| Self::new(&event.namespace.db, &event.namespace.collection, &id))
     }
 
+    /// The key of a stored record.
+    pub fn of_record(record: &RawDocument) -> Option<Self> {
+        Some(Self(record.get_binary("_id").ok()?.bytes.to_vec()))
+    }
+
     /// The database, the collection and `{_id: …}`. None only for a key that Opgate did not make.
     pub fn parts(&self) -> Option<(&str, &str, &RawDocument)> {
         let mut parts = self.0.splitn(3, |byte| *byte == 0);

@@ -3,12 +3,14 @@
 //! Every write carries the version of the event that caused it, and is ignored if the record has a higher one. Writes
 //! are therefore safe to repeat, and a late one from a former owner does no harm.
 
+mod joined;
 mod key;
 mod table;
 
 use std::time::Duration;
 
 use bson::RawDocumentBuf;
+pub use joined::{JoinRecords, Link, Links, last_search_time};
 pub use key::Key;
 pub use table::Table;
 

@@ -86,14 +86,19 @@ impl Table {
         let open = || self.mongo.open(&self.database, find.clone(), self.mongo.options(Some(1000), true));
         let mut cursor = open().await;
         if cursor.as_ref().is_err_and(|error| error.code == Some(NO_SUCH_HINT)) {
-            let mut key = RawDocumentBuf::new();
-            key.append(CString::try_from(field.as_str()).expect("a path has no NUL"), 1);
-            let create =
-                rawdoc! {"createIndexes": self.name.as_str(), "indexes": [{"key": key, "name": field.as_str()}]};
-            self.mongo.command(&self.database, create).await.map_err(|error| self.error(error))?;
+            self.index(path, false).await?;
             cursor = open().await;
         }
         Ok(self.records(cursor.map_err(|error| self.error(error))?))
+    }
+
+    /// Creates an index on a path of the records' values, unless it exists.
+    pub(super) async fn index(&self, path: &str, is_sparse: bool) -> Result<(), StateError> {
+        let (field, mut key) = (format!("value.{path}"), RawDocumentBuf::new());
+        key.append(CString::try_from(field.as_str()).expect("a path has no NUL"), 1);
+        let index = rawdoc! {"key": key, "name": field.as_str(), "sparse": is_sparse};
+        let create = rawdoc! {"createIndexes": self.name.as_str(), "indexes": [index]};
+        self.mongo.command(&self.database, create).await.map(drop).map_err(|error| self.error(error))
     }
 
     fn records(&self, cursor: Cursor) -> impl Stream<Item = Result<(Key, Record), StateError>> + '_ {
@@ -195,7 +200,7 @@ impl Table {
             let (version, value) = (raw.get_i64("version").ok()? as u64, raw.get_document("value").ok()?.to_owned());
             let mark = raw.get_str("mark").ok().map(str::to_owned);
             let record = Record { version, value, retired: raw.get_datetime("retired").is_ok(), mark };
-            Some((Key(raw.get_binary("_id").ok()?.bytes.to_vec()), record))
+            Some((Key::of_record(raw)?, record))
         };
         fields().ok_or_else(|| StateError::Damaged { table: table() })
     }

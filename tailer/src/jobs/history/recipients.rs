@@ -25,7 +25,7 @@ pub(super) fn rereads(route: &Route, all: &Recipients, events: &[Event]) -> Vec<
         // Sinks take a read that names a job for part of a scan.
         (
             Recipients { job: String::new(), ..to.clone() },
-            MatchJob { db, collection, field, values, after: Bytes::new(), skips_missing },
+            MatchJob { db, collection, field, values, skips_missing, ..MatchJob::default() },
         )
     };
     keys.into_iter().map(job).collect()

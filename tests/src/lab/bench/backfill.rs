@@ -49,20 +49,24 @@ pub async fn send_prepared(search: &Search, bulks: &[Bytes]) -> Result<Filled> {
     Ok([count / elapsed.as_secs_f64(), cpu.as_secs_f64() * 1e6 / count, f64::NAN, f64::NAN, f64::NAN])
 }
 
-/// Start-up is included.
 pub async fn run_opgate(rig: &Rig, search: &Search, backlog: &Backlog) -> Result<Filled> {
+    fill(rig, search, &format!("{}.orders", backlog.database.name()), "", backlog.count).await
+}
+
+/// Backfills a collection through these steps, until `expected` documents are indexed. Start-up is included.
+pub async fn fill(rig: &Rig, search: &Search, namespace: &str, steps: &str, expected: u32) -> Result<Filled> {
     let (server, mongo) = (Usage(search.process().id()), rig.mongo.member(0).usage());
     let (index, cpu_before, started) = (unique("backfill"), [server.cpu(), mongo.cpu()], Instant::now());
     let opgate = Opgate::new(&format!(
         "sources: {{shop: {{uri: '{}'}}}}
-routes: [{{name: orders, match: {{namespace: {}.orders}}, backfill: true, sinks: [{{elastic: {{url: '{}', index: {index}}}}}]}}]",
+state: {{database: {index}}}
+routes: [{{name: orders, match: {{namespace: {namespace}}}, backfill: true, steps: [{steps}], sinks: [{{elastic: {{url: '{}', index: {index}}}}}]}}]",
         rig.mongo.uri(),
-        backlog.database.name(),
         search.url()
     ))
     .spawn();
     let (mut indexed, mut moved) = (0, Instant::now());
-    while indexed < u64::from(backlog.count) {
+    while indexed < u64::from(expected) {
         tokio::time::sleep(Duration::from_millis(250)).await;
         // Unlike a count, this needs no refresh.
         let (_, stats) = search.request("GET", &format!("{index}/_stats/indexing"), Value::Null).await;
@@ -78,7 +82,7 @@ routes: [{{name: orders, match: {{namespace: {}.orders}}, backfill: true, sinks:
     let cpu = [server.cpu() - cpu_before[0], own, mongo.cpu() - cpu_before[1]];
     opgate.stop().await;
     let count = count_and_remove(search, &index).await;
-    ensure!(count == u64::from(backlog.count), "the index holds {count} of {} documents", backlog.count);
+    ensure!(count == u64::from(expected), "the index holds {count} of {expected} documents");
     let [server, own, mongo] = cpu.map(|cpu| cpu.as_secs_f64() * 1e6 / count as f64);
     Ok([count as f64 / elapsed.as_secs_f64(), server, own, mongo, memory as f64 / 1e6])
 }

@@ -7,6 +7,7 @@ mod distance;
 mod drain;
 mod fan_out;
 mod isolation;
+mod joins;
 mod latency;
 mod letters;
 mod peers;
@@ -86,6 +87,8 @@ enum Scenario {
     Stats,
     /// Filling an index, beside prepared bulk requests
     Backfill,
+    /// A backfill with two joins and `unwind`, beside a plain one and at ten times the size
+    Joins,
     /// Peak memory at ten times the backlog
     Memory,
 }
@@ -136,6 +139,8 @@ pub async fn run(options: Options) -> Result<()> {
     finish(&mut report, "Distance", outcome)?;
     let outcome = width::run(&rig, &mut report).await;
     finish(&mut report, "Width", outcome)?;
+    let outcome = joins::run(&rig, &mut report).await;
+    finish(&mut report, "Joins", outcome)?;
     let outcome = scenarios::large(&rig, &mut report, usual_memory).await;
     finish(&mut report, "The large backlog", outcome)?;
 

@@ -9,6 +9,7 @@ mod crashes;
 mod deletes;
 mod edits;
 mod held;
+mod joined;
 mod merging;
 mod mirror;
 mod once;

@@ -1,8 +1,10 @@
 //! The steps of a route, in a running Opgate.
 
 mod call_once;
+mod fields;
 mod joins;
 mod plugin;
+mod refreshes;
 mod scripts;
 mod slow_match;
 mod values;

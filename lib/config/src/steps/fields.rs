@@ -1,0 +1,88 @@
+//! The `fields` step.
+
+use opgate_event::Mask;
+
+use super::lookup::overlap;
+use crate::component::*;
+
+pub(super) static KEYS: Section = Section {
+    name: "fields",
+    about: "Removes or hashes fields in every part of the event. Paths pass through arrays.",
+    keys: &[
+        optional("exclude", TEXTS, "The paths to remove."),
+        optional("include", TEXTS, "In place of `exclude`: the only paths to keep, beside `_id` and those of `hash`."),
+        optional("hash", TEXTS, "The paths whose values are replaced by their HMAC-SHA256, in hex."),
+        optional("key", Text, "The secret of `hash`."),
+    ],
+};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct PrivateFields {
+    exclude: Vec<String>,
+    include: Vec<String>,
+    hash: Vec<String>,
+    /// Given exactly if there is something to hash.
+    pub key: Option<EnvString>,
+}
+
+impl PrivateFields {
+    pub fn mask(&self) -> Mask {
+        let kept = match self.include.is_empty() {
+            true => Mask::excluding(&self.exclude),
+            false => Mask::including(&[&self.include[..], &["_id".to_owned()]].concat()),
+        };
+        kept.hashing(&self.hash)
+    }
+}
+
+impl StepType for PrivateFields {
+    fn read(fields: &Fields, earlier: &[Step]) -> Option<Self> {
+        fields.exclusive("exclude", "include");
+        fields.needs("hash", "key");
+        fields.needs("key", "hash");
+        if earlier.iter().any(|step| step.makes_payload()) {
+            let help = "put `fields` before `transform`";
+            fields.whole.report("`fields` cannot tell where a field is in the payload of an earlier `transform`", help);
+        }
+        let [exclude, hash] = ["exclude", "hash"].map(|key| fields.several(key, hidden_path));
+        let (include, key) = (fields.several("include", plain_path), fields.optional("key", Field::text));
+        if !["exclude", "include", "hash"].iter().any(|key| fields.has(key)) {
+            return fields.lacks("exclude", "include");
+        }
+        Some(Self { exclude: exclude?, include: include?, hash: hash?, key: key? })
+    }
+
+    fn rescan_key(&self) -> Option<Vec<String>> {
+        let lists = [&self.exclude, &self.include, &self.hash].map(|paths| paths.join("\0"));
+        Some(lists.into_iter().chain(self.key.iter().map(|key| key.written().to_owned())).collect())
+    }
+
+    fn shapes_documents(&self) -> bool {
+        true
+    }
+
+    fn may_set(&self, path: &str) -> bool {
+        self.hash.iter().any(|hashed| overlap(hashed, path))
+    }
+
+    fn hides_fields(&self) -> bool {
+        true
+    }
+}
+
+/// A wildcard would match nothing, and so hide nothing.
+fn plain_path(field: &Field) -> Option<String> {
+    let path = field.path()?;
+    if path.split('.').any(|name| name == "*" || name == "$" || name.starts_with("$[") || name.ends_with(']')) {
+        return field.invalid("a plain path", "write field names alone: `lines.cost` covers every item of `lines`");
+    }
+    Some(path)
+}
+
+fn hidden_path(field: &Field) -> Option<String> {
+    let path = plain_path(field)?;
+    if path.split('.').next() == Some("_id") {
+        return field.fail("`_id` cannot be hidden, since sinks know a document by it", "remove it from the list");
+    }
+    Some(path)
+}

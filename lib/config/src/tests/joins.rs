@@ -1,0 +1,49 @@
+//! The options of `join` and `fields`.
+
+use super::{check, route, with_route};
+
+fn with_steps(steps: &str) -> String {
+    with_route(&format!("match: {{namespace: a.b}}, steps: [{steps}], sinks: [log]"))
+}
+
+#[test]
+fn mistakes_are_named() {
+    for (steps, saying) in [
+        ("join: {from: c, as: d, limit: 2}", "`limit` needs `many: true`"),
+        ("join: {from: c, as: d, many: true, group: {n: {$sum: 1}}}", "together with `group`"),
+        ("join: {from: c, as: d, group: {n: {$summ: 1}}}", "did you mean `$sum`"),
+        ("join: {from: c, as: d, group: {_id: {$sum: 1}}}", "a name for a field"),
+        ("join: {from: c, as: d, sort: {n: up}}", "a direction"),
+        ("fields: {}", "needs `exclude` or `include`"),
+        ("fields: {exclude: a, include: b}", "together with `exclude`"),
+        ("fields: {hash: a}", "`hash` needs `key`"),
+        ("fields: {exclude: _id}", "`_id` cannot be hidden"),
+        ("fields: {exclude: 'a.*.b'}", "a plain path"),
+        ("transform: {script: 'e => e'}, fields: {exclude: a}", "before `transform`"),
+        ("fields: {exclude: a}, full_document", "would bring back"),
+    ] {
+        let problems = check(&with_steps(steps)).unwrap_err().to_string();
+        assert!(problems.contains(saying), "{steps}: {problems}");
+    }
+}
+
+#[test]
+fn a_join_knows_the_paths_that_it_uses() {
+    let used = |options: &str| {
+        let route = route(&with_steps(&format!("join: {{from: c, as: d, {options}}}")));
+        route.steps[0].as_join().unwrap().used_paths().map(|paths| paths.join(" "))
+    };
+    assert_eq!(used("fields: [a], sort: {b: 1}, query: {c.d: 1}").unwrap(), "_id a b c.d");
+    assert_eq!(used("foreign_field: f, group: {n: {$top: {sortBy: {a: 1}, output: [$b.c]}}}").unwrap(), "f a b.c");
+    assert_eq!(used("group: {all: {$push: $$ROOT}}"), None);
+    assert_eq!(used("many: true"), None);
+}
+
+#[test]
+fn only_a_stored_field_is_searched() {
+    let steps = "filter: {script: 'd => true'}, join: {from: c, local_field: x, as: d}, \
+                 join: {from: c, local_field: d.x, as: e}, map: {script: 'd => d'}, join: {from: c, as: f}";
+    let plan = check(&with_steps(steps)).unwrap();
+    let joins = plan.live_joins(&plan.routes[0]);
+    assert_eq!(Vec::from_iter(joins.iter().map(|join| join.searched.is_some())), [true, false, false]);
+}
