@@ -13,7 +13,7 @@ use opgate_proto::bus::MatchJob;
 use crate::{
     checkpoint::Checkpoint,
     context::{Context, sinks},
-    mirrors,
+    mirrors::job_name,
 };
 
 pub(crate) struct WatchedJoin {
@@ -41,7 +41,7 @@ pub(crate) fn queue(context: &Context, checkpoint: &mut Checkpoint, events: &[Ev
     for watched in &context.joins {
         let route = &context.plan.routes[watched.route];
         if events.iter().any(|event| watched.is_replaced_by(event)) {
-            mirrors::rescan(route, checkpoint);
+            checkpoint.jobs.add_rescan(job_name("rescan", route, checkpoint), sinks(route, |_| true));
         }
         let changes = Vec::from_iter(events.iter().filter(|event| watched.is_changed_by(event)));
         let Some(first) = changes.first() else { continue };

@@ -39,7 +39,7 @@ struct Recorder {
     with_values: bool,
 }
 
-/// One stored document. It may have several events in a batch, or one for each item after `unwind`.
+/// One stored document. It may have several events in a batch.
 struct Owner {
     key: Key,
     slots: Vec<usize>,

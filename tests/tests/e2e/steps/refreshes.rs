@@ -46,11 +46,11 @@ async fn a_change_refreshes_only_what_it_touches() {
 
     // The route has no backfill, and has never seen these products.
     set(&shop, "categories", 1, doc! {"name": "pots"}).await;
-    check(&shop, seen, json!([[1, "pots", 1, 4], [2, "pots", 0, null]])).await;
+    check(&shop, seen, json!([[1, "pots", 1, 4.0], [2, "pots", 0, null]])).await;
     set(&shop, "categories", 1, doc! {"views": 1}).await;
     set(&shop, "reviews", 1, doc! {"likes": 1}).await;
     reviews.insert_one(doc! {"_id": 2, "productId": 3, "stars": 2}).await.unwrap();
-    check(&shop, seen, json!([[3, null, 1, 2]])).await;
+    check(&shop, seen, json!([[3, null, 1, 2.0]])).await;
     reviews.delete_one(doc! {"_id": 2}).await.unwrap();
     check(&shop, seen, json!([[3, null, 0, null]])).await;
 
@@ -63,9 +63,9 @@ async fn a_change_refreshes_only_what_it_touches() {
         eventually_eq("the last body of each product", expected, last_of_each).await;
     };
     set(&shop, "reviews", 1, doc! {"productId": 2}).await;
-    latest(json!([[1, "pots", 0, null], [2, "pots", 1, 4], null])).await;
+    latest(json!([[1, "pots", 0, null], [2, "pots", 1, 4.0], null])).await;
     shop.collection("categories").delete_one(doc! {"_id": 1}).await.unwrap();
-    latest(json!([[1, null, 0, null], [2, null, 1, 4], null])).await;
+    latest(json!([[1, null, 0, null], [2, null, 1, 4.0], null])).await;
 
     set(&shop, "products", 1, doc! {"last": true}).await;
     let others = shop.bodies("/plain", 1).await;
@@ -84,7 +84,7 @@ async fn a_computed_field_is_refreshed_from_the_records() {
       - map: {script: 'd => ({...d, code: d.country.toUpperCase()})'}
       - join: {from: countries, local_field: code, foreign_field: code, as: land}
       - transform: {script: 'e => `${e.collection}/${e.key._id} ${e.document.land?.name}`'}
-    sinks: [{rest: {url: '$HOOK/orders', batch: {}}}]";
+    sinks: [{rest: {url: '$HOOK/orders', batch: {max_events: 100}}}]";
     for name in ["orders_a", "orders_b"] {
         shop.collection(name).insert_many((0..300).map(|id| doc! {"_id": id, "country": "fr"})).await.unwrap();
     }
@@ -104,4 +104,7 @@ async fn a_computed_field_is_refreshed_from_the_records() {
     all_show("France").await;
     set(&shop, "countries", 1, doc! {"code": "FX"}).await;
     all_show("undefined").await;
+    let loaded = [doc! {"$set": {"code": "FR", "name": "Loaded"}}, doc! {"$out": "countries"}];
+    shop.collection("countries").aggregate(loaded).await.unwrap();
+    all_show("Loaded").await;
 }
