@@ -2,6 +2,7 @@
 
 mod batch;
 mod chain;
+mod hold;
 mod state;
 mod steps;
 #[cfg(test)]
@@ -10,12 +11,13 @@ mod tests;
 use std::sync::Arc;
 
 pub use chain::{Chain, Processed, empty_finder};
+pub use hold::{Documents, OfflineHold};
 use opgate_bus::{Bus, Failure, Fault, Forward, Limits, Outcome, Queue, Role, Serving, Stage, Target, Worker};
 use opgate_config::Plan;
 use opgate_event::{Event, OriginalDocument};
 
 pub fn serve(bus: Bus) -> Serving {
-    Box::pin(async move { bus.serve(opgate_match::Matching(Processor)).await })
+    Box::pin(async move { bus.serve(hold::Holding(opgate_match::Matching(Processor))).await })
 }
 
 struct Processor;

@@ -85,9 +85,13 @@ fn notes(activity: &Activity) -> impl Iterator<Item = String> {
     let parked = (activity.parked_events > 0).then(|| {
         format!("parked events: {}; documents being retried: {}", activity.parked_events, activity.failing_documents)
     });
+    let waiting = activity.waiting_documents.map(|count| match count {
+        0 => "documents waiting: 0".to_owned(),
+        _ => format!("documents waiting: {count}; the next is due at {}", opgate_event::date_text(activity.next_due)),
+    });
     let replays = super::replay::status_lines(&activity.replays);
     let past = past.map(|problem| explain("last error ", problem));
-    now.chain(oplog).chain(parked).chain(gaps).chain(past).chain(scans).chain(replays)
+    now.chain(oplog).chain(parked).chain(waiting).chain(gaps).chain(past).chain(scans).chain(replays)
 }
 
 fn undecided(route: &RouteStatus) -> String {

@@ -26,7 +26,7 @@ impl Test {
         }
         let mut failed = 0;
         for test in &plan.tests {
-            let results = dry_run::run(&plan.with_answers(&test.answers)?, &test.event).await?;
+            let results = dry_run::run(&plan.with_answers(&test.answers)?, test).await?;
             let differences = compare::differences(&test.expect, &results);
             failed += usize::from(!differences.is_empty());
             match differences.is_empty() {

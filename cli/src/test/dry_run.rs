@@ -1,45 +1,144 @@
-//! Runs one event through the router, the steps and the sinks' own code, but sends nothing.
+//! Runs a test's events through the router, the steps and the sinks' own code, on the test's clock. It sends nothing.
 
-use opgate_bus::{Fault, Target};
-use opgate_config::{Plan, Preview, PreviewInput};
+use opgate_bus::{Fault, HoldOutput, Target};
+use opgate_config::{Plan, Preview, PreviewInput, Test};
 use opgate_control::preview::previews;
-use opgate_event::Event;
-use opgate_processor::{Chain, Processed, empty_finder};
+use opgate_event::{Event, Op};
+use opgate_processor::{Chain, Documents, OfflineHold, Processed, empty_finder};
 use opgate_router::{Followed, Routes};
 
 /// One thing that a sink would do, or the cause of a dead letter.
 pub type Action = Result<Preview, Fault>;
 
+struct DryRun<'p> {
+    plan: &'p Plan,
+    /// Epoch milliseconds.
+    now: i64,
+    followed: Followed,
+    documents: Documents,
+    /// One for each route of the plan.
+    routes: Vec<RouteRun>,
+}
+
+struct RouteRun {
+    hold: Option<OfflineHold>,
+    chain: Chain,
+    /// For each of its sinks.
+    actions: Vec<Vec<Action>>,
+}
+
 /// What each sink of the plan would do, by `route/sink`.
-pub async fn run(plan: &Plan, event: &Event) -> Result<Vec<(String, Vec<Action>)>, Fault> {
-    let routes = Routes::new(plan, &event.namespace.source, empty_finder);
-    let routed = routes.decide(std::slice::from_ref(event), &mut Followed::default()).await?.remove(0);
-    let mut results = Vec::new();
-    for (index, route) in plan.routes.iter().enumerate() {
-        let rejected = routed.rejected.iter().find(|(name, _)| *name == route.id);
-        let mut fault = rejected.map(|(_, fault)| fault.clone());
-        let mut arrived = vec![None; route.sinks.len()];
-        for (target, event) in &routed.to {
-            match *target {
-                Target::Sink { route, sink } if route == index => arrived[sink] = Some(event.clone()),
-                Target::Steps { route: to } if to == index => {
-                    let Processed { event, sinks, failure } =
-                        Chain::offline(route).run(vec![event.clone()]).await.remove(0);
-                    sinks.into_iter().for_each(|sink| arrived[sink] = Some(event.clone()));
-                    fault = fault.or(failure.map(|failure| failure.fault().clone()));
+pub async fn run(plan: &Plan, test: &Test) -> Result<Vec<(String, Vec<Action>)>, Fault> {
+    let mut run = DryRun::new(plan, test).await?;
+    for event in std::iter::once(&test.event).chain(&test.later) {
+        run.pass_time(event.time).await?;
+        run.take(event).await?;
+    }
+    run.pass_time(test.ends_at).await?;
+    let names =
+        plan.routes.iter().flat_map(|route| route.sinks.iter().map(|sink| format!("{}/{}", route.name, sink.name)));
+    Ok(names.zip(run.routes.into_iter().flat_map(|route| route.actions)).collect())
+}
+
+impl<'p> DryRun<'p> {
+    async fn new(plan: &'p Plan, test: &Test) -> Result<Self, Fault> {
+        let (documents, mut routes) = (Documents::default(), Vec::new());
+        for route in &plan.routes {
+            let hold = OfflineHold::open(plan, route, &documents).await?;
+            routes.push(RouteRun {
+                hold,
+                chain: Chain::offline(route),
+                actions: route.sinks.iter().map(|_| Vec::new()).collect(),
+            });
+        }
+        Ok(Self { plan, now: test.event.time, followed: Followed::default(), documents, routes })
+    }
+
+    /// Moves the clock, and releases what is due on the way, each at its own time.
+    async fn pass_time(&mut self, until: i64) -> Result<(), Fault> {
+        loop {
+            let holds =
+                self.routes.iter_mut().enumerate().filter_map(|(index, route)| Some((index, route.hold.as_mut()?)));
+            let due =
+                holds.filter_map(|(index, hold)| Some((hold.next_due().filter(|due| *due <= until)?, index, hold)));
+            let Some((due, index, hold)) = due.min_by_key(|(due, ..)| *due) else { break };
+            self.now = self.now.max(due);
+            let output = hold.release(self.now).await?;
+            self.after_hold(index, output).await;
+        }
+        self.now = until;
+        Ok(())
+    }
+
+    /// An update that gives no document gets the one that earlier events lead to, as its source would look it up.
+    async fn take(&mut self, event: &Event) -> Result<(), Fault> {
+        let source = self.plan.source(&event.namespace.source);
+        let looks_up =
+            event.op == Op::Update && source.is_some_and(|it| it.documents != opgate_config::Documents::None);
+        let document = self.documents.apply(event).filter(|_| looks_up).or_else(|| event.document.clone());
+        self.route(Event { document, ..event.clone() }).await
+    }
+
+    async fn route(&mut self, event: Event) -> Result<(), Fault> {
+        let routes = Routes::new(self.plan, &event.namespace.source, empty_finder);
+        let routed = routes.decide(&[event], &mut self.followed).await?.remove(0);
+        for (index, route) in self.plan.routes.iter().enumerate() {
+            let counts: Vec<_> = self.routes[index].actions.iter().map(Vec::len).collect();
+            for (target, event) in &routed.to {
+                match *target {
+                    Target::Sink { route, sink } if route == index => self.deliver(index, sink, event).await,
+                    Target::Steps { route } if route == index => self.through_hold(index, event).await?,
+                    Target::Sink { .. } | Target::Steps { .. } => {}
                 }
-                Target::Sink { .. } | Target::Steps { .. } => {}
+            }
+            // A removal whose match failed still reaches the mirrors.
+            if let Some((_, fault)) = routed.rejected.iter().find(|(id, _)| *id == route.id) {
+                let sinks = self.routes[index].actions.iter_mut().zip(counts);
+                sinks
+                    .filter(|(actions, count)| actions.len() == *count)
+                    .for_each(|(it, _)| it.push(Err(fault.clone())));
             }
         }
-        for (sink, event) in route.sinks.iter().zip(arrived) {
-            let previews = match event {
-                Some(event) => previews(sink, PreviewInput { plan, route, event: &event, finder: empty_finder() })
-                    .await
-                    .map_or_else(|fault| vec![Err(fault)], |all| all.into_iter().map(Ok).collect()),
-                None => fault.iter().cloned().map(Err).collect(),
-            };
-            results.push((format!("{}/{}", route.name, sink.name), previews));
+        Ok(())
+    }
+
+    async fn through_hold(&mut self, route: usize, event: &Event) -> Result<(), Fault> {
+        let Some(hold) = &mut self.routes[route].hold else {
+            self.through_steps(route, vec![event.clone()]).await;
+            return Ok(());
+        };
+        for output in hold.take(event, self.now).await? {
+            self.after_hold(route, output).await;
+        }
+        Ok(())
+    }
+
+    async fn after_hold(&mut self, route: usize, HoldOutput { events, rejected, .. }: HoldOutput) {
+        for (_, fault) in rejected {
+            self.routes[route].actions.iter_mut().for_each(|actions| actions.push(Err(fault.clone())));
+        }
+        self.through_steps(route, events).await;
+    }
+
+    /// The steps may turn an event into none or several.
+    async fn through_steps(&mut self, route: usize, events: Vec<Event>) {
+        for event in events {
+            for Processed { event, sinks, failure } in self.routes[route].chain.run(vec![event]).await {
+                for sink in 0..self.routes[route].actions.len() {
+                    if sinks.contains(&sink) {
+                        self.deliver(route, sink, &event).await;
+                    } else if let Some(failure) = &failure {
+                        self.routes[route].actions[sink].push(Err(failure.fault().clone()));
+                    }
+                }
+            }
         }
     }
-    Ok(results)
+
+    async fn deliver(&mut self, index: usize, sink: usize, event: &Event) {
+        let (plan, route) = (self.plan, &self.plan.routes[index]);
+        let actions = previews(&route.sinks[sink], PreviewInput { plan, route, event, finder: empty_finder() }).await;
+        let actions = actions.map_or_else(|fault| vec![Err(fault)], |all| all.into_iter().map(Ok).collect());
+        self.routes[index].actions[sink].extend(actions);
+    }
 }

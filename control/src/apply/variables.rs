@@ -91,7 +91,10 @@ fn needs(deployed: &Deployed) -> Vec<Need> {
             add(Queue::Steps(route.into()).into(), state);
             add(UnitId::Source(Name::source_of(route)), state);
         }
-        if route.steps.iter().any(reads_source) {
+        if route.holding_step().is_some() {
+            add(Queue::Steps(route.into()).into(), state);
+        }
+        if route.steps.iter().any(reads_source) || route.has_timer() {
             add(Queue::Steps(route.into()).into(), &source);
         }
         if route.steps.iter().any(|step| step.caches_in_state()) {

@@ -108,7 +108,13 @@ async fn through_steps(chain: &Chain, explanation: Explanation) -> (RouteVerdict
     let Explanation { conclusion, mut refusal, note, .. } = explanation;
     let (route, mut fault, mut processed) = (chain.route(), conclusion.fault, None);
     let mut notes = Vec::from_iter(note.map(str::to_owned));
-    if let Some(event) = conclusion.event.filter(|event| route.recipients(event).next().is_some()) {
+    notes.extend(route.holding_step().map(|step| match route.has_timer() {
+        true => "step 1 (timer) sends no change: it sets the timer, and sends the document when that is due".to_owned(),
+        false => format!("step 1 ({}) may merge it into a later event, which has that one's id", step.name()),
+    }));
+    if let Some(event) =
+        conclusion.event.filter(|_| !route.has_timer()).filter(|event| route.recipients(event).next().is_some())
+    {
         let (result, excluded_by) = chain.run_one(event).await;
         refusal = refusal.or(excluded_by.map(|step| ("step", format!("{step} dropped it"))));
         fault = fault.or(result.failure.as_ref().map(|failure| failure.fault().clone()));

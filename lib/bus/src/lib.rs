@@ -2,6 +2,7 @@
 //!
 //! - `config`: the stored config, and how a new one takes effect.
 //! - `deliveries`: each sink's recent attempts.
+//! - `hold`: what joins the runner to a step that holds events in the state database.
 //! - `log`: a queue's writer and reader, and the position that is saved once writes are confirmed.
 //! - `owner`: which replica owns which queue or source, and what it reports.
 //! - `runner`: runs a [`Stage`] over a queue, in order, with retries and help from other replicas.
@@ -12,6 +13,7 @@ mod bus;
 mod config;
 mod created;
 mod deliveries;
+mod hold;
 mod launch;
 mod log;
 mod nats;
@@ -28,6 +30,7 @@ mod trace;
 pub use bus::{Bus, NatsFlags};
 pub use config::{Deployed, FileClaim, Handover, Revision};
 pub use deliveries::{DeliveryLog, Sending};
+pub use hold::{HoldInput, HoldLink, HoldOutput, HoldTask, pack_events, unpack_events};
 pub use launch::{ServiceFlags, Serving, main, until_stopped};
 pub use log::{Depth, Unfinished};
 pub use opgate_fault::{Failure, Fault};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use opgate_config::Plan;
 use opgate_event::Event;
 
-use crate::{Bus, Failure, Fault, Queue, Role};
+use crate::{Bus, Failure, Fault, HoldTask, Queue, Role};
 
 pub trait Stage: Send + Sync + 'static {
     /// Decides which queues it reads.
@@ -21,6 +21,18 @@ pub trait Stage: Send + Sync + 'static {
         plan: &Arc<Plan>,
         queue: &Queue,
     ) -> impl Future<Output = Result<Self::Worker, Fault>> + Send;
+
+    /// Opens the holding step with this name, for a queue's owner. If the route no longer has that step, the task is
+    /// only closed.
+    fn open_hold(
+        &self,
+        _bus: &Bus,
+        _plan: &Arc<Plan>,
+        _queue: &Queue,
+        step: &str,
+    ) -> impl Future<Output = Result<HoldTask, Fault>> + Send {
+        std::future::ready(Err(Fault::new(format!("this service cannot run the step `{step}`"))))
+    }
 }
 
 pub trait Worker: Send + Sync + 'static {

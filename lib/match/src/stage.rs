@@ -151,6 +151,7 @@ impl<W: Worker> MatchingWorker<W> {
     fn takes(&self, event: &Event) -> bool {
         match &self.sink {
             Some(sink) => sink.gets(event.op, event.excluded),
+            None if self.finisher.rule.route.moves_timer(event) => true,
             None => self.finisher.rule.route.recipients(event).next().is_some(),
         }
     }

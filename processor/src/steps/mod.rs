@@ -25,6 +25,8 @@ pub fn open(
     plan: Option<&Plan>,
 ) -> Result<Option<Box<dyn Runtime>>, Fault> {
     Ok(Some(match (&route.steps[at], bus) {
+        // These run before the chain. See `crate::hold`.
+        (Step::Debounce(_) | Step::Timer(_), _) => return Ok(None),
         (Step::Transform(options), _) => Box::new(options.clone()),
         (Step::Map(options), _) => Box::new(options.clone()),
         (Step::Filter(options), _) => Box::new(options.clone()),

@@ -4,6 +4,7 @@
 //! and an id is never used again after its delete, so each delivered event names exactly one write.
 
 mod audit;
+mod last_words;
 mod mirrors;
 mod writer;
 
@@ -29,6 +30,7 @@ struct Books {
     /// The changes of the document whose `_id` is the index, entered before they are sent to MongoDB.
     written: Vec<Vec<Op>>,
     changes: u64,
+    last_words: BTreeMap<String, last_words::LastWords>,
     sinks: BTreeMap<String, Audit>,
     late_until: Option<Instant>,
 }
@@ -79,6 +81,9 @@ impl Ledger {
     pub fn receive(&self, sink: &str, event: &Value) {
         let books = &mut *self.books();
         let may_be_late = books.late_until.is_some_and(|until| Instant::now() < until);
+        if let Some(words) = books.last_words.get_mut(sink) {
+            words.receive(&books.written, event, may_be_late);
+        }
         if let Some(audit) = books.sinks.get_mut(sink) {
             audit.receive(&books.written, event, may_be_late);
         }

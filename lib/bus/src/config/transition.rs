@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use opgate_config::{Route, Step};
 use tokio::time::{Instant, sleep};
 
 use super::{Deployed, Revision};
@@ -24,6 +25,20 @@ impl Bus {
         if self.position(unit).await?.unwrap_or_default().revision > revision.number {
             return Ok(true);
         }
+        if !self.has_no_input(deployed, queue, revision).await? {
+            return Ok(false);
+        }
+        // Read after the queue was seen empty, since its last batch may have been the first that a step held.
+        Ok(!deployed.closes_hold(queue, revision) || self.position(unit).await?.unwrap_or_default().hold.is_empty())
+    }
+
+    /// Whether the queue is empty, and will get no more batches of this revision.
+    pub(crate) async fn has_no_input(
+        &self,
+        deployed: &Deployed,
+        queue: &Queue,
+        revision: &Revision,
+    ) -> Result<bool, Fault> {
         // Check its writers first, or one could add a batch after the queue was seen empty.
         let mut asked = Vec::new();
         for earlier in deployed.earlier().iter().rev().filter(|earlier| earlier.number <= revision.number) {
@@ -102,6 +117,19 @@ impl Session {
 }
 
 impl Deployed {
+    /// Whether the queue's holding step must release what it has before this revision ends, because a later one lacks
+    /// the step or one of the route's sinks.
+    pub(crate) fn closes_hold(&self, queue: &Queue, revision: &Revision) -> bool {
+        let (Queue::Steps(_), Some(route)) = (queue, queue.route_in(&revision.plan)) else { return false };
+        let step = |route: &Route| route.holding_step().map(Step::name);
+        let is_kept = |later: &Route| {
+            let has_sinks = route.sinks.iter().all(|sink| later.sinks.iter().any(|kept| kept.id == sink.id));
+            has_sinks && !later.steps.is_empty() && step(later) == step(route)
+        };
+        let mut later = self.revisions().iter().filter(|later| later.number > revision.number);
+        later.any(|later| !queue.route_in(&later.plan).is_some_and(is_kept))
+    }
+
     /// The sinks of `revision` that may write to the same endpoint as the later-added sink of `queue`. They had been
     /// removed by the time it was added, are of the same kind, and share a collection with it.
     fn replaced_by(&self, queue: &Queue, added: &Revision, revision: &Revision) -> Vec<Queue> {

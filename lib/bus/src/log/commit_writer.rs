@@ -34,6 +34,10 @@ pub(crate) enum Advance {
     /// The reader's next batch is of this later revision.
     Revision(u64),
     Parked(ParkedChanges),
+    /// The batch with this number, which a holding step released, is finished.
+    Released(u64),
+    /// The holding step has nothing left to release.
+    HoldClosed,
     Flush(oneshot::Sender<()>),
 }
 
@@ -229,6 +233,8 @@ impl Saver {
                     self.saved.change_parked(&self.session, changes);
                     done.extend(&changes.done);
                 }
+                Advance::Released(number) => position.released = position.released.max(*number),
+                Advance::HoldClosed => position.hold.clear(),
                 Advance::Flush(_) => {}
             }
         }
@@ -241,6 +247,7 @@ impl Saver {
             match advance {
                 Advance::Cursor(receipt) => receipt.ack(&self.session.bus).await,
                 Advance::Checkpoint(_) | Advance::Revision(_) | Advance::Parked(_) => {}
+                Advance::Released(_) | Advance::HoldClosed => {}
                 Advance::Flush(done) => _ = done.send(()),
             }
         }

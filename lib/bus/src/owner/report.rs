@@ -284,6 +284,9 @@ impl Reporter {
         if let Some(seconds) = report.oplog_seconds_left {
             gauge("oplog_seconds_left", "How long a tailer could stand still without losing history", seconds as f64);
         }
+        if let Some(count) = report.waiting_documents {
+            gauge("waiting_documents", "Documents that wait in a `debounce` or `timer` step", count as f64);
+        }
         let lossy =
             metrics::counter("lossy_values", "Values that lost something on their way to plain JSON", &Vec::new());
         lossy.inner().fetch_max(opgate_event::json::lossy_values(), Ordering::Relaxed);

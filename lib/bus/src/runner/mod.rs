@@ -5,6 +5,7 @@
 //! - `parking` moves what holds the window up to side storage, with a `backlog` for each document or host.
 //! - `intake` holds the messages that are read and not yet in the window.
 //! - `rematch` and `added_steps` pass a backlog through the match and the steps that its route got during a pause.
+//! - `holding` passes messages through a `debounce` or `timer` step, and takes what that releases.
 //! - `dispatcher` runs batches, here or on another replica, where `helper` takes them.
 //! - `outputs` writes the results: forwarded events, dead letters and the cursor.
 //! - `letters` stores the dead letters within their limit, and `replays` brings them back as events.
@@ -17,6 +18,7 @@ mod backlog;
 mod destination;
 mod dispatcher;
 mod helper;
+mod holding;
 mod intake;
 mod letters;
 mod outputs;

@@ -17,9 +17,12 @@ use crate::{
     owner::Session,
 };
 
-/// Ends a run of events in the window, and says where they came from: a queue message or a replay request.
+/// Ends a run of events in the window, and says where they came from: a queue message, a replay request or a
+/// holding step.
 pub(super) enum Boundary {
     Message(Receipt, Option<Original>),
+    /// The number of a batch that the step has released, or 0 if it stored none for these events.
+    Released(u64),
     /// `ends` is the id of the request, if this is its last letter.
     Replay {
         letter: Box<Letter>,
@@ -81,7 +84,7 @@ impl Outputs {
 
     /// Writes the window's finished events, and returns the finished replays. If cancelled, the session must end.
     pub async fn retire(&mut self, window: &mut Window<Boundary>) -> Result<Vec<String>, Fault> {
-        let (mut receipts, mut replayed, mut requests) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut advances, mut replayed, mut requests) = (Vec::new(), Vec::new(), Vec::new());
         // A message that may be forwarded as is leaves only when all finished, so its outputs can be compared with it.
         let may_leave = |window: &Window<Boundary>| !matches!(window.unfinished(), Some(Boundary::Message(_, Some(_))));
         let mut open = may_leave(window);
@@ -100,8 +103,9 @@ impl Outputs {
                     if let Some(original) = original {
                         self.forward_stored(original).await?;
                     }
-                    receipts.push(receipt);
+                    advances.push(Advance::Cursor(receipt));
                 }
+                Retired::Boundary(Boundary::Released(number)) => advances.push(Advance::Released(number)),
                 Retired::Boundary(Boundary::Replay { letter, event, ends }) => {
                     replayed.push((*letter, event));
                     requests.extend(ends);
@@ -117,8 +121,8 @@ impl Outputs {
         } else {
             self.commit_writer.release().await?;
         }
-        for receipt in receipts {
-            self.commit_writer.advance(Advance::Cursor(receipt)).await?;
+        for advance in advances {
+            self.commit_writer.advance(advance).await?;
         }
         if !replayed.is_empty() {
             self.commit_writer.flush().await?;

@@ -4,6 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use futures::FutureExt;
 use opgate_config::Plan;
+use opgate_event::Event;
 use opgate_proto::bus::Refusal;
 use tokio::time::{Instant, sleep_until};
 use xxhash_rust::xxh3::xxh3_64;
@@ -11,6 +12,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::{
     added_steps::{AddedSteps, Results},
     dispatcher::Dispatcher,
+    holding::{Arrival, Holding},
     intake::Intake,
     outputs::{Boundary, Original, Outputs},
     parking::Parking,
@@ -20,9 +22,9 @@ use super::{
     window::{Sizes, Window, WorkBatch},
 };
 use crate::{
-    Fault, Health, Limits, Outcome, Queue, Role, Stage, UnitId, Worker,
+    Fault, Health, Limits, Outcome, Queue, Revision, Role, Stage, UnitId, Worker,
     log::{Advance, Delivery, Reader, Receipt},
-    owner::{Handled, InHand, Session, Waiting},
+    owner::{EventCounts, Handled, InHand, Session, Waiting},
     store::ParkedEvents,
 };
 
@@ -50,15 +52,22 @@ pub(super) async fn run<S: Stage>(stage: &S, mut session: Session) -> Result<(),
         session.stop.cancel();
         std::future::pending().await
     };
-    tokio::select! { ended = run_under(stage, &session, &plan, &queue) => ended, ended = move_on => ended }
+    tokio::select! { ended = run_under(stage, &session, &plan, &queue, revision) => ended, ended = move_on => ended }
 }
 
-async fn run_under<S: Stage>(stage: &S, session: &Session, plan: &Arc<Plan>, queue: &Queue) -> Result<(), Fault> {
+async fn run_under<S: Stage>(
+    stage: &S,
+    session: &Session,
+    plan: &Arc<Plan>,
+    queue: &Queue,
+    revision: &Revision,
+) -> Result<(), Fault> {
     let open = async {
         let worker = stage.open(&session.bus, plan, queue).await?;
         let host_script = queue.sink_in(plan).and_then(|(_, sink)| sink.kind.host_script());
-        let (reader, saved) =
+        let (reader, mut saved) =
             Reader::open(session, queue, host_script.map_or(0, |text| xxh3_64(text.as_bytes()))).await?;
+        let holding = Box::pin(Holding::open(stage, session, plan, queue, revision, &mut saved.position)).await?;
         let dispatcher = Dispatcher::new(session, S::ROLE, worker);
         let Limits { max_events, max_bytes, concurrency, .. } = dispatcher.limits;
         let sizes = Sizes { capacity: WINDOW_BYTES.0, max_events, max_bytes, concurrency };
@@ -77,6 +86,7 @@ async fn run_under<S: Stage>(stage: &S, session: &Session, plan: &Arc<Plan>, que
             skips: Skips::default(),
             added_steps: AddedSteps::new(session, queue),
             rematch: Rematch::new(&session.deployed, queue, session.revision),
+            holding,
             window,
             waiting: None,
             alone: false,
@@ -115,6 +125,7 @@ struct QueueRunner<W> {
     skips: Skips,
     rematch: Option<Rematch>,
     added_steps: AddedSteps,
+    holding: Holding,
     window: Window<Boundary>,
     intake: Intake<W, Boundary>,
     parking: Parking<ParkedEvents>,
@@ -135,15 +146,24 @@ impl<W: Worker> QueueRunner<W> {
             // While a dead letter has no room, only replays enter the window.
             let is_full = self.outputs.letters.is_waiting();
             // If this process does not have that revision yet, its arrival ends the session.
-            if let Some(later) = self.later.filter(|later| *later <= session.deployed.revision())
-                && self.is_drained()
-                && self.intake.is_empty()
-                && !is_full
+            let later = self.later.filter(|later| *later <= session.deployed.revision());
+            let is_done = self.is_drained() && self.intake.is_empty() && !is_full;
+            if is_done && self.holding.is_closed() {
+                self.outputs.commit_writer.advance(Advance::HoldClosed).await?;
+                if let Some(later) = later {
+                    self.outputs.commit_writer.advance(Advance::Revision(later)).await?;
+                }
+                return session.with_shutdown_timeout(GRACE, self.outputs.commit_writer.flush()).await;
+            }
+            if let Some(later) = later
+                && is_done
+                && self.holding.may_move_on()
             {
                 self.outputs.commit_writer.advance(Advance::Revision(later)).await?;
                 return session.with_shutdown_timeout(GRACE, self.outputs.commit_writer.flush()).await;
             }
             let reads = self.wants_more();
+            let releases = self.holding.is_wanted(self.intake.has_room() && !is_full, self.later.is_some());
             // A dead letter is replayed under the newest config, which is where its cause was fixed. A runner that
             // waits for room would never get there, so control gives it that config's settings.
             let replays = session.revision == session.deployed.revision()
@@ -158,6 +178,7 @@ impl<W: Worker> QueueRunner<W> {
                 finished = self.dispatcher.finished() => self.finish(finished?),
                 () = self.intake.split() => {}
                 (results, receipt) = self.added_steps.finished() => self.arrive_from_steps(results, receipt),
+                arrival = self.holding.next(), if releases => self.arrive_from_hold(arrival?),
                 delivery = self.reader.next(), if reads => self.arrive(delivery?),
                 () = async { sleep_until(due.unwrap_or_else(Instant::now)).await }, if due.is_some() => {}
                 () = self.outputs.letters.retry() => {}
@@ -165,6 +186,7 @@ impl<W: Worker> QueueRunner<W> {
                 fault = self.outputs.commit_writer.failed() => return Err(fault),
             }
         }
+        self.holding.stop();
         self.window.close();
         let (deadline, mut waiting) = (Instant::now() + GRACE, None);
         loop {
@@ -228,21 +250,42 @@ impl<W: Worker> QueueRunner<W> {
             && !is_full
             && self.later.is_none()
             && !self.added_steps.is_busy()
+            && self.holding.has_room()
     }
 
     fn arrive(&mut self, Delivery { mut events, revision, receipt, stored }: Delivery) {
         let Session { deployed, revision: own, .. } = &self.session;
         let is_later = revision > deployed.revision() || deployed.revision_for(&self.queue, revision).number > *own;
         self.later = is_later.then_some(revision);
-        if self.later.is_none() {
+        if self.later.is_some() {
+            self.holding.end_input();
+        } else {
             if let Some(rematch) = &self.rematch {
                 events = events.into_iter().map(|event| rematch.defer(event)).collect();
             }
             let stored = stored.filter(|_| self.passes_on && revision == self.session.revision);
             let original = stored.map(|stored| Original { events: events.clone(), stored });
             if let Some((events, receipt)) = self.added_steps.offer(events, receipt) {
-                self.intake.push(events, Boundary::Message(receipt, original));
+                self.enter(events, Boundary::Message(receipt, original));
             }
+        }
+    }
+
+    fn enter(&mut self, events: Vec<Event>, boundary: Boundary) {
+        if let Some((events, boundary)) = self.holding.offer(events, boundary) {
+            self.intake.push(events, boundary);
+        }
+    }
+
+    fn arrive_from_hold(&mut self, Arrival { kept, messages, rejected }: Arrival) {
+        let Queue::Steps(route) = &self.queue else { unreachable!("only steps hold events") };
+        for (event, fault) in &rejected {
+            self.outputs.letters.add(&self.queue, &route.id, event, fault);
+        }
+        let counts = EventCounts { skipped: kept as u64, dead: rejected.len() as u64, ..EventCounts::default() };
+        self.note(Handled { counts, failures: rejected.into_iter().map(|(_, fault)| fault).collect(), retried: None });
+        for (events, boundary) in messages {
+            self.intake.push(events, boundary);
         }
     }
 
@@ -332,7 +375,7 @@ impl<W: Worker> QueueRunner<W> {
     }
 
     fn report(&mut self) {
-        let (reporter, queued) = (&self.session.reporter, self.window.oldest());
+        let (reporter, queued) = (&self.session.reporter, self.window.oldest().or(self.holding.oldest()));
         reporter.set_in_hand(InHand {
             oldest: queued.into_iter().chain(self.parking.oldest()).min(),
             should_move: queued.is_some() || self.window.trouble().is_some(),
@@ -372,7 +415,7 @@ impl<W: Worker> QueueRunner<W> {
 
     async fn take_requests(&mut self, may_replay: bool) -> Result<(), Fault> {
         for (events, boundary) in self.replays.take(may_replay, &mut self.outputs.letters, &mut self.skips).await? {
-            self.intake.push(events, boundary);
+            self.enter(events, boundary);
         }
         Ok(())
     }

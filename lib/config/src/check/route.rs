@@ -43,6 +43,7 @@ pub fn route(item: &Field, names: &mut Names) -> Option<Route> {
         steps: steps?,
         sinks: sinks?,
     };
+    crate::steps::check_holding_step(&fields, &route, names.without_documents.contains(&route.source));
     if names.without_documents.contains(&route.source) {
         needs_documents(&fields, &route);
         warn_without_documents(&fields.get("sinks")?, &route);
@@ -58,7 +59,7 @@ fn warn_of_untested_deletes(query: &Field, route: &Route) {
     let Route { matcher, source, .. } = route;
     let selects = matcher.query.as_ref().is_some_and(|query| !query.source().is_empty());
     let Some(sink) = route.sinks.iter().find(|sink| !sink.keeps_documents()) else { return };
-    if !selects || !matcher.has_op(Op::Delete) || matcher.follow {
+    if !selects || !matcher.has_op(Op::Delete) || matcher.follow || route.has_timer() {
         return;
     }
     let others: Vec<_> = matcher.ops.iter().filter(|op| **op != Op::Delete).map(|op| op.name()).collect();

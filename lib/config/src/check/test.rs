@@ -11,14 +11,54 @@ use crate::{DeadLetter, Expectation, Expected, Test, grammar::root, problem::sug
 pub fn test(item: &Field, names: &Names) -> Option<Test> {
     let fields = item.section(&root::TEST)?;
     let name = fields.read("name", verbatim);
-    let event = fields.read("event", |field| event(&field.section(&root::EVENT)?, names));
+    let events = events(&fields, names);
     let entries = fields.optional("expect", Field::entries)?.unwrap_or_default();
     let expect = all(entries.iter().map(|(sink, results)| expectation(sink, results, names)));
     let answers = crate::TestAnswer::read_all(&fields);
-    Some(Test { answers: answers?, name: name?, line: item.node.line, event: event?, expect: expect? })
+    let (mut later, ends_at) = events?;
+    Some(Test {
+        answers: answers?,
+        name: name?,
+        line: item.node.line,
+        event: later.remove(0),
+        later,
+        ends_at,
+        expect: expect?,
+    })
 }
 
-fn event(fields: &Fields, names: &Names) -> Option<Event> {
+/// At least one event, and the time at which the test ends.
+fn events(test: &Fields, names: &Names) -> Option<(Vec<Event>, i64)> {
+    test.exclusive("event", "events");
+    let items = match (test.given("event"), test.given("events")) {
+        (Some(only), _) => vec![only.clone()],
+        (None, Some(list)) => list.items()?,
+        (None, None) => return test.lacks("event", "events"),
+    };
+    let (mut events, mut clock) = (Vec::<Event>::new(), 0);
+    let mut read = |item: &Field| {
+        if test.has("events") && item.entries()?.iter().any(|(key, _)| key.key == "wait") {
+            let wait = item.section(&root::WAIT)?.written("wait")?.duration()?;
+            clock += wait.as_millis() as i64;
+            return Some(());
+        }
+        let event = event(&item.section(&root::EVENT)?, names, events.last(), clock)?;
+        if event.time < clock && !events.is_empty() {
+            return item.fail("this event's `time` is before the test's clock", "give a later `time`, or leave it out");
+        }
+        clock = event.time;
+        events.push(event);
+        Some(())
+    };
+    all(items.iter().map(&mut read))?;
+    if events.is_empty() {
+        return test.given("events")?.fail("`events` has no event", "add one, such as `{op: insert, db: …}`");
+    }
+    Some((events, clock))
+}
+
+/// Its id and version follow those of the `previous` event, and its time is `clock`, unless it gives its own.
+fn event(fields: &Fields, names: &Names, previous: Option<&Event>, clock: i64) -> Option<Event> {
     let op = fields.choice("op", &Op::public().collect::<Vec<_>>());
     let source = source::chosen(fields, names);
     let db = fields.read("db", Field::string);
@@ -29,7 +69,7 @@ fn event(fields: &Fields, names: &Names) -> Option<Event> {
     let [key, document, before, details] = ["key", "document", "before", "details"]
         .map(|key| fields.optional(key, |field| field.document(Variables::Kept)));
     let changes = fields.section_or_defaults("changes", &root::CHANGES).and_then(|fields| changes(&fields));
-    let time = fields.read("time", |field| field.time("write an RFC 3339 time such as `2026-03-01T10:15:00Z`"));
+    let time = fields.optional("time", |field| field.time("write an RFC 3339 time such as `2026-03-01T10:15:00Z`"));
     let id =
         fields.optional("id", |id| id.parsed("valid", "write hex digits", |hex| u128::from_str_radix(hex, 16).ok()));
     let version = fields.optional("version", |field| field.parsed("valid", "write digits", |text| text.parse().ok()));
@@ -44,13 +84,17 @@ fn event(fields: &Fields, names: &Names) -> Option<Event> {
     };
     Some(Event {
         key: raw(key)?,
-        time: time?.as_millisecond(),
-        version: version?.unwrap_or(1),
+        time: time?.map_or(clock, |time| time.as_millisecond()),
+        version: version?.unwrap_or(previous.map_or(1, |previous| previous.version.saturating_add(1))),
         document: raw(document)?,
         before: raw(before)?,
         changes: raw(Some(changes?).filter(|_| op == Op::Update))?,
         details: raw(details?)?,
-        ..Event::new(EventId(id?.unwrap_or(1)), op, namespace)
+        ..Event::new(
+            EventId(id?.unwrap_or(previous.map_or(1, |previous| previous.id.0.wrapping_add(1)))),
+            op,
+            namespace,
+        )
     })
 }
 

@@ -94,10 +94,11 @@ pub static BUS: Section = Section {
 
 pub static TEST: Section = Section {
     name: "test",
-    about: "An event, and what the sinks must make of it.",
+    about: "Events, and what the sinks must make of them.",
     keys: &[
         required("name", Text, "Shown in the report."),
-        required("event", Shape::Section(&EVENT), "The change to try."),
+        optional("event", Shape::Section(&EVENT), "The change to try."),
+        optional("events", List(&Shape::Section(&EVENTS)), "In place of `event`: changes and waits, in order."),
         optional(
             "expect",
             Named(&Shape::OneOrList(&Shape::Section(&RESULT))),
@@ -124,6 +125,23 @@ pub static EVENT: Section = Section {
         optional("id", Text, "Up to 32 hex digits."),
         optional("version", Text, "The cluster time, as a whole number."),
     ],
+};
+
+pub static WAIT: Section =
+    Section { name: "wait", about: "", keys: &[optional("wait", Shape::Duration, "Alone: lets this much time pass.")] };
+
+/// Describes an item that is read as either [`EVENT`] or [`WAIT`].
+pub static EVENTS: Section = Section {
+    name: "events",
+    about: "An item of a test's `events`: a `wait`, or the keys of an event. `time` is by default the test's clock.",
+    keys: &{
+        let (mut keys, mut at) = (super::joined::<{ WAIT.keys.len() + EVENT.keys.len() }>(WAIT.keys, EVENT.keys), 0);
+        while at < keys.len() {
+            (keys[at].required, keys[at].default) = (false, None);
+            at += 1;
+        }
+        keys
+    },
 };
 
 pub static CHANGES: Section = Section {

@@ -9,6 +9,10 @@ pub struct Test {
     pub line: usize,
     /// With the source filled in, and the key taken from the document's `_id` unless it was given.
     pub event: Event,
+    /// The events after the first. Their times do not go back.
+    pub later: Vec<Event>,
+    /// The test's clock after its last `wait`, in epoch milliseconds.
+    pub ends_at: i64,
     /// Every route and sink here exists. A sink that is left out must get nothing.
     pub expect: Vec<Expectation>,
     pub answers: Vec<crate::TestAnswer>,

@@ -1,11 +1,16 @@
 //! The kinds of step, one module each. The processor runs them.
 
 mod document_script;
+mod holding;
+
+pub(crate) use holding::check_holding_step;
 
 use crate::component::*;
 
 registry! {
     enum Step: StepType;
+    debounce::Debounce => "Wait until a document is quiet.",
+    timer::Timer => "Send a document when its time comes.",
     transform::Transform => "Make the payload.",
     map::Map => "Replace or drop the document.",
     filter::Filter => "Keep or drop the document.",

@@ -157,5 +157,5 @@ impl Watch {
 
 /// Whether the route needs drop events. An index acts on drops even where it ignores deletes.
 fn needs_drops(route: &Route) -> bool {
-    route.sinks.iter().any(Sink::keeps_documents)
+    route.sinks.iter().any(Sink::keeps_documents) || route.has_timer()
 }

@@ -3,6 +3,7 @@
 //! Every write carries the version of the event that caused it, and is ignored if the record has a higher one. Writes
 //! are therefore safe to repeat, and a late one from a former owner does no harm.
 
+mod held;
 mod joined;
 mod key;
 mod table;
@@ -10,6 +11,7 @@ mod table;
 use std::time::Duration;
 
 use bson::RawDocumentBuf;
+pub use held::HeldTables;
 pub use joined::{JoinRecords, Link, Links, last_search_time};
 pub use key::Key;
 pub use table::Table;

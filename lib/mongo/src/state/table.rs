@@ -177,7 +177,7 @@ impl Table {
         self.mongo.command(&self.database, create).await.map(drop).map_err(|error| self.error(error))
     }
 
-    async fn run(&self, mut command: RawDocumentBuf) -> Result<(), StateError> {
+    pub(super) async fn run(&self, mut command: RawDocumentBuf) -> Result<(), StateError> {
         let patience = Duration::from_secs(30).as_millis() as i32;
         command.append(cstr!("ordered"), false);
         command.append(cstr!("writeConcern"), rawdoc! {"w": "majority", "wtimeout": patience});
@@ -191,7 +191,7 @@ impl Table {
         }
     }
 
-    fn read(&self, raw: &RawDocument) -> Result<(Key, Record), StateError> {
+    pub(super) fn read(&self, raw: &RawDocument) -> Result<(Key, Record), StateError> {
         let table = || self.name.clone();
         if let Some(found) = raw.get_i32("format").ok().filter(|found| *found > FORMAT) {
             return Err(StateError::Newer { table: table(), found });
@@ -205,7 +205,7 @@ impl Table {
         fields().ok_or_else(|| StateError::Damaged { table: table() })
     }
 
-    fn error(&self, error: Error) -> StateError {
+    pub(super) fn error(&self, error: Error) -> StateError {
         match (error.code, error.kind) {
             (Some(UNAUTHORIZED), _) => StateError::Forbidden { database: self.database.clone() },
             // MongoDB's own message may quote a record's key.

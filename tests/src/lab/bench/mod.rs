@@ -16,6 +16,7 @@ mod report;
 mod scaling;
 mod scenarios;
 mod standings;
+mod timers;
 mod width;
 
 use std::path::PathBuf;
@@ -75,6 +76,8 @@ enum Scenario {
     Isolation,
     /// Storing, listing, replaying and discarding dead letters
     Letters,
+    /// The memory of five times a backlog of waiting timers, and their lateness at 1,000 a second
+    Timers,
     /// A slow script on one processor and on two
     Scaling,
     /// One change that refreshes a whole backlog of joined documents, beside other changes
@@ -131,6 +134,8 @@ pub async fn run(options: Options) -> Result<()> {
     finish(&mut report, "Isolation", outcome)?;
     let outcome = letters::run(&rig, &mut report).await;
     finish(&mut report, "Dead letters", outcome)?;
+    let outcome = timers::run(&rig, &mut report).await;
+    finish(&mut report, "Timers", outcome)?;
     let outcome = scenarios::scaling(&rig, &mut report).await;
     finish(&mut report, "Scaling", outcome)?;
     let outcome = fan_out::run(&rig, &mut report).await;

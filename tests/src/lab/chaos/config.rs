@@ -47,6 +47,7 @@ routes:
         sink(JUDGED[0]),
         sink(JUDGED[1]),
     );
+    config += &super::holding::routes(number);
     if odd {
         let extra = sink("extra");
         config += &format!(

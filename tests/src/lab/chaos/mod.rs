@@ -6,6 +6,7 @@ mod config;
 mod deck;
 mod deployment;
 mod faults;
+mod holding;
 mod jobs;
 mod machine;
 mod operator;
@@ -81,6 +82,7 @@ async fn inject_faults(options: &Options, seed: u64) -> Result<()> {
     eprintln!("Starting three MongoDB members, three NATS nodes, OpenSearch, and two of each stage");
     let (deployment, mut random) = (Deployment::start(options.one_process).await, fastrand::Rng::with_seed(seed));
     let ledger = &deployment.ledger;
+    holding::open(ledger);
     let writer = Writer::start(ledger, deployment.shop(), seed, options.rate);
     let bad_writer = deployment.bad.write(deployment.picky(), seed);
     ledger.flowing("the start").await;
@@ -118,6 +120,7 @@ async fn inject_faults(options: &Options, seed: u64) -> Result<()> {
     let elapsed = started.elapsed().as_secs();
     eprintln!("Comparing the sinks with the ledger");
     ledger.settled().await;
+    ledger.last_words_arrived().await;
     deployment.audit().await?;
     let bad_documents = deployment.bad.audit(&deployment).await?;
 
@@ -125,6 +128,7 @@ async fn inject_faults(options: &Options, seed: u64) -> Result<()> {
     println!("Seed {seed}: {} faults in {elapsed} s: {}", injected.values().sum::<usize>(), kinds.join(", "));
     println!("{} changes, none lost or out of order; {} deliveries were repeats", ledger.written(), ledger.repeats());
     println!("Both indexes hold the {} documents left, and verify; the count is exact", ledger.documents().len());
+    println!("Debounced events and timers end on each document's newest state");
     println!("{bad_documents}");
     for (column, what) in ["Resumed", "Caught up"].into_iter().enumerate() {
         takeovers.sort_by_key(|times| times[column]);

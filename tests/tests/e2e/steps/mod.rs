@@ -2,6 +2,7 @@
 
 mod call_once;
 mod fields;
+mod holding;
 mod joins;
 mod plugin;
 mod refreshes;

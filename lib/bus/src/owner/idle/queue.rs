@@ -75,7 +75,9 @@ impl<T: UnitTask> WatchedQueue<T> {
         let (mut config, mut cursor) = (self.owner.bus.deployed.subscribe(), None);
         loop {
             let deployed = config.borrow_and_update().clone()?;
-            if !self.owner.is_in(&deployed) || deployed.pauses_under(&self.owner.unit, deployed.revision()) {
+            let route = self.queue.route_in(&deployed.plan).filter(|_| matches!(self.queue, Queue::Steps(_)));
+            let holds = route.is_some_and(|route| route.holding_step().is_some());
+            if holds || !self.owner.is_in(&deployed) || deployed.pauses_under(&self.owner.unit, deployed.revision()) {
                 return Ok(());
             }
             cursor = Box::pin(self.check(&deployed, cursor)).await?;
@@ -142,7 +144,9 @@ impl<T: UnitTask> WatchedQueue<T> {
         }
         let position = bus.position(unit).await?.unwrap_or_default();
         let written = bus.nats.state(&self.queue.stream()).await?.map(|state| state.last_sequence);
-        Ok((written == Some(position.sequence) && !position.has_parked()).then_some(position))
+        // A step that holds events releases them with no write to wake the queue.
+        Ok((written == Some(position.sequence) && !position.has_parked() && position.hold.is_empty())
+            .then_some(position))
     }
 
     /// Waits for a former owner to give the lease up. None if this replica is to release the queue first.

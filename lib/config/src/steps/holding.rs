@@ -1,0 +1,59 @@
+//! What `debounce` and `timer` share. Each holds documents in the state database, before the route's other steps.
+
+use opgate_event::Op;
+
+use crate::{Route, component::*};
+
+impl Route {
+    /// Its `debounce` or `timer` step.
+    pub fn holding_step(&self) -> Option<&Step> {
+        self.steps.first().filter(|step| is_holding(step))
+    }
+
+    pub fn has_timer(&self) -> bool {
+        matches!(self.steps.first(), Some(Step::Timer(_)))
+    }
+
+    /// Whether the route's steps need the event even if it is excluded, because it may cancel a timer.
+    pub fn moves_timer(&self, event: &Event) -> bool {
+        let may_cancel = event.op != Op::Insert && (event.op.is_document() || event.op.is_removal());
+        self.has_timer() && may_cancel && self.sinks.iter().any(|sink| event.is_for(&self.id, &sink.id))
+    }
+}
+
+fn is_holding(step: &Step) -> bool {
+    matches!(step, Step::Debounce(_) | Step::Timer(_))
+}
+
+pub(super) fn check_is_first(fields: &Fields, earlier: &[Step]) {
+    let name = &fields.whole.key;
+    if let Some(other) = earlier.iter().find(|step| is_holding(step)) {
+        let message =
+            format!("`{name}` cannot follow `{}`: a route has at most one `debounce` or `timer`", other.name());
+        fields.whole.report(message, "give each a route of its own");
+    } else if !earlier.is_empty() {
+        let help = "move it up: the other steps then run on each event that it sends. Select documents in `match`";
+        fields.whole.report(format!("`{name}` must be the route's first step"), help);
+    }
+}
+
+/// Reports the sinks and sources that a route's holding step cannot work with.
+pub(crate) fn check_holding_step(fields: &Fields, route: &Route, lacks_documents: bool) {
+    let Some((step, steps)) = route.holding_step().zip(fields.given("steps")) else { return };
+    for sink in &route.sinks {
+        let reason = if sink.needs.total_order {
+            "needs all changes in their order"
+        } else if route.has_timer() && sink.keeps_documents() {
+            "keeps every document of its route"
+        } else {
+            continue;
+        };
+        let message = format!("sink `{}` {reason}, so it cannot follow `{}`", sink.name, step.name());
+        steps.report(message, "move the sink to a route without that step");
+    }
+    if route.has_timer() && lacks_documents {
+        let message =
+            format!("`timer` needs each update's document, but source `{}` has `documents: none`", route.source);
+        steps.report(message, "set `documents: lookup`");
+    }
+}

@@ -1,0 +1,49 @@
+//! The `timer` step.
+
+use crate::component::*;
+
+pub(super) static KEYS: Section = Section {
+    name: "timer",
+    about: "Sends a document as a `read` event when its time comes, and no change. It must be the first step.",
+    keys: &[
+        optional("at", Text, "The path of a date in the document."),
+        optional("offset", Text, "With `at`: a duration to add, such as `2h`, or to subtract, such as `-1h`."),
+        optional("after", Shape::Duration, "In place of `at`: this long after the document's last matching change."),
+        choice("overdue", &["skip", "fire"], "With `at`: for an existing document whose time has already passed."),
+    ],
+};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Timer {
+    /// The path of the date that the timer counts from. None if it counts from the last change.
+    pub at: Option<String>,
+    /// `offset` or `after`, in milliseconds.
+    pub delay: i64,
+    pub fires_overdue: bool,
+}
+
+impl StepType for Timer {
+    fn read(fields: &Fields, earlier: &[Step]) -> Option<Self> {
+        super::holding::check_is_first(fields, earlier);
+        fields.exclusive("at", "after");
+        fields.needs("offset", "at");
+        fields.needs("overdue", "at");
+        if !fields.has("at") && !fields.has("after") {
+            return fields.lacks("at", "after");
+        }
+        let at = fields.optional("at", Field::path);
+        let offset = fields.optional("offset", offset);
+        let after = fields.optional("after", |field| Some(field.duration()?.as_millis() as i64));
+        let fires_overdue = fields.choice("overdue", &[false, true]);
+        Some(Self { at: at?, delay: offset?.or(after?).unwrap_or(0), fires_overdue: fires_overdue? })
+    }
+}
+
+fn offset(field: &Field) -> Option<i64> {
+    const LONGEST: Duration = Duration::from_secs(100 * 366 * 24 * 3600);
+    field.parsed("a valid offset", "write a number and its unit, such as `-1h`, `30m` or `7d`, up to 100 years", |text| {
+        let (sign, length) = text.strip_prefix('-').map_or((1, text.trim_start_matches('+')), |rest| (-1, rest));
+        let length = humantime::parse_duration(length).ok().filter(|length| *length <= LONGEST)?;
+        Some(sign * length.as_millis() as i64)
+    })
+}
