@@ -13,6 +13,45 @@ pub struct Slot {
     /// A step excludes the event by setting its `excluded`.
     pub event: Event,
     pub failure: Option<Failure>,
+    /// The index in its batch of the event that it came from.
+    input: usize,
+    /// Set once it is replaced. Holds the new events until they get slots of their own.
+    successors: Option<Vec<Event>>,
+}
+
+impl Slot {
+    pub fn new(input: usize, event: Event) -> Self {
+        Self { event, failure: None, input, successors: None }
+    }
+
+    pub fn input(&self) -> usize {
+        self.input
+    }
+
+    /// The later steps and the sinks get these events, of which there may be none, in place of this one.
+    pub fn replace_with(&mut self, events: Vec<Event>) {
+        self.successors = Some(events);
+    }
+
+    pub fn is_replaced(&self) -> bool {
+        self.successors.is_some()
+    }
+}
+
+/// Gives the events that replace a slot their own slots. The old one stays only if it has failed, or has no successor.
+pub fn expand(slots: &mut Vec<Slot>) {
+    let count: usize = slots.iter().flat_map(|slot| &slot.successors).map(Vec::len).sum();
+    if count == 0 {
+        return;
+    }
+    let expanded = Vec::with_capacity(slots.len() + count);
+    for mut slot in std::mem::replace(slots, expanded) {
+        let (input, events) = (slot.input, slot.successors.as_mut().map(std::mem::take).unwrap_or_default());
+        if events.is_empty() || slot.failure.is_some() {
+            slots.push(slot);
+        }
+        slots.extend(events.into_iter().map(|event| Slot::new(input, event)));
+    }
 }
 
 /// Gives each slot the same failure.

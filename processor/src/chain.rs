@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use opgate_bus::{Bus, Failure, Fault};
 use opgate_config::{Plan, Route};
-use opgate_event::{Event, Purpose};
+use opgate_event::{Event, Op, Purpose};
 use opgate_script::{Finder, Found, Search};
 
 use crate::{
@@ -19,7 +19,7 @@ pub struct Chain {
     finder: Arc<dyn Finder>,
 }
 
-/// What became of one event.
+/// What became of one event, or of one of those that a step made of it.
 #[derive(Debug)]
 pub struct Processed {
     pub event: Event,
@@ -61,41 +61,76 @@ impl Chain {
         &self.route
     }
 
-    /// One result for each event, in order.
+    /// Whether calls must not overlap.
+    pub(crate) fn is_serial(&self) -> bool {
+        self.steps.iter().any(|(_, step)| step.is_serial())
+    }
+
+    /// The results in order. Each event has one, unless a step has made several of it.
     pub async fn run(&self, events: Vec<Event>) -> Vec<Processed> {
-        let mut slots: Vec<_> = events.into_iter().map(|event| Slot { event, failure: None }).collect();
+        self.run_numbered(events).await.0.into_iter().map(|(_, processed)| processed).collect()
+    }
+
+    /// As [`Self::run`] for one event. It also names the step that excluded all of it, if one did.
+    pub async fn run_one(&self, event: Event) -> (Vec<Processed>, Option<&str>) {
+        let (results, excluded_by) = self.run_numbered(vec![event]).await;
+        (results.into_iter().map(|(_, processed)| processed).collect(), excluded_by)
+    }
+
+    /// Each result with the index of its event, and the step after which all were excluded.
+    pub(crate) async fn run_numbered(&self, events: Vec<Event>) -> (Vec<(usize, Processed)>, Option<&str>) {
+        let (is_alone, mut excluded_by) = (events.len() == 1, None);
+        let mut slots: Vec<_> = events.into_iter().enumerate().map(|(at, event)| Slot::new(at, event)).collect();
         for (name, step) in &self.steps {
+            let were_excluded = slots.iter().all(|slot| slot.event.excluded);
             let taken: Vec<_> = slots.iter_mut().filter(|slot| self.takes(&**step, slot)).collect();
-            if !taken.is_empty() {
-                step.run(name, &self.finder, taken).await;
-                batch::hold_back_followers(&mut slots);
+            let count = taken.len();
+            if count == 0 {
+                continue;
+            }
+            step.run(name, &self.finder, taken).await;
+            if is_alone {
+                self.isolate(name, &**step, &mut slots, count).await;
+            }
+            batch::expand(&mut slots);
+            batch::hold_back_followers(&mut slots);
+            if !were_excluded && slots.iter().all(|slot| slot.event.excluded) {
+                excluded_by = excluded_by.or(Some(name.as_str()));
             }
         }
-        let alone = slots.len() == 1;
-        slots.into_iter().map(|slot| self.conclude(slot, alone)).collect()
+        (slots.into_iter().map(|slot| (slot.input(), self.conclude(slot))).collect(), excluded_by)
     }
 
-    /// As [`Self::run`] for one event. It also names the step that excluded the event, if one did.
-    pub async fn run_one(&self, event: Event) -> (Processed, Option<&str>) {
-        let (mut slot, mut excluded_by) = (Slot { event, failure: None }, None);
-        for (name, step) in &self.steps {
-            if self.takes(&**step, &slot) {
-                let was_excluded = slot.event.excluded;
-                step.run(name, &self.finder, vec![&mut slot]).await;
-                excluded_by = excluded_by.or((slot.event.excluded && !was_excluded).then_some(name.as_str()));
+    /// The runner cannot split a batch of one event. So if the step has refused some of the `count` slots that it got,
+    /// each is tried by itself, and is a dead letter if it is refused then.
+    async fn isolate(&self, name: &str, step: &dyn Runtime, slots: &mut [Slot], count: usize) {
+        for slot in slots.iter_mut().filter(|slot| matches!(slot.failure, Some(Failure::SplitBatch(_)))) {
+            if count > 1 {
+                slot.failure = None;
+                step.run(name, &self.finder, vec![&mut *slot]).await;
+            }
+            if let Some(Failure::SplitBatch(fault)) = &slot.failure {
+                slot.failure = Some(Failure::DeadLetter(fault.clone()));
             }
         }
-        (self.conclude(slot, true), excluded_by)
     }
 
-    fn takes(&self, step: &dyn Runtime, Slot { event, failure }: &Slot) -> bool {
+    fn takes(&self, step: &dyn Runtime, slot: &Slot) -> bool {
+        let event = &slot.event;
+        let goes_on = match &slot.failure {
+            None => true,
+            Some(Failure::DeadLetter(_)) => event.op == Op::Delete && step.takes_failed_deletes(),
+            Some(_) => false,
+        };
         let is_excluded = event.excluded || event.op.is_marker();
-        failure.is_none() && (!is_excluded || step.takes_excluded()) && step.applies_to(&self.route, event)
+        goes_on && !slot.is_replaced() && (!is_excluded || step.takes_excluded()) && step.applies_to(&self.route, event)
     }
 
-    fn conclude(&self, Slot { mut event, mut failure }: Slot, alone: bool) -> Processed {
-        if let Some(Failure::SplitBatch(fault)) = failure.as_ref().filter(|_| alone) {
-            failure = Some(Failure::DeadLetter(fault.clone()));
+    fn conclude(&self, slot: Slot) -> Processed {
+        let is_replaced = slot.is_replaced();
+        let Slot { mut event, mut failure, .. } = slot;
+        if is_replaced {
+            return Processed { event, sinks: Vec::new(), failure };
         }
         if let Some(Failure::DeadLetter(_)) = failure {
             if event.purpose() == Purpose::Verify {

@@ -41,32 +41,49 @@ impl Stage for Processor {
 
 impl Worker for RouteWorker {
     fn limits(&self) -> Limits {
-        steps::api::limits(self.chain.route(), Limits::computing())
+        let mut limits = Limits::computing();
+        if self.chain.is_serial() {
+            // Larger calls make up for the round trips that no other call overlaps.
+            let (max_events, max_bytes) = (2 * limits.max_events, 2 * limits.max_bytes);
+            limits = Limits { max_events, max_bytes, concurrency: 1, shareable: false };
+        }
+        steps::api::limits(self.chain.route(), limits)
     }
 
     async fn handle(&self, events: &[Event]) -> Vec<Outcome> {
-        self.chain
-            .run(events.to_vec())
-            .await
-            .into_iter()
-            .zip(events)
-            .map(|(processed, input)| self.outcome(processed, input))
-            .collect()
+        let mut results = self.chain.run_numbered(events.to_vec()).await.0.into_iter().peekable();
+        let outcome = |(at, input): (usize, &Event)| {
+            let (mut forward, mut failure) = (Forward::default(), None);
+            while let Some((_, mut processed)) = results.next_if(|(of, _)| *of == at) {
+                // If any result must be tried again, the whole event is.
+                failure = match (failure, processed.failure.take()) {
+                    (Some(Failure::DeadLetter(_)), Some(new)) if !matches!(new, Failure::DeadLetter(_)) => Some(new),
+                    (first, new) => first.or(new),
+                };
+                self.address(processed, input, &mut forward);
+            }
+            match failure {
+                None if forward.to.is_empty() => Outcome::Skipped,
+                None => Outcome::Forward(forward),
+                Some(Failure::DeadLetter(fault)) if !forward.to.is_empty() => {
+                    Outcome::Forward(Forward { rejected: vec![(self.chain.route().id.clone(), fault)], ..forward })
+                }
+                Some(failure) => failure.into(),
+            }
+        };
+        events.iter().enumerate().map(outcome).collect()
     }
 }
 
 impl RouteWorker {
-    fn outcome(&self, Processed { event, sinks, failure }: Processed, input: &Event) -> Outcome {
-        let rejected = match failure {
-            None if sinks.is_empty() => return Outcome::Skipped,
-            None => Vec::new(),
-            Some(Failure::DeadLetter(fault)) if !sinks.is_empty() => vec![(self.chain.route().id.clone(), fault)],
-            Some(failure) => return failure.into(),
-        };
-        let is_same = event.document == input.document;
+    /// Adds a copy of the result for each of its sinks.
+    fn address(&self, Processed { event, sinks, .. }: Processed, input: &Event, forward: &mut Forward) {
+        let (is_same, is_item) = (event.document == input.document, event.parent_key().is_some());
         let addressed = |(sink, event): (usize, Event)| {
             let original = match (is_same, self.chain.route().sinks[sink].mirrors()) {
                 _ if self.chain.route().steps.iter().any(|step| step.hides_fields()) => OriginalDocument::Unknown,
+                // Each item would carry the whole array.
+                _ if is_item => OriginalDocument::Unknown,
                 (true, _) => OriginalDocument::Same,
                 (false, false) => OriginalDocument::Replaced(input.document.clone()),
                 (false, true) => OriginalDocument::Unknown,
@@ -74,6 +91,6 @@ impl RouteWorker {
             (Target::Sink { route: self.route, sink }, Event { original, ..event })
         };
         let copies = std::iter::repeat_n(event, sinks.len());
-        Outcome::Forward(Forward { to: sinks.into_iter().zip(copies).map(addressed).collect(), rejected })
+        forward.to.extend(sinks.into_iter().zip(copies).map(addressed));
     }
 }

@@ -5,6 +5,7 @@
 
 mod cluster;
 mod index_state;
+mod items;
 mod layout;
 mod locations;
 mod names;

@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use futures::{Stream, TryStreamExt, future};
+use futures::{Stream, TryStreamExt, future, stream};
 use opgate_bus::{Failure, Name, Request, Sweeps, UnitId};
 use opgate_config::Route;
 use opgate_event::{Event, Recipients};
 use opgate_mongo::state::Key;
 use opgate_proto::bus::{Cancel, IndexClaim, IndexClaims, IndexJobs, RebuildPhase, Reread, Scan, request::Action};
 
-use crate::sink::Sink;
+use crate::{items, sink::Sink};
 
 const CLAIMS: &str = "index-claims ";
 /// Keeps a request well under a NATS message.
@@ -51,10 +51,13 @@ impl Sink {
         Ok(names.iter().filter_map(|name| name.strip_prefix(CLAIMS)).map(str::to_owned).collect())
     }
 
-    /// The document events from `version` on that became dead letters anywhere in this sink's route.
+    /// The document events from `version` on that became dead letters anywhere in this sink's route. A parent
+    /// that did not get through the steps is replaced by its items.
     pub fn dead_events(&self, version: u64) -> impl Stream<Item = Result<Event, Failure>> + '_ {
         let events = self.bus.dead_letters().events(&self.route.id).err_into();
-        events.try_filter(move |event| future::ready(event.op.is_document() && event.version >= version))
+        let events = events.try_filter(move |event| future::ready(event.op.is_document() && event.version >= version));
+        let expanded = events.and_then(move |event| items::stand_ins(self, event));
+        expanded.map_ok(|events| stream::iter(events.into_iter().map(Ok))).try_flatten()
     }
 
     /// Asks the tailer to send this sink the documents as they are now. The events come back with `note`.
@@ -66,7 +69,7 @@ impl Sink {
     pub async fn reread_for(&self, route: &Route, sink_id: &str, keys: &[Key], note: &str) -> Result<(), Failure> {
         let sinks = vec![format!("{}/{sink_id}", route.id)];
         let recipients = Recipients { sinks, note: note.to_owned(), ..Recipients::default() };
-        let mut collections = BTreeMap::<_, Vec<_>>::new();
+        let (keys, mut collections) = (items::stored_keys(self, route, keys).await?, BTreeMap::<_, Vec<_>>::new());
         for (db, collection, id) in keys.iter().filter_map(Key::parts) {
             collections.entry((db, collection)).or_default().push(id.as_bytes());
         }

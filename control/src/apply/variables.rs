@@ -91,7 +91,7 @@ fn needs(deployed: &Deployed) -> Vec<Need> {
             add(Queue::Steps(route.into()).into(), state);
             add(UnitId::Source(Name::source_of(route)), state);
         }
-        if route.holding_step().is_some() {
+        if route.holding_step().is_some() || route.unwinds() {
             add(Queue::Steps(route.into()).into(), state);
         }
         if route.steps.iter().any(reads_source) || route.has_timer() {
@@ -102,7 +102,7 @@ fn needs(deployed: &Deployed) -> Vec<Need> {
         }
         for (index, sink) in route.sinks.iter().enumerate() {
             add(Queue::sink(route, sink).into(), &format!("/routes/{at}/sinks/{index}/"));
-            if sink.needs.state {
+            if sink.needs.state || (sink.keeps_documents() && route.unwinds()) {
                 add(Queue::sink(route, sink).into(), state);
             }
         }

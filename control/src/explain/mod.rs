@@ -85,13 +85,14 @@ impl Control {
         }
         for source in sources {
             let found = read::document(question, source, replies).await?;
-            let traces = Traces::collect(&self.bus, question, source, &found.changes).await.map_err(unavailable)?;
+            let mut traces = Traces::collect(&self.bus, question, source, &found.changes).await.map_err(unavailable)?;
             for doubt in &traces.doubts {
                 replies.note(doubt.clone()).await;
             }
             let mut judge = Judge::open(question, source, &found).await.map_err(unavailable)?;
-            let past = found.changes.iter().map(|change| (&change.event, Some((&traces, change))));
-            for (event, history) in past.chain(found.now.iter().map(|event| (event, None))) {
+            let past = found.changes.iter().map(|change| (&change.event, Some(change)));
+            for (event, change) in past.chain(found.now.iter().map(|event| (event, None))) {
+                let history = change.map(|change| (&self.bus, &mut traces, change));
                 let change = judge.explain(event, history).await.map_err(unavailable)?;
                 replies.send(ExplainResponse { change: Some(change), ..ExplainResponse::default() }).await;
             }

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use futures::{StreamExt, TryStreamExt, stream};
 use opgate_bus::{Bus, Fault, Name, Queue, Unfinished};
 use opgate_config::{Route, Sink, Source};
-use opgate_event::{Doc, date_text};
+use opgate_event::{Doc, Event, date_text};
 use opgate_mongo::{Change, Position};
 use opgate_proto::{
     bus::{Attempt, AttemptsQuery, Letter},
@@ -95,7 +95,43 @@ impl Traces {
 
     /// None if nothing is on record, and the sink is not `expected` to get the change.
     pub fn at_sink(&self, route: &Route, sink: &Sink, change: &Change, expected: bool) -> Option<SinkVerdict> {
-        let (event, own) = (change.event.id.to_string(), Queue::sink(route, sink));
+        self.of_event(route, sink, change, &change.event, expected)
+    }
+
+    /// The same for a change that `unwind` has made into these events: the state of the one that has got least far.
+    pub async fn of_items(
+        &mut self,
+        bus: &Bus,
+        route: &Route,
+        sink: &Sink,
+        change: &Change,
+        items: &[&Event],
+    ) -> Result<Option<SinkVerdict>, Fault> {
+        let (queue, items) = (Queue::sink(route, sink), Vec::from_iter(items.iter().copied().cloned()));
+        let events = items.iter().map(|item| item.id.to_string()).collect();
+        let query = AttemptsQuery { queues: vec![queue.id()], keys: Vec::new(), events, limit: MAX_ATTEMPTS };
+        self.attempts.extend(deciding(bus.attempts(&query).await?.0));
+        for letter in bus.dead_letters().of_events(&route.id, &queue, &items).await? {
+            self.add(route, letter);
+        }
+        let parent = self.at_sink(route, sink, change, false);
+        let verdicts = items.iter().filter_map(|item| self.of_event(route, sink, change, item, true));
+        let rank = |it: &SinkVerdict| {
+            ["dead_letter", "waiting", "no_record", "delivered"].iter().position(|state| *state == it.state)
+        };
+        Ok(parent.into_iter().chain(verdicts).min_by_key(rank))
+    }
+
+    /// `sent` is the change's event, or one that was made of it.
+    fn of_event(
+        &self,
+        route: &Route,
+        sink: &Sink,
+        change: &Change,
+        sent: &Event,
+        expected: bool,
+    ) -> Option<SinkVerdict> {
+        let (event, own) = (sent.id.to_string(), Queue::sink(route, sink));
         let path = [Queue::Changes(Name::source_of(route)), Queue::Steps(route.into()), own.clone()];
         let verdict = |state: &str, detail| SinkVerdict { state: state.to_owned(), detail, ..SinkVerdict::default() };
         let letter = |queue: &Queue| self.letters.get(&(route.id.clone(), queue.id(), event.clone()));
@@ -104,7 +140,9 @@ impl Traces {
             return Some(SinkVerdict { dead_letter: id.clone(), ..verdict("dead_letter", detail) });
         }
         let is_unread = self.position.as_ref().is_none_or(|position| !position.includes(&change.position));
-        let holds = |queue: &&Queue| self.unfinished.get(*queue).is_some_and(|it| it.includes(&change.event));
+        let holds = |queue: &&Queue| {
+            self.unfinished.get(*queue).is_some_and(|it| it.includes(&change.event) || it.includes(sent))
+        };
         let holder = path.iter().rev().find(holds);
         let paused = if self.paused.contains(&route.id) { "; the route is paused" } else { "" };
         Some(match self.attempts.get(&(own.id(), event.clone())) {

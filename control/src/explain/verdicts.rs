@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use opgate_bus::Fault;
+use opgate_bus::{Bus, Fault};
 use opgate_config::{Plan, Preview, PreviewInput, Route, Sink, Source, redact_url};
 use opgate_event::{
     Event, Op, date_text,
@@ -18,6 +18,8 @@ use super::{Question, read::Found, traces::Traces};
 use crate::preview::previews;
 
 const MAX_JSON_BYTES: usize = 16 << 10;
+/// For one change and one sink.
+const MAX_EVENTS: usize = 50;
 
 pub(super) struct Judge<'q> {
     plan: &'q Plan,
@@ -43,7 +45,7 @@ impl<'q> Judge<'q> {
     pub async fn explain(
         &mut self,
         event: &Event,
-        history: Option<(&Traces, &Change)>,
+        mut history: Option<(&Bus, &mut Traces, &Change)>,
     ) -> Result<ExplainedChange, Fault> {
         let mut text = Vec::new();
         json::event(&mut text, event, Format::Plain);
@@ -64,12 +66,26 @@ impl<'q> Judge<'q> {
                 verdict.notes.push(format!("judged as `{}`, since the route takes no `read` events", event.op));
             }
             for (at, sink) in route.sinks.iter().enumerate() {
-                let would_send = match processed.as_ref().filter(|processed| processed.sinks.contains(&at)) {
-                    Some(processed) => self.outputs(route, sink, &processed.event, &change.event).await,
-                    None => Vec::new(),
-                };
+                let events = processed.iter().filter(|it| it.sinks.contains(&at)).map(|it| &it.event);
+                let (mut events, mut would_send) = (Vec::from_iter(events), Vec::new());
+                if events.len() > MAX_EVENTS {
+                    let (name, count) = (&sink.name, events.len());
+                    verdict
+                        .notes
+                        .push(format!("`{name}` gets {count} events, of which the first {MAX_EVENTS} are shown"));
+                    events.truncate(MAX_EVENTS);
+                }
+                for event in &events {
+                    would_send.extend(self.outputs(route, sink, event, &change.event).await);
+                }
                 let expected = !would_send.is_empty() || verdict.verdict == "failed";
-                let traced = history.and_then(|(traces, change)| traces.at_sink(route, sink, change, expected));
+                let traced = match &mut history {
+                    Some((bus, traces, change)) if route.unwinds() && !events.is_empty() => {
+                        traces.of_items(bus, route, sink, change, &events).await?
+                    }
+                    Some((_, traces, change)) => traces.at_sink(route, sink, change, expected),
+                    None => None,
+                };
                 if traced.is_some() || !would_send.is_empty() {
                     verdict.sinks.push(SinkVerdict {
                         sink: sink.name.clone(),
@@ -104,25 +120,28 @@ impl<'q> Judge<'q> {
 }
 
 /// The verdict without its sinks, and what the steps made of the event if they got it.
-async fn through_steps(chain: &Chain, explanation: Explanation) -> (RouteVerdict, Option<Processed>) {
+async fn through_steps(chain: &Chain, explanation: Explanation) -> (RouteVerdict, Vec<Processed>) {
     let Explanation { conclusion, mut refusal, note, .. } = explanation;
-    let (route, mut fault, mut processed) = (chain.route(), conclusion.fault, None);
+    let (route, mut fault, mut processed) = (chain.route(), conclusion.fault, Vec::new());
     let mut notes = Vec::from_iter(note.map(str::to_owned));
     notes.extend(route.holding_step().map(|step| match route.has_timer() {
         true => "step 1 (timer) sends no change: it sets the timer, and sends the document when that is due".to_owned(),
         false => format!("step 1 ({}) may merge it into a later event, which has that one's id", step.name()),
     }));
     if let Some(event) =
-        conclusion.event.filter(|_| !route.has_timer()).filter(|event| route.recipients(event).next().is_some())
+        conclusion.event.filter(|_| !route.has_timer()).filter(|event| route.recipients(event).next().is_some() || route.may_remove_items(event))
     {
-        let (result, excluded_by) = chain.run_one(event).await;
+        let (results, excluded_by) = chain.run_one(event).await;
         refusal = refusal.or(excluded_by.map(|step| ("step", format!("{step} dropped it"))));
-        fault = fault.or(result.failure.as_ref().map(|failure| failure.fault().clone()));
-        let remote =
-            route.steps.iter().enumerate().filter(|(_, step)| step.server().is_some() && !result.event.excluded);
+        fault = fault.or(results.iter().find_map(|it| it.failure.as_ref()).map(|failure| failure.fault().clone()));
+        let is_excluded = results.iter().all(|it| it.event.excluded);
+        if route.unwinds() && results.iter().any(|it| it.event.op != Op::Insert && it.event.op.is_document()) {
+            notes.push("a removed item is shown only if an earlier change here, or a pre-image, had it".to_owned());
+        }
+        let remote = route.steps.iter().enumerate().filter(|(_, step)| step.server().is_some() && !is_excluded);
         let skipped = "was not called, and is taken to pass the event on unchanged";
         notes.extend(remote.map(|(at, step)| format!("step {} ({}) {skipped}", at + 1, step.name())));
-        processed = Some(result);
+        processed = results;
     }
     let (verdict, condition, detail) = match (fault, refusal) {
         (Some(fault), _) => ("failed", "", fault.to_string()),

@@ -29,8 +29,8 @@ impl Kept {
             Self::QueueGone => {
                 format!("whose queue {} is no longer in the config; put it back, or discard them", letter.queue)
             }
-            Self::NoOriginal => "which an earlier build stored without the original change; replay them as they are, \
-                                 or to a webhook with --current"
+            Self::NoOriginal => "which were stored without the original change, after a `fields` step or by an earlier \
+                                 build; replay them as they are, or to a webhook with --current"
                 .to_owned(),
             Self::NoDocument => "whose event concerns no document; replay them without --current".to_owned(),
         }
@@ -51,13 +51,15 @@ pub(super) fn of(
         Queue::Sink(_, name) => name.id == sink.id,
         Queue::Changes(_) | Queue::Steps(_) => event.is_for(&route.id, &sink.id),
     });
+    // An item's letter does not hold its parent's change, so only the parent as it is now can pass the steps again.
+    let is_current = mode == Mode::Current || (mode == Mode::Rerun && event.parent_key().is_some());
     let (reread, again): (Vec<_>, Vec<_>) =
-        missed.partition(|sink| sink.mirrors() || (mode == Mode::Current && !sink.counts_events()));
+        missed.partition(|sink| sink.mirrors() || (is_current && !sink.counts_events()));
     let addresses = |sinks: &[&Sink]| sinks.iter().map(|sink| route.address(sink)).collect();
     let mut actions = Vec::new();
     if !reread.is_empty() {
         let recipients = Recipients { sinks: addresses(&reread), ..Recipients::default() };
-        let action = match event.key.clone() {
+        let action = match event.source_key() {
             Some(key) => {
                 let (db, collection) = (event.namespace.db.clone(), event.namespace.collection.clone());
                 let recipients = Some(Recipients { is_requested: true, ..recipients });
@@ -69,7 +71,7 @@ pub(super) fn of(
         actions.push((UnitId::Source(Name::source_of(route)), action));
     }
     if !again.is_empty() && event.purpose() == Purpose::Deliver {
-        let is_rerun = mode != Mode::Plain;
+        let is_rerun = mode != Mode::Plain && event.parent_key().is_none();
         // The events of other queues, and deferred ones, have not passed any step.
         if is_rerun
             && matches!(queue, Queue::Sink(..))

@@ -115,7 +115,7 @@ impl<'p> Outdated<'p> {
                  changes again, run `opgate replay {target} --since {since}{ids} --new-ids`. Next time, --current avoids this"
             )
         });
-        let unknown = self.lacks_original.then_some("an earlier build stored some of them");
+        let unknown = self.lacks_original.then_some("some of them do not hold the original change");
         let unknown = self.failure.as_ref().map(Fault::cause).or(unknown);
         let unknown = unknown.map(|cause| format!("cannot tell whether their documents have changed since: {cause}"));
         found.chain(unknown).collect()

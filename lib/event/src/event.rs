@@ -51,7 +51,7 @@ pub struct Event {
 pub enum OriginalDocument {
     Same,
     Replaced(Option<Doc>),
-    /// An earlier build made the event, or its sink is a mirror, which is repaired by reading the document again.
+    /// An earlier build or `unwind` made the event, or its sink is a mirror, which is repaired by reading the document again.
     Unknown,
 }
 
@@ -124,6 +124,17 @@ impl Event {
     /// The `_id` of the document that it concerns.
     pub fn document_id(&self) -> Option<Value<'_>> {
         self.key.as_ref()?.value().get("_id")
+    }
+
+    /// For an item that `unwind` made, the `{_id: …}` of the document that it came from.
+    pub fn parent_key(&self) -> Option<Doc> {
+        let details = self.details.as_ref().filter(|_| self.op.is_document())?;
+        Some(details.slice(details.value().get("parent")?.as_document()?))
+    }
+
+    /// The key by which MongoDB finds what the event is about. For an item, that is its parent.
+    pub fn source_key(&self) -> Option<Doc> {
+        self.parent_key().or_else(|| self.key.clone())
     }
 
     /// For a rename, the new name.

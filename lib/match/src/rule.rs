@@ -49,7 +49,7 @@ impl Rule {
             selection: Arc::new(plan.selection(route)),
             searches: matcher.query.as_ref().is_some_and(Query::may_be_slow).then(Searches::new),
             follows: matcher.follow && (matcher.query.is_some() || matcher.script.is_some()),
-            mirrored: route.is_mirrored() || route.has_timer(),
+            mirrored: route.is_mirrored() || route.has_timer() || route.unwinds(),
             route: route.clone(),
         }
     }
@@ -144,7 +144,7 @@ impl Rule {
         let (mut recipients, route) = ((0..sinks.len()).filter(gets), self.index);
         if steps.is_empty() {
             to.extend(recipients.map(|sink| (Target::Sink { route, sink }, copy())));
-        } else if recipients.next().is_some() || self.route.moves_timer(event) {
+        } else if recipients.next().is_some() || self.route.moves_timer(event) || self.route.may_remove_items(event) {
             to.push((Target::Steps { route }, copy()));
         }
     }

@@ -152,6 +152,7 @@ impl<W: Worker> MatchingWorker<W> {
         match &self.sink {
             Some(sink) => sink.gets(event.op, event.excluded),
             None if self.finisher.rule.route.moves_timer(event) => true,
+            None if self.finisher.rule.route.may_remove_items(event) => true,
             None => self.finisher.rule.route.recipients(event).next().is_some(),
         }
     }

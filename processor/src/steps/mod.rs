@@ -10,12 +10,13 @@ mod meta;
 mod plugin;
 mod runtime;
 mod scripts;
+mod unwind;
 
 use opgate_bus::{Bus, Fault};
 use opgate_config::{Plan, Route, Step};
 pub use runtime::Runtime;
 
-use self::{call_once::CallOnce, fields::Masking, join::Joining, plugin::Plugin};
+use self::{call_once::CallOnce, fields::Masking, join::Joining, plugin::Plugin, unwind::Unwind};
 
 /// The runtime of the route's step at this index. With no bus, a step that needs a server has none.
 pub fn open(
@@ -40,6 +41,7 @@ pub fn open(
         (Step::Lookup(options), _) => Box::new(Joining::new(&options.clone().into(), route, at, None)),
         (Step::JoinStep(options), _) => Box::new(Joining::new(options, route, at, plan)),
         (Step::PrivateFields(options), _) => Box::new(Masking::new(options, bus.is_some())?),
+        (Step::Unwind(options), _) => Box::new(Unwind::new(options, route, at, bus.zip(plan))?),
         (Step::CallOnce(options), Some(bus)) => Box::new(CallOnce::new(bus, call_once::record(route, at), options)?),
         (Step::Plugin(options), Some(_)) => Box::new(Plugin::new(&route.name, options)?),
         (Step::CallOnce(_) | Step::Plugin(_), None) => return Ok(None),

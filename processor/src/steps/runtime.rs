@@ -19,6 +19,16 @@ pub trait Runtime: Send + Sync {
         false
     }
 
-    /// Gets its slots all at once, and edits or fails them in place. `step` is its name in messages.
+    /// Whether it also gets a delete that an earlier step has made a dead letter, which still goes to the mirrors.
+    fn takes_failed_deletes(&self) -> bool {
+        false
+    }
+
+    /// Whether an event's result depends on earlier events of other documents. The route then runs one call at a time.
+    fn is_serial(&self) -> bool {
+        false
+    }
+
+    /// Gets its slots all at once, and edits, fails or replaces them in place. `step` is its name in messages.
     fn run<'a>(&'a self, step: &'a str, finder: &'a Arc<dyn Finder>, slots: Vec<&'a mut Slot>) -> Running<'a>;
 }

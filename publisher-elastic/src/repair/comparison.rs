@@ -21,6 +21,7 @@ use super::{
 };
 use crate::{
     cluster::Hit,
+    items,
     layout::{Address, Intent, Put},
     locations::stored_addresses,
     sink::Sink,
@@ -57,7 +58,9 @@ pub struct Sample<'e> {
     compared: Vec<Compared<'e>>,
     /// For each document that cannot be compared, the ids that its copy may have.
     unchecked: Vec<Vec<String>>,
-    /// Those among them that something failed on, each with its `_id`.
+    /// How many such documents a step skips.
+    skipped: usize,
+    /// Those that something failed on, each with its `_id`.
     failed: Vec<Address>,
 }
 
@@ -85,6 +88,11 @@ impl<'e> Sample<'e> {
             }
         }
         let hits = sink.cluster.get(&puts.iter().map(|(_, put)| &put.address).collect::<Vec<_>>(), "", true).await?;
+        let (skipped, mut stand_ins) = (unchecked.len().saturating_sub(failed.len()), Vec::new());
+        for event in unchecked {
+            stand_ins.extend(items::stand_ins(sink, event.clone()).await?);
+        }
+        let unchecked = Vec::from_iter(&stand_ins);
         let recorded = stored_addresses(sink, &unchecked).await?;
         let compared = puts.into_iter().zip(hits).map(|((event, put), hit)| {
             let agrees = agrees(sink, &put, hit.as_ref());
@@ -94,7 +102,7 @@ impl<'e> Sample<'e> {
             let addresses = Key::of(event).and_then(|key| recorded.get(&key)).into_iter().flatten();
             addresses.map(|address| address.id.clone()).chain(sink.layout.id(event).ok()).collect()
         });
-        Ok(Self { compared: compared.collect(), unchecked: unchecked.collect(), failed })
+        Ok(Self { compared: compared.collect(), unchecked: unchecked.collect(), skipped, failed })
     }
 }
 
@@ -120,9 +128,9 @@ impl Comparison {
         self.broken = self.broken.take().or(noted.err());
     }
 
-    pub fn note(&mut self, Sample { compared, unchecked, failed }: Sample<'_>) -> io::Result<()> {
+    pub fn note(&mut self, Sample { compared, unchecked, skipped, failed }: Sample<'_>) -> io::Result<()> {
         self.checked += compared.len() as u64;
-        self.unchecked += unchecked.len().saturating_sub(failed.len()) as u64;
+        self.unchecked += skipped as u64;
         self.failures.failed += failed.len() as u64;
         failed.into_iter().for_each(|address| list(&mut self.failures, "failed", address));
         for Compared { event, address, found, agrees } in compared {

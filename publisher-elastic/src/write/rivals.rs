@@ -19,6 +19,7 @@ use opgate_proto::bus::IndexClaim;
 
 use super::copies::Copies;
 use crate::{
+    items,
     layout::{Address, Layout},
     locations::{self, addresses_in},
     sink::Sink,
@@ -153,6 +154,14 @@ async fn stored<'s>(
                 keys.push(key);
             }
         }
+    }
+    if route.unwinds() {
+        let keys: Vec<_> = keys.iter().map(|id| Key::new(&claim.db, &claim.collection, id)).collect();
+        let existing = items::existing(sink, route, &keys).await?;
+        let found = owners.into_iter().zip(keys).filter(|(_, key)| existing.contains(key));
+        return Ok(found
+            .map(|(position, key)| (position, Rival { route, sink_id: claim.sink.clone(), key }))
+            .collect());
     }
     let Some(source) = sink.plan.source(&route.source).filter(|_| !keys.is_empty()) else { return Ok(Vec::new()) };
     let Ok(uri) = source.uri.resolve().inspect_err(|error| {

@@ -44,6 +44,9 @@ pub fn route(item: &Field, names: &mut Names) -> Option<Route> {
         sinks: sinks?,
     };
     crate::steps::check_holding_step(&fields, &route, names.without_documents.contains(&route.source));
+    if let Some(steps) = fields.given("steps") {
+        route.check_unwind(steps, names.without_documents.contains(&route.source));
+    }
     if names.without_documents.contains(&route.source) {
         needs_documents(&fields, &route);
         warn_without_documents(&fields.get("sinks")?, &route);

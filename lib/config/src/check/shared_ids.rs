@@ -10,7 +10,7 @@ pub fn warn(list: &Field, routes: &[Route]) {
         for sink in &route.sinks {
             let SinkKind::Elastic(options) = &sink.kind else { continue };
             // A step may choose the id.
-            let is_chosen = route.steps.iter().any(|step| step.may_relocate());
+            let is_chosen = route.steps.iter().any(|step| step.may_relocate() || step.unwinds());
             if is_chosen || options.deletes == Deletes::Ignore {
                 continue;
             }

@@ -20,6 +20,7 @@ registry! {
     embed::Embed => "Put the vector of a text in the document.",
     join::JoinStep => "Join another collection, and keep the result current.",
     fields::PrivateFields => "Remove or hash fields.",
+    unwind::Unwind => "Make one document of each item of an array.",
     call_once::CallOnce => "Make one request before the first event.",
     plugin::Plugin => "Ask your own gRPC server.",
 }
@@ -74,6 +75,11 @@ pub trait StepType {
 
     /// Whether the step keeps a cache in the state database.
     fn caches_in_state(&self) -> bool {
+        false
+    }
+
+    /// Whether the step replaces a document by its items, which have keys of their own.
+    fn unwinds(&self) -> bool {
         false
     }
 

@@ -4,6 +4,7 @@
 //! are therefore safe to repeat, and a late one from a former owner does no harm.
 
 mod held;
+pub mod items;
 mod joined;
 mod key;
 mod table;

@@ -3,6 +3,7 @@
 //! `OPGATE_TEST_SEARCH_URL` names the server, which may be an Elasticsearch.
 
 mod access;
+mod catalogue;
 mod churn;
 mod collisions;
 mod crashes;
@@ -24,6 +25,7 @@ mod reindex;
 mod related;
 mod rollover;
 mod sweep;
+mod unwound;
 mod upgrade;
 mod verify;
 
