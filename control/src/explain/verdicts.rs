@@ -128,8 +128,10 @@ async fn through_steps(chain: &Chain, explanation: Explanation) -> (RouteVerdict
         true => "step 1 (timer) sends no change: it sets the timer, and sends the document when that is due".to_owned(),
         false => format!("step 1 ({}) may merge it into a later event, which has that one's id", step.name()),
     }));
-    if let Some(event) =
-        conclusion.event.filter(|_| !route.has_timer()).filter(|event| route.recipients(event).next().is_some() || route.may_remove_items(event))
+    if let Some(event) = conclusion
+        .event
+        .filter(|_| !route.has_timer())
+        .filter(|event| route.recipients(event).next().is_some() || route.may_remove_items(event))
     {
         let (results, excluded_by) = chain.run_one(event).await;
         refusal = refusal.or(excluded_by.map(|step| ("step", format!("{step} dropped it"))));

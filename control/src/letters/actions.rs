@@ -29,9 +29,11 @@ impl Kept {
             Self::QueueGone => {
                 format!("whose queue {} is no longer in the config; put it back, or discard them", letter.queue)
             }
-            Self::NoOriginal => "which were stored without the original change, after a `fields` step or by an earlier \
+            Self::NoOriginal => {
+                "which were stored without the original change, after a `fields` step or by an earlier \
                                  build; replay them as they are, or to a webhook with --current"
-                .to_owned(),
+                    .to_owned()
+            }
             Self::NoDocument => "whose event concerns no document; replay them without --current".to_owned(),
         }
     }

@@ -108,9 +108,7 @@ fn remove_others(spans: &mut [Span], visit: &Visit, ids: &[&str], effect: &mut E
                 (End { sent_at: visit.now, ..end }, false)
             }
             Some(end) if visit.kind == Kind::Replay || visit.order.is_before(end.order) => continue,
-            Some(end) if is_owed(end) => {
-                (End { event: end.event, ..ended }, false)
-            }
+            Some(end) if is_owed(end) => (End { event: end.event, ..ended }, false),
             Some(end) if visit.kind == Kind::Repair => (end, true),
             Some(_) => continue,
         };
