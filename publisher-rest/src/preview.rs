@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use opgate_bus::{Failure, Fault, Outcome};
 use opgate_config::{Encoding, Pending, Preview, PreviewInput, Rest, SinkClient, SinkKind};
+use opgate_debezium::{Encoder, has_record};
 use opgate_event::{Event, json};
 use opgate_http::{Content, has_body, header::CONTENT_TYPE};
 use opgate_script::Finder;
@@ -43,7 +44,7 @@ impl<'a> SinkClient<'a> for Client<'a> {
 
 /// With `batch`, a preview's body is the event's item in the array.
 async fn preview(options: &Rest, event: &Event, finder: Arc<dyn Finder>) -> Result<Vec<Preview>, Fault> {
-    if !destination::is_delivered(event) {
+    if !destination::is_delivered(event) || (options.debezium.is_some() && !has_record(event)) {
         return Ok(Vec::new());
     }
     let method = destination::method(options)?;
@@ -85,7 +86,8 @@ async fn preview(options: &Rest, event: &Event, finder: Arc<dyn Finder>) -> Resu
 
 fn body(options: &Rest, address: &Address, event: &Event) -> Vec<u8> {
     let part = Part { event: 0, ordinal: 0, body: address.body.as_deref() };
-    let sent = request::body(&[part], std::slice::from_ref(event), options.encoding.json_format(), false);
+    let debezium = options.debezium.as_ref().map(|options| Encoder::new(options, None));
+    let sent = request::body(&[part], std::slice::from_ref(event), options.encoding.json_format(), debezium.as_ref(), false);
     if let Encoding::Json(_) = options.encoding {
         return sent;
     }

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use opgate_debezium::Encoder;
 use opgate_event::{
     Event,
     json::{self, Format},
@@ -72,7 +73,7 @@ impl Request<'_> {
 }
 
 /// The one part's body, or with `batched` an array.
-pub fn body(parts: &[Part], events: &[Event], format: Format, batched: bool) -> Vec<u8> {
+pub fn body(parts: &[Part], events: &[Event], format: Format, debezium: Option<&Encoder>, batched: bool) -> Vec<u8> {
     // JSON is rarely a quarter larger than its BSON, so the buffer seldom has to move.
     let mut body = Vec::with_capacity(parts.iter().map(|part| events[part.event].size() * 5 / 4).sum());
     for part in parts {
@@ -81,6 +82,7 @@ pub fn body(parts: &[Part], events: &[Event], format: Format, batched: bool) -> 
         }
         match part.body {
             Some(own) => body.extend_from_slice(own),
+            None if let Some(encoder) = debezium => encoder.value_or_null(&mut body, &events[part.event]),
             None => json::body(&mut body, &events[part.event], format),
         }
     }

@@ -4,6 +4,7 @@ use std::{collections::HashMap, sync::Arc};
 
 use opgate_bus::{DeliveryLog, Failure, Fault, Limits, Outcome, Sending};
 use opgate_config::{Format, Rest};
+use opgate_debezium::{Encoder, has_record};
 use opgate_event::Event;
 use opgate_http::{Endpoint, Message, Origin, has_body};
 use opgate_script::Finder;
@@ -26,6 +27,7 @@ pub struct Webhook {
     destination: Destination,
     pub endpoint: Endpoint,
     format: Format,
+    debezium: Option<Encoder>,
     batched: bool,
     deliveries: DeliveryLog,
     limits: Limits,
@@ -54,6 +56,7 @@ impl Webhook {
             destination,
             endpoint,
             format: options.encoding.json_format(),
+            debezium: options.debezium.as_ref().map(|options| Encoder::new(options, None)),
             batched: options.batch.is_some(),
             deliveries: DeliveryLog::default(),
             limits,
@@ -75,6 +78,9 @@ impl Webhook {
 
     /// One request at a time, so that `concurrency` calls make that many requests.
     pub async fn deliver(&self, events: &[Event]) -> Vec<Outcome> {
+        if self.debezium.is_some() && !events.iter().any(has_record) {
+            return vec![Outcome::Skipped; events.len()];
+        }
         let mut addresses = self.destination.addresses(events).await;
         let mut results = Outcomes { events, outcomes: Vec::with_capacity(events.len()), waiting: HashMap::new() };
         for (at, addresses) in addresses.iter_mut().enumerate() {
@@ -123,7 +129,7 @@ impl Webhook {
             method,
             url,
             headers,
-            body: has_body(method).then(|| request::body(&request.parts, events, self.format, self.batched)),
+            body: has_body(method).then(|| request::body(&request.parts, events, self.format, self.debezium.as_ref(), self.batched)),
             origin: Some(origin),
             is_collection_event: !events[0].op.is_document(),
             answer_limit: None,

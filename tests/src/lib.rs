@@ -3,6 +3,7 @@
 //! Everything listens on loopback, on a free port, and ends with the process that started it. A helper that cannot
 //! do its job panics with the cause, so a missing server fails the test.
 
+mod debezium;
 mod disk;
 mod embedder;
 pub mod interface;
@@ -21,6 +22,7 @@ mod usage;
 mod wait;
 mod webhook;
 
+pub use debezium::{Debezium, DebeziumRecord};
 pub use disk::SmallDisk;
 pub use embedder::Embedder;
 pub use mongo::{Mongo, MongoOptions};

@@ -14,6 +14,7 @@ mod op;
 mod order;
 mod overlay;
 mod paths;
+pub mod provenance;
 mod query;
 mod selection;
 mod template;

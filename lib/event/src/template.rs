@@ -226,7 +226,7 @@ impl Placeholder {
             "document" => inside(event.document.as_ref().map(Doc::value)),
             "before" => inside(event.before.as_ref().map(Doc::value)),
             "changes" => inside(event.changes.as_ref().map(Doc::value)),
-            "details" => inside(event.details.as_ref().map(Doc::value)),
+            "details" => inside(event.shown_details().as_ref().map(Doc::value)),
             _ => inside(event.payload.as_ref().map(|payload| payload.get())),
         };
         value.ok_or_else(|| RenderError::Missing(self.to_string()))

@@ -148,7 +148,8 @@ impl<'a> Value<'a> {
         (self.kind == Kind::Binary).then(|| self.binary())
     }
 
-    pub(crate) fn array<const N: usize>(self) -> [u8; N] {
+    /// The bytes of a value of fixed size.
+    pub fn array<const N: usize>(self) -> [u8; N] {
         self.bytes.first_chunk().copied().unwrap_or([0; N])
     }
 
@@ -175,12 +176,13 @@ impl<'a> Value<'a> {
         (subtype, if subtype == 2 { data.get(4..).unwrap_or(data) } else { data })
     }
 
-    /// The pattern and the options.
-    pub(crate) fn regex(self) -> (&'a [u8], &'a [u8]) {
+    /// The pattern and the options. The value must be a regular expression.
+    pub fn regex(self) -> (&'a [u8], &'a [u8]) {
         split_nul(&self.bytes[..self.bytes.len() - 1]).unwrap_or_default()
     }
 
-    pub(crate) fn code_and_scope(self) -> Option<(Self, Self)> {
+    /// The value must be code with a scope.
+    pub fn code_and_scope(self) -> Option<(Self, Self)> {
         let code = Self::read(Kind::String, &self.bytes[4..])?;
         Some((code, Self::read(Kind::EmbeddedDocument, &self.bytes[4 + code.bytes.len()..])?))
     }

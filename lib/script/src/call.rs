@@ -67,7 +67,7 @@ fn event_document(event: &Event) -> RawDocumentBuf {
     out.push("document", or_null(&event.document));
     out.push("before", or_null(&event.before));
     out.push("changes", or_null(&changes));
-    out.push("details", or_null(&event.details));
+    out.push("details", or_null(event.shown_details()));
     if let Some(payload) = &event.payload {
         out.push("payload", payload.get());
     }

@@ -8,6 +8,7 @@
 mod drain;
 mod history;
 mod job;
+mod last_read;
 mod matching;
 mod pace;
 mod pages;

@@ -11,6 +11,7 @@ use opgate_proto::bus::ScanJob;
 
 use super::{
     drain::Drain,
+    last_read,
     pages::Pages,
     reads::{Chunk, Reads, Target},
     view_read::{POLL, ViewRead},
@@ -131,7 +132,11 @@ impl Scan {
             self.next_collection(reads).await?;
             return Ok(Chunk::Read(Vec::new()));
         };
-        let events = reads.documents(target, &collection, page.documents)?;
+        let mut events = reads.documents(target, &collection, page.documents)?;
+        if last_read::is_wanted(reads) {
+            let names = self.collections.iter().flatten().map(|found| (found.db.as_str(), found.collection.as_str()));
+            last_read::mark(reads, &mut events, Vec::from_iter(names)).await;
+        }
         self.cursor.after = last.into_bytes();
         self.cursor.done += page.read as u64;
         Ok(Chunk::Read(events))

@@ -4,6 +4,7 @@ mod airbyte;
 mod apis;
 mod config;
 mod conformance;
+mod debezium;
 mod faults;
 mod harness;
 mod index;

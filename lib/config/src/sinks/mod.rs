@@ -1,7 +1,10 @@
 //! The kinds of sink, one module each. `docs/development.md` shows how to add one.
 
+mod debezium;
+
 use opgate_event::json;
 
+pub use self::debezium::{Debezium, ExcludedField};
 use crate::{MaxSweep, component::*};
 
 registry! {
@@ -107,6 +110,8 @@ pub struct Needs {
     pub merges: bool,
     /// The sink must get all events in the order of their changes, and not only those of each document.
     pub total_order: bool,
+    /// The sink shows each change's transaction, and which document ends a scan. See [`Event::provenance`].
+    pub provenance: bool,
     /// The sink connects to the state database.
     pub state: bool,
 }

@@ -2,6 +2,7 @@
 
 pub use opgate_event::json::Format;
 
+use super::{Debezium, debezium};
 use crate::check::scalar::UNKNOWN;
 use crate::request::{AUTH, BODY, KEEP_RESPONSE, RATE_LIMIT, RETRY, SECRET, SUCCESS, TEMPLATED_HEADERS};
 use crate::{AllowedHost, Body, Encoding, EndpointOptions, component::*};
@@ -16,7 +17,11 @@ pub(super) static KEYS: Section = Section {
         optional("target", Shape::Section(&TARGET), "A script that chooses the requests."),
         TEMPLATED_HEADERS,
         BODY,
-        choice("format", &["plain", "extended", "form", "text"], "`plain` is JSON, and `extended` is canonical Extended JSON, which loses nothing. `form` is URL-encoded, and `text` sends a string as it is."),
+        choice("format", &["plain", "extended", "form", "text", "debezium"], "`plain` is JSON, and `extended` is canonical Extended JSON, which loses nothing. `form` is URL-encoded, and `text` sends a string as it is. `debezium` is Debezium's envelope."),
+        debezium::TOPIC_PREFIX,
+        debezium::SCHEMAS,
+        debezium::FLATTEN,
+        debezium::EXCLUDE_FIELDS,
         AUTH,
         SUCCESS,
         optional("batch", Shape::Section(&BATCH), "Send arrays of the events that share a URL and headers."),
@@ -60,6 +65,8 @@ pub struct Rest {
     pub method: String,
     pub body: Option<Body>,
     pub encoding: Encoding,
+    /// With `format: debezium`, which takes the place of `encoding`.
+    pub debezium: Option<Debezium>,
     /// `batch.max_events`
     pub batch: Option<usize>,
     pub concurrency: usize,
@@ -81,7 +88,11 @@ impl SinkType for Rest {
             (None, None) => fields.lacks("url", "target"),
         };
         let method = fields.read("method", request::method);
-        let encoding = fields.choice("format", &Encoding::ALL);
+        let encoding = fields.choice("format", &[&Encoding::ALL[..], &[Encoding::Json(Format::Plain)]].concat());
+        let debezium = encoding.and_then(|_| debezium::read(fields));
+        if let (Some(Some(_)), Some(body)) = (&debezium, fields.given("body")) {
+            body.report("`format: debezium` writes its own body", "remove `body` or `format`");
+        }
         let body = Body::read(fields, method.as_deref(), encoding);
         let batch = fields.optional("batch", |batch| match method.as_deref() {
             Some("GET" | "HEAD") => {
@@ -98,10 +109,15 @@ impl SinkType for Rest {
             method: method?,
             body: body?,
             encoding: encoding?,
+            debezium: debezium?,
             batch: batch?,
             concurrency: concurrency?,
             endpoint: endpoint?,
         })
+    }
+
+    fn needs(&self) -> Needs {
+        Needs { provenance: self.debezium.is_some(), ..Needs::default() }
     }
 
     fn has_same_destination(&self, other: &SinkKind) -> bool {
@@ -116,6 +132,7 @@ impl SinkType for Rest {
         let SinkKind::Rest(other) = other else { return false };
         (&self.destination, &self.method, self.encoding) == (&other.destination, &other.method, other.encoding)
             && self.body == other.body
+            && self.debezium == other.debezium
             && self.batch.is_some() == other.batch.is_some()
     }
 }

@@ -1,6 +1,6 @@
 //! Raw BSON straight to JSON. Conversion never fails: what JSON cannot hold is replaced, and counted.
 
-pub(crate) mod scalar;
+pub mod scalar;
 #[cfg(test)]
 mod tests;
 mod writer;
@@ -49,7 +49,7 @@ pub fn event(out: &mut Vec<u8>, event: &Event, format: Format) {
         Some(changes) => document_without(out, changes, &["disambiguatedPaths"], format),
         None => out.extend_from_slice(b"null"),
     }
-    part(out, b",\"details\":", &event.details);
+    part(out, b",\"details\":", event.shown_details());
     if let Some(payload) = &event.payload {
         out.extend_from_slice(b",\"payload\":");
         value(out, payload.get(), format);

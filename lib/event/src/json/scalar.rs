@@ -38,7 +38,7 @@ pub fn string(out: &mut Vec<u8>, text: &[u8]) {
 
 /// Whether it is all ASCII that needs no escape, tested eight bytes at a time.
 #[inline]
-fn is_bare(text: &[u8]) -> bool {
+pub fn is_bare(text: &[u8]) -> bool {
     const ONES: u64 = u64::MAX / 255;
     let (words, rest) = text.as_chunks();
     let mut high_bits = 0;

@@ -1,7 +1,7 @@
 //! The change stream reader.
 
 use bson::rawdoc;
-use opgate_event::{Doc, DocBuilder, Event, Op, Value};
+use opgate_event::{Doc, DocBuilder, Event, Op, Value, provenance};
 
 use super::{
     Change, Position, images,
@@ -184,6 +184,9 @@ impl<'a> Parts<'a> {
             event.key = Some(shared(self.key).ok_or_else(|| missing("documentKey"))?);
             (event.document, event.before) = (shared(self.document), shared(self.before));
             event.changes = self.update.map(changes);
+            if reader.watch.provenance {
+                event.details = provenance::of_transaction(raw.value());
+            }
         } else if op != Op::Rename {
             event.details = shared(self.description);
         }

@@ -30,6 +30,8 @@ pub struct Watch {
     pub stages: Vec<RawDocumentBuf>,
     /// Keep MongoDB's own form of each event.
     pub raw: bool,
+    /// Record each change's transaction. See [`Event::provenance`].
+    pub provenance: bool,
 }
 
 impl Watch {
@@ -48,6 +50,7 @@ impl Watch {
             post_images: false,
             stages: Vec::new(),
             raw: false,
+            provenance: false,
         }
     }
 
@@ -83,6 +86,7 @@ impl Watch {
             read: source.read,
             documents: source.documents,
             before: source.before,
+            provenance: plan.routes_of(&source.name).flat_map(|route| &route.sinks).any(|sink| sink.needs.provenance),
             ops,
             ..Self::new(&source.name, namespaces)
         };

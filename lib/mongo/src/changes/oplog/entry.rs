@@ -1,6 +1,6 @@
 //! One oplog entry, or one operation of a group or transaction, as events.
 
-use opgate_event::{Doc, DocBuilder, Event, Op, Value};
+use opgate_event::{Doc, DocBuilder, Event, Op, Value, provenance};
 
 use super::{command, update};
 use crate::{
@@ -17,6 +17,8 @@ pub(super) struct Commit {
     pub(super) time: u64,
     pub(super) wall_time: Option<i64>,
     pub(super) count: u64,
+    /// The `details` of its changes, if it commits a transaction and the source records that.
+    pub(super) provenance: Option<Doc>,
 }
 
 /// The fields of an entry, found in one pass over it.
@@ -78,6 +80,13 @@ impl<'a> Entry<'a> {
         self.previous?.get("ts").and_then(as_time).filter(|&time| commits && time > 0)
     }
 
+    /// The provenance of the changes that this entry commits. A retryable write has a session too, but is no transaction.
+    pub(super) fn provenance(&self) -> Option<Doc> {
+        let is_retryable_write = self.grouping.and_then(Value::as_i64) == Some(1);
+        let commits = matches!(self.command()?, b"applyOps" | b"commitTransaction") && !is_retryable_write;
+        provenance::of_transaction(self.whole.filter(|_| commits)?)
+    }
+
     fn command(&self) -> Option<&'a [u8]> {
         (self.kind?.as_raw_str()? == b"c").then(|| Some(self.object?.fields().next()?.0))?
     }
@@ -106,6 +115,9 @@ impl<'a> Entry<'a> {
         let event = self.event(reader, raw, &identity, &position).map_err(|what| unknown(commit.time, &what))?;
         if let Some(mut event) = event {
             event.time = commit.wall_time.unwrap_or(event.time);
+            if commit.provenance.is_some() && event.op.is_document() {
+                event.details = commit.provenance.clone();
+            }
             let raw = reader.watch.raw.then(|| Some(raw.slice(self.whole?.as_document()?))).flatten();
             reader.push(Change { event, position, raw, looked_up_at: None });
         }

@@ -57,7 +57,8 @@ async fn read_entry(reader: &mut Reader, raw: &Doc) -> Result<()> {
     if entry.is_uncommitted() {
         return Ok(());
     }
-    let mut commit = Commit { time, wall_time: entry.wall_time(), count: 0 };
+    let provenance = if reader.watch.provenance { entry.provenance() } else { None };
+    let mut commit = Commit { time, wall_time: entry.wall_time(), count: 0, provenance };
     if let Some(previous) = entry.continues() {
         // To bound memory, hold only the times of a long transaction's entries, and fetch one entry at a time.
         for time in chain(reader, previous).await? {
