@@ -87,7 +87,8 @@ async fn preview(options: &Rest, event: &Event, finder: Arc<dyn Finder>) -> Resu
 fn body(options: &Rest, address: &Address, event: &Event) -> Vec<u8> {
     let part = Part { event: 0, ordinal: 0, body: address.body.as_deref() };
     let debezium = options.debezium.as_ref().map(|options| Encoder::new(options, None));
-    let sent = request::body(&[part], std::slice::from_ref(event), options.encoding.json_format(), debezium.as_ref(), false);
+    let sent =
+        request::body(&[part], std::slice::from_ref(event), options.encoding.json_format(), debezium.as_ref(), false);
     if let Encoding::Json(_) = options.encoding {
         return sent;
     }

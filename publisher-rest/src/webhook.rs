@@ -129,7 +129,8 @@ impl Webhook {
             method,
             url,
             headers,
-            body: has_body(method).then(|| request::body(&request.parts, events, self.format, self.debezium.as_ref(), self.batched)),
+            body: has_body(method)
+                .then(|| request::body(&request.parts, events, self.format, self.debezium.as_ref(), self.batched)),
             origin: Some(origin),
             is_collection_event: !events[0].op.is_document(),
             answer_limit: None,

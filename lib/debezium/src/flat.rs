@@ -66,7 +66,7 @@ impl Writer<'_> {
             Shape::Mixed if value.kind() != Kind::String => {
                 as_text(self.out, value);
             }
-            Shape::Struct(fields) => self.document(value, fields, depth),
+            Shape::Struct(fields) if value.is_document() => self.document(value, fields, depth),
             Shape::Array(items) => {
                 self.out.push(b'[');
                 for (index, item) in value.items().enumerate() {
@@ -122,6 +122,11 @@ impl Writer<'_> {
             Kind::RegularExpression => {
                 let (pattern, options) = value.regex();
                 out.raw("{\"regex\":").string(pattern).raw(",\"options\":").string(options).raw("}")
+            }
+            Kind::DbPointer => {
+                out.raw("{\"$ref\":").string(value.string_bytes());
+                scalar::hex(out.raw(",\"$id\":\""), &value.bytes()[value.bytes().len() - 12..]);
+                out.raw("\"}")
             }
             _ => as_text(out, value),
         };

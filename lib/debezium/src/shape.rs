@@ -31,7 +31,11 @@ impl<'a> Shape<'a> {
         let inner = |value| Self::of(value, is_relaxed, depth + 1);
         match value.kind() {
             Kind::EmbeddedDocument | Kind::Array if depth >= MAX_DEPTH => Self::String,
-            Kind::EmbeddedDocument => Self::Struct(value.fields().map(|(key, value)| (key, inner(value))).collect()),
+            Kind::EmbeddedDocument => {
+                let defined = value.fields().filter(|(_, value)| value.kind() != Kind::Undefined);
+                Self::Struct(defined.map(|(key, value)| (key, inner(value))).collect())
+            }
+            Kind::DbPointer => Self::Struct(vec![(b"$ref", Self::String), (b"$id", Self::String)]),
             Kind::Array => Self::Array(Box::new(value.items().map(inner).fold(Self::Null, Self::merged))),
             Kind::Null => Self::Null,
             Kind::Boolean => Self::Boolean,

@@ -82,6 +82,7 @@ async fn records_equal_those_of_the_real_connector() {
     with_images.wait_for("the end").await;
     without.wait_for("the end").await;
 
+    let mut expected = Vec::new();
     for ((source, _), oracle) in SOURCES.into_iter().zip([&with_images, &without, &without]) {
         for (form, _, flatten) in FORMS {
             // A webhook gets no tombstones, and null for a flattened delete.
@@ -89,15 +90,15 @@ async fn records_equal_those_of_the_real_connector() {
             let theirs: BTreeSet<_> = values.map(|value| comparable(&value)).collect();
             assert!(theirs.len() > 100, "{form}: only {} records", theirs.len());
             // Opgate also flattens what stops Debezium.
-            let (path, spare) = (format!("/{source}/{form}"), if flatten { oracle.unflattened() } else { 0 });
-            eventually_eq(&format!("{path}: (missing, unexpected)"), (vec![], vec![]), async || {
-                let ours = received(&hook, &path);
-                let is_within = theirs.is_subset(&ours) && ours.len() <= theirs.len() + spare;
-                if is_within { (vec![], vec![]) } else { (only_in(&theirs, &ours), only_in(&ours, &theirs)) }
-            })
-            .await;
+            expected.push((format!("/{source}/{form}"), theirs, if flatten { oracle.unflattened() } else { 0 }));
         }
     }
+    let difference = |(path, theirs, spare): &(String, BTreeSet<String>, usize)| {
+        let ours = received(&hook, path);
+        let is_equal = theirs.is_subset(&ours) && ours.len() <= theirs.len() + spare;
+        (!is_equal).then(|| format!("{path} lacks {:?} and has {:?}", only_in(theirs, &ours), only_in(&ours, theirs)))
+    };
+    eventually_eq("the same values", Vec::new(), async || expected.iter().filter_map(difference).collect()).await;
     assert_keys(&without, db.name());
 
     // The source's other sinks do not see the transactions that were recorded for this format.
