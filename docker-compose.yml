@@ -17,6 +17,8 @@ x-opgate: &opgate
     MONGO_URI: ${MONGO_URI:-mongodb://mongo:27017/?replicaSet=rs0}
     SEARCH_URL: ${SEARCH_URL:-http://search:9200}
     WEBHOOK_URL: ${WEBHOOK_URL:-http://receiver:9000}
+    KAFKA: ${KAFKA:-}
+    EVENTS_NATS: ${EVENTS_NATS:-}
     OTEL_EXPORTER_OTLP_ENDPOINT: http://jaeger:4318
     OTEL_EXPORTER_OTLP_PROTOCOL: http/protobuf
 
@@ -30,6 +32,7 @@ services:
   router: {<<: *stage, command: opgate-router}
   processor: {<<: *stage, command: opgate-processor}
   publisher-rest: {<<: *stage, command: opgate-publisher-rest}
+  publisher-stream: {<<: *stage, command: opgate-publisher-stream}
   # `opgate verify` keeps its working sets in temporary files.
   publisher-elastic: {<<: *stage, command: opgate-publisher-elastic, tmpfs: [/tmp]}
   publisher-stats: {<<: *stage, command: opgate-publisher-stats}

@@ -107,11 +107,11 @@ fn describe(ExplainedChange { source, op, time, event_id, routes, .. }: &Explain
     lines.iter().map(|line| format!("\n{}", plain(line))).collect()
 }
 
-fn action(Output { method, url, index, id, body, removed, failure }: &Output) -> String {
+fn action(Output { method, url, index, id, topic, key, subject, body, removed, failure }: &Output) -> String {
     if !failure.is_empty() {
         return format!("would make a dead letter: {failure}");
     }
-    let parts = [if *removed { "would remove" } else { "would send" }, method, url, index, id, body];
+    let parts = [if *removed { "would remove" } else { "would send" }, method, url, index, id, topic, key, subject, body];
     Vec::from_iter(parts.into_iter().filter(|part| !part.is_empty())).join(" ")
 }
 

@@ -28,8 +28,11 @@ pub struct Part<'a> {
     pub body: Option<&'a [u8]>,
 }
 
+/// Events with one key must stay in order: those of a document, or with `order_by` all of a call's.
+pub type OrderKey = fn(&Event) -> u64;
+
 /// When the requests are sent one after another, each document's events arrive in order.
-pub fn group<'a>(events: &[Event], addresses: &'a [Addresses<'_>], batched: bool) -> Vec<Request<'a>> {
+pub fn group<'a>(events: &[Event], addresses: &'a [Addresses<'_>], batched: bool, order_key: OrderKey) -> Vec<Request<'a>> {
     let parts = addresses.iter().enumerate().flat_map(|(event, addresses)| {
         let addresses = addresses.as_deref().unwrap_or_default().iter();
         addresses
@@ -47,7 +50,7 @@ pub fn group<'a>(events: &[Event], addresses: &'a [Addresses<'_>], batched: bool
     let mut requests: Vec<Request> = Vec::new();
     let (mut latest_to, mut latest_of) = (HashMap::new(), HashMap::new());
     for (part, address) in parts {
-        let previous = latest_of.entry(events[part.event].document_hash()).or_insert(0);
+        let previous = latest_of.entry(order_key(&events[part.event])).or_insert(0);
         // Do not join a request that is sent before the document's previous one, or its events would be reordered.
         let joinable =
             |at: &usize| *at >= *previous && has_body(&address.method) && requests[*at].parts.len() < events.len();
@@ -113,7 +116,7 @@ mod tests {
             let address = |path| Address::new(opgate_http::Method::POST, format!("http://h/{path}").parse().unwrap(), None);
             let addresses: Vec<Addresses> = changes.iter().map(|(_, to)| Ok(to.iter().map(address).enumerate().collect())).collect();
 
-            let requests = group(&events, &addresses, true);
+            let requests = group(&events, &addresses, true, Event::document_hash);
 
             let sent = || requests.iter().flat_map(|request| request.parts.iter().map(|part| (part.event, request.address.clone())));
             for id in 0..3 {

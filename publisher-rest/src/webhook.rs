@@ -29,6 +29,7 @@ pub struct Webhook {
     format: Format,
     debezium: Option<Encoder>,
     batched: bool,
+    order_key: request::OrderKey,
     deliveries: DeliveryLog,
     limits: Limits,
     /// With `target`, the most requests in flight to one host.
@@ -58,6 +59,7 @@ impl Webhook {
             format: options.encoding.json_format(),
             debezium: options.debezium.as_ref().map(|options| Encoder::new(options, None)),
             batched: options.batch.is_some(),
+            order_key: if options.order_by.is_some() { |_| 0 } else { Event::document_hash },
             deliveries: DeliveryLog::default(),
             limits,
             per_host,
@@ -82,7 +84,7 @@ impl Webhook {
             return vec![Outcome::Skipped; events.len()];
         }
         let mut addresses = self.destination.addresses(events).await;
-        let mut results = Outcomes { events, outcomes: Vec::with_capacity(events.len()), waiting: HashMap::new() };
+        let mut results = Outcomes { events, order_key: self.order_key, outcomes: Vec::with_capacity(events.len()), waiting: HashMap::new() };
         for (at, addresses) in addresses.iter_mut().enumerate() {
             content::complete(self.endpoint.content(), &events[at], addresses);
             results.outcomes.push(Outcome::Done);
@@ -91,7 +93,7 @@ impl Webhook {
             }
         }
         let mut outage = None;
-        for mut request in request::group(events, &addresses, self.batched) {
+        for mut request in request::group(events, &addresses, self.batched, self.order_key) {
             request.parts.retain(|part| results.may_send(part.event));
             if request.parts.is_empty() {
                 continue;
@@ -141,6 +143,7 @@ impl Webhook {
 /// The outcomes of a call so far.
 struct Outcomes<'e> {
     events: &'e [Event],
+    order_key: request::OrderKey,
     outcomes: Vec<Outcome>,
     /// For each document, its first event that will be retried. The document's later events must wait for it.
     waiting: HashMap<u64, usize>,
@@ -154,7 +157,7 @@ impl Outcomes<'_> {
             Outcome::Failed(_) | Outcome::FailedAfterMatch { .. } => true,
         };
         if repeats {
-            let first = self.waiting.entry(self.events[at].document_hash()).or_insert(at);
+            let first = self.waiting.entry((self.order_key)(&self.events[at])).or_insert(at);
             *first = at.min(*first);
         }
         // If an event has several requests, a failure that needs a retry overrides the other outcomes.
@@ -168,7 +171,7 @@ impl Outcomes<'_> {
         if self.waiting.is_empty() {
             return true;
         }
-        match self.waiting.get(&self.events[at].document_hash()) {
+        match self.waiting.get(&(self.order_key)(&self.events[at])) {
             Some(&first) if first < at => {
                 self.outcomes[at] = self.outcomes[first].clone();
                 false

@@ -25,12 +25,13 @@ pub fn differences(expectations: &[Expectation], results: &[(String, Vec<Action>
 }
 
 fn wanted(expected: &Expected) -> Json {
-    let Expected { body, url, method, headers, index, id, removed, dead_letter } = expected;
+    let Expected { body, url, method, headers, index, id, topic, key, subject, removed, dead_letter } = expected;
     let dead_letter = dead_letter.as_ref().map(|letter| match letter {
         DeadLetter::Is(is) => json!(is),
         DeadLetter::Containing(text) => json!(text),
     });
     let mut all = given(json!({
+        "topic": topic, "key": key, "subject": subject,
         "url": url, "method": method, "index": index, "id": id, "removed": removed, "dead_letter": dead_letter,
     }));
     if let Some(headers) = headers {
@@ -73,7 +74,8 @@ fn describe(preview: &Action) -> Json {
     // Only JSON nested too deeply for a test to spell out fails to parse.
     let parse = |body: &Vec<u8>| serde_json::from_slice(body).unwrap_or_else(|_| json!(String::from_utf8_lossy(body)));
     given(match preview {
-        Ok(Preview { url, method, index, id, body, removed, .. }) => json!({
+        Ok(Preview { url, method, index, id, topic, key, subject, body, removed, .. }) => json!({
+            "topic": topic, "key": key, "subject": subject,
             "url": url, "method": method, "index": index, "id": id, "body": body.as_ref().map(parse),
             "removed": removed.then_some(true),
         }),

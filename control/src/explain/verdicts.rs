@@ -102,11 +102,14 @@ impl<'q> Judge<'q> {
     /// `shown` is the event's JSON, whose words need not be hidden in a URL.
     async fn outputs(&self, route: &Route, sink: &Sink, event: &Event, shown: &str) -> Vec<Output> {
         let is_public = |word: &str| word == route.name || shown.contains(word);
-        let output = |Preview { url, method, index, id, body, removed, .. }| Output {
+        let output = |Preview { url, method, index, id, topic, key, subject, body, removed, .. }| Output {
             method: method.unwrap_or_default(),
             url: url.map(|url| redact_url(&url, &is_public)).unwrap_or_default(),
             index: index.unwrap_or_default(),
             id: id.unwrap_or_default(),
+            topic: topic.unwrap_or_default(),
+            key: key.unwrap_or_default(),
+            subject: subject.unwrap_or_default(),
             body: shortened(&body.unwrap_or_default()),
             removed,
             failure: String::new(),

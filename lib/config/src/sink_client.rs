@@ -37,6 +37,10 @@ pub struct Preview {
     pub url: Option<String>,
     /// What would be called, if the variables are set.
     pub resolved_url: Option<Url>,
+    pub topic: Option<String>,
+    pub subject: Option<String>,
+    /// A Kafka record's key.
+    pub key: Option<String>,
     pub method: Option<String>,
     pub index: Option<String>,
     pub id: Option<String>,

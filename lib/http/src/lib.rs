@@ -30,4 +30,5 @@ pub use error::{Error, ErrorKind};
 pub use hyper::{Method, StatusCode, header};
 pub use pool::Pool;
 pub use request::{Request, basic_auth};
+pub use tls::config as tls_config;
 pub use url::Url;

@@ -119,10 +119,10 @@ function verdict({ route, verdict, condition, detail, notes, sinks }) {
 const label = (word, more = "") => h("span", { class: `state ${TONES[word] ?? ""}` }, word.replace("_", " ") + more);
 
 /** @param {Output} output */
-const action = ({ method, url, index, id, removed, failure }) =>
+const action = ({ method, url, index, id, topic, key, subject, removed, failure }) =>
   failure
     ? `would make a dead letter: ${failure}`
-    : [removed ? "would remove" : "would send", method, url, index, id].filter(Boolean).join(" ");
+    : [removed ? "would remove" : "would send", method, url, index, id, topic, key, subject].filter(Boolean).join(" ");
 
 /** The JSON is laid out only once it is opened. @param {string} summary @param {string} json */
 function folded(summary, json) {

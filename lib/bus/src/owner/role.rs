@@ -8,6 +8,7 @@ pub enum Role {
     Router,
     Processor,
     Rest,
+    Stream,
     Elastic,
     Stats,
 }
@@ -19,6 +20,7 @@ impl Role {
             Self::Router => "opgate-router",
             Self::Processor => "opgate-processor",
             Self::Rest => "opgate-publisher-rest",
+            Self::Stream => "opgate-publisher-stream",
             Self::Elastic => "opgate-publisher-elastic",
             Self::Stats => "opgate-publisher-stats",
         }
@@ -40,6 +42,7 @@ impl Role {
     pub(crate) fn of_sink(kind: &SinkKind) -> Self {
         match kind.needs().publisher {
             Publisher::Rest => Self::Rest,
+            Publisher::Stream => Self::Stream,
             Publisher::Elastic => Self::Elastic,
             Publisher::Stats => Self::Stats,
         }

@@ -72,6 +72,9 @@ async fn run_under<S: Stage>(
         let Limits { max_events, max_bytes, concurrency, .. } = dispatcher.limits;
         let sizes = Sizes { capacity: WINDOW_BYTES.0, max_events, max_bytes, concurrency };
         let mut window = Window::new(sizes, may_park(plan, queue));
+        // Events that an earlier revision parked are finished first, in the order that they were parked in.
+        let ordered = queue.sink_in(plan).filter(|_| saved.position.parked.is_empty());
+        window.order_by(ordered.and_then(|(_, sink)| sink.kind.order_by()));
         let (store, max_parked) =
             (session.bus.parked_events(queue), session.deployed.queue_limit(queue).max(PARKED_BYTES));
         Ok(QueueRunner {
@@ -106,8 +109,8 @@ async fn run_under<S: Stage>(
 /// need it, since no document makes it fail or wait.
 fn may_park(plan: &Plan, queue: &Queue) -> bool {
     match queue.sink_in(plan) {
-        Some((_, sink)) => !sink.needs.total_order,
-        None => queue.route_in(plan).is_some_and(|route| route.sinks.iter().all(|sink| !sink.needs.total_order)),
+        Some((_, sink)) => sink.allows_overtaking(),
+        None => queue.route_in(plan).is_some_and(|route| route.sinks.iter().all(|sink| sink.allows_overtaking())),
     }
 }
 

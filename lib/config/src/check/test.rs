@@ -125,6 +125,7 @@ fn result(item: &Field) -> Option<Expected> {
     let [url, method, index, id] = ["url", "method", "index", "id"].map(|key| fields.optional(key, verbatim));
     let header = |(name, value): &(Field, Field)| Some((name.key.to_lowercase(), verbatim(value)?));
     let headers = fields.optional("headers", |field| all(field.entries()?.iter().map(header)));
+    let [topic, key, subject] = ["topic", "key", "subject"].map(|key| fields.optional(key, verbatim));
     let removed = fields.optional("removed", Field::flag);
     let dead_letter = fields.optional("dead_letter", |field| match field.bson(Variables::Kept)? {
         Bson::Boolean(is) => Some(DeadLetter::Is(is)),
@@ -138,6 +139,9 @@ fn result(item: &Field) -> Option<Expected> {
         headers: headers?,
         index: index?,
         id: id?,
+        topic: topic?,
+        key: key?,
+        subject: subject?,
         removed: removed?,
         dead_letter: dead_letter?,
     })

@@ -164,7 +164,10 @@ pub static RESULT: Section = Section {
         optional("headers", Named(&Text), "Some of a request's headers, with variables as `${NAME}`."),
         optional("index", Text, "The index that is written."),
         optional("id", Text, "The document's id in the index."),
-        optional("removed", Flag, "Whether the document is removed."),
+        optional("topic", Text, "A Kafka record's topic."),
+        optional("key", Text, "A Kafka record's key."),
+        optional("subject", Text, "A NATS message's subject."),
+        optional("removed", Flag, "Whether the document is removed, or the record is a tombstone."),
         optional("dead_letter", Any, "`true`, or text that the dead letter's cause contains."),
     ],
 };

@@ -38,6 +38,11 @@ impl Sink {
         self.needs.total_order && !self.keeps_documents()
     }
 
+    /// Whether an event may reach the sink before an earlier one of another document.
+    pub fn allows_overtaking(&self) -> bool {
+        !self.needs.total_order && !self.needs.order_across_documents
+    }
+
     pub fn has_same_destination(&self, other: &Self) -> bool {
         self.kind.has_same_destination(&other.kind)
     }

@@ -37,6 +37,9 @@ pub struct Expected {
     pub headers: Option<Vec<(String, String)>>,
     pub index: Option<String>,
     pub id: Option<String>,
+    pub topic: Option<String>,
+    pub key: Option<String>,
+    pub subject: Option<String>,
     pub removed: Option<bool>,
     pub dead_letter: Option<DeadLetter>,
 }

@@ -7,9 +7,17 @@ use opgate_event::json;
 pub use self::debezium::{Debezium, ExcludedField};
 use crate::{MaxSweep, component::*};
 
+mod message;
+mod order_by;
+
+pub use message::MessageOptions;
+pub use order_by::{OrderBy, render_or_before};
+
 registry! {
     enum SinkKind: SinkType, beside NAME, shared MAX_QUEUE_SIZE, WHEN_FULL;
     rest::Rest => "Call a webhook.",
+    kafka::Kafka => "Produce to Kafka.",
+    nats::Nats => "Publish to NATS.",
     elastic::Elastic => "Keep a search index equal to the route.",
     stats::Stats => "Count in time buckets.",
     log::Log => "Write to the log.",
@@ -63,6 +71,12 @@ pub trait SinkType {
         None
     }
 
+    /// What the runner orders the sink's events by, as well as by document. None for a sink that gets one call at a time
+    /// and keeps that order itself.
+    fn order_by(&self) -> Option<&OrderBy> {
+        None
+    }
+
     /// The text of a warning about what an update loses on a source with `documents: none`. `skipped` is a step that
     /// the update skips because it has no document. `is_fetched` is true if some step fetches the document.
     fn loss_without_documents(&self, _skipped: Option<&Step>, _is_fetched: bool) -> Option<String> {
@@ -112,6 +126,8 @@ pub struct Needs {
     pub total_order: bool,
     /// The sink shows each change's transaction, and which document ends a scan. See [`Event::provenance`].
     pub provenance: bool,
+    /// Some events of different documents must stay in order, so no stage before the sink may park a document.
+    pub order_across_documents: bool,
     /// The sink connects to the state database.
     pub state: bool,
 }
@@ -121,6 +137,7 @@ pub struct Needs {
 pub enum Publisher {
     #[default]
     Rest,
+    Stream,
     Elastic,
     Stats,
 }

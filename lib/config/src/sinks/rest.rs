@@ -6,6 +6,7 @@ use super::{Debezium, debezium};
 use crate::check::scalar::UNKNOWN;
 use crate::request::{AUTH, BODY, KEEP_RESPONSE, RATE_LIMIT, RETRY, SECRET, SUCCESS, TEMPLATED_HEADERS};
 use crate::{AllowedHost, Body, Encoding, EndpointOptions, component::*};
+use super::{OrderBy, order_by::ORDER_BY};
 
 pub(super) static KEYS: Section = Section {
     name: "rest",
@@ -31,6 +32,7 @@ pub(super) static KEYS: Section = Section {
             "64",
             "Requests in flight; with `target`, to each host. One document's changes are never concurrent.",
         ),
+        ORDER_BY,
         TIMEOUT,
         RETRY,
         KEEP_RESPONSE,
@@ -71,6 +73,7 @@ pub struct Rest {
     pub batch: Option<usize>,
     pub concurrency: usize,
     pub endpoint: EndpointOptions,
+    pub order_by: Option<OrderBy>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -104,6 +107,7 @@ impl SinkType for Rest {
             _ => batch.section(&BATCH)?.count("max_events"),
         });
         let (concurrency, endpoint) = (fields.count("concurrency"), EndpointOptions::read(fields));
+        let order_by = OrderBy::read(fields);
         Some(Rest {
             destination: destination?,
             method: method?,
@@ -113,11 +117,16 @@ impl SinkType for Rest {
             batch: batch?,
             concurrency: concurrency?,
             endpoint: endpoint?,
+            order_by: order_by?,
         })
     }
 
     fn needs(&self) -> Needs {
-        Needs { provenance: self.debezium.is_some(), ..Needs::default() }
+        Needs { provenance: self.debezium.is_some(), order_across_documents: self.order_by.is_some(), ..Needs::default() }
+    }
+
+    fn order_by(&self) -> Option<&OrderBy> {
+        self.order_by.as_ref()
     }
 
     fn has_same_destination(&self, other: &SinkKind) -> bool {

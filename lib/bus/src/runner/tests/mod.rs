@@ -1,5 +1,6 @@
 //! The runner's promises, with no server.
 
+mod order_by;
 mod simulation;
 
 use std::{ops::Range, time::Duration};

@@ -3,8 +3,9 @@
 //! An event is settled once it has a final outcome. Events are numbered as they arrive. Each links to the next event of
 //! its document, and only a document's first unsettled event, its head, may start a batch. So at most one batch per
 //! document is in flight or awaiting a retry. Events leave in arrival order, whatever order they finish in. The events
-//! of a parked document are outside that order.
+//! of a parked document are outside that order. With `order_by`, `lanes` take the place of documents.
 
+mod lanes;
 mod parked;
 mod progress;
 mod settle;
@@ -15,6 +16,8 @@ use std::{
     collections::{BTreeMap, BinaryHeap, HashMap, VecDeque},
 };
 
+use lanes::Lanes;
+use opgate_config::OrderBy;
 use opgate_event::{Event, EventId};
 pub(super) use parked::Taken;
 pub(super) use progress::{Amount, Progress, Retrying};
@@ -44,6 +47,7 @@ pub(super) struct Sizes {
 pub(super) struct Window<M> {
     pub sizes: Sizes,
     may_park: bool,
+    lanes: Option<Lanes>,
     slots: VecDeque<Slot>,
     /// The number of `slots[0]`.
     first: u64,
@@ -136,6 +140,7 @@ impl<M> Window<M> {
         Self {
             sizes,
             may_park,
+            lanes: None,
             slots: VecDeque::new(),
             first: FIRST,
             boundaries: VecDeque::new(),
@@ -152,6 +157,12 @@ impl<M> Window<M> {
             whole: FIRST,
             end: None,
         }
+    }
+
+    /// Keeps the events with one value in order too. Parked events are stored by document, so there must be none.
+    pub fn order_by(&mut self, order_by: Option<&OrderBy>) {
+        self.lanes = order_by.cloned().map(Lanes::new);
+        self.may_park &= self.lanes.is_none();
     }
 
     /// Whether every message of the queue has left. Parked events do not count.
@@ -198,10 +209,11 @@ impl<M> Window<M> {
 
     /// Puts the event behind the earlier ones of its document, or else makes it ready.
     fn link(&mut self, number: u64, event: Event) -> Slot {
-        let keys = Keys::of(&event);
+        let keys = self.lanes.as_mut().map_or_else(|| Keys::of(&event), |lanes| lanes.enter(number, &event));
         let previous = self.newest.insert(keys.document, number);
         match previous {
             Some(previous) => self.slot(previous).next = Some(number),
+            None if self.is_blocked(number) => {}
             None => _ = self.destination(keys).ready.insert(number),
         }
         let (time, bytes, is_head) = (event.time, event.size(), previous.is_none());
@@ -265,7 +277,7 @@ impl<M> Window<M> {
                 followers.pop();
             }
             numbers.push(number);
-            followers.extend(next.map(Reverse));
+            followers.extend(next.filter(|next| !self.is_blocked(*next)).map(Reverse));
         }
         self.destinations.entry(destination).or_default().ready = ready;
         // Events that have failed before are no new sign of an outage if they fail again.
@@ -332,6 +344,11 @@ impl<M> Window<M> {
             return self.parked.get_mut(&number).expect("it was just found");
         }
         &mut self.slots[(number - self.first) as usize]
+    }
+
+    /// Whether it waits for an earlier event of its document in another lane.
+    fn is_blocked(&self, number: u64) -> bool {
+        self.lanes.as_ref().is_some_and(|lanes| lanes.is_blocked(number))
     }
 
     fn is_parked(&self, number: u64) -> bool {

@@ -121,6 +121,7 @@ impl<M> Window<M> {
         let (event, next, keys) = (slot.event.take().expect("a failed event is kept"), slot.next, slot.keys);
         self.settle(number, event, Outcome::Failed(Failure::DeadLetter(fault)), handled);
         match next {
+            Some(next) if self.is_blocked(next) => {}
             Some(next) => {
                 self.destination(keys).ready.remove(&next);
                 self.retry_later(&[next], Attempts::AFTER_DEAD_LETTER, Some(now));
@@ -182,13 +183,18 @@ impl<M> Window<M> {
         } else {
             self.destination(keys).queued_bytes -= bytes;
         }
+        if let Some(released) = self.lanes.as_mut().and_then(|lanes| lanes.leave(number))
+            && self.slot(released).is_head
+        {
+            self.destination(keys).ready.insert(released);
+        }
         let Some(next) = next else {
             self.newest.remove(&keys.document);
             return;
         };
         let follower = self.slot(next);
         follower.is_head = true;
-        if matches!(follower.state, State::Waiting) {
+        if matches!(follower.state, State::Waiting) && !self.is_blocked(next) {
             self.destination(keys).ready.insert(next);
         }
     }

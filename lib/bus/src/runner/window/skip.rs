@@ -16,6 +16,7 @@ impl<M> Window<M> {
     /// Makes the event a dead letter at each destination where it is next for its document. False if there is none.
     pub fn skip(&mut self, event: EventId, handled: &mut Handled, now: Instant) -> bool {
         let heads = self.copies(event).filter(|(_, slot)| slot.is_head && matches!(slot.state, State::Waiting));
+        let heads = heads.filter(|(number, _)| !self.is_blocked(*number));
         let heads: Vec<_> = heads.map(|(number, slot)| (number, slot.keys)).collect();
         for &(head, keys) in &heads {
             let numbers: HashSet<_> = std::iter::successors(Some(head), |number| self.slot(*number).next).collect();

@@ -1,0 +1,3 @@
+fn main() -> std::process::ExitCode {
+    opgate_bus::main("opgate-publisher-stream", opgate_publisher_stream::serve)
+}
