@@ -111,7 +111,8 @@ fn action(Output { method, url, index, id, topic, key, subject, body, removed, f
     if !failure.is_empty() {
         return format!("would make a dead letter: {failure}");
     }
-    let parts = [if *removed { "would remove" } else { "would send" }, method, url, index, id, topic, key, subject, body];
+    let parts =
+        [if *removed { "would remove" } else { "would send" }, method, url, index, id, topic, key, subject, body];
     Vec::from_iter(parts.into_iter().filter(|part| !part.is_empty())).join(" ")
 }
 

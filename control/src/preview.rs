@@ -5,7 +5,12 @@ use opgate_config::{Preview, PreviewInput, Sink, SinkClient, SinkKind};
 
 /// The registry of the sinks that have a network client. None for a sink that does its own preview and probe.
 pub fn client(kind: &SinkKind) -> Option<Box<dyn SinkClient<'_> + '_>> {
-    let registry = [opgate_publisher_rest::client, opgate_publisher_stream::client, opgate_publisher_elastic::client, opgate_publisher_stats::client];
+    let registry = [
+        opgate_publisher_rest::client,
+        opgate_publisher_stream::client,
+        opgate_publisher_elastic::client,
+        opgate_publisher_stats::client,
+    ];
     registry.into_iter().find_map(|client| client(kind))
 }
 

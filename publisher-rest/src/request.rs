@@ -32,7 +32,12 @@ pub struct Part<'a> {
 pub type OrderKey = fn(&Event) -> u64;
 
 /// When the requests are sent one after another, each document's events arrive in order.
-pub fn group<'a>(events: &[Event], addresses: &'a [Addresses<'_>], batched: bool, order_key: OrderKey) -> Vec<Request<'a>> {
+pub fn group<'a>(
+    events: &[Event],
+    addresses: &'a [Addresses<'_>],
+    batched: bool,
+    order_key: OrderKey,
+) -> Vec<Request<'a>> {
     let parts = addresses.iter().enumerate().flat_map(|(event, addresses)| {
         let addresses = addresses.as_deref().unwrap_or_default().iter();
         addresses

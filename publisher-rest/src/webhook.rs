@@ -84,7 +84,12 @@ impl Webhook {
             return vec![Outcome::Skipped; events.len()];
         }
         let mut addresses = self.destination.addresses(events).await;
-        let mut results = Outcomes { events, order_key: self.order_key, outcomes: Vec::with_capacity(events.len()), waiting: HashMap::new() };
+        let mut results = Outcomes {
+            events,
+            order_key: self.order_key,
+            outcomes: Vec::with_capacity(events.len()),
+            waiting: HashMap::new(),
+        };
         for (at, addresses) in addresses.iter_mut().enumerate() {
             content::complete(self.endpoint.content(), &events[at], addresses);
             results.outcomes.push(Outcome::Done);

@@ -71,7 +71,9 @@ impl Content {
 pub fn render(option: &str, template: &Template, event: &Event) -> Result<String, Fault> {
     render_or_before(template, event).map_err(|error| {
         let fix = match event.document.is_none() && event.op.is_document() {
-            true => "this event has no document: set `before: true` on the source, or leave it out with `match.ops`".into(),
+            true => {
+                "this event has no document: set `before: true` on the source, or leave it out with `match.ops`".into()
+            }
             false => format!("narrow the route's `match` to events that have the value, or change `{option}`"),
         };
         Fault::new(format!("`{option}`: {error}")).fix(fix)

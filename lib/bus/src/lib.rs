@@ -1,4 +1,4 @@
-//! Queues, leases, dead letters and the stage runner. The only crate that knows NATS.
+//! Queues, leases, dead letters and the stage runner. The only crate that knows Opgate's own NATS.
 //!
 //! - `config`: the stored config, and how a new one takes effect.
 //! - `deliveries`: each sink's recent attempts.

@@ -138,7 +138,10 @@ impl Cluster {
     }
 
     /// Sends each broker its request, all at once.
-    pub async fn produce(&mut self, requests: HashMap<i32, ProduceRequest>) -> HashMap<i32, Result<ProduceResponse, Failure>> {
+    pub async fn produce(
+        &mut self,
+        requests: HashMap<i32, ProduceRequest>,
+    ) -> HashMap<i32, Result<ProduceResponse, Failure>> {
         let (settings, brokers, mut calls) = (&self.settings, &self.brokers, Vec::new());
         for (id, request) in requests {
             let connection = self.connections.remove(&id).filter(Connection::is_usable);

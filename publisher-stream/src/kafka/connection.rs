@@ -4,11 +4,8 @@ use std::{io, sync::Arc, time::Duration};
 
 use bytes::{BufMut, Bytes, BytesMut};
 use kafka_protocol::{
-    messages::{
-        ApiVersionsRequest, InitProducerIdRequest, MetadataRequest, ProduceRequest, RequestHeader, ResponseHeader,
-        SaslAuthenticateRequest, SaslHandshakeRequest, api_versions_response::ApiVersion,
-    },
-    protocol::{Decodable, Encodable, HeaderVersion, Request, StrBytes},
+    messages::{self, ApiKey, ApiVersionsRequest, RequestHeader, ResponseHeader, api_versions_response::ApiVersion},
+    protocol::{Decodable, Encodable, HeaderVersion, StrBytes},
 };
 use opgate_bus::{Failure, Fault};
 use opgate_config::Kafka;
@@ -25,28 +22,30 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const LARGEST_RESPONSE: usize = 64 << 20;
 
 /// A request, with the versions of it that this client can fill in.
-pub trait Api: Request {
-    const NAME: &str;
+pub trait Api: Encodable + HeaderVersion {
+    type Response: Decodable + HeaderVersion;
+    const KEY: ApiKey;
     /// The oldest, the one that is used if the broker has it, and the newest.
     const USABLE: [i16; 3];
 }
 
 macro_rules! apis {
-    ($($request:ident $name:literal $versions:expr;)*) => {
-        $(impl Api for $request {
-            const NAME: &str = $name;
+    ($($key:ident: $request:ident => $response:ident, $versions:expr;)*) => {
+        $(impl Api for messages::$request {
+            type Response = messages::$response;
+            const KEY: ApiKey = ApiKey::$key;
             const USABLE: [i16; 3] = $versions;
         })*
     };
 }
 
 apis! {
-    ApiVersionsRequest "ApiVersions" [0, 0, 0];
-    SaslHandshakeRequest "SaslHandshake" [1, 1, 1];
-    SaslAuthenticateRequest "SaslAuthenticate" [0, 1, 2];
-    MetadataRequest "Metadata" [4, 8, 12];
-    InitProducerIdRequest "InitProducerId" [0, 1, 4];
-    ProduceRequest "Produce" [3, 8, 12];
+    ApiVersions: ApiVersionsRequest => ApiVersionsResponse, [0, 0, 0];
+    SaslHandshake: SaslHandshakeRequest => SaslHandshakeResponse, [1, 1, 1];
+    SaslAuthenticate: SaslAuthenticateRequest => SaslAuthenticateResponse, [0, 1, 2];
+    Metadata: MetadataRequest => MetadataResponse, [4, 8, 12];
+    InitProducerId: InitProducerIdRequest => InitProducerIdResponse, [0, 1, 4];
+    Produce: ProduceRequest => ProduceResponse, [3, 8, 12];
 }
 
 #[derive(Clone)]
@@ -90,14 +89,17 @@ impl Settings {
 
 impl Connection {
     pub async fn open(address: &Address, settings: &Settings) -> Result<Self, Failure> {
-        let socket = within(settings.timeout.min(CONNECT_TIMEOUT), connect(address, settings)).await.map_err(|error| {
-            let fix = match error.kind() {
-                io::ErrorKind::InvalidData => "check `tls`: the broker's certificate must name its host, and be trusted",
-                io::ErrorKind::UnexpectedEof => "check that this port uses TLS, or remove `tls`",
-                _ => address.fix,
-            };
-            Fault::new(format!("cannot connect to Kafka at {}: {error}", address.shown)).fix(fix)
-        })?;
+        let socket =
+            within(settings.timeout.min(CONNECT_TIMEOUT), connect(address, settings)).await.map_err(|error| {
+                let fix = match error.kind() {
+                    io::ErrorKind::InvalidData => {
+                        "check `tls`: the broker's certificate must name its host, and be trusted"
+                    }
+                    io::ErrorKind::UnexpectedEof => "check that this port uses TLS, or remove `tls`",
+                    _ => address.fix,
+                };
+                Fault::new(format!("cannot connect to Kafka at {}: {error}", address.shown)).fix(fix)
+            })?;
         let mut connection = Self {
             socket,
             address: address.clone(),
@@ -121,10 +123,10 @@ impl Connection {
 
     pub async fn call<R: Api>(&mut self, request: &R) -> Result<R::Response, Failure> {
         let [oldest, preferred, newest] = R::USABLE;
-        let offered = self.versions.iter().find(|api| api.api_key == R::KEY);
+        let offered = self.versions.iter().find(|api| api.api_key == R::KEY as i16);
         let version = offered.map(|api| preferred.min(api.max_version).max(api.min_version));
         let Some(version) = version.filter(|version| (oldest..=newest).contains(version)) else {
-            let cause = format!("Kafka at {} has no version of {} that Opgate has", self.address.shown, R::NAME);
+            let cause = format!("Kafka at {} has no version of {:?} that Opgate has", self.address.shown, R::KEY);
             return Err(Failure::Denied(Fault::new(cause).fix("use Kafka 1.0 or later, with idempotent producers")));
         };
         self.call_as(request, version).await
@@ -136,14 +138,16 @@ impl Connection {
                 io::ErrorKind::TimedOut => "check that the broker is up, or raise `timeout`",
                 _ => "check that the broker is up, and that `tls` and `sasl` are as its listener requires",
             };
-            Fault::new(format!("a {} request to Kafka at {} failed: {error}", R::NAME, self.address.shown)).fix(fix).into()
+            Fault::new(format!("the request {:?} to Kafka at {} failed: {error}", R::KEY, self.address.shown))
+                .fix(fix)
+                .into()
         })
     }
 
     async fn exchange<R: Api>(&mut self, request: &R, version: i16) -> io::Result<R::Response> {
         self.correlation_id = self.correlation_id.wrapping_add(1);
         let header = RequestHeader::default()
-            .with_request_api_key(R::KEY)
+            .with_request_api_key(R::KEY as i16)
             .with_request_api_version(version)
             .with_correlation_id(self.correlation_id)
             .with_client_id(Some(StrBytes::from_static_str("opgate")));

@@ -8,9 +8,9 @@ pub fn of_topic(topic: &str, error: ResponseError) -> Failure {
     use ResponseError::*;
     let fault = Fault::new(format!("Kafka answered {error} for the topic `{topic}`"));
     match error {
-        MessageTooLarge | RecordListTooLarge => {
-            Failure::SplitBatch(fault.fix("raise the topic's `max.message.bytes`, or make the event smaller with a step"))
-        }
+        MessageTooLarge | RecordListTooLarge => Failure::SplitBatch(
+            fault.fix("raise the topic's `max.message.bytes`, or make the event smaller with a step"),
+        ),
         InvalidRecord => Failure::SplitBatch(
             fault.fix("see the broker's log. A compacted topic refuses a collection event, which has no key"),
         ),

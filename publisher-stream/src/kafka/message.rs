@@ -104,7 +104,8 @@ pub fn encode_batch<'m>(
     for message in messages {
         bytes += message.bytes();
         for value in message.values() {
-            let header = |(name, value): &(String, String)| (StrBytes::from_string(name.clone()), Some(value.clone().into()));
+            let header =
+                |(name, value): &(String, String)| (StrBytes::from_string(name.clone()), Some(value.clone().into()));
             records.push(Record {
                 transactional: false,
                 control: false,

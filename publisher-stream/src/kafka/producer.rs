@@ -130,7 +130,8 @@ impl Producer {
         if let Some(start) = self.start {
             return Ok(start);
         }
-        let request = InitProducerIdRequest::default().with_transactional_id(None).with_transaction_timeout_ms(i32::MAX);
+        let request =
+            InitProducerIdRequest::default().with_transactional_id(None).with_transaction_timeout_ms(i32::MAX);
         let response = self.cluster.ask_any(&request).await?;
         if let Some(error) = ResponseError::try_from_code(response.error_code) {
             return Err(errors::of_producer_id(error));
@@ -194,12 +195,15 @@ impl Producer {
         // The broker gives up on its replicas a little before this client gives up on the broker.
         let timeout_ms = i32::try_from(self.timeout.as_millis() * 9 / 10).unwrap_or(i32::MAX);
         let empty = || ProduceRequest::default().with_acks(ALL_REPLICAS).with_timeout_ms(timeout_ms);
-        let (topics, (topic, index)) = (&mut requests.entry(backlog.leader).or_insert_with(empty).topic_data, &backlog.partition);
+        let (topics, (topic, index)) =
+            (&mut requests.entry(backlog.leader).or_insert_with(empty).topic_data, &backlog.partition);
         let data = PartitionProduceData::default().with_index(*index as i32).with_records(Some(batch));
         // Backlogs are sorted by topic.
         match topics.last_mut().filter(|last| last.name.0.as_str() == topic) {
             Some(last) => last.partition_data.push(data),
-            None => topics.push(TopicProduceData::default().with_name(topic_name(topic)).with_partition_data(vec![data])),
+            None => {
+                topics.push(TopicProduceData::default().with_name(topic_name(topic)).with_partition_data(vec![data]))
+            }
         }
         Ok(())
     }

@@ -96,7 +96,11 @@ impl Login {
     }
 
     fn hash(&self, data: &[u8]) -> Vec<u8> {
-        if self.mechanism == Mechanism::ScramSha512 { Sha512::digest(data).to_vec() } else { Sha256::digest(data).to_vec() }
+        if self.mechanism == Mechanism::ScramSha512 {
+            Sha512::digest(data).to_vec()
+        } else {
+            Sha256::digest(data).to_vec()
+        }
     }
 
     fn hmac(&self, key: &[u8], data: &[u8]) -> Vec<u8> {
@@ -104,7 +108,11 @@ impl Login {
             let mac = <M as KeyInit>::new_from_slice(key).expect("HMAC takes a key of any length");
             mac.chain_update(data).finalize().into_bytes().to_vec()
         }
-        if self.mechanism == Mechanism::ScramSha512 { with::<Hmac<Sha512>>(key, data) } else { with::<Hmac<Sha256>>(key, data) }
+        if self.mechanism == Mechanism::ScramSha512 {
+            with::<Hmac<Sha512>>(key, data)
+        } else {
+            with::<Hmac<Sha256>>(key, data)
+        }
     }
 }
 

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use async_nats::{
-    Client, ConnectErrorKind, ConnectOptions, Event, HeaderMap, PublishErrorKind, Request, RequestErrorKind, ServerAddr,
-    connection::State,
+    Client, ConnectErrorKind, ConnectOptions, Event, HeaderMap, PublishErrorKind, Request, RequestErrorKind,
+    ServerAddr, connection::State,
 };
 use opgate_bus::{Failure, Fault};
 use opgate_config::Nats;
@@ -22,6 +22,13 @@ pub struct Connection {
     /// The first failure that the server reported or the connection had. NATS does not say which message it concerns.
     trouble: watch::Receiver<Option<Fault>>,
     timeout: Duration,
+}
+
+pub struct Ack {
+    pub stream: String,
+    /// For a duplicate, that of the message that the stream has.
+    pub sequence: u64,
+    pub is_duplicate: bool,
 }
 
 impl Connection {
@@ -72,34 +79,39 @@ impl Connection {
     }
 
     /// Returns once a stream has stored the message, now or before.
-    pub async fn store(&self, message: &Message, id: String) -> Result<(), Failure> {
+    pub async fn store(&self, message: &Message, id: String) -> Result<Ack, Failure> {
         let request = Request::new().headers(headers(message, id)).payload(message.payload.clone()).timeout(None);
         let no_stream = || {
             Fault::new(format!("no JetStream stream has the subject `{}`", message.subject))
                 .fix("create a stream for it, or set `jetstream: false`")
         };
-        let reply = self.client.send_request(message.subject.clone(), request).await.map_err(|error| match error.kind() {
-            RequestErrorKind::NoResponders => no_stream().into(),
-            RequestErrorKind::MaxPayloadExceeded => self.too_large(),
-            _ => Fault::new(format!("NATS: {error}")).fix(CHECK_SERVER).into(),
-        })?;
+        let reply =
+            self.client.send_request(message.subject.clone(), request).await.map_err(|error| match error.kind() {
+                RequestErrorKind::NoResponders => no_stream().into(),
+                RequestErrorKind::MaxPayloadExceeded => self.too_large(),
+                _ => Fault::new(format!("NATS: {error}")).fix(CHECK_SERVER).into(),
+            })?;
         let ack: Value = serde_json::from_slice(&reply.payload).unwrap_or_default();
         let Some(code) = ack["error"]["err_code"].as_u64() else {
             // A subscriber may have answered.
-            let is_ack = ack["stream"].is_string() && ack["seq"].is_u64() && ack["error"].is_null();
-            return if is_ack { Ok(()) } else { Err(no_stream().into()) };
+            let stored = ack["stream"].as_str().zip(ack["seq"].as_u64()).filter(|_| ack["error"].is_null());
+            let (stream, sequence) = stored.ok_or_else(no_stream)?;
+            return Ok(Ack { stream: stream.to_owned(), sequence, is_duplicate: ack["duplicate"] == true });
         };
         let description = ack["error"]["description"].as_str().unwrap_or_default();
         let fault = Fault::new(format!("the stream for `{}` refused a message: {description}", message.subject));
         if TOO_LARGE.contains(&code) {
-            return Err(Failure::DeadLetter(fault.fix("raise its `max_msg_size`, or make the event smaller with a step")));
+            return Err(Failure::DeadLetter(
+                fault.fix("raise its `max_msg_size`, or make the event smaller with a step"),
+            ));
         }
         Err(Failure::Outage(fault.fix("check the stream's limits, and the server's log")))
     }
 
     /// Only queues the message. See [`Self::confirm`].
     pub async fn publish(&self, message: &Message, id: String) -> Result<(), Failure> {
-        let published = self.client.publish_with_headers(message.subject.clone(), headers(message, id), message.payload.clone());
+        let published =
+            self.client.publish_with_headers(message.subject.clone(), headers(message, id), message.payload.clone());
         published.await.map_err(|error| match error.kind() {
             PublishErrorKind::MaxPayloadExceeded => self.too_large(),
             _ => Fault::new(format!("NATS: {error}")).fix(CHECK_SERVER).into(),
@@ -125,7 +137,8 @@ impl Connection {
     }
 
     fn too_large(&self) -> Failure {
-        let cause = format!("the message is larger than the NATS server's limit of {} bytes", self.client.max_payload());
+        let cause =
+            format!("the message is larger than the NATS server's limit of {} bytes", self.client.max_payload());
         Failure::DeadLetter(Fault::new(cause).fix("raise its `max_payload`, or make the event smaller with a step"))
     }
 }

@@ -50,7 +50,8 @@ impl Subject {
 
     /// With `*` for each token that has a placeholder.
     pub fn pattern(&self) -> String {
-        let marked: String = self.0.iter().map(|piece| if let Piece::Text(text) = piece { text.as_str() } else { "*" }).collect();
+        let marked: String =
+            self.0.iter().map(|piece| if let Piece::Text(text) = piece { text.as_str() } else { "*" }).collect();
         Vec::from_iter(marked.split('.').map(|token| if token.contains('*') { "*" } else { token })).join(".")
     }
 
@@ -63,7 +64,8 @@ impl Subject {
             }
         }
         check_subject(&subject).map_err(|cause| {
-            Fault::new(format!("`subject` cannot be used for this event: {cause}")).fix("correct the value, or change `subject`")
+            Fault::new(format!("`subject` cannot be used for this event: {cause}"))
+                .fix("correct the value, or change `subject`")
         })?;
         Ok(subject)
     }

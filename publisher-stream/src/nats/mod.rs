@@ -5,6 +5,7 @@
 
 mod connection;
 mod message;
+mod repeats;
 
 use std::collections::HashMap;
 
@@ -15,7 +16,7 @@ use opgate_config::{Nats, OrderBy, Plan, Route, Sink, SinkKind};
 use opgate_event::Event;
 use tokio::sync::Mutex;
 
-use self::connection::Connection;
+use self::{connection::Connection, repeats::Repeats};
 use crate::content::Content;
 
 /// The most messages that wait for their acks.
@@ -27,6 +28,7 @@ pub struct NatsSink {
     content: Content,
     id_suffix: String,
     connection: Mutex<Option<Connection>>,
+    repeats: Mutex<Repeats>,
 }
 
 /// A message, and the index of its event.
@@ -36,7 +38,14 @@ impl NatsSink {
     pub fn open(options: &Nats, id_suffix: String) -> Result<Self, Fault> {
         options.url.resolve().map_err(Fault::new)?;
         let (subject, content) = (Subject::new(&options.subject)?, Content::open(&options.message, &options.subject)?);
-        Ok(Self { options: options.clone(), subject, content, id_suffix, connection: Mutex::new(None) })
+        Ok(Self {
+            options: options.clone(),
+            subject,
+            content,
+            id_suffix,
+            connection: Mutex::default(),
+            repeats: Mutex::default(),
+        })
     }
 
     pub async fn deliver(&self, events: &[Event]) -> Vec<Outcome> {
@@ -55,13 +64,19 @@ impl NatsSink {
     }
 
     /// The result is that of each event that is left without an outcome. The connection is kept only after a success.
-    async fn send(&self, events: &[Event], messages: Vec<Numbered>, outcomes: &mut [Option<Outcome>]) -> Result<(), Failure> {
+    async fn send(
+        &self,
+        events: &[Event],
+        messages: Vec<Numbered>,
+        outcomes: &mut [Option<Outcome>],
+    ) -> Result<(), Failure> {
         let mut kept = self.connection.lock().await;
         let connection = match kept.take().filter(Connection::is_usable) {
             Some(connection) => connection,
             None => Connection::open(&self.options).await?,
         };
         if self.options.jetstream {
+            self.repeats.lock().await.begin_call();
             for round in rounds(events, messages, self.options.message.order_by.as_ref()) {
                 connection.guard(self.store(&connection, events, round, outcomes)).await??;
             }
@@ -79,7 +94,8 @@ impl NatsSink {
         round: Vec<Numbered>,
         outcomes: &mut [Option<Outcome>],
     ) -> Result<(), Failure> {
-        let store = |(at, message): Numbered| async move { (at, connection.store(&message, self.id(&events[at])).await) };
+        let store =
+            |(at, message): Numbered| async move { (at, self.store_one(connection, &events[at], &message).await) };
         let (mut acks, mut result) = (stream::iter(round).map(store).buffer_unordered(IN_FLIGHT), Ok(()));
         while let Some((at, ack)) = acks.next().await {
             match ack {
@@ -89,6 +105,15 @@ impl NatsSink {
             }
         }
         result
+    }
+
+    async fn store_one(&self, connection: &Connection, event: &Event, message: &Message) -> Result<(), Failure> {
+        let ack = connection.store(message, self.id(event)).await?;
+        let overtaken_at = self.repeats.lock().await.overtaken_at(event, ack);
+        if let Some(sequence) = overtaken_at {
+            connection.store(message, format!("{}:after:{sequence}", self.id(event))).await?;
+        }
+        Ok(())
     }
 
     /// One connection keeps its messages in order, so without JetStream they need no rounds.
@@ -118,7 +143,8 @@ fn rounds<M>(events: &[Event], messages: Vec<(usize, M)>, order_by: Option<&Orde
     let (mut rounds, mut documents, mut values) = (Vec::new(), HashMap::new(), HashMap::new());
     for (at, message) in messages {
         let of_document = documents.entry(events[at].document_hash()).or_insert(0);
-        let of_value = order_by.and_then(|order_by| order_by.value(&events[at])).map(|value| values.entry(value).or_insert(0));
+        let of_value =
+            order_by.and_then(|order_by| order_by.value(&events[at])).map(|value| values.entry(value).or_insert(0));
         let round: usize = (*of_document).max(of_value.as_deref().copied().unwrap_or(0));
         *of_document = round + 1;
         if let Some(of_value) = of_value {
@@ -167,7 +193,9 @@ mod tests {
         };
         let events = Vec::from_iter(changes.iter().map(event));
         let mut round_of = vec![usize::MAX; events.len()];
-        for (round, messages) in rounds(&events, (0..300).map(|at| (at, ())).collect(), Some(&order_by)).iter().enumerate() {
+        for (round, messages) in
+            rounds(&events, (0..300).map(|at| (at, ())).collect(), Some(&order_by)).iter().enumerate()
+        {
             messages.iter().for_each(|(at, ())| round_of[*at] = round);
         }
         for (at, (id, v)) in changes.iter().enumerate() {

@@ -15,4 +15,5 @@ mod released;
 mod source;
 mod stats;
 mod steps;
+mod stream;
 mod webhook;

@@ -22,8 +22,7 @@
  * @typedef {{time: string, sink: string, event_id: string, op: string, namespace: string, key: string, failed: boolean,
  *   status: number, duration_ms: number, attempt: number, cause: string, response: string}} Delivery
  * @typedef {{method: string, url: string, index: string, id: string, body: string, removed: boolean,
- *   topic: string, key: string, subject: string,
- *   failure: string}} Output
+ *   topic: string, key: string, subject: string, failure: string}} Output
  * @typedef {{route: string, verdict: string, condition: string, detail: string, notes: string[],
  *   sinks: {sink: string, state: string, detail: string, would_send: Output[]}[]}} RouteVerdict
  * @typedef {{source: string, op: string, time: string, event_id: string, event: string, routes: RouteVerdict[]}} Change

@@ -10,6 +10,7 @@ use tokio::task::JoinSet;
 
 use super::Rig;
 use super::backlog::{Backlog, MONTH, PROBES, order};
+use super::kafka::TOPIC;
 use super::peers::Peer;
 use super::receiver::{Receiver, SharedTally};
 
@@ -36,6 +37,7 @@ pub enum Work {
     Mapped,
     HundredRoutes,
     Traced,
+    Kafka,
     /// Into buckets of the events' own time, as on a live system.
     CountedLive,
     /// Into the buckets of a whole month.
@@ -62,6 +64,7 @@ impl Contender {
                     Work::Mapped => ", `map` script",
                     Work::HundredRoutes => ", 100 routes",
                     Work::Traced => ", tracing",
+                    Work::Kafka => ", to Kafka",
                     Work::CountedLive => ", `stats` sink",
                     Work::CountedMonth => ", `stats` sink over a month",
                 };
@@ -106,6 +109,7 @@ fn config(rig: &Rig, backlog: &Backlog, receiver: &Receiver, reader: Reader, wor
     let dimensions = "dimensions: {client: client, region: region, channel: channel}";
     let sink = match work {
         Work::OneByOne => format!("rest: {{url: '{url}/orders'}}"),
+        Work::Kafka => format!("kafka: {{brokers: '{}', topic: {TOPIC}, format: debezium}}", receiver.brokers()),
         Work::CountedLive => format!("stats: {{{dimensions}}}"),
         Work::CountedMonth => format!("stats: {{{dimensions}, time: placed}}"),
         Work::Batched | Work::Mapped | Work::HundredRoutes | Work::Traced => batched.clone(),

@@ -13,6 +13,7 @@ use opgate_tests::Usage;
 use super::Rig;
 use super::backlog::Backlog;
 use super::contender::{Contender, Running, Work};
+use super::peers::Peer;
 use super::receiver::Receiver;
 
 const GATE: &str = "waitAfterPinningCursorBeforeGetMoreBatch";
@@ -31,7 +32,10 @@ pub struct Drained {
 
 /// Gives the contender back still running.
 pub async fn drain(rig: &Rig, backlog: &Backlog, contender: Contender) -> Result<(Drained, Running)> {
-    let receiver = Receiver::start(backlog.count).await?;
+    let mut receiver = Receiver::start(backlog.count).await?;
+    if matches!(contender, Contender::Opgate(_, Work::Kafka) | Contender::Peer(Peer::DebeziumToKafka)) {
+        receiver.start_kafka().await?;
+    }
     let gated = !matches!(contender, Contender::Peer(_));
     let gate = async |mode| rig.mongo.admin(doc! {"configureFailPoint": GATE, "mode": mode}).await;
     let entered = gate(if gated { "alwaysOn" } else { "off" }).await.get_i64("count").unwrap_or(0);

@@ -8,6 +8,7 @@ mod drain;
 mod fan_out;
 mod isolation;
 mod joins;
+mod kafka;
 mod latency;
 mod letters;
 mod peers;
@@ -68,6 +69,8 @@ enum Scenario {
     Routes,
     /// The same with traces exported
     Tracing,
+    /// The same to Kafka, in Debezium's format
+    Kafka,
     /// A backlog of updates, delivered with their documents
     Update,
     /// From write to webhook at 500 writes a second

@@ -12,9 +12,11 @@ use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
 use super::backlog::{MARK, PROBES, text};
+use super::kafka::Broker;
 
 pub struct Receiver {
     pub url: String,
+    kafka: Option<Broker>,
     pub tally: SharedTally,
     _server: JoinSet<std::io::Result<()>>,
 }
@@ -51,7 +53,18 @@ impl Receiver {
         let listener = listener.tap_io(|connection| connection.set_nodelay(true).unwrap_or(()));
         let mut server = JoinSet::new();
         server.spawn(axum::serve(listener, app).into_future());
-        Ok(Self { url, tally, _server: server })
+        Ok(Self { url, kafka: None, tally, _server: server })
+    }
+
+    /// Starts a mock Kafka, and a consumer that brings its records here.
+    pub async fn start_kafka(&mut self) -> Result<()> {
+        self.kafka = Some(Broker::start(&format!("{}/orders", self.url)).await?);
+        Ok(())
+    }
+
+    /// Empty unless Kafka was started.
+    pub fn brokers(&self) -> &str {
+        self.kafka.as_ref().map_or("", |broker| &broker.address)
     }
 
     pub fn check(&self) -> Result<()> {

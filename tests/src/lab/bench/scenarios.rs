@@ -21,6 +21,7 @@ const OPLOG: Contender = oplog(Work::Batched);
 const MQ_BRIDGE: Contender = Contender::Peer(Peer::MqBridge);
 const MQ_BRIDGE_SINGLE: Contender = Contender::Peer(Peer::MqBridgeOneByOne);
 const DEBEZIUM: Contender = Contender::Peer(Peer::Debezium);
+const DEBEZIUM_TO_KAFKA: Contender = Contender::Peer(Peer::DebeziumToKafka);
 const HEADLINE: [Contender; 5] = [OPLOG, STREAM, BARE, MQ_BRIDGE, DEBEZIUM];
 
 const fn stream(work: Work) -> Contender {
@@ -33,12 +34,13 @@ const fn oplog(work: Work) -> Contender {
 
 /// Everything that reads the one backlog of inserts. Gives Opgate's peak memory with each reader.
 pub async fn inserts(rig: &Rig, report: &mut Report) -> Result<[f64; 2]> {
-    let entries: [(Scenario, &[Contender]); 7] = [
+    let entries: [(Scenario, &[Contender]); 8] = [
         (Scenario::Insert, &HEADLINE),
         (Scenario::Map, &[STREAM, OPLOG, stream(Work::Mapped), oplog(Work::Mapped)]),
         (Scenario::Single, &[stream(Work::OneByOne), oplog(Work::OneByOne), MQ_BRIDGE_SINGLE]),
         (Scenario::Routes, &[STREAM, stream(Work::HundredRoutes)]),
         (Scenario::Tracing, &[STREAM, stream(Work::Traced)]),
+        (Scenario::Kafka, &[stream(Work::Kafka), oplog(Work::Kafka), DEBEZIUM_TO_KAFKA]),
         (Scenario::Stats, &[stream(Work::CountedLive)]),
         (Scenario::Memory, &[STREAM, OPLOG]),
     ];
@@ -66,6 +68,7 @@ pub async fn inserts(rig: &Rig, report: &mut Report) -> Result<[f64; 2]> {
         ("Change stream, times the bare read", STREAM, BARE, 0.95),
         ("Change stream, times mq-bridge", STREAM, MQ_BRIDGE, 2.0),
         ("Change stream, times Debezium", STREAM, DEBEZIUM, 4.0),
+        ("To Kafka, change stream, times Debezium", stream(Work::Kafka), DEBEZIUM_TO_KAFKA, 4.0),
         ("Oplog, times the bare read", OPLOG, BARE, 2.0),
         ("Oplog, times mq-bridge", OPLOG, MQ_BRIDGE, 3.0),
         ("Change stream with a `map` script, times without", stream(Work::Mapped), STREAM, 0.6),

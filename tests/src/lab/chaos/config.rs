@@ -1,5 +1,7 @@
 //! The config under test, and its revisions.
 
+use super::streams::{KAFKA, NATS};
+
 /// The routes whose webhooks the ledger judges. `stream` always has steps; `oplog` gains and loses them.
 pub const JUDGED: [&str; 2] = ["stream", "oplog"];
 /// No job touches this index, so nothing can repair a change that it missed.
@@ -28,6 +30,8 @@ routes:
   - {{name: stream, source: stream, match: {changes}, steps: [{{transform: {{script: 'e => e'}}}}], sinks: [{}]}}
   - {{name: oplog, source: oplog, match: {changes}, steps: [{steps}], sinks: [{}]}}
   - {{name: counts, source: oplog, match: {changes}, sinks: [{{stats: {{}}}}]}}
+  - {{name: {KAFKA}, source: stream, match: {changes}, sinks: [{{kafka: {{brokers: '${{KAFKA}}', topic: {KAFKA}}}}}]}}
+  - {{name: {NATS}, source: oplog, match: {changes}, sinks: [{{nats: {{url: '${{EVENTS_NATS}}', subject: '{NATS}.{{op}}'}}}}]}}
   - name: {MIRROR}
     source: oplog
     match: {{namespace: shop.orders}}

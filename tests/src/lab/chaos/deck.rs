@@ -22,6 +22,8 @@ pub enum Fault {
     Rollback,
     WebhookDown,
     WebhookFailing,
+    /// Kafka loses a broker and changes its leaders, and the `nats` sink's server hangs.
+    StreamsFailing,
     IndexBlocked,
     KillSearch,
     Apply,
@@ -49,7 +51,9 @@ impl Fault {
             Self::Stop(_) => "clean restarts",
             Self::KillNats | Self::FreezeNats | Self::HangNats => "NATS faults",
             Self::StepDown | Self::KillMember | Self::Rollback => "MongoDB faults",
-            Self::WebhookDown | Self::WebhookFailing | Self::IndexBlocked | Self::KillSearch => "sink outages",
+            Self::WebhookDown | Self::WebhookFailing | Self::StreamsFailing | Self::IndexBlocked | Self::KillSearch => {
+                "sink outages"
+            }
             Self::Apply => "config changes",
         }
     }
@@ -63,6 +67,7 @@ impl Fault {
             Self::KillNats | Self::FreezeNats | Self::HangNats => "nats",
             Self::StepDown | Self::KillMember | Self::Rollback => "mongo",
             Self::WebhookDown | Self::WebhookFailing => "webhook",
+            Self::StreamsFailing => "streams",
             Self::IndexBlocked | Self::KillSearch => "search",
         }
     }
@@ -76,7 +81,15 @@ pub fn deal(random: &mut fastrand::Rng, short: bool, one_process: bool) -> Vec<R
     random.shuffle(&mut timed);
     let untimed = [&timed.split_off(if short { 1 } else { 4 }), &STAGES[4..]].concat();
     let mut faults = vec![KillControl, KillNats, FreezeNats, HangNats, StepDown, KillMember, Rollback];
-    faults.extend([WebhookDown, WebhookFailing, IndexBlocked, Apply, Apply, Stop(STAGES[random.usize(..6)])]);
+    faults.extend([
+        WebhookDown,
+        WebhookFailing,
+        StreamsFailing,
+        IndexBlocked,
+        Apply,
+        Apply,
+        Stop(STAGES[random.usize(..STAGES.len())]),
+    ]);
     faults.extend(untimed.into_iter().map(Kill).chain(STAGES.map(Freeze)).chain((!short).then_some(KillSearch)));
     random.shuffle(&mut faults);
 

@@ -11,6 +11,7 @@ use serde_json::Value;
 
 use super::bad_documents::BadDocuments;
 use super::config::{self, JOINED, JUDGED, MIRROR, PICKY};
+use super::streams::{KAFKA, NATS, Streams};
 
 pub struct Deployment {
     pub ledger: Ledger,
@@ -20,6 +21,7 @@ pub struct Deployment {
     pub one_process: bool,
     pub hook: Webhook,
     pub search: Search,
+    pub streams: Streams,
     pub nats: Nats,
     pub mongo: Mongo,
     pub revision: Cell<u32>,
@@ -38,12 +40,15 @@ impl Deployment {
         let ledger = Ledger::default();
         JUDGED.iter().for_each(|route| ledger.open(route));
         ledger.watch(&hook);
+        let streams = Streams::start(&ledger).await;
         let spawn = |service: Opgate| {
             service
                 .env("MONGO_URI", mongo.uri())
                 .env("WEBHOOK_URL", &hook.url())
                 .env("PICKY_URL", &bad.hook.url())
                 .env("SEARCH_URL", search.url())
+                .env("KAFKA", streams.kafka.brokers())
+                .env("EVENTS_NATS", &streams.nats.url())
                 .spawn()
         };
         let stages = match one_process {
@@ -60,6 +65,7 @@ impl Deployment {
             one_process,
             hook,
             search,
+            streams,
             nats,
             mongo,
             revision: Cell::new(0),
@@ -79,6 +85,7 @@ impl Deployment {
     pub async fn owner(&self, stage: &str) -> &Opgate {
         let route = match stage {
             "publisher-stats" => "counts",
+            "publisher-stream" => [KAFKA, NATS][self.revision.get() as usize % 2],
             "publisher-elastic" => JOINED,
             _ => JUDGED[0],
         };

@@ -44,7 +44,7 @@ impl Deployment {
             Fault::Freeze(stage) => {
                 owner.freeze();
                 sleep(Duration::from_secs(6) + outage / 4).await;
-                if stage == "publisher-rest" || self.one_process {
+                if matches!(stage, "publisher-rest" | "publisher-stream") || self.one_process {
                     self.ledger.expect_late_requests();
                     self.bad.ledger.expect_late_requests();
                 }
@@ -91,6 +91,7 @@ impl Deployment {
                 sleep(outage).await;
                 self.ledger.watch(&self.hook);
             }
+            Fault::StreamsFailing => self.streams.fail(outage, &mut random).await,
             Fault::IndexBlocked => {
                 let block = async |on| self.search.request("PUT", "_all/_settings", json!({"blocks.write": on})).await;
                 // There is none to block before the first write, and a reindex may be replacing one.

@@ -10,6 +10,7 @@ mod holding;
 mod jobs;
 mod machine;
 mod operator;
+mod streams;
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};

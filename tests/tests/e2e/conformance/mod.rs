@@ -3,6 +3,7 @@
 mod cases;
 mod limits;
 mod relay;
+mod streams;
 mod subjects;
 
 use mongodb::Database;
@@ -62,6 +63,8 @@ macro_rules! suite {
 
 suite! {
     rest => Rest,
+    kafka => Kafka,
+    nats => Nats,
     elastic => Elastic,
     stats => Stats,
     log => Log,

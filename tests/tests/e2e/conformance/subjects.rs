@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 use url::Url;
 
+pub use super::streams::{Kafka, Nats};
 use super::{SECRET, Subject, relay::Relay};
 
 pub struct Rest(Webhook, Relay);

@@ -57,7 +57,9 @@ async fn run_and_kill(release: &Release, shop: &Shop, nats: &Nats) -> Value {
     for (id, status, region) in [(1, "open", "eu"), (2, "closed", "eu"), (3, "closed", "us")] {
         shop.insert(id, status, region).await;
     }
-    let stages = STAGES.map(|stage| (stage, Opgate::stage(stage, nats).release(release).spawn()));
+    let (binaries, stages) = (release.binaries(), STAGES.into_iter());
+    let stages = stages.filter(|stage| binaries.join(format!("opgate-{stage}")).exists());
+    let stages = Vec::from_iter(stages.map(|stage| (stage, Opgate::stage(stage, nats).release(release).spawn())));
     let control = Opgate::control(&shop.config(ROUTES), nats).release(release).start().await;
     shop.expect_delivered("/steps", "1 read; 2 read; 3 read").await;
     shop.expect_indexed("eu", &[1, 2]).await;

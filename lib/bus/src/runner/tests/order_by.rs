@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use opgate_config::OrderBy;
-use opgate_event::{DocBuilder, Event, Template};
+use opgate_event::{Event, Template};
 use tokio::time::Instant;
 
 use super::simulation::{document, event};
@@ -15,13 +15,14 @@ use crate::{
 const EVENTS: usize = 200;
 
 fn ordered(max_events: usize) -> Window<()> {
-    let mut window = Window::new(Sizes { capacity: usize::MAX / 4, max_events, max_bytes: usize::MAX, concurrency: 8 }, true);
+    let mut window =
+        Window::new(Sizes { capacity: usize::MAX / 4, max_events, max_bytes: usize::MAX, concurrency: 8 }, true);
     window.order_by(Some(&OrderBy(Template::parse("{document.v}").unwrap())));
     window
 }
 
 fn change(number: usize, document: usize, value: Option<&str>) -> Event {
-    let fields = value.map(|value| DocBuilder::new().with("v", bson::RawBsonRef::String(value)).finish().into());
+    let fields = value.map(|value| bson::rawdoc! {"v": value}.into());
     Event { document: fields, ..event(number, document) }
 }
 
@@ -43,7 +44,8 @@ fn no_event_is_sent_before_an_earlier_one_of_its_value_or_its_document_is_over()
         let mut random = fastrand::Rng::with_seed(seed);
         let values = [None, Some("a"), Some("b"), Some("c"), Some("d"), Some("e")];
         let events = Vec::from_iter((0..EVENTS).map(|at| change(at, random.usize(..25), values[random.usize(..6)])));
-        let must_follow = |a: &Event, b: &Event| document(a) == document(b) || (a.document.is_some() && a.document == b.document);
+        let must_follow =
+            |a: &Event, b: &Event| document(a) == document(b) || (a.document.is_some() && a.document == b.document);
         let (mut window, mut now) = (ordered(random.usize(1..12)), Instant::now());
         let (mut flying, mut read, mut retired) = (Vec::<WorkBatch>::new(), 0, 0);
         let (mut is_over, mut has_failed) = ([false; EVENTS], [false; EVENTS]);
@@ -55,7 +57,12 @@ fn no_event_is_sent_before_an_earlier_one_of_its_value_or_its_document_is_over()
                 for (at, sent) in work.events.iter().enumerate() {
                     for earlier in events[..sent.id.0 as usize].iter().filter(|earlier| must_follow(earlier, sent)) {
                         let goes_first = work.events[..at].contains(earlier);
-                        assert!(is_over[earlier.id.0 as usize] || goes_first, "seed {seed}: {} overtook {}", sent.id, earlier.id);
+                        assert!(
+                            is_over[earlier.id.0 as usize] || goes_first,
+                            "seed {seed}: {} overtook {}",
+                            sent.id,
+                            earlier.id
+                        );
                     }
                 }
                 flying.push(work);

@@ -1,0 +1,63 @@
+//! The `nats` sink on a server that is not Opgate's.
+
+use async_nats::{Message, jetstream::stream::Config};
+use bson::doc;
+use futures::StreamExt;
+use opgate_tests::{JetStream, Mongo, Nats, Opgate, eventually};
+use serde_json::Value;
+
+use super::{config, expect_dead_letters, shows_in_status};
+
+fn id_of(message: &Message) -> String {
+    message.headers.as_ref().unwrap().get("Nats-Msg-Id").unwrap().to_string()
+}
+
+#[tokio::test]
+async fn messages_wait_for_a_stream_and_no_value_changes_the_shape_of_a_subject() {
+    let (mongo, server) = (Mongo::shared().await, Nats::start().await);
+    let (db, url) = (mongo.database(), server.url());
+    let sink = |options: &str| format!("{{nats: {{url: '{url}', {options}}}}}");
+    let routes = [
+        ("orders", sink("subject: '{document.to}.{document.v}.{op}', headers: {X: '{document.x}'}, order_by: '{db}'")),
+        ("twice", [sink("name: a, subject: both.a"), sink("name: b, subject: both.b, format: debezium")].join(", ")),
+        ("plain", sink("subject: 'news.{key._id}', jetstream: false, value: '{document.text}'")),
+    ];
+    let both = JetStream::create(&url, JetStream::config("both")).await;
+    let client = JetStream::connect(&url).await;
+    let mut news = client.subscribe("news.*").await.unwrap();
+    let opgate = Opgate::run(&config(&mongo, &db, &routes)).await;
+
+    let orders = [
+        doc! {"to": "shop", "v": "a.b *>", "x": "first"},
+        doc! {"to": "opgate", "v": "a"},
+        doc! {"to": "shop", "v": ""},
+        doc! {"to": "shop", "v": "a", "x": "a\r\nNats-Rollup: all"},
+        doc! {"to": "shop", "v": "a", "text": "x".repeat(20_000)},
+        doc! {"to": "shop", "v": "a", "text": "x".repeat(2 << 20)},
+        doc! {"to": "shop", "v": "last"},
+    ];
+    db.collection("orders").insert_many(orders).await.unwrap();
+    shows_in_status(&opgate, "no JetStream stream has the subject").await;
+    let checked = opgate.cli(&["validate", "--connect"]).await;
+    assert!(checked.code != 0 && format!("{checked:?}").contains("no JetStream stream"), "{checked:?}");
+    let shop = JetStream::create(&url, Config { max_message_size: 10_000, ..JetStream::config("shop") }).await;
+    opgate.cli(&["validate", "--connect"]).await.success();
+
+    let messages = shop.wait_messages(2).await;
+    let subjects = Vec::from_iter(messages.iter().map(|message| message.subject.as_str()));
+    assert_eq!(subjects, ["shop.a%2Eb%20%2A%3E.insert", "shop.last.insert"]);
+    assert_eq!(messages[0].headers.as_ref().unwrap().get("X").unwrap().as_str(), "first");
+    assert_eq!(shop.values()[0]["id"], id_of(&messages[0]));
+    let causes = ["Opgate's own", "empty token", "line break", "max_msg_size", "max_payload"];
+    expect_dead_letters(&opgate, &causes).await;
+
+    // With one id, the stream would drop the second as a duplicate.
+    db.collection("twice").insert_one(doc! {}).await.unwrap();
+    both.wait_messages(2).await;
+    assert_eq!(both.values().iter().filter(|value: &&Value| value["op"] == "c").count(), 1);
+
+    db.collection("plain").insert_one(doc! {"_id": 7, "text": "hello"}).await.unwrap();
+    let next = async || futures::FutureExt::now_or_never(news.next()).flatten();
+    let heard = eventually("a plain message", next).await;
+    assert_eq!((heard.subject.as_str(), &heard.payload[..]), ("news.7", &b"hello"[..]));
+}
