@@ -9,8 +9,6 @@
 mod batch_counts;
 mod counter;
 mod edit;
-mod head;
-mod ledger;
 mod measure;
 mod member;
 mod preview;
@@ -21,6 +19,7 @@ use std::{sync::Arc, time::Duration};
 use opgate_bus::{Bus, Failure, Fault, Limits, Outcome, Queue, Role, Serving, Stage, Worker};
 use opgate_config::{Plan, SinkKind};
 use opgate_event::Event;
+use opgate_mongo::exactly_once::{head, ledger};
 use opgate_mongo::statistics::Store;
 use tokio::{sync::Mutex, time::Instant};
 

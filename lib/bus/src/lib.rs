@@ -21,6 +21,7 @@ mod owner;
 mod progress;
 mod queue;
 mod runner;
+pub mod set_diff;
 mod shortage;
 mod source_writer;
 mod stage;

@@ -44,11 +44,17 @@ pub(crate) enum Pool {
     Own,
     /// The queries of steps and scripts, which can be slow and must leave the others their connections.
     Searches,
+    Writes(u64),
 }
 
 /// Resolves `mongodb+srv://` names, but opens no connection: an unreachable server fails the first request.
 pub async fn connect(uri: &str) -> Result<Mongo> {
     connect_pool(uri, Pool::Own).await
+}
+
+/// For the writes of `mongo` sinks. Callers with different values of `owner` never share a session.
+pub async fn connect_writer(uri: &str, owner: u64) -> Result<Mongo> {
+    connect_pool(uri, Pool::Writes(owner)).await
 }
 
 pub(crate) async fn connect_pool(uri: &str, pool: Pool) -> Result<Mongo> {

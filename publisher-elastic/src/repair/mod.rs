@@ -9,7 +9,6 @@ pub mod recount;
 mod remake;
 pub mod removal;
 pub mod reshape;
-mod set_diff;
 mod stale;
 pub mod sweep;
 mod switch;
@@ -18,7 +17,7 @@ mod verify;
 pub use drop::collection_gone;
 pub use verify::Verifier;
 
-use opgate_bus::{Failure, Fault};
+use opgate_bus::{Failure, Fault, set_diff};
 use opgate_event::Event;
 
 /// The end of a scan lists the collections that were read, unless the sink's full queue skipped events meanwhile.

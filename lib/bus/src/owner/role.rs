@@ -11,6 +11,7 @@ pub enum Role {
     Stream,
     Elastic,
     Stats,
+    Mongo,
 }
 
 impl Role {
@@ -23,6 +24,7 @@ impl Role {
             Self::Stream => "opgate-publisher-stream",
             Self::Elastic => "opgate-publisher-elastic",
             Self::Stats => "opgate-publisher-stats",
+            Self::Mongo => "opgate-publisher-mongo",
         }
     }
 
@@ -45,6 +47,7 @@ impl Role {
             Publisher::Stream => Self::Stream,
             Publisher::Elastic => Self::Elastic,
             Publisher::Stats => Self::Stats,
+            Publisher::Mongo => Self::Mongo,
         }
     }
 }

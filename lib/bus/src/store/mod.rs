@@ -6,6 +6,7 @@ mod inbox;
 mod parked;
 mod records;
 mod sweep;
+mod write_sessions;
 
 pub(crate) use bucket::Put;
 pub use dead::DeadLetters;

@@ -27,6 +27,8 @@ pub struct Change {
     pub raw: Option<Doc>,
     /// Set if the update's document was looked up: the document reflects no change later than this cluster time.
     pub looked_up_at: Option<u64>,
+    /// The session of the transaction that made it, or 0. Some other writes have one too.
+    pub session: u64,
 }
 
 /// A batch between the reader and its caller.

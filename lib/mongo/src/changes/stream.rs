@@ -9,7 +9,7 @@ use super::{
     reader::Reader,
     scope::{self, Scope},
 };
-use crate::{Error, ErrorKind, Result, cursor::Reply, deployment::timestamp};
+use crate::{Error, ErrorKind, Result, cursor::Reply, deployment::timestamp, exactly_once::session_id};
 
 const EMPTY: &[u8] = &[5, 0, 0, 0, 0];
 
@@ -26,6 +26,7 @@ struct Parts<'a> {
     before: Option<Value<'a>>,
     update: Option<Value<'a>>,
     description: Option<Value<'a>>,
+    session: Option<Value<'a>>,
 }
 
 /// Reads until the cursor must be opened again: it was invalidated, its batches are of the wrong size, or a collection
@@ -141,7 +142,7 @@ fn decode(reader: &mut Reader, raw: Doc) -> Result<()> {
     };
     if let Some(event) = parts.event(reader, op, &raw, &position)? {
         let raw = reader.watch.raw.then_some(raw);
-        reader.push(Change { event, position, raw, looked_up_at: None });
+        reader.push(Change { event, position, raw, looked_up_at: None, session: parts.session.map_or(0, session_id) });
     }
     Ok(())
 }
@@ -161,6 +162,7 @@ impl<'a> Parts<'a> {
                 b"fullDocumentBeforeChange" => &mut parts.before,
                 b"updateDescription" => &mut parts.update,
                 b"operationDescription" => &mut parts.description,
+                b"lsid" => &mut parts.session,
                 _ => continue,
             } = Some(value);
         }

@@ -10,6 +10,7 @@ use crate::{
         reader::{Name, Reader},
     },
     deployment::timestamp,
+    exactly_once::session_id,
 };
 
 /// The entry that commits some operations, and how many of them have been read.
@@ -19,6 +20,7 @@ pub(super) struct Commit {
     pub(super) count: u64,
     /// The `details` of its changes, if it commits a transaction and the source records that.
     pub(super) provenance: Option<Doc>,
+    pub(super) session: u64,
 }
 
 /// The fields of an entry, found in one pass over it.
@@ -35,6 +37,7 @@ pub(super) struct Entry<'a> {
     previous: Option<Value<'a>>,
     grouping: Option<Value<'a>>,
     from_migration: Option<Value<'a>>,
+    session: Option<Value<'a>>,
     whole: Option<Value<'a>>,
 }
 
@@ -52,6 +55,7 @@ impl<'a> Entry<'a> {
                 b"prevOpTime" => &mut entry.previous,
                 b"multiOpType" => &mut entry.grouping,
                 b"fromMigrate" => &mut entry.from_migration,
+                b"lsid" => &mut entry.session,
                 _ => continue,
             } = Some(value);
         }
@@ -64,6 +68,10 @@ impl<'a> Entry<'a> {
 
     pub(super) fn wall_time(&self) -> Option<i64> {
         self.wall_time?.as_date()
+    }
+
+    pub(super) fn session(&self) -> u64 {
+        self.session.map_or(0, session_id)
     }
 
     /// Whether it is part of a transaction that a later entry commits or aborts.
@@ -119,7 +127,7 @@ impl<'a> Entry<'a> {
                 event.details = commit.provenance.clone();
             }
             let raw = reader.watch.raw.then(|| Some(raw.slice(self.whole?.as_document()?))).flatten();
-            reader.push(Change { event, position, raw, looked_up_at: None });
+            reader.push(Change { event, position, raw, looked_up_at: None, session: commit.session });
         }
         Ok(())
     }

@@ -58,7 +58,7 @@ async fn read_entry(reader: &mut Reader, raw: &Doc) -> Result<()> {
         return Ok(());
     }
     let provenance = if reader.watch.provenance { entry.provenance() } else { None };
-    let mut commit = Commit { time, wall_time: entry.wall_time(), count: 0, provenance };
+    let mut commit = Commit { time, wall_time: entry.wall_time(), count: 0, session: entry.session(), provenance };
     if let Some(previous) = entry.continues() {
         // To bound memory, hold only the times of a long transaction's entries, and fetch one entry at a time.
         for time in chain(reader, previous).await? {

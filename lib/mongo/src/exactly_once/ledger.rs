@@ -1,4 +1,4 @@
-//! Which changes have been counted.
+//! Which changes a sink has counted or applied.
 //!
 //! A queue position cannot tell, because a replay upstream puts a change in the queue again. Nor can a version, which
 //! all changes of a transaction share. So the ids of recent changes are stored, one document for a batch, and older
@@ -11,12 +11,12 @@ use std::collections::HashSet;
 
 use bson::{Binary, DateTime, doc, raw::cstr, rawdoc, spec::BinarySubtype};
 use opgate_event::{Event, Value};
-use opgate_mongo::{
+
+use super::{Attempt, Session, SinkStore, session::LEDGER};
+use crate::{
     state::RETIRED_FOR,
     statistics::{FORMAT, check_format, damaged},
 };
-
-use crate::transaction::{Attempt, LEDGER, Session};
 
 /// In milliseconds. Ids are kept for one to two periods.
 const PERIOD: i64 = 5 * 60 * 1000;
@@ -86,7 +86,11 @@ impl Coverage {
 }
 
 /// Returns whether each entry is new, and records the new ones as part of the open transaction.
-pub async fn enter(session: &mut Session, coverage: &mut Coverage, entries: &[Entry]) -> Attempt<Vec<bool>> {
+pub async fn enter(
+    session: &mut Session<impl SinkStore>,
+    coverage: &mut Coverage,
+    entries: &[Entry],
+) -> Attempt<Vec<bool>> {
     let name = session.store.collection(LEDGER);
     if coverage.first == i64::MAX {
         let in_order = entries.iter().filter(|entry| !entry.replayed && !entry.is_history);
@@ -141,10 +145,10 @@ pub async fn enter(session: &mut Session, coverage: &mut Coverage, entries: &[En
 
 /// Removes the ids that the committed range now covers. Ids from before its start are kept for ever, since nothing else
 /// shows that they were counted.
-pub async fn prune(session: &Session, Coverage { first, floor, .. }: Coverage) -> Attempt<()> {
+pub async fn prune(session: &Session<impl SinkStore>, Coverage { first, floor, .. }: Coverage) -> Attempt<()> {
     let ledger = session.collection(&session.store.collection(LEDGER));
     let needless = doc! {"high": {"$gte": first, "$lt": floor}, "expires": {"$exists": false}};
-    session.store.mongo.wait(ledger.delete_many(needless)).await?;
+    session.store.mongo().wait(ledger.delete_many(needless)).await?;
     Ok(())
 }
 

@@ -2,12 +2,9 @@
 
 use bson::{DateTime, Document, doc};
 use opgate_event::Value;
-use opgate_mongo::statistics::{FORMAT, check_format, damaged};
 
-use crate::{
-    ledger::Coverage,
-    transaction::{Attempt, POSITION, Session},
-};
+use super::{Attempt, POSITION, Session, SinkStore, ledger::Coverage};
+use crate::statistics::{FORMAT, check_format, damaged};
 
 /// Scans that were cancelled never finish, so only the latest are remembered.
 const MAX_SCANS: usize = 16;
@@ -32,7 +29,7 @@ pub struct SourceName {
 
 impl Head {
     /// Begins a transaction. It fails at once while another holds the head.
-    pub async fn take(session: &mut Session, source: &SourceName) -> Attempt<Self> {
+    pub async fn take(session: &mut Session<impl SinkStore>, source: &SourceName) -> Attempt<Self> {
         session.begin().await?;
         let update = doc! {"$inc": {"sequence": 1_i64}, "$setOnInsert": {"format": FORMAT}};
         let stored = session.upsert(&session.store.collection(POSITION), "head", update).await?.ok_or_else(damaged)?;
@@ -61,7 +58,7 @@ impl Head {
         })
     }
 
-    pub async fn commit(&self, session: &mut Session) -> Attempt<()> {
+    pub async fn commit(&self, session: &mut Session<impl SinkStore>) -> Attempt<()> {
         let Coverage { first, floor, high, next_floor, floor_raised } = self.coverage;
         let scans: Vec<Document> =
             self.scans.iter().map(|(job, sequence)| doc! {"job": job, "sequence": sequence}).collect();
