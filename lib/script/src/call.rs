@@ -44,7 +44,7 @@ impl Call {
 }
 
 /// The event with the fields, and in the order, of its JSON form.
-fn event_document(event: &Event) -> RawDocumentBuf {
+pub fn event_document(event: &Event) -> RawDocumentBuf {
     let Namespace { source, db, collection } = &*event.namespace;
     let scalars = rawdoc! {
         "id": event.id.to_string(),

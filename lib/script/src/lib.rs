@@ -18,10 +18,13 @@ mod tests;
 mod wire;
 mod worker;
 
-pub use call::Call;
+pub use call::{Call, event_document};
 pub use child::host_workers;
 pub use cpu::{low_priority, thread_cpu_time};
 pub use error::{CompileError, ScriptError};
 pub use finder::{FindError, Finder, Found, Search};
 pub use limits::Limits;
 pub use script::Script;
+
+/// See [`Script::evaluate_query`].
+pub const DATA: &[u8] = b"\x01data";

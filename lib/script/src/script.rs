@@ -53,8 +53,18 @@ impl Script {
         calls: Vec<Call>,
         finder: Option<&Arc<dyn Finder>>,
     ) -> Vec<Result<Payload, ScriptError>> {
-        let payload = |answer: Answer| Doc::new(answer.value).map(Payload).map_err(|_| garbled());
-        self.run(&calls, Wanted::Value, finder).await.into_iter().map(|answer| payload(answer?)).collect()
+        self.run(&calls, Wanted::Value, finder).await.into_iter().map(payload).collect()
+    }
+
+    /// As [`Self::evaluate`], for a result that MongoDB will run. An undefined value stays, as BSON's `undefined`. A
+    /// document, a regular expression or a string with a leading `$` that was read from BSON is wrapped in a document
+    /// whose only key is [`DATA`](crate::DATA).
+    pub async fn evaluate_query(
+        &self,
+        calls: Vec<Call>,
+        finder: Option<&Arc<dyn Finder>>,
+    ) -> Vec<Result<Payload, ScriptError>> {
+        self.run(&calls, Wanted::Query, finder).await.into_iter().map(payload).collect()
     }
 
     /// When a worker dies, its calls are tried one at a time. A call fails only if it kills two workers by itself.
@@ -111,6 +121,10 @@ fn fitting(calls: &[Call]) -> usize {
 
 fn result(answer: Answer) -> Result<Answer, ScriptError> {
     wire::unpack_error(answer.error.as_deref()).map_err(|_| garbled())?.map_or(Ok(answer), Err)
+}
+
+fn payload(answer: Result<Answer, ScriptError>) -> Result<Payload, ScriptError> {
+    Doc::new(answer?.value).map(Payload).map_err(|_| garbled())
 }
 
 fn garbled() -> ScriptError {

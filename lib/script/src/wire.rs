@@ -41,6 +41,8 @@ pub enum Wanted {
     Check = 0,
     Truth = 1,
     Value = 2,
+    /// See `Script::evaluate_query`.
+    Query = 3,
 }
 
 #[derive(Clone, PartialEq, Eq, Message)]

@@ -135,6 +135,9 @@ fn convert(value: &Value, call: &Arguments, wanted: Wanted, realm: &Realm) -> rq
     if wanted == Wanted::Truth {
         return Ok(Answer { truth: value.get::<Coerced<bool>>()?.0, ..Answer::default() });
     }
+    if wanted == Wanted::Query {
+        return Ok(Answer { value: realm.statement(value)?.0.into_bytes(), ..Answer::default() });
+    }
     // The result is likely to be an edited copy of the document.
     let is_document = call.signature() == Signature::Document && !call.subject.is_empty();
     let original = is_document.then(|| RawDocument::from_bytes(&call.subject).ok()).flatten().map(Element::from);

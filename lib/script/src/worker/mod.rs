@@ -63,7 +63,7 @@ fn serve(parent: &Arc<Parent>, watchdog: Option<&Thread>) -> io::Result<()> {
         watchdog.into_iter().for_each(Thread::unpark);
         match wanted {
             Wanted::Check => parent.answer(Engine::new(&script.source, parent).check(&script.source)),
-            Wanted::Truth | Wanted::Value => script.take_turn(parent, wanted, &turn.calls),
+            Wanted::Truth | Wanted::Value | Wanted::Query => script.take_turn(parent, wanted, &turn.calls),
         }
         parent.end_turn()?;
     }

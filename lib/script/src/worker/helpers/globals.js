@@ -5,6 +5,7 @@
  * @property {(line: string) => void} log
  * @property {(value: unknown) => string | null} binary
  * @property {(request: {stages: unknown, options: unknown}) => object[]} search
+ * @property {(isId: boolean, text: string | null) => {value: any}} parse
  * @property {() => object} underscore
  *
  * @typedef {{sort?: object, limit?: number, select?: object} | undefined} Options
@@ -38,7 +39,22 @@
     return native.search({ stages, options });
   }
 
+  /** @param {unknown[]} given */
+  function ObjectId(...given) {
+    const id = native.parse(true, given.length ? String(given[0]) : null).value;
+    // A script sees an ObjectId as a string, which `new` cannot return.
+    return new.target ? { toJSON: () => id, toString: () => String(id) } : id;
+  }
+
+  /** @param {unknown} digits */
+  function NumberDecimal(digits) {
+    return native.parse(false, String(digits)).value;
+  }
+
   Object.assign(globalThis, {
+    ObjectId,
+    NumberDecimal,
+    Decimal128: NumberDecimal,
     console: { log, info: log, warn: log, error: log, debug: log },
     /** @param {unknown} value */
     stringFromBinData: (value) => native.binary(value),

@@ -1,4 +1,4 @@
-//! The globals that a script gets: `console`, `stringFromBinData`, the find helpers and `_`.
+//! The globals that a script gets: `console`, `stringFromBinData`, `ObjectId`, `NumberDecimal`, the find helpers and `_`.
 
 mod hex;
 mod search;
@@ -9,6 +9,7 @@ use std::{
     sync::Arc,
 };
 
+use bson::{RawBson, RawDocumentBuf, oid::ObjectId, rawdoc};
 use rquickjs::{Array, Ctx, Exception, Function, IntoJs, Object, Result, Value};
 
 use super::{parent::Parent, values::Realm};
@@ -61,12 +62,29 @@ pub fn install<'js>(ctx: &Ctx<'js>, realm: &Rc<Realm>, host: &Rc<Host>) -> Resul
     };
     native.set("binary", Function::new(ctx.clone(), binary)?)?;
 
+    let own = realm.clone();
+    let parse = move |ctx: Ctx<'js>, is_id: bool, text: Option<String>| {
+        let holder = parse_scalar(is_id, text).map_err(|why| Exception::throw_type(&ctx, why))?;
+        own.document(&ctx, holder.into_bytes())
+    };
+    native.set("parse", Function::new(ctx.clone(), parse)?)?;
+
     let (realm, host) = (realm.clone(), host.clone());
     native.set("search", Function::new(ctx.clone(), move |request: Value<'js>| find(&request, &realm, &host))?)?;
     let underscore = |ctx: Ctx<'js>| ctx.eval::<Value<'js>, _>(include_str!("underscore.js"));
     native.set("underscore", Function::new(ctx.clone(), underscore)?)?;
 
     ctx.eval::<Function, _>(include_str!("globals.js"))?.call((native,))
+}
+
+/// `{value: …}` with an ObjectId or a decimal. An ObjectId without a text is a new one.
+fn parse_scalar(is_id: bool, text: Option<String>) -> std::result::Result<RawDocumentBuf, &'static str> {
+    let value = match text {
+        Some(text) if is_id => RawBson::ObjectId(text.parse().map_err(|_| "an ObjectId is 24 hex digits")?),
+        Some(text) => RawBson::Decimal128(text.parse().map_err(|_| "a decimal is a number of up to 34 digits")?),
+        None => RawBson::ObjectId(ObjectId::new()),
+    };
+    Ok(rawdoc! {"value": value})
 }
 
 fn find<'js>(request: &Value<'js>, realm: &Rc<Realm>, host: &Host) -> Result<Array<'js>> {

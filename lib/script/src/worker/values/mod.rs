@@ -51,12 +51,17 @@ impl Realm {
 
     /// Converts a result to BSON. A computed value that equals the one at the same path in `original` gets its type.
     pub fn payload(&self, value: &Value, original: Option<Element>) -> Result<Payload> {
-        write::payload(self, value, original, write::Ids::Typed)
+        write::payload(self, value, original, write::Ids::Typed, false)
+    }
+
+    /// The same for a result that MongoDB will run. See [`Script::evaluate_query`](crate::Script::evaluate_query).
+    pub fn statement(&self, value: &Value) -> Result<Payload> {
+        write::payload(self, value, None, write::Ids::Typed, true)
     }
 
     /// The arguments of a find helper. Ids stay hex, which a query matches with both the ObjectId and the string.
     pub fn query(&self, value: &Value) -> Result<Payload> {
-        write::payload(self, value, None, write::Ids::Hex)
+        write::payload(self, value, None, write::Ids::Hex, false)
     }
 
     /// The BSON behind a decimal, a binary or another type that JavaScript lacks.

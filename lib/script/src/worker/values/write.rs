@@ -23,9 +23,9 @@ pub enum Ids {
     Hex,
 }
 
-pub fn payload(realm: &Realm, value: &Value, original: Option<Element>, ids: Ids) -> Result<Payload> {
+pub fn payload(realm: &Realm, value: &Value, original: Option<Element>, ids: Ids, is_query: bool) -> Result<Payload> {
     let out = Vec::with_capacity(original.map_or(0, |original| original.bytes().len()) + 256);
-    let mut writer = Writer { ctx: value.ctx(), realm, ids, out, depth: 0 };
+    let mut writer = Writer { ctx: value.ctx(), realm, ids, is_query, out, depth: 0 };
     writer.container(|writer| writer.field(b"v", |writer| writer.value(value, original)))?;
     RawDocumentBuf::from_bytes(writer.out).map(|holder| Payload(holder.into())).map_err(|_| Error::Unknown)
 }
@@ -35,6 +35,8 @@ struct Writer<'a, 'js> {
     ctx: &'a Ctx<'js>,
     realm: &'a Realm,
     ids: Ids,
+    /// Keep undefined values, and wrap the data that MongoDB could take for an operator.
+    is_query: bool,
     out: Vec<u8>,
     depth: usize,
 }
@@ -42,6 +44,15 @@ struct Writer<'a, 'js> {
 impl<'js> Writer<'_, 'js> {
     fn value(&mut self, value: &Value<'js>, original: Option<Element>) -> Result<Kind> {
         let origin = origin::of(value);
+        if self.is_query && is_omitted(value) {
+            return Ok(Kind::Undefined);
+        }
+        if self.is_query && self.could_be_operator(value, origin)? {
+            self.is_query = false;
+            let wrapped = self.container(|writer| writer.field(crate::DATA, |writer| writer.value(value, None)));
+            self.is_query = true;
+            return wrapped;
+        }
         let original_if = |same: &dyn Fn(Element) -> bool| {
             original.filter(|&original| origin.is_none_or(|kind| kind == original.kind()) && same(original))
         };
@@ -65,6 +76,14 @@ impl<'js> Writer<'_, 'js> {
             _ if value.is_big_int() => self.big_int(&value.get::<Coerced<String>>()?),
             _ => Ok(Kind::Null),
         }
+    }
+
+    fn could_be_operator(&self, value: &Value<'js>, origin: Option<Kind>) -> Result<bool> {
+        if let Some(text) = value.as_string() {
+            return Ok(origin == Some(Kind::String) && text.clone().to_cstring()?.as_bytes().starts_with(b"$"));
+        }
+        let kind = self.realm.classes.view(value).map(|view| view.element().kind());
+        Ok(matches!(kind, Some(Kind::EmbeddedDocument | Kind::RegularExpression)))
     }
 
     fn object(&mut self, object: &Object<'js>, original: Option<Element>) -> Result<Kind> {
@@ -140,7 +159,7 @@ impl<'js> Writer<'_, 'js> {
                 let name = name.to_js_string()?.to_cstring()?;
                 let mut candidates = originals.get(at).into_iter().chain(originals.iter().take(MAX_SEARCHED));
                 let original = candidates.find(|child| child.0 == name.as_bytes()).map(|child| child.1);
-                if !is_omitted(&value) {
+                if writer.is_query || !is_omitted(&value) {
                     let name = String::from_utf8_lossy(name.as_bytes());
                     writer.field(name.as_bytes(), |writer| writer.value(&value, original))?;
                 }
