@@ -10,6 +10,7 @@ mod harness;
 mod index;
 mod install;
 mod matching;
+mod mongo;
 mod operations;
 mod released;
 mod source;

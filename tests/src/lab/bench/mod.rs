@@ -11,6 +11,7 @@ mod joins;
 mod kafka;
 mod latency;
 mod letters;
+mod mongo_sink;
 mod peers;
 mod receiver;
 mod report;
@@ -95,6 +96,8 @@ enum Scenario {
     Backfill,
     /// A backfill with two joins and `unwind`, beside a plain one and at ten times the size
     Joins,
+    /// The `mongo` sink, beside prepared bulk writes
+    Mongo,
     /// Peak memory at ten times the backlog
     Memory,
 }
@@ -149,6 +152,8 @@ pub async fn run(options: Options) -> Result<()> {
     finish(&mut report, "Width", outcome)?;
     let outcome = joins::run(&rig, &mut report).await;
     finish(&mut report, "Joins", outcome)?;
+    let outcome = mongo_sink::run(&rig, &mut report).await;
+    finish(&mut report, "The `mongo` sink", outcome)?;
     let outcome = scenarios::large(&rig, &mut report, usual_memory).await;
     finish(&mut report, "The large backlog", outcome)?;
 

@@ -8,6 +8,8 @@ pub const JUDGED: [&str; 2] = ["stream", "oplog"];
 pub const MIRROR: &str = "mirror";
 /// The index that is backfilled, rebuilt, and refreshed through its join.
 pub const JOINED: &str = "joined";
+/// The route, database and collection in which a `mongo` sink counts every change with `$inc`.
+pub const TOTAL: &str = "total";
 /// The route, source and database of the bad documents.
 pub const PICKY: &str = "picky";
 
@@ -32,6 +34,15 @@ routes:
   - {{name: counts, source: oplog, match: {changes}, sinks: [{{stats: {{}}}}]}}
   - {{name: {KAFKA}, source: stream, match: {changes}, sinks: [{{kafka: {{brokers: '${{KAFKA}}', topic: {KAFKA}}}}}]}}
   - {{name: {NATS}, source: oplog, match: {changes}, sinks: [{{nats: {{url: '${{EVENTS_NATS}}', subject: '{NATS}.{{op}}'}}}}]}}
+  - name: {TOTAL}
+    source: stream
+    match: {changes}
+    sinks:
+      - mongo:
+          uri: '${{MONGO_URI}}'
+          collection: {TOTAL}.{TOTAL}
+          mode: update
+          script: 'e => ({{filter: {{_id: e.id[0]}}, update: {{$inc: {{n: 1}}}}, upsert: true}})'
   - name: {MIRROR}
     source: oplog
     match: {{namespace: shop.orders}}

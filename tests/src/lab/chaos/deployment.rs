@@ -4,13 +4,14 @@ use std::cell::{Cell, RefCell};
 
 use anyhow::{Result, ensure};
 use bson::{Document, doc};
+use futures::TryStreamExt;
 use mongodb::{Database, IndexModel};
 use opgate_tests::ledger::Ledger;
-use opgate_tests::{Mongo, Nats, Opgate, Output, Process, STAGES, Search, Webhook, eventually};
+use opgate_tests::{Mongo, Nats, Opgate, Output, Process, STAGES, Search, Webhook, eventually, eventually_eq};
 use serde_json::Value;
 
 use super::bad_documents::BadDocuments;
-use super::config::{self, JOINED, JUDGED, MIRROR, PICKY};
+use super::config::{self, JOINED, JUDGED, MIRROR, PICKY, TOTAL};
 use super::streams::{KAFKA, NATS, Streams};
 
 pub struct Deployment {
@@ -86,6 +87,7 @@ impl Deployment {
         let route = match stage {
             "publisher-stats" => "counts",
             "publisher-stream" => [KAFKA, NATS][self.revision.get() as usize % 2],
+            "publisher-mongo" => TOTAL,
             "publisher-elastic" => JOINED,
             _ => JUDGED[0],
         };
@@ -137,6 +139,12 @@ impl Deployment {
         }
         self.joins_refreshed().await;
         self.ledger.counted(&self.control.url(""), "none").await;
+        let counters = self.mongo.client().database(TOTAL).collection::<Document>(TOTAL);
+        let total = async || {
+            let counters: Vec<_> = counters.find(doc! {}).await.ok()?.try_collect().await.ok()?;
+            counters.iter().map(|counter| u64::try_from(counter.get_i32("n").ok()?).ok()).sum()
+        };
+        eventually_eq("the total of `$inc`", Some(self.ledger.written()), total).await;
         for route in [MIRROR, JOINED] {
             let verified = self.control.cli(&["verify", route]).await;
             ensure!(verified.code == 0, "`opgate verify {route}` failed:\n{}{}", verified.stdout, verified.stderr);

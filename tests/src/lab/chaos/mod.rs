@@ -128,7 +128,10 @@ async fn inject_faults(options: &Options, seed: u64) -> Result<()> {
     let kinds: Vec<_> = injected.iter().map(|(kind, count)| format!("{count} {kind}")).collect();
     println!("Seed {seed}: {} faults in {elapsed} s: {}", injected.values().sum::<usize>(), kinds.join(", "));
     println!("{} changes, none lost or out of order; {} deliveries were repeats", ledger.written(), ledger.repeats());
-    println!("Both indexes hold the {} documents left, and verify; the count is exact", ledger.documents().len());
+    println!(
+        "Both indexes hold the {} documents left, and verify; the count and the total of `$inc` are exact",
+        ledger.documents().len()
+    );
     println!("Debounced events and timers end on each document's newest state");
     println!("{bad_documents}");
     for (column, what) in ["Resumed", "Caught up"].into_iter().enumerate() {

@@ -67,6 +67,7 @@ suite! {
     nats => Nats,
     elastic => Elastic,
     stats => Stats,
+    mongo => MongoMirror,
     log => Log,
     #[ignore = "the worked example is not registered in the binaries"]
     file => File,

@@ -2,7 +2,8 @@
 
 use std::{fs, time::Duration};
 
-use bson::doc;
+use bson::{Bson, Document, doc};
+use futures::TryStreamExt;
 use mongodb::Database;
 use opgate_tests::{Mongo, Opgate, Reply, Search, Webhook, http};
 use serde_json::{Value, json};
@@ -109,6 +110,34 @@ impl Subject for Stats {
 
     fn set_reachable(&self, reachable: bool) -> bool {
         self.0.set_open(reachable);
+        true
+    }
+}
+
+pub struct MongoMirror(Database, Relay);
+
+impl Subject for MongoMirror {
+    const MIRRORS: bool = true;
+    const REFUSES: bool = true;
+
+    async fn open(mongo: &Mongo, database: &Database) -> Self {
+        database.run_command(doc! {"create": "copy", "validator": {"at": {"$type": "number"}}}).await.unwrap();
+        Self(database.clone(), Relay::before(mongo.admin(doc! {"hello": 1}).await.get_str("primary").unwrap()).await)
+    }
+
+    fn config(&self) -> (String, String) {
+        let options = format!("directConnection=true&serverSelectionTimeoutMS=3000&appName={SECRET}");
+        let sink = format!("mongo: {{uri: '${{TARGET}}', collection: {}.copy, mode: mirror}}", self.0.name());
+        (sink, format!("mongodb://{}/?{options}", self.1.address))
+    }
+
+    async fn events(&self, _: &Opgate) -> Vec<Value> {
+        let copies = self.0.collection::<Document>("copy").find(doc! {}).await.unwrap();
+        copies.map_ok(|copy| json!({"document": Bson::from(copy).into_relaxed_extjson()})).try_collect().await.unwrap()
+    }
+
+    fn set_reachable(&self, reachable: bool) -> bool {
+        self.1.set_open(reachable);
         true
     }
 }
