@@ -10,7 +10,7 @@ RUN cargo build --release --locked --workspace --bins --exclude opgate-tests --e
     && mkdir /binaries \
     && cd target/release \
     && mv opgate opgate-control opgate-tailer opgate-router opgate-processor \
-        opgate-publisher-rest opgate-publisher-stream \
+        opgate-publisher-rest opgate-publisher-stream opgate-publisher-mongo \
         opgate-publisher-elastic opgate-publisher-stats /binaries \
     && rm -r /source/target
 

@@ -34,6 +34,7 @@ services:
   publisher-rest: {<<: *stage, command: opgate-publisher-rest}
   publisher-stream: {<<: *stage, command: opgate-publisher-stream}
   # `opgate verify` keeps its working sets in temporary files.
+  publisher-mongo: {<<: *stage, command: opgate-publisher-mongo, tmpfs: [/tmp]}
   publisher-elastic: {<<: *stage, command: opgate-publisher-elastic, tmpfs: [/tmp]}
   publisher-stats: {<<: *stage, command: opgate-publisher-stats}
 

@@ -10,6 +10,7 @@ pub fn client(kind: &SinkKind) -> Option<Box<dyn SinkClient<'_> + '_>> {
         opgate_publisher_stream::client,
         opgate_publisher_elastic::client,
         opgate_publisher_stats::client,
+        opgate_publisher_mongo::client,
     ];
     registry.into_iter().find_map(|client| client(kind))
 }

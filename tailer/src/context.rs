@@ -11,6 +11,7 @@ use crate::joins::WatchedJoin;
 pub(crate) struct Context {
     pub(crate) plan: Arc<Plan>,
     pub(crate) source: Source,
+    pub(crate) own_writes: crate::own_writes::OwnWrites,
     pub(crate) mongo: Mongo,
     pub(crate) deployment: Deployment,
     /// `(db, name)` of the views that the config names.

@@ -113,6 +113,7 @@ impl<'f> Follower<'f> {
         };
         self.auditor.observe(&changes, &mut self.checkpoint.undecided);
         let limits = self.checkpoint.starts.limits(&self.context, &changes);
+        let own_writes = self.context.own_writes.limits(&self.context, &changes).await?;
         self.checkpoint.starts.forget_reached(&position);
         let mut events: Vec<Event> = changes.into_iter().map(|change| change.event).collect();
         let lag = events.last().map_or(0, |last| (opgate_bus::now_ms() - last.time).max(0) as u64);
@@ -137,6 +138,7 @@ impl<'f> Follower<'f> {
             events.iter_mut().filter(|event| event.op == Op::Update).for_each(|event| event.document = None);
         }
         limits.apply(&mut events);
+        own_writes.apply(&mut events);
         self.send(events).await
     }
 

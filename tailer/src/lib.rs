@@ -13,6 +13,7 @@ mod mirrors;
 mod moves;
 mod opening;
 mod oplog_window;
+mod own_writes;
 mod progress;
 mod relate;
 mod reloads;

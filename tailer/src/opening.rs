@@ -41,7 +41,8 @@ pub(crate) async fn open(writer: &mut SourceWriter) -> Result<Opened, Fault> {
         // After a rebuild or a drop, a mirror is scanned when its collection comes back.
         watch.ops.push(Op::Create);
     }
-    let context = Context { plan, source, mongo, deployment, views: survey.views, joins };
+    let own_writes = crate::own_writes::OwnWrites::new(writer.bus(), &plan, &source);
+    let context = Context { own_writes, plan, source, mongo, deployment, views: survey.views, joins };
     let mut checkpoint = restore(writer, &context, &watch).await?;
     let is_new = writer.checkpoint().is_none();
     moves::take_over(&context, &watch, &mut checkpoint, writer.handovers(), is_new).await?;

@@ -14,7 +14,7 @@ use crate::context::{Context, sinks};
 pub(crate) struct Starts(pub(crate) Vec<(String, Position)>);
 
 /// The sinks that some events are limited to.
-pub(crate) struct Limits(HashMap<EventId, Vec<String>>);
+pub(crate) struct Limits(pub(crate) HashMap<EventId, Vec<String>>);
 
 impl Starts {
     /// None if one is damaged.

@@ -11,8 +11,16 @@ use tempfile::TempDir;
 use crate::{Nats, Output, Process, Release, free_port, http, output, programs};
 
 /// The stages, as their binaries are named after `opgate-`.
-pub const STAGES: [&str; 8] =
-    ["tailer", "router", "processor", "publisher-rest", "publisher-stream", "publisher-elastic", "publisher-stats", "publisher-mongo"];
+pub const STAGES: [&str; 8] = [
+    "tailer",
+    "router",
+    "processor",
+    "publisher-rest",
+    "publisher-stream",
+    "publisher-elastic",
+    "publisher-stats",
+    "publisher-mongo",
+];
 
 /// Without the second, the AWS SDK would ask the instance metadata address for keys.
 const ENVIRONMENT: [(&str, &str); 2] = [("NO_COLOR", "1"), ("AWS_EC2_METADATA_DISABLED", "true")];

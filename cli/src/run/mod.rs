@@ -72,6 +72,7 @@ async fn stages(bus: Bus) {
     stages.spawn(opgate_processor::serve(bus.clone()));
     stages.spawn(opgate_publisher_rest::serve(bus.clone()));
     stages.spawn(opgate_publisher_stream::serve(bus.clone()));
+    stages.spawn(opgate_publisher_mongo::serve(bus.clone()));
     stages.spawn(opgate_publisher_elastic::serve(bus.clone()));
     stages.spawn(opgate_publisher_stats::serve(bus.clone()));
     stages.join_all().await;

@@ -31,7 +31,8 @@ pub(super) async fn between(old: &Plan, new: &Plan, reindexed: &[String]) -> Res
     let (mut lines, deadline) = (Vec::new(), Instant::now() + PATIENCE);
     for route in &new.routes {
         for sink in &route.sinks {
-            let said = of_sink(old, new, route, sink, reindexed.contains(&route.name) && sink.needs.repairs);
+            let is_reindexed = reindexed.contains(&route.name) && sink.needs.repairs && !sink.needs.no_reindex;
+            let said = of_sink(old, new, route, sink, is_reindexed);
             lines.extend(said.into_iter().map(|text| format!("{}/{} {text}", route.name, sink.name)));
         }
         let Some(before) = old.route_by_id(&route.id).filter(|_| route.is_mirrored()) else { continue };
@@ -53,9 +54,12 @@ pub(super) async fn between(old: &Plan, new: &Plan, reindexed: &[String]) -> Res
             let (index, name) = (sink.kind.location(), old.name_of(&route.address(sink)));
             // Two addresses can be those of one cluster.
             let is_renamed = new.sink_at(&route.address(sink)).is_none_or(|(_, now)| now.kind.location() != index);
+            let (what, key) = if sink.kind.mongo_writes().is_some() { ("collection", "uri") } else { ("index", "url") };
             lines.push(match is_renamed {
-                true => format!("{name} leaves its old index `{index}` behind; delete it when you no longer need it"),
-                false => format!("{name} has a new `url`; if that is another cluster, the old one keeps its `{index}`"),
+                true => format!("{name} leaves its old {what} `{index}` behind; delete it when you no longer need it"),
+                false => {
+                    format!("{name} has a new `{key}`; if that is another cluster, the old one keeps its `{index}`")
+                }
             });
         }
     }

@@ -19,7 +19,7 @@ const POLLS_A_REPLY: u32 = 5;
 
 pub(super) type Replies<T> = mpsc::Sender<Result<T, Status>>;
 
-/// The `elastic` sinks of one route.
+/// The sinks of one route that take part in a job.
 pub(super) struct Indexes {
     bus: Bus,
     pub route: Name,
@@ -28,12 +28,15 @@ pub(super) struct Indexes {
 }
 
 impl Indexes {
-    pub async fn of(control: &Control, name: &str) -> Result<Self, Status> {
+    pub async fn of(control: &Control, name: &str, purpose: Purpose) -> Result<Self, Status> {
         let deployed = control.deployed().await?;
         let route = find_route(&deployed, name)?;
-        let sinks: Vec<_> = route.sinks.iter().filter(|sink| sink.needs.repairs).map(Name::from).collect();
+        let is_verify = purpose == Purpose::Verify;
+        let sinks = route.sinks.iter().filter(|sink| sink.needs.repairs && (is_verify || !sink.needs.no_reindex));
+        let sinks: Vec<_> = sinks.map(Name::from).collect();
         if sinks.is_empty() {
-            return Err(Status::failed_precondition(format!("the route `{name}` has no `elastic` sink")));
+            let nor = if is_verify { " and no `mongo` mirror" } else { "" };
+            return Err(Status::failed_precondition(format!("the route `{name}` has no `elastic` sink{nor}")));
         }
         if !route.matcher.has_op(Op::Read) {
             return Err(Status::failed_precondition(format!(

@@ -17,7 +17,7 @@ pub(crate) async fn reindex(
     control: &Control,
     request: ReindexRequest,
 ) -> Result<BoxStream<'static, Result<ReindexResponse, Status>>, Status> {
-    let indexes = Indexes::of(control, &request.route).await?;
+    let indexes = Indexes::of(control, &request.route, Purpose::Reindex).await?;
     let records = indexes.records().await.map_err(unavailable)?;
     let is_meant =
         |rebuild: &Rebuild| if request.job.is_empty() { !has_ended(rebuild) } else { rebuild.job == request.job };
@@ -50,7 +50,7 @@ pub(crate) async fn reindex(
 
 /// Starts a route's rebuild, and returns its job.
 pub(crate) async fn begin_reindex(control: &Control, route: &str, keeps_old: bool) -> Result<String, Status> {
-    let indexes = Indexes::of(control, route).await?;
+    let indexes = Indexes::of(control, route, Purpose::Reindex).await?;
     let job = start(&indexes).await?;
     if keeps_old {
         keep_old(&indexes).await?;

@@ -30,7 +30,7 @@ impl Reindexing {
         for route in &new.routes {
             for sink in &route.sinks {
                 let Some((old_route, old_sink)) = old.sink_at(&route.address(sink)) else { continue };
-                if !sink.needs.repairs || !old_sink.has_same_destination(sink) {
+                if !sink.needs.repairs || sink.needs.no_reindex || !old_sink.has_same_destination(sink) {
                     continue;
                 }
                 let (name, key) = (IndexJobs::name(&route.id, &sink.id), new.scan_key(route, sink));

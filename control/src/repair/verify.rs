@@ -17,7 +17,7 @@ pub(crate) async fn verify(
     control: &Control,
     request: VerifyRequest,
 ) -> Result<BoxStream<'static, Result<VerifyResponse, Status>>, Status> {
-    let indexes = Indexes::of(control, &request.route).await?;
+    let indexes = Indexes::of(control, &request.route, Purpose::Verify).await?;
     Ok(streamed(|replies| async move {
         let mut reports = pass(&indexes, &replies, request.repair, false).await?;
         let confirming = request.repair && reports.iter().any(|report| report.remaining > 0);

@@ -26,8 +26,9 @@ impl Framed for Attempts {
 impl Bus {
     /// The attempts, oldest first and numbered across replicas, and the names of the replicas that did not answer.
     pub async fn attempts(&self, query: &AttemptsQuery) -> Result<(Vec<Attempt>, Vec<String>), Fault> {
-        let is_publisher =
-            |stage: &str| [Role::Rest, Role::Stream, Role::Elastic, Role::Stats, Role::Mongo].map(Role::name).contains(&stage);
+        let is_publisher = |stage: &str| {
+            [Role::Rest, Role::Stream, Role::Elastic, Role::Stats, Role::Mongo].map(Role::name).contains(&stage)
+        };
         let replicas = self.replicas().await?.into_iter().filter(|(stage, _)| is_publisher(stage));
         let mut processes: Vec<_> = replicas.map(|(_, process)| process).collect();
         processes.sort();

@@ -4,6 +4,7 @@
 mod checker;
 pub(crate) mod field;
 pub(crate) mod literal;
+mod loops;
 mod matcher;
 mod query;
 pub(crate) mod request;
@@ -12,7 +13,7 @@ pub(crate) mod scalar;
 mod script;
 mod shared_ids;
 mod sink;
-mod source;
+pub(crate) mod source;
 mod step;
 mod test;
 
@@ -112,6 +113,7 @@ fn whole(config: &Fields) -> Option<Plan> {
     let routes = config.get("routes").and_then(|routes| routes.each(|item| route::route(item, &mut names)));
     if let Some((list, routes)) = config.given("routes").zip(routes.as_ref()) {
         shared_ids::warn(list, routes);
+        loops::check(list, routes, sources.as_deref().unwrap_or_default());
     }
     config.list("undecided", undecided);
     names.incomplete |= routes.is_none();

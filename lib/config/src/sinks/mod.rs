@@ -20,6 +20,7 @@ registry! {
     nats::Nats => "Publish to NATS.",
     elastic::Elastic => "Keep a search index equal to the route.",
     stats::Stats => "Count in time buckets.",
+    mongo::MongoSink => "Write to MongoDB.",
     log::Log => "Write to the log.",
     #[cfg(clippy)] // The docs' example: the lint compiles it, and no binary has it.
     file::File => "Append to a file.",
@@ -62,6 +63,11 @@ pub trait SinkType {
 
     /// The settings that take effect only when the destination is made anew, as by `opgate apply --reindex`.
     fn schema(&self) -> Option<&serde_json::Value> {
+        None
+    }
+
+    /// The MongoDB collections that the sink writes to, if it writes to any.
+    fn mongo_writes(&self) -> Option<&MongoSink> {
         None
     }
 
@@ -120,6 +126,8 @@ pub struct Needs {
     pub scan_markers: bool,
     /// The sink takes part in `opgate verify` and `opgate reindex`.
     pub repairs: bool,
+    /// With `repairs`: the sink takes part in `opgate verify` only.
+    pub no_reindex: bool,
     /// The sink's copies also hold what other programs wrote, so they cannot be rebuilt.
     pub merges: bool,
     /// The sink must get all events in the order of their changes, and not only those of each document.
@@ -140,4 +148,5 @@ pub enum Publisher {
     Stream,
     Elastic,
     Stats,
+    Mongo,
 }

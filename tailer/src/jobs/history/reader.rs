@@ -10,7 +10,7 @@ use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::History;
-use crate::context::Context;
+use crate::{context::Context, own_writes::OwnWrites};
 
 /// A live change may wait in the sink's queue behind a few parts of this size.
 const PART_EVENTS: usize = 250;
@@ -34,6 +34,7 @@ struct Stretch {
     watch: Watch,
     has_views: bool,
     rule: Rule,
+    own_writes: OwnWrites,
     /// Each `--id` means a document, and an event too if it has that form.
     ids: Selection,
     event_ids: Vec<EventId>,
@@ -54,6 +55,7 @@ impl Reader {
             watch: Watch::of_source(plan, source),
             has_views: !context.views.is_empty(),
             rule: Rule::new(plan, index),
+            own_writes: context.own_writes.clone(),
             ids: Selection::new(None, &ids.values().cloned().collect::<Vec<Bson>>(), false),
             event_ids: ids.values().filter_map(event_id).collect(),
             start: position.clone(),
@@ -88,6 +90,8 @@ impl Stretch {
         loop {
             let mut batch = changes.next().await?;
             batch.changes.retain(|change| self.wants(change));
+            let removed = self.own_writes.remove(&self.rule.route.id, &mut batch.changes).await;
+            removed.map_err(|fault| Error::new(ErrorKind::Unavailable, fault.cause(), fault.remedy()))?;
             while batch.changes.len() > PART_EVENTS {
                 let position = batch.changes[PART_EVENTS - 1].position.clone();
                 let first = batch.changes.drain(..PART_EVENTS).collect();

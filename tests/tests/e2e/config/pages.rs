@@ -39,7 +39,9 @@ fn completed(block: &str) -> Option<String> {
             completed(&under("routes:\n-", &route))
         }
         "- name" if block.contains("match:") => completed(&under("routes:", &block)),
-        "- rest" | "- kafka" | "- nats" | "- elastic" | "- stats" | "- mongo" | "- log" => completed(&under("sinks:", &block)),
+        "- rest" | "- kafka" | "- nats" | "- elastic" | "- stats" | "- mongo" | "- log" => {
+            completed(&under("sinks:", &block))
+        }
         "- debounce" | "- timer" => completed(&under("steps:", &block)),
         "- transform" | "- map" | "- filter" | "- lookup" | "- call_once" | "- plugin" => {
             completed(&under("steps:", &block))

@@ -49,8 +49,13 @@ async fn fuzz_oplog() {
         let _ = (entry.is_uncommitted(), entry.continues());
         reader.position = Position::before(0);
         let mut read = || {
-            let mut commit =
-                Commit { time: entry.time()?, wall_time: entry.wall_time(), count: 0, session: 0, provenance: entry.provenance() };
+            let mut commit = Commit {
+                time: entry.time()?,
+                wall_time: entry.wall_time(),
+                count: 0,
+                session: 0,
+                provenance: entry.provenance(),
+            };
             let outcome = entry.emit(&mut reader, &raw, &mut commit);
             let changes = std::mem::take(&mut reader.changes);
             outcome.is_ok().then_some(changes)

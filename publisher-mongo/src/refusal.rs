@@ -1,0 +1,83 @@
+//! Whether an error of MongoDB's is one event's fault, and how to say it with no document contents. No I/O.
+
+use opgate_bus::Fault;
+use opgate_mongo::{Error, ErrorKind};
+
+use crate::target::Target;
+
+const UNAUTHORIZED: i32 = 13;
+const DUPLICATE_KEY: i32 = 11000;
+const VALIDATION_FAILED: i32 = 121;
+const TOO_LARGE_FOR_CACHE: i32 = 388;
+pub const NOT_IN_TRANSACTION: i32 = 263;
+
+/// Codes of conflicts and time limits. A smaller transaction, or the same one again, may get through.
+const CONFLICTS: [i32; 10] = [24, 50, 112, 225, 239, 246, 250, 251, 267, 290];
+/// Codes that say nothing about the write: the server's state, its set-up, or the kind of collection.
+const OF_SERVER: [i32; 38] = [
+    1, 6, 7, 13, 18, 20, 26, 48, 63, 64, 70, 89, 91, 133, 146, 150, 166, 175, 189, 202, 215, 249, 262, 263, 292, 365,
+    371, 462, 8000, 9001, 10107, 11600, 11601, 11602, 13297, 13388, 13435, 14031,
+];
+/// Codes with which MongoDB refuses a whole command because one statement is malformed or too large.
+const MALFORMED: [i32; 11] = [2, 9, 14, 15, 22, 72, 388, 10334, 40323, 40414, 40415];
+
+#[derive(Debug, PartialEq)]
+pub enum Blame {
+    Statement,
+    Conflict,
+    Server,
+}
+
+/// `names_statement` is true for an item of `writeErrors`, and false for the error of a whole command.
+pub fn blame(code: i32, names_statement: bool) -> Blame {
+    if CONFLICTS.contains(&code) {
+        Blame::Conflict
+    } else if MALFORMED.contains(&code) || (names_statement && !OF_SERVER.contains(&code)) {
+        Blame::Statement
+    } else {
+        Blame::Server
+    }
+}
+
+/// MongoDB's message may quote the document, so only the dead letter gets it.
+pub fn describe(target: &Target, code: i32, message: &str) -> Fault {
+    let mut fault = match code {
+        DUPLICATE_KEY => {
+            let index = message.split_once(" index: ").and_then(|(_, rest)| rest.split(' ').next()).unwrap_or("?");
+            Fault::new(format!("duplicate key in the index `{index}` of {target}"))
+                .fix("remove the other document, or change the write")
+        }
+        VALIDATION_FAILED => Fault::new(format!("the document fails the validator of {target}"))
+            .fix("correct the document, the write or the validator"),
+        UNAUTHORIZED => Fault::new(format!("MongoDB denied a write to {target}"))
+            .fix(format!("give the sink's user the role `readWrite` on `{}`", target.db)),
+        NOT_IN_TRANSACTION | 166 => Fault::new(format!("a transaction cannot write to {target} (error {code})"))
+            .fix("write to an ordinary collection: not a view, and not a capped or time-series collection"),
+        TOO_LARGE_FOR_CACHE => Fault::new(format!("the write to {target} is too large for one transaction"))
+            .fix("narrow the filter, or give MongoDB a larger cache"),
+        _ if CONFLICTS.contains(&code) => Fault::new(format!(
+            "a write to {target} keeps conflicting with other writers, or is too slow (error {code})"
+        ))
+        .fix("it is tried again; end any long transaction on these documents, and index the filter's fields"),
+        _ if blame(code, true) == Blame::Server => {
+            Fault::new(format!("MongoDB cannot write to {target} now (error {code})"))
+                .fix("it is tried again; if this lasts, see MongoDB's log")
+        }
+        _ => Fault::new(format!("MongoDB refused a write to {target} (error {code})"))
+            .fix("see MongoDB's message in the dead letter, and correct the write"),
+    };
+    fault.set_response(&message.chars().take(1000).collect::<String>());
+    fault
+}
+
+/// For an error that is no event's fault.
+pub fn outage(error: impl Into<Error>) -> Fault {
+    let Error { kind, cause, fix, code, .. } = error.into();
+    let fault = Fault::new(format!("the sink's MongoDB: {cause}"));
+    match (kind, code) {
+        (ErrorKind::Denied, Some(UNAUTHORIZED)) => {
+            fault.fix("give the sink's user `readWrite` on the database that it writes to, and on `state.database`")
+        }
+        _ => fault.fix(fix),
+    }
+}
