@@ -5,11 +5,12 @@ mod sample;
 mod validate;
 
 use std::{
-    path::{Path, PathBuf},
+    path::PathBuf,
     process::ExitCode,
 };
 
-use opgate_config::{ConfigSource, Plan, Problems};
+use opgate_config::{ConfigSource, Plan, Problem, Problems};
+use opgate_import::Imported;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -45,6 +46,11 @@ pub enum Import {
         /// monstache's TOML file
         file: PathBuf,
     },
+    /// Print a Debezium MongoDB connector's config as Opgate YAML, and list what will behave differently
+    Debezium {
+        /// The connector's JSON or properties file
+        file: PathBuf,
+    },
 }
 
 impl Command {
@@ -53,13 +59,14 @@ impl Command {
             Self::Init { config } => init::run(&config),
             Self::Validate { config, connect, strict } => validate::run(&config, connect, strict).await,
             Self::Schema => crate::print(&format!("{:#}\n", opgate_config::schema())).map(|()| ExitCode::SUCCESS),
-            Self::Import(Import::Monstache { file }) => import_monstache(&file),
+            Self::Import(Import::Monstache { file }) => print_import(opgate_monstache::import(&file)),
+            Self::Import(Import::Debezium { file }) => print_import(opgate_debezium::import(&file)),
         }
     }
 }
 
-fn import_monstache(path: &Path) -> anyhow::Result<ExitCode> {
-    let imported = match opgate_monstache::import(path) {
+fn print_import(result: Result<Imported, Problem>) -> anyhow::Result<ExitCode> {
+    let imported = match result {
         Ok(imported) => imported,
         Err(problem) => return Ok(bad_config(&problem.into())),
     };

@@ -7,7 +7,7 @@ use opgate_event::{Event, Namespace, Op, Value};
 
 use crate::{
     embedded::{self, Dialect},
-    envelope, exclude, flat,
+    envelope, flat,
 };
 
 const KEY_SCHEMA: &str =
@@ -56,7 +56,6 @@ impl Encoder {
 
     /// Appends the value. Returns false, and appends nothing, if the value is null.
     pub fn value(&self, out: &mut Vec<u8>, event: &Event) -> bool {
-        let event = &*exclude::apply(&self.options.exclude_fields, event);
         if self.options.flatten {
             if event.op == Op::Delete {
                 return false;

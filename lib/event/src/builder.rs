@@ -49,8 +49,7 @@ impl DocBuilder {
         RawDocumentBuf::from_bytes(self.bytes).expect("the length and the terminator were just written")
     }
 
-    /// Adds a document or an array, as `kind` says, whose fields `fill` pushes.
-    pub fn nest(&mut self, kind: Kind, key: &[u8], fill: impl FnOnce(&mut Self)) {
+    pub(crate) fn nest(&mut self, kind: Kind, key: &[u8], fill: impl FnOnce(&mut Self)) {
         self.key(kind, key);
         let start = self.bytes.len();
         self.bytes.extend([0; 4]);

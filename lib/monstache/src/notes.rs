@@ -1,6 +1,6 @@
 //! The notes of an import: each key that was not carried over, and each difference in behaviour.
 
-use std::fmt;
+use std::ops::{Deref, DerefMut};
 
 use super::{
     scripts,
@@ -84,11 +84,26 @@ const WITH_SCRIPTS: &[&str] = &[
     "Scripts see a date as a JavaScript Date, and have 1s and 128MiB a call unless the step says otherwise.",
 ];
 
-#[derive(Default)]
-pub struct Notes {
-    pub decisions: Vec<String>,
-    left_out: Vec<String>,
-    differences: Vec<String>,
+pub struct Notes(opgate_import::Notes);
+
+impl Default for Notes {
+    fn default() -> Self {
+        Self(opgate_import::Notes::new(spelt))
+    }
+}
+
+impl Deref for Notes {
+    type Target = opgate_import::Notes;
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
+
+impl DerefMut for Notes {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.0
+    }
 }
 
 impl Notes {
@@ -98,19 +113,6 @@ impl Notes {
         self.unused_keys(settings);
         self.differences(settings);
         settings.aws_connect.iter().for_each(|aws| aws.add_notes(self));
-    }
-
-    /// The config is invalid until the user removes this from it.
-    pub fn undecided(&mut self, decision: &str) {
-        add(&mut self.decisions, decision);
-    }
-
-    pub fn left_out(&mut self, key: &str, reason: &str) {
-        add(&mut self.left_out, &format!("{key}: {reason}"));
-    }
-
-    pub fn differs(&mut self, difference: &str) {
-        add(&mut self.differences, difference);
     }
 
     fn other_keys(&mut self, settings: &Settings) {
@@ -230,28 +232,4 @@ fn reason_for(key: &str) -> Option<&'static str> {
 /// Whether the value of a key or a table makes no difference to the imported config.
 pub fn is_harmless(key: &str) -> bool {
     reason_for(key).is_some()
-}
-
-/// Notes become YAML comments, which a line break in a user's key would end.
-fn add(notes: &mut Vec<String>, note: &str) {
-    let note = spelt(note).replace(char::is_control, " ");
-    if !notes.contains(&note) {
-        notes.push(note);
-    }
-}
-
-impl fmt::Display for Notes {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (heading, notes) in [
-            ("To decide, under `undecided`, before the config is valid", &self.decisions),
-            ("Not carried over", &self.left_out),
-            ("Differences in behaviour", &self.differences),
-        ] {
-            if !notes.is_empty() {
-                writeln!(f, "{heading}:")?;
-                notes.iter().try_for_each(|note| writeln!(f, "- {note}"))?;
-            }
-        }
-        Ok(())
-    }
 }

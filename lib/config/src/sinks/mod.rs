@@ -4,7 +4,7 @@ mod debezium;
 
 use opgate_event::json;
 
-pub use self::debezium::{Debezium, ExcludedField};
+pub use self::debezium::Debezium;
 use crate::{MaxSweep, component::*};
 
 mod message;

@@ -22,7 +22,6 @@ pub(super) static KEYS: Section = Section {
         debezium::TOPIC_PREFIX,
         debezium::SCHEMAS,
         debezium::FLATTEN,
-        debezium::EXCLUDE_FIELDS,
         AUTH,
         SUCCESS,
         optional("batch", Shape::Section(&BATCH), "Send arrays of the events that share a URL and headers."),

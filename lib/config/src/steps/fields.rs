@@ -3,7 +3,7 @@
 use opgate_event::Mask;
 
 use super::lookup::overlap;
-use crate::component::*;
+use crate::{NamespacePattern, component::*};
 
 pub(super) static KEYS: Section = Section {
     name: "fields",
@@ -13,6 +13,7 @@ pub(super) static KEYS: Section = Section {
         optional("include", TEXTS, "In place of `exclude`: the only paths to keep, beside `_id` and those of `hash`."),
         optional("hash", TEXTS, "The paths whose values are replaced by their HMAC-SHA256, in hex."),
         optional("key", Text, "The secret of `hash`."),
+        ONLY_FOR,
     ],
 };
 
@@ -23,6 +24,8 @@ pub struct PrivateFields {
     hash: Vec<String>,
     /// Given exactly if there is something to hash.
     pub key: Option<EnvString>,
+    /// Empty if the step applies to all namespaces.
+    pub namespaces: Vec<NamespacePattern>,
 }
 
 impl PrivateFields {
@@ -46,15 +49,17 @@ impl StepType for PrivateFields {
         }
         let [exclude, hash] = ["exclude", "hash"].map(|key| fields.several(key, hidden_path));
         let (include, key) = (fields.several("include", plain_path), fields.optional("key", Field::text));
+        let namespaces = fields.several("namespace", Field::namespace);
         if !["exclude", "include", "hash"].iter().any(|key| fields.has(key)) {
             return fields.lacks("exclude", "include");
         }
-        Some(Self { exclude: exclude?, include: include?, hash: hash?, key: key? })
+        Some(Self { exclude: exclude?, include: include?, hash: hash?, key: key?, namespaces: namespaces? })
     }
 
     fn rescan_key(&self) -> Option<Vec<String>> {
         let lists = [&self.exclude, &self.include, &self.hash].map(|paths| paths.join("\0"));
-        Some(lists.into_iter().chain(self.key.iter().map(|key| key.written().to_owned())).collect())
+        let key = self.key.iter().map(|key| key.written().to_owned());
+        Some(lists.into_iter().chain(key).chain(self.namespaces.iter().map(ToString::to_string)).collect())
     }
 
     fn shapes_documents(&self) -> bool {

@@ -1,5 +1,6 @@
 //! `format: debezium` against the real connector, and moving from it to Opgate.
 
+mod import;
 mod oracle;
 mod workload;
 

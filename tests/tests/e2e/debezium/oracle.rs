@@ -21,17 +21,19 @@ const SOURCES: [(&str, &str); 3] = [
 ];
 
 /// A route for each source, with a sink for each form and one in Opgate's own format.
-fn config(db: &str, hook: &str, excluded: &str) -> String {
+fn config(db: &str, hook: &str) -> String {
     let (mut sources, mut routes) = (String::new(), String::new());
     for (source, options) in SOURCES {
         sources += &format!("  {source}: {{uri: '${{MONGO_URI}}', {options}}}\n");
         routes += &format!("  - name: {source}\n    source: {source}\n    match: {{namespace: {db}, ops: all}}\n");
+        let (people, excluded) = (format!("{db}.people"), workload::EXCLUDED.join(", "));
+        routes += &format!("    steps: [fields: {{namespace: {people}, exclude: [{excluded}]}}]\n");
         routes += "    backfill: true\n    sinks:\n";
         routes += &format!("      - rest: {{url: '{hook}/plain', batch: {{max_events: 100}}}}\n");
         for (form, schemas, flatten) in FORMS {
             routes += &format!(
                 "      - rest: {{name: {form}, url: '{hook}/{source}/{form}', batch: {{max_events: 100}}, format: debezium, \
-                 topic_prefix: prod, schemas: {schemas}, flatten: {flatten}, exclude_fields: [{excluded}]}}\n"
+                 topic_prefix: prod, schemas: {schemas}, flatten: {flatten}}}\n"
             );
         }
     }
@@ -63,7 +65,7 @@ async fn records_equal_those_of_the_real_connector() {
     let existing = [doc! {"_id": 1, "n": 1_i64}, doc! {"_id": 2}, doc! {"_id": 3, "note": "last read"}];
     workload::create(&db, "orders").await.insert_many(existing).await.unwrap();
 
-    let excluded = workload::EXCLUDED.map(|path| format!("{}.People.{path}", db.name())).join(",");
+    let excluded = workload::EXCLUDED.map(|path| format!("{}.people.{path}", db.name())).join(",");
     let spawn = |mode: &[&str]| {
         let shared = ["topic.prefix=prod", &format!("field.exclude.list={excluded}")];
         Debezium::spawn(mongo.uri(), db.name(), &[&shared, mode].concat())
@@ -71,7 +73,7 @@ async fn records_equal_those_of_the_real_connector() {
     let with_images =
         spawn(&["capture.mode=change_streams_update_full_with_pre_image", "capture.mode.full.update.type=post_image"]);
     let without = spawn(&["capture.mode=change_streams"]);
-    let _opgate = Opgate::new(&config(db.name(), &hook.url(), &excluded)).env("MONGO_URI", mongo.uri()).start().await;
+    let _opgate = Opgate::new(&config(db.name(), &hook.url())).env("MONGO_URI", mongo.uri()).start().await;
     with_images.wait_for("last read").await;
     without.wait_for("last read").await;
     let has_snapshot = |path: String| received(&hook, &path).len() == 3;

@@ -80,7 +80,7 @@ pub async fn run(db: &Database, seed: u64) {
     updates(&orders, &mut rng).await;
     transactions(db, &orders).await;
     exclusions(&create(db, "people").await).await;
-    orders.insert_one(doc! {"_id": "the end"}).await.unwrap();
+    orders.insert_one(doc! {"_id": "the end", "password": "only hidden in `people`"}).await.unwrap();
 }
 
 async fn updates(orders: &Collection<Document>, rng: &mut Rng) {
