@@ -4,10 +4,7 @@ mod init;
 mod sample;
 mod validate;
 
-use std::{
-    path::PathBuf,
-    process::ExitCode,
-};
+use std::{path::PathBuf, process::ExitCode};
 
 use opgate_config::{ConfigSource, Plan, Problem, Problems};
 use opgate_import::Imported;

@@ -31,7 +31,11 @@ impl Masking {
             };
             Ok(Hmac::new_from_slice(key.as_bytes()).expect("HMAC takes a key of any length"))
         };
-        Ok(Self { mask: options.mask(), mac: options.key.as_ref().map(mac).transpose()?, namespaces: options.namespaces.clone() })
+        Ok(Self {
+            mask: options.mask(),
+            mac: options.key.as_ref().map(mac).transpose()?,
+            namespaces: options.namespaces.clone(),
+        })
     }
 
     fn apply(&self, event: &mut Event) {

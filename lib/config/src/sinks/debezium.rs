@@ -22,8 +22,7 @@ pub struct Debezium {
 /// Gives `Some(None)` under another format, which may not have these keys.
 pub(super) fn read(fields: &Fields) -> Option<Option<Debezium>> {
     if fields.get("format")?.resolved()? != "debezium" {
-        let given =
-            [TOPIC_PREFIX, SCHEMAS, FLATTEN].into_iter().filter_map(|key| fields.given(key.name));
+        let given = [TOPIC_PREFIX, SCHEMAS, FLATTEN].into_iter().filter_map(|key| fields.given(key.name));
         let refuse = |field: &Field| {
             field.fail::<()>(format!("`{}` needs `format: debezium`", field.key), "set the format, or remove the key")
         };

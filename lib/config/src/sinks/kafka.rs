@@ -22,7 +22,6 @@ pub(super) static KEYS: Section = Section {
         debezium::SCHEMAS,
         debezium::TOPIC_PREFIX,
         debezium::FLATTEN,
-        debezium::EXCLUDE_FIELDS,
         optional("tombstones", Flag, "Follow each delete with a null value. By default only with `format: debezium`."),
         choice("compression", &["none", "gzip", "snappy", "lz4", "zstd"], "For each batch of records."),
         preset("max_record_size", Shape::Size, "1MiB", "A larger record, before compression, is a dead letter."),

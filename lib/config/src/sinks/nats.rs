@@ -21,7 +21,6 @@ pub(super) static KEYS: Section = Section {
         debezium::SCHEMAS,
         debezium::TOPIC_PREFIX,
         debezium::FLATTEN,
-        debezium::EXCLUDE_FIELDS,
         preset("jetstream", Flag, "true", "`false` needs no stream, and a message that has no subscriber is gone."),
         ORDER_BY,
         TIMEOUT,

@@ -85,7 +85,9 @@ fn as_connect(pairs: Vec<(String, String)>) -> BTreeMap<String, String> {
         settings.insert(renamed.unwrap_or(key), value.trim().to_owned());
     }
     // A word with no value is a stray line, which is reported.
-    settings.retain(|key, value| !value.is_empty() || !(key.contains('.') || ["name", "transforms"].contains(&key.as_str())));
+    settings.retain(|key, value| {
+        !value.is_empty() || !(key.contains('.') || ["name", "transforms"].contains(&key.as_str()))
+    });
     for (old, new) in RENAMED {
         if let Some(value) = settings.remove(*old) {
             settings.entry((*new).to_owned()).or_insert(value);

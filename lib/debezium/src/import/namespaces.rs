@@ -45,7 +45,9 @@ pub fn matcher(settings: &mut Settings) -> Map<String, Value> {
     let mut matcher = Map::new();
     if let Some(names) = names {
         if names != ["*"] {
-            settings.notes.differs("Debezium's lists ignored case, and `namespace` does not. Check each name's spelling.");
+            settings
+                .notes
+                .differs("Debezium's lists ignored case, and `namespace` does not. Check each name's spelling.");
         }
         matcher.insert("namespace".into(), json!(names));
     }
@@ -94,7 +96,9 @@ fn wildcard(pattern: &str, has_collection: bool) -> Option<String> {
     let name = name.replace('\0', ".").replace('\u{1}', "*");
     match name.split_once('.') {
         // Here `.*` could also match the dot, or a part of the collection.
-        Some((db, collection)) if has_collection && !db.contains('*') && !db.is_empty() && !collection.is_empty() => Some(name),
+        Some((db, collection)) if has_collection && !db.contains('*') && !db.is_empty() && !collection.is_empty() => {
+            Some(name)
+        }
         None if !has_collection => Some(name),
         _ => None,
     }
@@ -119,9 +123,18 @@ mod tests {
         check(&[(dbs, "a, t_.*")], json!({"namespace": ["a", "t_*"]}));
         check(&[(dbs, "a|b")], json!({"namespace_regex": r"^(?i:a|b)\."}));
         check(&[(collections, r"a.b,a\.c_.*,a[.]d"), (dbs, "a")], json!({"namespace": ["a.b", "a.c_*", "a.d"]}));
-        check(&[(collections, "a.b,c.d"), (dbs, "a")], json!({"namespace": ["a.b", "c.d"], "namespace_regex": r"^(?i:a)\."}));
-        check(&[(collections, r"a.*,b.c{1\,2}"), (dbs, "a")], json!({"namespace": ["a"], "namespace_regex": "^(?i:a.*|b.c{1,2})$"}));
-        check(&[(collections, "a.b+"), ("filters.match.mode", "literal")], json!({"namespace_regex": r"^(?i:a\.b\+)$"}));
+        check(
+            &[(collections, "a.b,c.d"), (dbs, "a")],
+            json!({"namespace": ["a.b", "c.d"], "namespace_regex": r"^(?i:a)\."}),
+        );
+        check(
+            &[(collections, r"a.*,b.c{1\,2}"), (dbs, "a")],
+            json!({"namespace": ["a"], "namespace_regex": "^(?i:a.*|b.c{1,2})$"}),
+        );
+        check(
+            &[(collections, "a.b+"), ("filters.match.mode", "literal")],
+            json!({"namespace_regex": r"^(?i:a\.b\+)$"}),
+        );
         check(&[("capture.scope", "database"), ("capture.target", "a-b")], json!({"namespace": ["a-b"]}));
         check(
             &[("database.exclude.list", "a"), ("collection.exclude.list", "b.c")],

@@ -26,7 +26,10 @@ const REASONS: &[(&str, &str)] = &[
          incremental.snapshot. producer.override.batch.size producer.override.linger.ms producer.override.buffer.memory",
         "Opgate sizes and times its own batches",
     ),
-    ("producer.override.acks producer.override.enable.idempotence", "the producer is always idempotent, with `acks=all`"),
+    (
+        "producer.override.acks producer.override.enable.idempotence",
+        "the producer is always idempotent, with `acks=all`",
+    ),
     (
         "errors. retriable.restart.connector.wait.ms event.processing.failure.handling.mode connect.backoff. \
          connect.max.attempts producer.override.retries",
@@ -48,7 +51,10 @@ const REASONS: &[(&str, &str)] = &[
 
 /// What to do about a key that changes the records.
 const ADVICE: &[(&str, &str)] = &[
-    ("provide.transaction.metadata", "`transaction` will be null and its topic is not written; `source` has `lsid` and `txnNumber`"),
+    (
+        "provide.transaction.metadata",
+        "`transaction` will be null and its topic is not written; `source` has `lsid` and `txnNumber`",
+    ),
     ("field.renames", "fields keep their names; a `map` step can rename them in `after`"),
     ("cursor.pipeline cursor.pipeline.order", "put the stages under the source's `pipeline.stream`"),
     ("capture.start.op.time", "give the source a `start`"),
@@ -56,7 +62,10 @@ const ADVICE: &[(&str, &str)] = &[
         "snapshot.include.collection.list snapshot.collection.filter.",
         "the backfill reads all that the route matches; split the route, or use the source's `pipeline.read`",
     ),
-    ("mongodb.ssl.", "put the option in the connection string, with PEM files as `tlsCAFile` and `tlsCertificateKeyFile`"),
+    (
+        "mongodb.ssl.",
+        "put the option in the connection string, with PEM files as `tlsCAFile` and `tlsCertificateKeyFile`",
+    ),
     ("producer.override.ssl.", "give the sink's `tls` the same as PEM files"),
     ("topic.naming.strategy topic.delimiter", "topics have their default names; change the sink's `topic`"),
     ("debezium.sink.", "the sink is `kafka`; `nats` and `rest` take `format: debezium` too"),
@@ -69,11 +78,14 @@ pub fn note(Settings { remaining, mut notes }: Settings) -> Notes {
             continue;
         }
         // A line that is not `key=value` may be a part of a secret.
-        let is_key = key.contains('.') && key.len() < 128 && key.chars().all(|c| c.is_alphanumeric() || "._-".contains(c));
+        let is_key =
+            key.contains('.') && key.len() < 128 && key.chars().all(|c| c.is_alphanumeric() || "._-".contains(c));
         match (find(REASONS, key), find(ADVICE, key)) {
             (Some(reason), _) => notes.left_out(key, reason),
             (None, Some(advice)) => notes.undecided(&format!("{key}: {advice}")),
-            (None, None) if is_key => notes.undecided(&format!("{key}: Opgate has no such option, and runs as without it")),
+            (None, None) if is_key => {
+                notes.undecided(&format!("{key}: Opgate has no such option, and runs as without it"))
+            }
             (None, None) => notes.undecided("the file has a line that is not a setting of a connector"),
         }
     }

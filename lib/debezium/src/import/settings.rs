@@ -63,7 +63,8 @@ impl Settings {
         let Some(value) = self.take(key) else { return choices[0] };
         choices.iter().copied().find(|choice| choice.eq_ignore_ascii_case(&value)).unwrap_or_else(|| {
             let (all, used) = (choices.join("`, `"), choices[0]);
-            self.notes.undecided(&format!("{key}: only `{all}` can be carried over, and the config is as for `{used}`"));
+            self.notes
+                .undecided(&format!("{key}: only `{all}` can be carried over, and the config is as for `{used}`"));
             used
         })
     }
@@ -76,7 +77,8 @@ impl Settings {
     pub fn list(&mut self, key: &str) -> Vec<String> {
         let value = self.take(key).unwrap_or_default();
         if value.contains("${") {
-            self.notes.undecided(&format!("{key}: it has a placeholder, and was left out; write it out and import again"));
+            self.notes
+                .undecided(&format!("{key}: it has a placeholder, and was left out; write it out and import again"));
             return Vec::new();
         }
         let value = value.replace("\\,", "\0");

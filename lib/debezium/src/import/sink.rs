@@ -14,7 +14,9 @@ const PRODUCER: &str = "producer.override.";
 enum Converter {
     /// The file names none, so the worker's is used, whatever the options beside it say.
     Workers,
-    Json { schemas: bool },
+    Json {
+        schemas: bool,
+    },
     String,
     Other,
 }
@@ -48,12 +50,13 @@ pub fn kafka(settings: &mut Settings, prefix: &str, transform: Transform) -> Val
 
 fn converter(settings: &mut Settings, key: &str) -> Converter {
     let schemas = settings.flag(&format!("{key}.schemas.enable"), true);
-    let converter = match settings.take(key).as_deref().map(|class| class.trim_start_matches("org.apache.kafka.connect.")) {
-        None => Converter::Workers,
-        Some("json.JsonConverter" | "JsonConverter") => Converter::Json { schemas },
-        Some("storage.StringConverter" | "StringConverter") => Converter::String,
-        Some(_) => Converter::Other,
-    };
+    let converter =
+        match settings.take(key).as_deref().map(|class| class.trim_start_matches("org.apache.kafka.connect.")) {
+            None => Converter::Workers,
+            Some("json.JsonConverter" | "JsonConverter") => Converter::Json { schemas },
+            Some("storage.StringConverter" | "StringConverter") => Converter::String,
+            Some(_) => Converter::Other,
+        };
     if converter == Converter::Other {
         settings.remaining.retain(|option, _| !option.starts_with(key));
     }
@@ -83,7 +86,10 @@ fn has_schemas(settings: &mut Settings, converters: [Converter; 2]) -> bool {
 fn check_outbox(settings: &mut Settings, outbox: &Outbox, [key, value]: [Converter; 2]) {
     let is_bare = value == if outbox.expands_json { Converter::Json { schemas: false } } else { Converter::String };
     for (applies, decision) in [
-        (key != Converter::String, "key.converter: keys will be plain text, as from StringConverter; others move to another partition"),
+        (
+            key != Converter::String,
+            "key.converter: keys will be plain text, as from StringConverter; others move to another partition",
+        ),
         (!is_bare, "value.converter: the value will be the payload as it is, with no quotes or schema around it"),
     ] {
         if applies {
@@ -95,7 +101,8 @@ fn check_outbox(settings: &mut Settings, outbox: &Outbox, [key, value]: [Convert
 fn producer(settings: &mut Settings, sink: &mut Value) {
     let key = |name: &str| format!("{PRODUCER}{name}");
     if settings.remaining.contains_key(&key("compression.type")) {
-        sink["compression"] = json!(settings.choice(&key("compression.type"), &["none", "gzip", "snappy", "lz4", "zstd"]));
+        sink["compression"] =
+            json!(settings.choice(&key("compression.type"), &["none", "gzip", "snappy", "lz4", "zstd"]));
     }
     if let Some(size) = settings.text(&key("max.request.size")) {
         sink["max_record_size"] = json!(format!("{size}B"));

@@ -22,7 +22,9 @@ pub fn source(settings: &mut Settings) -> Option<Value> {
     } else if full_update == "post_image" {
         source["documents"] = json!("exact");
     } else {
-        settings.notes.differs("An update's `after` shows what the update wrote, even if the field has changed again since.");
+        settings
+            .notes
+            .differs("An update's `after` shows what the update wrote, even if the field has changed again since.");
     }
     if mode.ends_with("pre_image") {
         source["before"] = json!(true);
@@ -90,7 +92,13 @@ fn uri(settings: &mut Settings) -> Option<String> {
             continue;
         }
         let has_path = uri.matches('/').count() > 2;
-        let separator = if uri.contains('?') { "&" } else if has_path { "?" } else { "/?" };
+        let separator = if uri.contains('?') {
+            "&"
+        } else if has_path {
+            "?"
+        } else {
+            "/?"
+        };
         uri += &format!("{separator}{name}={value}");
     }
     Some(uri)

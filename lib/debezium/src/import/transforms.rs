@@ -59,7 +59,8 @@ fn outbox(settings: &mut Settings, prefix: &str) -> Outbox {
         placeholder(&settings.take(&format!("{prefix}{option}")).unwrap_or_else(|| default.to_owned()))
     };
     let (id, key) = (field("collection.field.event.id", "_id"), field("collection.field.event.key", "aggregateid"));
-    let (value, routed) = (field("collection.field.event.payload", "payload"), field("route.by.field", "aggregatetype"));
+    let (value, routed) =
+        (field("collection.field.event.payload", "payload"), field("route.by.field", "aggregatetype"));
     // It names a field that only an additional placement would show.
     settings.take(&format!("{prefix}collection.field.event.type"));
     settings.choice(&format!("{prefix}route.topic.regex"), &["(?<routedByValue>.*)"]);
@@ -82,7 +83,8 @@ fn outbox(settings: &mut Settings, prefix: &str) -> Outbox {
         }
     }
     settings.notes.differs("A payload that is a document is written as Extended JSON with no spaces.");
-    let templates = [("topic", json!(parts.join(&routed))), ("key", json!(key)), ("headers", headers), ("value", json!(value))];
+    let templates =
+        [("topic", json!(parts.join(&routed))), ("key", json!(key)), ("headers", headers), ("value", json!(value))];
     Outbox {
         templates: templates.into_iter().map(|(name, value)| (name.to_owned(), value)).collect(),
         expands_json: settings.flag(&format!("{prefix}collection.expand.json.payload"), false),

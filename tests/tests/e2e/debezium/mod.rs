@@ -2,6 +2,7 @@
 
 mod import;
 mod oracle;
+mod switch;
 mod workload;
 
 use std::sync::LazyLock;
