@@ -75,9 +75,11 @@ impl Routes {
             }
             for Case { at, state } in cases {
                 let (event, routed, was_stopped) = (&events[at], &mut routed[at], stopped[at]);
-                let must_defer = followed.defers(rule, event, state.is_open());
+                // The route's queue tries a failed match again, and may then change the document's membership.
+                let is_retried = deferral.is_some() && matches!(state, State::Failed(_)) && rule.tracks_members(event);
+                let must_defer = followed.defers(rule, event, state.is_open() || is_retried);
                 let state = if must_defer { state } else { followed.apply(rule, event, state, was_stopped) };
-                stopped[at] |= rule.route.stop && state == State::Decided(Decision::Matched);
+                stopped[at] |= rule.route.stop && matches!(state, State::Decided(decision) if decision.is_match());
                 match (state, deferral) {
                     (State::Decided(decision), _) if !must_defer => rule.send(event, decision, &mut routed.to),
                     (State::Failed(fault), None) => reject(rule, event, fault, routed),

@@ -28,6 +28,8 @@ pub(crate) struct Checkpoint {
     /// When MongoDB was last found restored or rebuilt, in epoch milliseconds.
     pub(crate) restored_at: i64,
     pub(crate) reloads: Vec<stored::Reload>,
+    pub(crate) member_scans: Vec<stored::MemberScan>,
+    pub(crate) schedules: Vec<stored::ScheduleState>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -51,6 +53,8 @@ impl Checkpoint {
             starts: Starts::default(),
             restored_at: 0,
             reloads: Vec::new(),
+            member_scans: Vec::new(),
+            schedules: Vec::new(),
         }
     }
 
@@ -86,6 +90,8 @@ impl Checkpoint {
             starts: Starts::restore(stored.starts).ok_or(Unreadable::Damaged)?,
             restored_at: stored.restored_at,
             reloads: stored.reloads,
+            member_scans: stored.member_scans,
+            schedules: stored.schedules,
         })
     }
 
@@ -107,6 +113,8 @@ impl Checkpoint {
             starts: self.starts.stored(),
             restored_at: self.restored_at,
             reloads: self.reloads.clone(),
+            member_scans: self.member_scans.clone(),
+            schedules: self.schedules.clone(),
         };
         stored.encode_to_vec().into()
     }

@@ -14,11 +14,12 @@ use crate::{
     checkpoint::Checkpoint,
     context::Context,
     jobs::{Chunk, StreamState},
-    joins, mirrors,
+    joins, members, mirrors,
     opening::{Opened, open_stream},
     oplog_window::OplogWindow,
     progress::Progress,
     relate, reloads, requests,
+    schedules::Clock,
     undecided::Auditor,
 };
 
@@ -41,6 +42,7 @@ pub(crate) struct Follower<'f> {
     stream_first_until: Instant,
     progress: Progress,
     auditor: Auditor,
+    clock: Clock,
     oplog_window: Option<OplogWindow>,
 }
 
@@ -54,6 +56,7 @@ impl<'f> Follower<'f> {
             stream_first_until: Instant::now(),
             progress: Progress::new(&context.source.name),
             auditor: Auditor::new(&context),
+            clock: Clock::new(&checkpoint),
             oplog_window: (!context.deployment.sharded).then(watch_oplog),
             writer,
             context,
@@ -77,7 +80,11 @@ impl<'f> Follower<'f> {
             if self.take_requests().await? {
                 continue;
             }
-            let now = Instant::now();
+            if self.clock.start_runs(&self.context, &mut self.checkpoint) {
+                self.send(Vec::new()).await?;
+                self.writer.flush().await?;
+            }
+            let (now, next_run) = (Instant::now(), self.clock.0);
             let due = self.checkpoint.jobs.next().map(|index| self.checkpoint.jobs.at(index).due);
             let stream_is_ready = self.changes.as_mut().is_some_and(Changes::is_ready);
             let stream_goes_first = stream_is_ready && (stream_is_owed || now < self.stream_first_until);
@@ -94,12 +101,13 @@ impl<'f> Follower<'f> {
                     () = &mut stopping => break,
                     () = self.writer.requested() => {}
                     () = sleep_until(due.unwrap_or(now)), if due.is_some() => {}
+                    () = sleep_until(next_run.unwrap_or(now)), if next_run.is_some() => {}
                 }
             } else {
                 // No route reads the source. Keep the position current, so a route added later starts about then.
                 self.checkpoint.position = Position::after(self.context.mongo.deployment().await?.time);
                 self.send(Vec::new()).await?;
-                tokio::select! { () = &mut stopping => break, () = sleep_until(now + IDLE) => {} }
+                tokio::select! { () = &mut stopping => break, () = sleep_until(next_run.unwrap_or(now + IDLE)) => {} }
             }
         }
         Ok(())
@@ -116,6 +124,7 @@ impl<'f> Follower<'f> {
         let own_writes = self.context.own_writes.limits(&self.context, &changes).await?;
         self.checkpoint.starts.forget_reached(&position);
         let mut events: Vec<Event> = changes.into_iter().map(|change| change.event).collect();
+        members::send_earlier_states(self.writer, &self.saved.0, &self.context, &mut self.checkpoint, &events).await?;
         let lag = events.last().map_or(0, |last| (opgate_bus::now_ms() - last.time).max(0) as u64);
         self.writer.report(|report| report.lag_ms = lag);
         (self.checkpoint.position, self.checkpoint.history, self.complete) = (position, history, complete);
@@ -126,6 +135,7 @@ impl<'f> Follower<'f> {
         reloads::follow(context, checkpoint, &events);
         if let [alone] = events.as_slice() {
             mirrors::after_collection_event(context, checkpoint, alone);
+            members::after_collection_event(context, checkpoint, alone);
             if alone.op.is_removal() && !alone.op.is_document() {
                 checkpoint.jobs.abandon_reads(&alone.namespace.db);
             }
@@ -166,6 +176,7 @@ impl<'f> Follower<'f> {
                 if related_since.is_some() {
                     relate::queue(&self.context, &mut self.checkpoint, &events, related_since);
                 }
+                members::note_finished(&mut self.checkpoint);
                 self.announce(&events);
                 return self.send(events).await;
             }

@@ -9,6 +9,7 @@ mod follow;
 mod gaps;
 mod jobs;
 mod joins;
+mod members;
 mod mirrors;
 mod moves;
 mod opening;
@@ -18,6 +19,7 @@ mod progress;
 mod relate;
 mod reloads;
 mod requests;
+mod schedules;
 mod starts;
 mod undecided;
 

@@ -3,7 +3,7 @@
 
 use opgate_bus::Handover;
 use opgate_config::Route;
-use opgate_event::Purpose;
+use opgate_event::{Purpose, Recipients};
 use opgate_mongo::{Changes, ErrorKind, Position, Result, Watch};
 use opgate_proto::bus::Missed;
 
@@ -76,8 +76,13 @@ fn resume_jobs(route: &Route, former: &Checkpoint, checkpoint: &mut Checkpoint) 
         former.jobs.scans().filter(|(_, recipients, _)| recipients.purpose() == Purpose::Deliver)
     {
         let scanned = sinks(route, |sink| recipients.sinks.contains(&route.address(sink)));
-        checkpoint.jobs.add_rescan(format!("{job}-moved"), scanned);
+        if recipients.due > 0 {
+            checkpoint.jobs.add_scan(Recipients { sinks: scanned, ..recipients.clone() });
+        } else if recipients.members_at == 0 || recipients.delivers_members {
+            checkpoint.jobs.add_rescan(format!("{job}-moved"), scanned);
+        }
     }
+    checkpoint.schedules.extend(former.schedules.iter().filter(|state| state.route == route.id).cloned());
     if former.jobs.stored().len() > former.jobs.scans().count() {
         mirrors::rescan(route, checkpoint);
     }

@@ -9,7 +9,7 @@ use opgate_proto::bus::{Missed, request::Action};
 use crate::{
     checkpoint::{Checkpoint, Unreadable},
     context::Context,
-    joins, mirrors, moves, reloads, requests,
+    joins, members, mirrors, moves, reloads, requests, schedules,
 };
 
 pub(crate) struct Opened {
@@ -51,6 +51,8 @@ pub(crate) async fn open(writer: &mut SourceWriter) -> Result<Opened, Fault> {
         tracing::warn!(source = context.source.name, fix = warning.fix, "{}", warning.cause);
     }
     mirrors::queue_backfills(writer.bus(), &context, &mut checkpoint).await?;
+    members::queue(&context, &mut checkpoint);
+    schedules::update(&context, &mut checkpoint);
     Ok(Opened { context, checkpoint, watch, changes })
 }
 
@@ -143,6 +145,7 @@ async fn recover(context: &Context, checkpoint: &mut Checkpoint, is_replaced: bo
         checkpoint.restored_at = opgate_bus::now_ms();
     }
     context.routes().for_each(|route| mirrors::rescan(route, checkpoint));
+    members::find_again(context, checkpoint, |_| true);
     // A scan makes up for missed changes. But a restore also undoes changes that were delivered, so all routes are named.
     let affected = context.routes().filter(|route| is_replaced || !route.sinks.iter().all(Sink::mirrors));
     let missed = Missed {

@@ -107,6 +107,7 @@ async fn seek(context: &Context, checkpoint: &mut Checkpoint, millis: i64) -> Re
     checkpoint.move_to(target, deployment.identity);
     if may_skip {
         checkpoint.jobs.restart_checks();
+        crate::members::find_again(context, checkpoint, |_| true);
         let missed = Missed {
             from: from.millis(),
             to: millis.min(opgate_bus::now_ms()),

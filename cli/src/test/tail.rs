@@ -38,6 +38,9 @@ pub struct Tail {
     /// Once a document has matched, keep showing its updates and its delete
     #[arg(long)]
     follow: bool,
+    /// Only when a document starts to match (enter), changes and still matches (stay), or stops matching (leave)
+    #[arg(long, value_name = "TRANSITION,...", value_delimiter = ',', conflicts_with = "follow")]
+    when: Vec<String>,
     /// Add MongoDB's own event as `raw`
     #[arg(long)]
     raw: bool,
@@ -50,9 +53,9 @@ pub struct Tail {
 
 impl Tail {
     pub async fn run(self) -> anyhow::Result<ExitCode> {
-        let Self { namespace, uri, source, ops, query, ids, follow, raw, after, client } = self;
+        let Self { namespace, uri, source, ops, query, ids, follow, when, raw, after, client } = self;
         let [source, query, after] = [source, query, after].map(Option::unwrap_or_default);
-        let request = TailRequest { namespace, source, query, ids, follow, raw, after, ops };
+        let request = TailRequest { namespace, source, query, ids, follow, raw, after, ops, when };
         opgate_service::print_warnings(tail::warnings(&request));
         let replies = match uri {
             Some(uri) => tail::direct(&uri, &request).await,
@@ -96,7 +99,7 @@ fn readable(event: &str) -> serde_json::Result<String> {
     let part = |name| parts.get(name).map(|raw| raw.get()).filter(|raw| *raw != "null");
     let bare = |name| part(name).map(|raw| raw.trim_matches('"'));
     let namespace = [bare("db"), bare("collection")].into_iter().flatten().collect::<Vec<_>>().join(".");
-    let headline = [bare("time"), bare("op"), Some(&namespace), part("key")];
+    let headline = [bare("time"), bare("op"), bare("transition"), Some(&namespace), part("key")];
     let mut lines = vec![headline.into_iter().flatten().collect::<Vec<_>>().join("  ")];
     for name in ["document", "before", "changes", "details", "raw", "cursor"] {
         lines.extend(bare(name).map(|value| format!("  {name:9}{value}")));

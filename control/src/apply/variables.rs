@@ -78,7 +78,7 @@ fn needs(deployed: &Deployed) -> Vec<Need> {
     for (at, route) in plan.routes.iter().enumerate() {
         let source = format!("/sources/{}/", route.source);
         let state = if plan.state.uri.is_some() { "/state/" } else { &source };
-        if route.matcher.follow {
+        if route.matcher.has_state() {
             add(Queue::Changes(Name::source_of(route)).into(), state);
             // The next queue's reader finishes a match that the router has deferred.
             add(Queue::Steps(route.into()).into(), state);

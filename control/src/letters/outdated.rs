@@ -133,5 +133,5 @@ fn is_outdated(route: &Route, selection: &Selection, event: &Event, current: Opt
         (None, changes) => takes_edits && changes.as_ref().is_some_and(|changes| !shows(current, changes)),
     };
     let later = Event { op: Op::Replace, document: Some(current.clone()), ..event.clone() };
-    has_changed && (matcher.follow || selection.judge(&later) != Verdict::Excluded)
+    has_changed && (matcher.has_state() || selection.judge(&later) != Verdict::Excluded)
 }

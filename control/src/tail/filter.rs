@@ -1,10 +1,13 @@
-//! Which events a tail shows. It selects as a route's `query`, `ids` and `follow` do, but keeps its state in memory.
+//! Which events a tail shows. It selects as a route's `query`, `ids`, `follow` and `when` do, with its state in memory.
 
 use std::collections::{HashMap, HashSet};
 
 use opgate_event::{Answer, Event, Namespace, Op, Query, Selection, Verdict};
+use opgate_mongo::{Change, Error, Mongo};
 use opgate_proto::v1::TailRequest;
 use tonic::Status;
+
+use super::members::Members;
 
 const MOST_FOLLOWED: usize = 500_000;
 
@@ -15,6 +18,8 @@ pub(super) struct Filter {
     /// The hashes of documents, by collection.
     followed: HashMap<Namespace, HashSet<u64>>,
     count: usize,
+    /// Set by `when`.
+    pub members: Option<Members>,
     /// Warnings about the query.
     pub warnings: Vec<String>,
 }
@@ -25,16 +30,40 @@ impl Filter {
         let ids = crate::arguments::ids(&request.ids)?;
         let follows = request.follow && query.is_some();
         let selection = Selection::new(query, &ids, follows);
-        Ok(Self { ops: ops(&request.ops)?, selection, follows, followed: HashMap::new(), count: 0, warnings })
+        let members = Members::new(&request.when)?;
+        if request.follow && members.is_some() {
+            return Err(Status::invalid_argument("--when cannot be given together with --follow"));
+        }
+        Ok(Self { ops: ops(&request.ops)?, selection, follows, followed: HashMap::new(), count: 0, members, warnings })
     }
 
-    /// The ops that the tail shows, and those that end the following of a document.
+    /// The ops that the tail shows, and those that change its state.
     pub fn needed_ops(&self) -> Vec<Op> {
-        Op::public().filter(|op| self.ops.contains(op) || (self.follows && op.is_removal())).collect()
+        let changes_state = |op: &Op| match self.members {
+            Some(_) => op.is_document() || op.is_removal(),
+            None => self.follows && op.is_removal(),
+        };
+        Op::public().filter(|op| self.ops.contains(op) || changes_state(op)).collect()
     }
 
-    /// Whether to show the event. An inner error means that the query cannot decide it.
-    pub fn admits(&mut self, event: &Event) -> Result<Answer, Status> {
+    /// Call it before each batch. Returns a warning, if it has one.
+    pub async fn prepare(&mut self, mongo: &Mongo, changes: &[Change]) -> Result<Option<String>, Error> {
+        let Some(members) = &mut self.members else { return Ok(None) };
+        let events: Vec<_> = changes.iter().map(|change| change.event.clone()).collect();
+        let unknown = members.prepare(mongo, &self.selection, &events).await?;
+        Ok((unknown > 0).then(|| {
+            format!("warning: MongoDB no longer has the earlier state of {unknown} documents, so their transitions may be wrong")
+        }))
+    }
+
+    /// Whether to show the event, which also gets its transition. An inner error means that the query cannot decide it.
+    pub fn admits(&mut self, event: &mut Event) -> Result<Answer, Status> {
+        if let Some(members) = self.members.as_mut().filter(|_| event.op.is_document()) {
+            return Ok(members.transition(&self.selection, event).map(|transition| {
+                event.transition = transition;
+                self.ops.contains(&event.op) && transition.is_some_and(|found| members.when.contains(&found))
+            }));
+        }
         let verdict = self.selection.judge(event);
         let followed = self.follows && self.follow(event, verdict == Verdict::Selected);
         if self.count > MOST_FOLLOWED {

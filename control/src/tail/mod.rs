@@ -1,6 +1,7 @@
 //! Live events for one caller, from a change stream of its own. `opgate tail --uri` runs the same code with no bus.
 
 mod filter;
+mod members;
 
 use std::time::Duration;
 
@@ -38,7 +39,7 @@ pub fn warnings(request: &TailRequest) -> Vec<String> {
 impl Control {
     pub(crate) async fn tail(&self, request: &TailRequest) -> Result<Replies, Status> {
         static TAILS: Semaphore = Semaphore::const_new(MOST_TAILS);
-        let (filter, watch, after) = read(request)?;
+        let (mut filter, watch, after) = read(request)?;
         let busy = |_| Status::resource_exhausted(format!("{MOST_TAILS} tails are open; close one, or use --uri"));
         let permit = TAILS.try_acquire().map_err(busy)?;
         let plan = &self.deployed().await?.plan;
@@ -51,6 +52,7 @@ impl Control {
             source_id: source.id.clone(),
             ..watch
         };
+        filter.members.iter_mut().for_each(|members| members.source = Some(source.clone()));
         watch.prepare(source, false).await.map_err(status)?;
         let replies = open(opgate_mongo::connect_source(source).await.map_err(status)?, watch, after, filter).await?;
         let stopping = stream::once(async move {
@@ -114,7 +116,11 @@ impl Tail {
             };
             return Ok(notice("MongoDB is back, and nothing was missed".to_owned()));
         };
-        let batch = match changes.next().await {
+        let read = async {
+            let batch = changes.next().await?;
+            Ok::<_, Error>((self.filter.prepare(&self.mongo, &batch.changes).await?, batch))
+        };
+        let (warning, mut batch) = match read.await {
             Err(error) if error.kind == ErrorKind::Unavailable => {
                 self.changes = None;
                 return Ok(notice(format!("waiting for MongoDB: {}", error.cause)));
@@ -122,9 +128,9 @@ impl Tail {
             batch => batch.map_err(status)?,
         };
         (self.position, self.history) = (batch.position, batch.history);
-        let mut replies = Vec::new();
-        for change in &batch.changes {
-            match self.filter.admits(&change.event)? {
+        let mut replies = warning.map(notice).unwrap_or_default();
+        for change in &mut batch.changes {
+            match self.filter.admits(&mut change.event)? {
                 Ok(shown) => replies.extend(shown.then(|| reply(change))),
                 Err(reason) => replies.extend(notice(left_out(&change.event, reason))),
             }

@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc};
 
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed, xxh3_128_with_seed};
 
-use crate::{Doc, DocBuilder, Location, Op, Payload, Purpose, Recipients, Requests, Value};
+use crate::{Doc, DocBuilder, Location, Op, Payload, Purpose, Recipients, Requests, Transition, Value};
 
 /// Cloning an event copies no document.
 #[derive(Clone, Debug, PartialEq)]
@@ -28,6 +28,8 @@ pub struct Event {
     /// `disambiguatedPaths` if it gave any, which users do not see.
     pub changes: Option<Doc>,
     pub details: Option<Doc>,
+    /// Set on a route with `when`.
+    pub transition: Option<Transition>,
     pub payload: Option<Payload>,
     pub location: Option<Box<Location>>,
     /// Set by a sink that sends the event to several hosts, on its copy for each.
@@ -83,6 +85,7 @@ impl Event {
             before: None,
             changes: None,
             details: None,
+            transition: None,
             payload: None,
             location: None,
             requests: None,

@@ -19,6 +19,7 @@ mod query;
 mod selection;
 mod template;
 mod text;
+mod transition;
 #[cfg(test)]
 mod update_tests;
 mod value;
@@ -38,4 +39,5 @@ pub use query::{Answer, Query, QueryError, QueryIndex, Undecided, type_name};
 pub use selection::{Selection, Verdict};
 pub use template::{Part, RenderError, Template, TemplateError};
 pub use text::{bounded_id, date_text, id_text, text};
+pub use transition::Transition;
 pub use value::{Fields, MAX_DEPTH, Value, get};

@@ -4,6 +4,7 @@ use bson::{Bson, RawDocumentBuf, oid::ObjectId};
 
 use crate::{
     Answer, Event, Op, Query, Undecided, Value, apply_changes, changes::edits_an_array, compare, query::Operand, shows,
+    touches,
 };
 
 /// A query, a list of ids, both or neither. With both, either is enough.
@@ -46,6 +47,29 @@ impl Selection {
 
     pub fn reads_changes(&self) -> bool {
         self.reads_changes
+    }
+
+    /// Whether the event is an update that wrote no field that the query reads. Its document then matches just as it did
+    /// before, whatever a later look-up has found.
+    pub fn is_unaffected_by(&self, event: &Event) -> bool {
+        let Some(changes) = event.changes.as_ref().filter(|_| event.op == Op::Update && self.reads_changes) else {
+            return false;
+        };
+        // A query's position may also be a field's name in each element, so compare only the names before it.
+        let is_touched = |path: &[String]| {
+            let names = 1 + path.iter().skip(1).take_while(|name| name.parse::<usize>().is_err()).count();
+            touches(changes, &path[..names.min(path.len())].join("."))
+        };
+        !self.query.iter().flat_map(Query::paths).any(is_touched)
+    }
+
+    /// Whether the verdict on an update depends on its document, which another look-up may find in a newer state.
+    pub fn needs_document(&self, event: &Event) -> bool {
+        let is_answered = |query: &Query| {
+            let changes = event.changes.as_ref().filter(|_| self.reads_changes && !query.may_be_slow());
+            changes.is_some_and(|changes| query.matches_update(changes, event.key.as_deref(), |_| None).is_ok())
+        };
+        event.op == Op::Update && !self.query.as_ref().is_none_or(is_answered)
     }
 
     pub fn judge(&self, event: &Event) -> Verdict {

@@ -11,7 +11,7 @@ const ENCODED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'
 /// URL parsers read both of these as a slash, and skip each of the next.
 const SLASHES: [char; 2] = ['/', '\\'];
 const UNSEEN: [char; 3] = ['\t', '\n', '\r'];
-const SCALARS: [&str; 7] = ["db", "collection", "op", "source", "id", "time", "version"];
+const SCALARS: [&str; 8] = ["db", "collection", "op", "transition", "source", "id", "time", "version"];
 const DOCUMENTS: [&str; 6] = ["key", "document", "before", "changes", "details", "payload"];
 
 /// `{{` and `}}` stand for braces. `${VAR}` is literal text, for [`Template::map_literals`] to resolve.
@@ -47,7 +47,7 @@ pub enum TemplateError {
     Unopened,
     #[error(
         "unknown placeholder `{{{0}}}`; use {{db}}, {{collection}}, {{op}}, {{source}}, {{id}}, {{time}}, {{version}}, \
-         or a path under key, document, before, changes, details or payload, such as {{document.status}}"
+         {{transition}}, or a path under key, document, before, changes, details or payload, such as {{document.status}}"
     )]
     Unknown(String),
     #[error("a placeholder may not be part of a URL's scheme, host or port; put it after the `/` that starts the path")]
@@ -219,6 +219,7 @@ impl Placeholder {
             "collection" => Some(event.namespace.collection.as_str()).filter(|name| !name.is_empty()).map(Cow::from),
             "source" => Some(event.namespace.source.as_str().into()),
             "op" => Some(event.op.name().into()),
+            "transition" => event.transition.and_then(crate::Transition::name).map(Cow::from),
             "id" => Some(event.id.to_string().into()),
             "time" => Some(date_text(event.time).into()),
             "version" => Some(event.version.to_string().into()),

@@ -6,7 +6,7 @@ use std::{
 };
 
 use opgate_bus::Fault;
-use opgate_event::{Event, Verdict};
+use opgate_event::{Event, Op, Undecided, Verdict};
 use opgate_script::{Call, Finder};
 
 use crate::{
@@ -53,9 +53,12 @@ impl State {
 impl Rule {
     /// Goes as far as is certain to be quick. `is_stopped` says that an earlier route with `stop` took the event.
     pub fn begin(&self, event: &Event, is_stopped: bool) -> State {
-        if is_stopped {
+        // Every change can alter a membership, even one that the route will not deliver.
+        let tracks_members = self.tracks_members(event);
+        let is_excluded = if tracks_members { event.op == Op::Delete } else { is_stopped };
+        if is_excluded {
             State::Decided(Decision::Excluded)
-        } else if let Some(decision) = self.decision_without_query(event) {
+        } else if let Some(decision) = self.decision_without_query(event).filter(|_| !tracks_members) {
             self.with_script(event, decision)
         } else if self.searches.is_some() && event.op.is_document() {
             State::NeedsQuery
@@ -98,6 +101,14 @@ impl Rule {
     }
 
     fn with_verdict(&self, event: &Event, verdict: Verdict) -> State {
+        if self.tracks_members(event) {
+            let lacks_document = self.route.matcher.script.is_some() && event.document.is_none();
+            if verdict == Verdict::Undecided(Undecided::UnknownField)
+                || (verdict == Verdict::Selected && lacks_document)
+            {
+                return State::Decided(Decision::NoDocument);
+            }
+        }
         match self.decision(event, verdict) {
             Ok(decision) => self.with_script(event, decision),
             Err(reason) => State::Failed(self.fault(&reason, reason.fix())),

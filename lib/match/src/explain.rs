@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use opgate_bus::Fault;
 use opgate_event::{
-    DocBuilder, Event, Op, Query, Selection, Value, Verdict,
+    DocBuilder, Event, Op, Query, Selection, Transition, Value, Verdict,
     json::{self, Format},
 };
 use opgate_script::Finder;
@@ -49,19 +49,25 @@ impl Rule {
             State::NeedsQuery | State::NeedsScript(_) => unreachable!("the case was finished"),
         };
         let (refusal, note) = match decision {
+            Decision::Transition(Transition::Enter) => (None, Some("the document starts to match")),
+            Decision::Transition(Transition::Leave) => (None, Some("the document stops matching")),
+            Decision::Transition(_) => (None, Some("the document matched before, and still does")),
             Decision::Matched if matches_itself => (None, None),
             Decision::Matched => (None, Some("it matches because `follow` follows the document")),
             Decision::NoDocument => (None, Some("it passes because it has no document for the `query` to test")),
-            Decision::Excluded | Decision::Ignored => (Some(self.refusal(event, stopped_by)), None),
+            Decision::Excluded | Decision::Ignored => (Some(self.refusal(event, decision, stopped_by)), None),
         };
         let conclusion = Conclusion { event: self.passed(event, decision), fault: None };
-        Ok(Explanation { conclusion, refusal, note, stops: self.route.stop && decision == Decision::Matched })
+        Ok(Explanation { conclusion, refusal, note, stops: self.route.stop && decision.is_match() })
     }
 
-    fn refusal(&self, event: &Event, stopped_by: Option<&str>) -> (&'static str, String) {
+    fn refusal(&self, event: &Event, decision: Decision, stopped_by: Option<&str>) -> (&'static str, String) {
         let matcher = &self.route.matcher;
         if let Some(route) = stopped_by {
             return ("stop", format!("the earlier route `{route}` matched, and has `stop`"));
+        }
+        if self.route.schedule.is_some() && !self.wants(event) {
+            return ("schedule", "the route takes only the documents that its runs read".to_owned());
         }
         if !matcher.has_op(event.op) {
             return ("ops", format!("`{}` is not among the route's `ops`", event.op));
@@ -69,7 +75,13 @@ impl Rule {
         if !matcher.wants(event) {
             return ("changed", format!("the update does not touch `{}`", matcher.changed.join("` or `")));
         }
+        if self.tracks_members(event) && decision == Decision::Ignored {
+            return ("when", "the document's transition is not among the route's `when`".to_owned());
+        }
         match (self.selection.judge(event), &matcher.query) {
+            (verdict, _) if self.tracks_members(event) && (verdict != Verdict::Excluded || event.op == Op::Delete) => {
+                ("when", "the document was no member of the route, and this change did not make it one".to_owned())
+            }
             (Verdict::Excluded, None) => ("ids", "the `_id` is not among the route's `ids`".to_owned()),
             (Verdict::Excluded, Some(_)) if event.op == Op::Delete && event.before.is_none() => {
                 ("follow", "the document was not being followed when it was deleted".to_owned())

@@ -64,7 +64,7 @@ impl Finisher {
         }
         let mut followed = store.load(&events[..finished]).await?;
         let conclude = |(Case { state, .. }, event): (Case, &Event)| {
-            let state = followed.apply(rule, event, state, event.excluded);
+            let state = if rule.concerns(event) { followed.apply(rule, event, state, event.excluded) } else { state };
             followed.note_finished(rule, event);
             match state {
                 _ if !rule.concerns(event) => Conclusion { event: None, fault: None },

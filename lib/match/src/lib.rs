@@ -1,4 +1,4 @@
-//! One route's match: its conditions, its script and `follow`.
+//! One route's match: its conditions, its script, `follow` and `when`.
 //!
 //! The router decides most events. One whose match is slow or fails is *deferred*: it goes undecided to the route's next
 //! queue, in its place among the others, and that queue's reader decides it through [`Matching`]. So the wait, and any

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use opgate_bus::{Fault, Target};
 use opgate_config::{Plan, Route, Sink};
-use opgate_event::{Event, Location, Namespace, Op, Purpose, Query, Selection, Undecided, Verdict};
+use opgate_event::{Event, Location, Namespace, Op, Purpose, Query, Selection, Transition, Undecided, Verdict};
 
 use crate::searches::Searches;
 
@@ -23,6 +23,8 @@ pub struct Rule {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Decision {
     Matched,
+    /// It matches a route with `when`.
+    Transition(Transition),
     /// The event passes because it has no document to test. It does not count for `stop` or start `follow`.
     NoDocument,
     /// The document does not belong to the route, so mirrors remove it.
@@ -54,6 +56,17 @@ impl Rule {
         }
     }
 
+    /// Whether it remembers documents in the state database.
+    pub fn has_state(&self) -> bool {
+        self.follows || self.route.matcher.has_transitions()
+    }
+
+    /// Whether the route has `when`, and the event is about a document. Its case then only says whether the document
+    /// meets the conditions, with `NoDocument` for "unknown", and [`Followed::apply`](crate::Followed::apply) decides.
+    pub fn tracks_members(&self, event: &Event) -> bool {
+        self.route.matcher.has_transitions() && event.op.is_document()
+    }
+
     pub fn covers(&self, namespace: &Namespace) -> bool {
         self.route.matcher.covers(&namespace.db, &namespace.collection)
     }
@@ -66,7 +79,7 @@ impl Rule {
     /// The query, if a document that fails it can be skipped entirely for this route.
     pub fn required_query(&self) -> Option<&Query> {
         let matcher = &self.route.matcher;
-        matcher.query.as_ref().filter(|_| matcher.ids.is_empty() && !self.follows && !self.mirrored)
+        matcher.query.as_ref().filter(|_| matcher.ids.is_empty() && !self.has_state() && !self.mirrored)
     }
 
     pub fn is_addressed(&self, event: &Event) -> bool {
@@ -76,7 +89,16 @@ impl Rule {
     /// Whether the event satisfies `ops` and `changed`. A read that an operator asked for passes whatever the `ops`, but
     /// only at the route that it is for: an earlier route with `stop` must not take it.
     pub(crate) fn wants(&self, event: &Event) -> bool {
-        self.route.matcher.wants(event) || (event.op == Op::Read && event.is_requested() && self.is_addressed(event))
+        match &event.recipients {
+            _ if event.op != Op::Read => self.route.matcher.wants(event),
+            // Another route's run or scan for members, or a scan for members that delivers none.
+            Some(to) if to.due > 0 || to.members_at > 0 => {
+                self.is_addressed(event) && (to.due > 0 || to.delivers_members) && self.route.matcher.wants(event)
+            }
+            Some(to) if to.is_requested && self.is_addressed(event) => true,
+            Some(_) if self.route.schedule.is_some() => self.is_addressed(event),
+            _ => self.route.schedule.is_none() && self.route.matcher.wants(event),
+        }
     }
 
     /// The decision, apart from `script` and `follow`, if the query and the ids cannot change it.
@@ -114,7 +136,7 @@ impl Rule {
             return false;
         }
         match decision {
-            Decision::Matched | Decision::NoDocument => !event.op.is_marker(),
+            Decision::Matched | Decision::Transition(_) | Decision::NoDocument => !event.op.is_marker(),
             Decision::Ignored => self.mirrored && event.op.is_document(),
             Decision::Excluded => false,
         }
@@ -123,13 +145,15 @@ impl Rule {
     /// Adds the event for each queue that it goes to.
     pub fn send(&self, event: &Event, decision: Decision, to: &mut Vec<(Target, Event)>) {
         if let Some(excluded) = decision.excludes(event) {
-            self.add(event, |sink| sink.gets(event.op, excluded), || Event { excluded, ..event.clone() }, to);
+            let copy = || Event { excluded, transition: decision.transition(), ..event.clone() };
+            self.add(event, |sink| sink.gets(event.op, excluded), copy, to);
         }
     }
 
     /// Adds the event, undecided, for each queue that it may go to.
     pub fn defer(&self, event: &Event, is_stopped: bool, to: &mut Vec<(Target, Event)>) {
-        self.add(event, |_| true, || Event { deferred: true, excluded: is_stopped, ..event.clone() }, to);
+        let transition = self.tracks_members(event).then_some(Transition::Pending);
+        self.add(event, |_| true, || Event { deferred: true, excluded: is_stopped, transition, ..event.clone() }, to);
     }
 
     fn add(
@@ -151,7 +175,8 @@ impl Rule {
 
     /// The event as the route passes it on, if it does.
     pub(crate) fn passed(&self, event: &Event, decision: Decision) -> Option<Event> {
-        decision.excludes(event).map(|excluded| Event { excluded, deferred: false, ..event.clone() })
+        let transition = decision.transition();
+        decision.excludes(event).map(|excluded| Event { excluded, deferred: false, transition, ..event.clone() })
     }
 
     pub fn failed(&self, event: &Event, fault: Fault) -> Conclusion {
@@ -168,10 +193,19 @@ impl Rule {
 }
 
 impl Decision {
+    /// Whether it counts for `stop`.
+    pub fn is_match(self) -> bool {
+        matches!(self, Self::Matched | Self::Transition(_))
+    }
+
+    fn transition(self) -> Option<Transition> {
+        if let Self::Transition(transition) = self { Some(transition) } else { None }
+    }
+
     /// Whether the event goes on as an excluded one. None if it does not go on.
     fn excludes(self, event: &Event) -> Option<bool> {
         match self {
-            Self::Matched | Self::NoDocument => Some(false),
+            Self::Matched | Self::Transition(_) | Self::NoDocument => Some(false),
             Self::Ignored if !event.op.is_removal() => None,
             Self::Ignored | Self::Excluded => Some(true),
         }

@@ -60,7 +60,7 @@ impl<W: Worker> Worker for MatchingWorker<W> {
     /// The match comes first here too, since the order at each host needs every event's hosts.
     async fn split(&self, events: &[Event]) -> Result<Vec<Event>, Fault> {
         let Some(first) = events.iter().find(|event| event.deferred) else { return self.worker.split(events).await };
-        if self.finisher.rule.follows {
+        if self.finisher.rule.has_state() {
             self.splits.wait(first.id).await;
         }
         let events = Box::pin(self.finish_all(events)).await?;
@@ -136,10 +136,14 @@ impl<W: Worker> MatchingWorker<W> {
             passed.extend(event);
         }
         let mut handled = if passed.is_empty() { Vec::new() } else { self.pass_on(&passed).await }.into_iter();
+        // An event keeps no transition through a failure. Matching it again gives the same one.
+        let keeps_match = !self.finisher.rule.route.matcher.has_transitions();
         let outcome = |(excluded, fault): (Option<bool>, Option<Fault>)| {
             let Some(excluded) = excluded else { return self.with_fault(Outcome::Skipped, fault) };
             match handled.next().expect("an outcome for each event") {
-                Outcome::Failed(failure) if fault.is_none() => Outcome::FailedAfterMatch { excluded, failure },
+                Outcome::Failed(failure) if fault.is_none() && keeps_match => {
+                    Outcome::FailedAfterMatch { excluded, failure }
+                }
                 outcome => self.with_fault(outcome, fault),
             }
         };

@@ -50,10 +50,22 @@ impl Mongo {
     }
 }
 
+impl Error {
+    /// For a read with [`Collection::at`]: whether MongoDB no longer has that state, or never keeps any.
+    pub fn is_missing_snapshot(&self) -> bool {
+        self.code.is_some_and(|code| NO_SNAPSHOT.contains(&code)) || self.kind == ErrorKind::Refused
+    }
+}
+
 impl Collection {
     /// Reads see every write up to this cluster time, such as an event's `version`.
     pub fn after(self, cluster_time: u64) -> Self {
         Self { after: cluster_time, ..self }
+    }
+
+    /// Reads see the state at this cluster time, and no later write. By default MongoDB keeps that for five minutes.
+    pub fn at(self, cluster_time: u64) -> Self {
+        Self { after: cluster_time, snapshot: true, ..self }
     }
 
     /// Reads go to the primary, whichever servers the URI prefers.
@@ -100,11 +112,10 @@ impl Collection {
     /// For an `_id` found only under other shard keys: the document may have moved, or those may be other documents. So
     /// this reads it as it was at the update, which MongoDB can do for five minutes by default.
     async fn as_updated(&self, update: &Event, key: &Doc) -> Result<Option<Doc>> {
-        let then = Self { after: update.version, snapshot: true, ..self.clone() };
+        let then = self.clone().at(update.version);
         match then.by_ids(std::slice::from_ref(key)).await {
             Ok(found) => Ok(document_key::select(&found.concat(), key, update.changes.as_deref()).cloned()),
-            Err(error) if error.code.is_some_and(|code| NO_SNAPSHOT.contains(&code)) => Ok(None),
-            Err(error) if error.kind == ErrorKind::Refused => Ok(None),
+            Err(error) if error.is_missing_snapshot() => Ok(None),
             Err(error) => Err(error),
         }
     }

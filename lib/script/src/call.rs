@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bson::{DateTime, RawBson, RawDocumentBuf, rawdoc};
 use bytes::Bytes;
-use opgate_event::{Doc, DocBuilder, Event, Namespace, Value as Element};
+use opgate_event::{Doc, DocBuilder, Event, Namespace, Payload, Transition, Value as Element};
 
 use crate::wire::{Arguments, Signature};
 
@@ -68,6 +68,10 @@ pub fn event_document(event: &Event) -> RawDocumentBuf {
     out.push("before", or_null(&event.before));
     out.push("changes", or_null(&changes));
     out.push("details", or_null(event.shown_details()));
+    match event.transition.and_then(Transition::name) {
+        Some(name) => out.push("transition", Payload::new(name.into()).get()),
+        None => out.push("transition", Element::NULL),
+    }
     if let Some(payload) = &event.payload {
         out.push("payload", payload.get());
     }

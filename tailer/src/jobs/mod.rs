@@ -15,6 +15,7 @@ mod pages;
 mod reads;
 mod scan;
 mod search;
+mod special;
 #[cfg(test)]
 mod tests;
 mod view_read;
@@ -69,7 +70,9 @@ impl Jobs {
     /// Scans for these sinks, unless a scan that has not begun will serve them all.
     pub(crate) fn add_rescan(&mut self, job: String, sinks: Vec<String>) {
         let serves = |recipients: &Recipients| {
-            recipients.purpose() == Purpose::Deliver && sinks.iter().all(|sink| recipients.sinks.contains(sink))
+            recipients.purpose() == Purpose::Deliver
+                && recipients.members_at == 0
+                && sinks.iter().all(|sink| recipients.sinks.contains(sink))
         };
         if !self.scans().any(|(_, recipients, scan)| !scan.started && serves(recipients)) {
             self.add_scan(Recipients { sinks, job, ..Recipients::default() });
@@ -188,7 +191,7 @@ impl Jobs {
         let causes = self.0.iter().filter(|job| job.matching().is_some()).map(|job| job.caused_at.saturating_sub(1));
         now.complete = causes.fold(now.complete, u64::min);
         let job = &mut self.0[index];
-        let reads = Reads::new(context, job, now.position);
+        let reads = Reads::new(context, job, now.position).up_to(now.complete);
         let (id, mut rereads) = (job.id.clone(), Vec::new());
         let next_chunk = match &mut job.work {
             Work::Scan(scan) => scan.next_chunk(&reads, now.complete).await?,

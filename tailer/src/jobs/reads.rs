@@ -23,6 +23,8 @@ pub(super) struct Reads<'c> {
     pub(super) context: &'c Context,
     pub(super) recipients: Option<Arc<Recipients>>,
     pub(super) version: u64,
+    /// For a scan that finds members: the cluster time whose state it reads.
+    pub(super) snapshot: Option<u64>,
     time: i64,
     seed: u64,
 }
@@ -58,6 +60,7 @@ impl<'c> Reads<'c> {
             context,
             recipients: recipients.cloned().map(Arc::new),
             version: position.time(),
+            snapshot: None,
             time: opgate_bus::now_ms(),
             seed,
         }
@@ -65,7 +68,11 @@ impl<'c> Reads<'c> {
 
     /// The collection, no older than the stream's position.
     pub(super) fn stored(&self, target: &Target) -> Collection {
-        self.context.mongo.collection(&target.namespace.db, &target.namespace.collection).after(self.version)
+        let collection = self.context.mongo.collection(&target.namespace.db, &target.namespace.collection);
+        match self.snapshot {
+            Some(time) => collection.at(time),
+            None => collection.after(self.version),
+        }
     }
 
     /// The same, as the source's `pipeline` shapes it.
@@ -106,6 +113,6 @@ impl<'c> Reads<'c> {
 
     fn event(&self, id: u128, op: Op, namespace: Arc<Namespace>) -> Event {
         let (time, version, recipients) = (self.time, self.version, self.recipients.clone());
-        Event { time, version, recipients, ..Event::new(EventId(id), op, namespace) }
+        Event { time, version, recipients, details: self.run_details(), ..Event::new(EventId(id), op, namespace) }
     }
 }

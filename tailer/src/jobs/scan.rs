@@ -56,6 +56,9 @@ impl Scan {
 
     /// `complete` is the cluster time up to which every change is sent.
     pub(super) async fn next_chunk(&mut self, reads: &Reads<'_>, complete: u64) -> Result<Chunk> {
+        if let Some(chunk) = reads.chunk_without_reading() {
+            return Ok(chunk);
+        }
         let collections = match &self.collections {
             Some(collections) => collections,
             None => {
@@ -90,7 +93,7 @@ impl Scan {
             return Ok(Chunk::Last(vec![reads.marker(Op::ScanFinished, details(collections))]));
         }
         if !cursor.collection.is_empty() && self.page_is_left() {
-            return self.page(reads).await;
+            return self.page(reads).await.map_err(|error| reads.explain(error));
         }
         self.next_collection(reads).await?;
         Ok(Chunk::Read(Vec::new()))

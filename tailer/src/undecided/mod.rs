@@ -156,7 +156,11 @@ impl AuditedRoute {
     fn needs_document(&self, update: &Event) -> bool {
         let matcher = &self.route.matcher;
         matcher.covers(&update.namespace.db, &update.namespace.collection)
-            && matcher.wants(update)
+            && if matcher.has_transitions() {
+                matcher.script.is_some() || !self.selection.is_unaffected_by(update)
+            } else {
+                matcher.wants(update)
+            }
             && self.selection.judge(update) == Verdict::Undecided(Undecided::UnknownField)
     }
 

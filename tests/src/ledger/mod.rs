@@ -67,6 +67,10 @@ impl Ledger {
         audit::identify(&self.books().written, event)
     }
 
+    pub fn is_delete(&self, document: usize, change: usize) -> bool {
+        self.books().written[document][change] == Op::Delete
+    }
+
     /// Judges whatever this webhook accepts. The path of a request, without its slash, names the sink.
     pub fn watch(&self, webhook: &Webhook) {
         let ledger = self.clone();

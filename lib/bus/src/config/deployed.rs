@@ -208,6 +208,7 @@ impl Deployed {
             }
             if let (Queue::Changes(_) | Queue::Steps(_), Some(same)) = (queue, same) {
                 route.matcher.follow &= same.matcher.follow;
+                route.matcher.when.retain(|_| same.matcher.has_transitions());
                 route.matcher.script = route.matcher.script.take().and(same.matcher.script.clone());
             }
             // A removed source takes the URI of the source that its routes have moved to.

@@ -59,6 +59,7 @@ impl Revision {
             if route.sinks.is_empty() {
                 route.steps.clear();
                 route.matcher.follow &= route.stop;
+                route.matcher.when.retain(|_| route.stop);
                 route.matcher.script.take_if(|_| !route.stop);
             }
         }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use opgate_event::{Doc, Event, EventId, Namespace, OriginalDocument, Payload};
+use opgate_event::{Doc, Event, EventId, Namespace, OriginalDocument, Payload, Transition};
 use opgate_proto::bus::{self as wire, event::Original};
 
 use crate::Fault;
@@ -29,6 +29,7 @@ pub(crate) fn pack(revision: u64, events: impl IntoIterator<Item = Event>) -> wi
         before: bytes(event.before),
         changes: bytes(event.changes),
         details: bytes(event.details),
+        transition: Transition::to_wire(event.transition).into(),
         payload: bytes(event.payload.map(|payload| payload.0)),
         location: event.location.map(|location| *location),
         requests: event.requests.map(Arc::unwrap_or_clone),
@@ -83,6 +84,7 @@ pub(crate) fn unpack(batch: wire::Batch) -> Result<Vec<Event>, Fault> {
             before: doc(event.before)?,
             changes: doc(event.changes)?,
             details: doc(event.details)?,
+            transition: Transition::from_wire(wire::Transition::try_from(event.transition).map_err(damaged)?),
             payload: doc(event.payload)?.map(Payload),
             location: event.location.map(Box::new),
             requests: event.requests.map(Arc::new),

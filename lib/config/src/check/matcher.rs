@@ -1,6 +1,6 @@
 //! Reads a route's `match`.
 
-use opgate_event::Op;
+use opgate_event::{Op, Transition};
 
 use super::{Field, Fields, query::Scope};
 use crate::{Matcher, Pattern, grammar::route::OPS};
@@ -20,6 +20,12 @@ pub fn matcher(fields: &Fields, route: &str, ops: Option<Vec<Op>>) -> Option<Mat
     let query = fields.optional("query", |field| field.query(Scope::Route(route)));
     let ids = fields.several("ids", |item| item.id(route));
     let follow = fields.read("follow", Field::flag);
+    let when = fields.several("when", |item| item.choice(&Transition::NAMES).map(|at| Transition::PUBLIC[at]));
+    if let Some(when) = fields.given("when").filter(|_| follow == Some(true)) {
+        let help = "remove `follow`: with `leave`, the route also gets the change or the delete that ends a match";
+        when.report("`when` cannot be given together with `follow`", help);
+    }
+    let when = when.map(|named| Transition::PUBLIC.into_iter().filter(|it| named.contains(it)).collect());
     let changed = fields.several("changed", |item| item.changed_path(route));
     let script = fields.optional_script();
     Some(Matcher {
@@ -31,6 +37,7 @@ pub fn matcher(fields: &Fields, route: &str, ops: Option<Vec<Op>>) -> Option<Mat
         query: query?,
         ids: ids?,
         follow: follow?,
+        when: when?,
         changed: changed?,
         script: script?,
     })

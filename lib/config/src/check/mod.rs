@@ -10,6 +10,7 @@ mod query;
 pub(crate) mod request;
 mod route;
 pub(crate) mod scalar;
+mod schedule;
 mod script;
 mod shared_ids;
 mod sink;

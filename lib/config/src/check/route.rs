@@ -2,8 +2,8 @@
 
 use opgate_event::Op;
 
-use super::{Field, Fields, Names, matcher, sink, source, step};
-use crate::{DEFAULT_OPS, Route, Sink, Step, grammar::route as grammar};
+use super::{Field, Fields, Names, matcher, schedule, sink, source, step};
+use crate::{DEFAULT_OPS, Matcher, Route, Sink, Step, grammar::route as grammar};
 
 pub fn route(item: &Field, names: &mut Names) -> Option<Route> {
     let fields = item.section(&grammar::ROUTE)?;
@@ -16,10 +16,17 @@ pub fn route(item: &Field, names: &mut Names) -> Option<Route> {
     names.routes.extend(name.clone());
     let source = source::chosen(&fields, names);
     let conditions = fields.read("match", |field| field.section(&grammar::MATCH));
-    let ops = conditions.as_ref().and_then(matcher::ops);
-    let matcher = conditions
-        .as_ref()
-        .and_then(|conditions| matcher::matcher(conditions, name.as_deref().unwrap_or_default(), ops.clone()));
+    let (schedule, is_scheduled) = (fields.optional("schedule", schedule::schedule), fields.has("schedule"));
+    if is_scheduled {
+        schedule::refuse_keys_for_changes(&fields, conditions.as_ref());
+    }
+    let ops = if is_scheduled { Some(vec![Op::Read]) } else { conditions.as_ref().and_then(matcher::ops) };
+    let matcher = match &conditions {
+        Some(conditions) => matcher::matcher(conditions, name.as_deref().unwrap_or_default(), ops.clone()),
+        None if fields.has("match") || (fields.has_unknown_keys() && !is_scheduled) => None,
+        None if is_scheduled => Some(Matcher { ops: vec![Op::Read], ..Matcher::default() }),
+        None => item.fail("`match` is missing", "add `match`, which chooses the route's events, or `schedule`"),
+    };
     let stop = fields.read("stop", Field::flag);
     let backfill = fields.read("backfill", Field::flag);
     if backfill == Some(true) && ops.as_ref().is_some_and(|ops| !ops.contains(&Op::Read)) {
@@ -38,6 +45,7 @@ pub fn route(item: &Field, names: &mut Names) -> Option<Route> {
         source_id: source.clone()?,
         source: source?,
         matcher: matcher?,
+        schedule: schedule?,
         stop: stop?,
         backfill: backfill?,
         steps: steps?,
@@ -51,10 +59,32 @@ pub fn route(item: &Field, names: &mut Names) -> Option<Route> {
         needs_documents(&fields, &route);
         warn_without_documents(&fields.get("sinks")?, &route);
     }
-    if let Some(query) = conditions?.given("query").filter(|_| !names.with_before.contains(&route.source)) {
+    let given = |key| conditions.as_ref()?.given(key);
+    if let Some(query) = given("query").filter(|_| !names.with_before.contains(&route.source)) {
         warn_of_untested_deletes(query, &route);
     }
+    if let Some(when) = given("when") {
+        check_transitions(when, &route, names.without_documents.contains(&route.source));
+    }
     Some(route)
+}
+
+fn check_transitions(when: &Field, route: &Route, is_without_documents: bool) {
+    if let Some(sink) = route.sinks.iter().find(|sink| sink.keeps_documents()) {
+        when.report(
+            format!("sink `{}` keeps documents, so it needs every change, and not only transitions", sink.name),
+            "move the sink to a route without `when`",
+        );
+    }
+    if is_without_documents && route.matcher.script.is_some() {
+        when.report(
+            format!(
+                "`when` needs a document for the match's script, but source `{}` has `documents: none`",
+                route.source
+            ),
+            "set `documents: lookup`, or write the condition as a `query`",
+        );
+    }
 }
 
 /// Without a pre-image, a delete is delivered whatever the query says. Only a sink that keeps documents expects that.
@@ -62,7 +92,7 @@ fn warn_of_untested_deletes(query: &Field, route: &Route) {
     let Route { matcher, source, .. } = route;
     let selects = matcher.query.as_ref().is_some_and(|query| !query.source().is_empty());
     let Some(sink) = route.sinks.iter().find(|sink| !sink.keeps_documents()) else { return };
-    if !selects || !matcher.has_op(Op::Delete) || matcher.follow || route.has_timer() {
+    if !selects || !matcher.has_op(Op::Delete) || matcher.has_state() || route.has_timer() {
         return;
     }
     let others: Vec<_> = matcher.ops.iter().filter(|op| **op != Op::Delete).map(|op| op.name()).collect();

@@ -1,5 +1,7 @@
 //! The keys of routes and their match.
 
+use opgate_event::Transition;
+
 use super::{
     FILE, MAX_MEMORY, SCRIPT_TIMEOUT, Section,
     Shape::{self, Any, Choice, Flag, List, OneKey, OneOrList, Text},
@@ -29,7 +31,12 @@ pub static ROUTE: Section = Section {
     keys: &[
         required("name", Text, "Up to 64 letters, digits, `-` and `_`, as are the names of sources and sinks."),
         optional("source", Text, "Optional with one source."),
-        required("match", Shape::Section(&MATCH), "Which events it takes."),
+        optional("match", Shape::Section(&MATCH), "Which events it takes. Required without `schedule`."),
+        optional(
+            "schedule",
+            Shape::Section(&SCHEDULE),
+            "Read the matching documents at these times, and take no changes.",
+        ),
         preset("stop", Flag, "false", "An event that matches goes to no later route."),
         preset("backfill", Flag, "false", "Send each new sink the existing documents. `ops` must have `read`."),
         optional("steps", List(&OneKey(&STEP)), "Run in order."),
@@ -61,11 +68,25 @@ pub static MATCH: Section = Section {
             "These documents; with a query, either is enough. 24 hex digits match an ObjectId too.",
         ),
         preset("follow", Flag, "false", "Once a document has matched, keep delivering its updates and its delete."),
+        optional(
+            "when",
+            OneOrList(&Choice(&Transition::NAMES)),
+            "Only when a document starts to match, changes and still matches, or stops matching or is deleted.",
+        ),
         optional("changed", TEXTS, "Updates must touch one of these paths, a parent or a child."),
         optional("script", Text, "`event => boolean`"),
         FILE,
         SCRIPT_TIMEOUT,
         MAX_MEMORY,
+    ],
+};
+
+pub static SCHEDULE: Section = Section {
+    name: "schedule",
+    about: "When a route runs. With no `match`, each run is one event.",
+    keys: &[
+        required("cron", Text, "Minute, hour, day, month and weekday, as in `0 9 * * MON`. Seconds may come first."),
+        preset("timezone", Text, "UTC", "A name such as `Europe/Berlin`."),
     ],
 };
 

@@ -3,7 +3,7 @@
 use std::ops::Deref;
 
 use bson::Bson;
-use opgate_event::{Event, Op, Query, touches};
+use opgate_event::{Event, Op, Query, Transition, touches};
 use opgate_script::Script;
 use regex::Regex;
 
@@ -11,8 +11,9 @@ use super::NamespacePattern;
 
 pub const DEFAULT_OPS: [Op; 5] = [Op::Insert, Op::Update, Op::Replace, Op::Delete, Op::Read];
 
-/// Has a namespace, a namespace regex or both. An event must satisfy every condition that is given.
-#[derive(Clone, Debug, PartialEq)]
+/// An event must satisfy every condition that is given. Only a scheduled route with no `match` has neither a namespace
+/// nor a namespace regex.
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Matcher {
     pub namespaces: Vec<NamespacePattern>,
     pub namespace_regex: Option<Pattern>,
@@ -25,6 +26,8 @@ pub struct Matcher {
     /// As written: 24 hex digits are still a string. Empty if none were given.
     pub ids: Vec<Bson>,
     pub follow: bool,
+    /// Sorted. Empty if none were given.
+    pub when: Vec<Transition>,
     /// Dotted paths. Empty if none were given.
     pub changed: Vec<String>,
     pub script: Option<Script>,
@@ -34,8 +37,26 @@ impl Matcher {
     /// Whether a collection is among the route's namespaces. An empty `collection` stands for the database itself,
     /// which is covered if any collection of it may be.
     pub fn covers(&self, db: &str, collection: &str) -> bool {
+        if self.is_empty() {
+            // The one event of a scheduled run has no database.
+            return db.is_empty();
+        }
         let among = |patterns: &[NamespacePattern]| patterns.iter().any(|pattern| pattern.matches(db, collection));
         among(&self.added) || ((self.namespaces.is_empty() || among(&self.namespaces)) && self.admits(db, collection))
+    }
+
+    /// Whether it names no collection.
+    pub fn is_empty(&self) -> bool {
+        self.namespaces.is_empty() && self.namespace_regex.is_none()
+    }
+
+    pub fn has_transitions(&self) -> bool {
+        !self.when.is_empty()
+    }
+
+    /// Whether it remembers documents in the state database, and so needs all their changes.
+    pub fn has_state(&self) -> bool {
+        self.follow || self.has_transitions()
     }
 
     fn admits(&self, db: &str, collection: &str) -> bool {
@@ -75,8 +96,8 @@ impl Matcher {
 
     /// Whether both decide alike on any event that is in the namespaces of both.
     pub fn has_same_conditions(&self, other: &Self) -> bool {
-        (&self.ops, &self.query, &self.ids, self.follow, &self.changed, &self.script)
-            == (&other.ops, &other.query, &other.ids, other.follow, &other.changed, &other.script)
+        (&self.ops, &self.query, &self.ids, self.follow, &self.when, &self.changed, &self.script)
+            == (&other.ops, &other.query, &other.ids, other.follow, &other.when, &other.changed, &other.script)
     }
 
     /// Whether the event satisfies `ops` and `changed`.

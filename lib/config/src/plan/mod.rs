@@ -7,6 +7,7 @@ mod max_sweep;
 mod namespace;
 mod recipients;
 mod scan_key;
+mod schedule;
 mod selection;
 mod sink;
 mod source;
@@ -19,6 +20,7 @@ pub use matcher::{DEFAULT_OPS, Matcher, Pattern};
 pub use max_sweep::MaxSweep;
 pub use namespace::{NamespaceError, NamespacePattern};
 pub use scan_key::ScanKey;
+pub use schedule::Schedule;
 pub use sink::*;
 pub use source::*;
 pub use step::*;
@@ -47,6 +49,8 @@ pub struct Route {
     pub source: String,
     pub source_id: String,
     pub matcher: Matcher,
+    /// With one, the route takes only the reads of its runs.
+    pub schedule: Option<Schedule>,
     pub stop: bool,
     pub backfill: bool,
     pub steps: Vec<Step>,

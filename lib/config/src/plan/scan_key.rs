@@ -17,6 +17,11 @@ impl Plan {
     pub fn scan_key(&self, route: &Route, sink: &Sink) -> ScanKey {
         ScanKey { selection: selection(self, route, sink), placement: placement(self, route, sink) | 1 }
     }
+
+    /// All that the members of a route with `when` depend on in the config. It is stored too.
+    pub fn members_key(&self, route: &Route) -> u64 {
+        hash_of(conditions(&route.matcher).into_iter().chain([pipeline(self, route)])).digest()
+    }
 }
 
 impl ScanKey {
@@ -36,14 +41,17 @@ fn selection(plan: &Plan, route: &Route, sink: &Sink) -> u64 {
 }
 
 fn placement(plan: &Plan, route: &Route, sink: &Sink) -> u64 {
-    let pipeline = match plan.source(&route.source).and_then(|source| source.pipeline.as_ref()) {
+    hash_of(sink.kind.placement().into_iter().map(String::into_bytes).chain([pipeline(plan, route)])).digest()
+}
+
+fn pipeline(plan: &Plan, route: &Route) -> Vec<u8> {
+    match plan.source(&route.source).and_then(|source| source.pipeline.as_ref()) {
         Some(Pipeline::Stages { stream, read }) => {
             bson::doc! {"stream": stream, "read": read}.to_vec().unwrap_or_default()
         }
         Some(Pipeline::Script(script)) => script.source().into(),
         None => Vec::new(),
-    };
-    hash_of(sink.kind.placement().into_iter().map(String::into_bytes).chain([pipeline])).digest()
+    }
 }
 
 fn hash_of(parts: impl Iterator<Item = Vec<u8>>) -> Xxh3 {

@@ -24,12 +24,13 @@ impl Route {
         self.matcher.query.is_some() && self.matcher.has_op(Op::Update) && !self.sinks.iter().all(Sink::mirrors)
     }
 
-    /// Whether the query on updates reads more than `_id` and the one top-level field that `changed` requires.
+    /// Whether the query on updates reads more than `_id` and the one top-level field that `changed` requires. With
+    /// `when` that may be any one field, since an update that leaves it alone is not judged.
     pub fn needs_post_images(&self) -> bool {
-        let is_known = |path: &[String]| {
-            path.first().is_some_and(|first| first == "_id") || (path.len() == 1 && path == self.matcher.changed)
-        };
-        self.queries_updates() && !self.matcher.query.iter().flat_map(Query::paths).all(is_known)
+        let is_id = |path: &&[String]| path.first().is_some_and(|first| first == "_id");
+        let paths = || self.matcher.query.iter().flat_map(Query::paths).filter(|path| !is_id(path));
+        let judged = if self.matcher.has_transitions() { paths().next() } else { Some(&self.matcher.changed[..]) };
+        self.queries_updates() && !paths().all(|path| path.len() == 1 && Some(path) == judged)
     }
 }
 

@@ -14,7 +14,7 @@ pub use self::{
     scalar::{count_lossy, lossy_values},
     writer::Format,
 };
-use crate::{Doc, Event, Value};
+use crate::{Doc, Event, Transition, Value};
 
 /// Appends the event as users receive it, with a `payload` only if it has one.
 ///
@@ -50,6 +50,10 @@ pub fn event(out: &mut Vec<u8>, event: &Event, format: Format) {
         None => out.extend_from_slice(b"null"),
     }
     part(out, b",\"details\":", event.shown_details());
+    match event.transition.and_then(Transition::name) {
+        Some(name) => out.extend([&b",\"transition\":\""[..], name.as_bytes(), b"\""].into_iter().flatten()),
+        None => out.extend_from_slice(b",\"transition\":null"),
+    }
     if let Some(payload) = &event.payload {
         out.extend_from_slice(b",\"payload\":");
         value(out, payload.get(), format);

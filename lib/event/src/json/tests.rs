@@ -98,7 +98,7 @@ fn an_event_has_every_field_and_hides_disambiguated_paths() {
     let expected = serde_json::json!({
         "id": "000000000000000000000000000000ff", "op": "update", "source": "s", "db": "shop", "collection": "a\"b",
         "key": {"_id": 1}, "time": "1970-01-01T00:00:00.000Z", "version": "7", "document": null, "before": null,
-        "changes": {"updated": {"n": 1}, "removed": [], "truncated": []}, "details": null,
+        "changes": {"updated": {"n": 1}, "removed": [], "truncated": []}, "details": null, "transition": null,
     });
     assert_eq!(String::from_utf8(out).unwrap(), expected.to_string());
 }

@@ -1,4 +1,4 @@
-//! The follow state of one batch's documents. No I/O.
+//! The `follow` and `when` state of one batch's documents. No I/O.
 //!
 //! While an event of a document is deferred, the router cannot know whether the document is followed. So it marks the
 //! document's record with that event's id, and defers its later events too, each time moving the mark. The reader that
@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use opgate_event::{Event, Op, Purpose};
 use opgate_mongo::state::Key;
 
-use super::spans::Spans;
+use super::{membership::Membership, spans::Spans, transitions};
 use crate::{
     case::State,
     rule::{Decision, Rule},
@@ -28,6 +28,9 @@ pub(super) struct Documents {
 #[derive(Default)]
 pub(super) struct Entry {
     pub spans: Spans,
+    pub membership: Membership,
+    /// The state database has a record of it.
+    pub is_stored: bool,
     /// The newest event version applied so far. The state database ignores a write with a lower one.
     pub version: u64,
     pub edited: bool,
@@ -41,18 +44,27 @@ pub(super) enum Mark {
 }
 
 impl Followed {
-    /// Records a finished case, and overrules it if its document was already being followed.
+    /// Records a finished case, and overrules it if its document was already being followed. With `when`, finds its
+    /// transition.
     pub fn apply(&mut self, rule: &Rule, event: &Event, state: State, is_stopped: bool) -> State {
+        if rule.tracks_members(event) {
+            let Some(key) = Key::of(event) else { return State::Decided(Decision::Excluded) };
+            let entry = self.0.entry(rule.index).or_default().entries.entry(key).or_default();
+            let state = transitions::apply(rule, &mut entry.membership, event, state, is_stopped);
+            entry.edited |= entry.membership.edited;
+            entry.version = entry.version.max(event.version);
+            return state;
+        }
         if rule.follows && self.observe(rule, event, state == State::Decided(Decision::Matched)) && !is_stopped {
             return State::Decided(if rule.wants(event) { Decision::Matched } else { Decision::Ignored });
         }
         state
     }
 
-    /// Whether the router must defer the event for the sake of `follow`, which then leaves it to the route's queue.
-    /// It must if the event's case `is_open`, or if an earlier event of its document is still deferred.
+    /// Whether the router must defer the event for the sake of its document's state, which then leaves it to the route's
+    /// queue. It must if that queue will decide the event, or if an earlier event of its document is still deferred.
     pub fn defers(&mut self, rule: &Rule, event: &Event, is_open: bool) -> bool {
-        if !rule.follows {
+        if !rule.has_state() {
             return false;
         }
         let marks = &mut self.0.entry(rule.index).or_default().marks;
@@ -71,7 +83,7 @@ impl Followed {
         if matches!(documents.marks.get(&key), Some(Mark::Stored(marked)) if *marked == id) {
             // A mark keeps a record from expiring, so the record is written again.
             if let Some(entry) = documents.entries.get_mut(&key) {
-                entry.edited |= entry.spans != Spans::default();
+                entry.edited |= entry.spans != Spans::default() || !entry.membership.is_empty();
             }
             documents.marks.insert(key, Mark::Finished(id));
         }

@@ -1,8 +1,11 @@
-//! Followed documents in the state database: one read for each batch and route, and a write only when something changed.
+//! Followed documents and members in the state database: one read for each batch and route, and a write only when something changed.
 
 use std::pin::pin;
 
-use futures::{StreamExt, future::try_join_all};
+use futures::{
+    StreamExt,
+    future::{try_join, try_join_all},
+};
 use opgate_bus::Fault;
 use opgate_config::{Matcher, Plan, Source};
 use opgate_event::{Event, Namespace, Op};
@@ -10,13 +13,14 @@ use opgate_mongo::state::{Key, Record, StateError, Table, Write};
 
 use super::{
     followed::{Documents, Entry, Followed, Mark},
+    membership::Membership,
     spans::Spans,
 };
 use crate::rule::Rule;
 
 const ENDED_AT_ONCE: usize = 1000;
 
-/// Empty, and never connected, if no route follows.
+/// Empty, and never connected, if no route has `follow` or `when`.
 pub struct Store(Vec<Follower>);
 
 struct Follower {
@@ -30,7 +34,7 @@ struct Follower {
 impl Store {
     pub async fn open(plan: &Plan, source: &Source, rules: &[Rule]) -> Result<Self, Fault> {
         let mut followers = Vec::new();
-        for rule in rules.iter().filter(|rule| rule.follows) {
+        for rule in rules.iter().filter(|rule| rule.has_state()) {
             let uri = plan.state_uri(source).resolve().map_err(Fault::new)?;
             let mongo = opgate_mongo::connect(&uri).await?;
             let name = format!("follow.{}", rule.route.id);
@@ -67,15 +71,17 @@ impl Follower {
         self.matcher.covers(&namespace.db, &namespace.collection)
     }
 
-    fn spans(&self, record: &Record) -> Result<Spans, StateError> {
-        Spans::from_record(&record.value).ok_or_else(|| StateError::Damaged { table: self.name.clone() })
+    fn entry(&self, record: &Record) -> Result<Entry, StateError> {
+        let read = Spans::from_record(&record.value).zip(Membership::from_record(&record.value));
+        let (spans, membership) = read.ok_or_else(|| StateError::Damaged { table: self.name.clone() })?;
+        Ok(Entry { spans, membership, is_stored: true, version: record.version, edited: false })
     }
 
     async fn load(&self, events: &[Event]) -> Result<Documents, StateError> {
         let keys: Vec<_> = events.iter().filter(|event| self.covers(&event.namespace)).filter_map(Key::of).collect();
         let mut documents = Documents::default();
         for (key, record) in self.table.get(&keys).await? {
-            let entry = Entry { spans: self.spans(&record)?, version: record.version, edited: false };
+            let entry = self.entry(&record)?;
             documents.marks.extend(record.mark.map(|mark| (key.clone(), Mark::Stored(mark))));
             documents.entries.insert(key, entry);
         }
@@ -84,12 +90,12 @@ impl Follower {
 
     /// Marks go last, so that the router never takes a document back before its spans are stored.
     async fn save(&self, Documents { entries, marks }: Documents) -> Result<(), StateError> {
-        let write = |(key, Entry { spans, version, .. }): (Key, Entry)| match spans.is_open() {
-            true => Write::Put { key, version, value: spans.to_record() },
-            false => Write::Retire { key, version, value: spans.to_record() },
-        };
-        let writes: Vec<_> = entries.into_iter().filter(|(_, entry)| entry.edited).map(write).collect();
-        self.table.write(&writes).await?;
+        let (mut old, mut new) = (Vec::new(), Vec::new());
+        for (key, entry) in entries.into_iter().filter(|(_, entry)| entry.edited) {
+            let writes = if entry.is_stored { &mut old } else { &mut new };
+            writes.push(entry.write(key));
+        }
+        try_join(self.table.write(&old), self.table.write_new(&new)).await?;
         let write = |(key, mark)| match mark {
             Mark::Stored(_) => None,
             Mark::New(mark) => Some(Write::Mark { key, mark, first_value: Spans::default().to_record() }),
@@ -113,11 +119,16 @@ impl Follower {
             let mut writes = Vec::new();
             for record in chunk {
                 let (key, record) = record?;
-                let mut spans = self.spans(&record)?;
-                if key.parts().is_some_and(|(db, collection, _)| is_gone(db, collection))
-                    && spans.apply(Op::Delete, event.version.saturating_sub(1), false)
-                {
-                    writes.push(Write::Retire { key, version: event.version, value: spans.to_record() });
+                if !key.parts().is_some_and(|(db, collection, _)| is_gone(db, collection)) {
+                    continue;
+                }
+                let (mut entry, last) = (self.entry(&record)?, event.version.saturating_sub(1));
+                // Deferred events must still find their transitions. The next insert of the `_id` starts afresh anyway.
+                if record.mark.is_none() {
+                    entry.membership.end(last);
+                }
+                if entry.spans.apply(Op::Delete, last, false) || entry.membership.edited {
+                    writes.push(Entry { version: event.version, ..entry }.write(key));
                 }
             }
             self.table.write(&writes).await?;
@@ -126,6 +137,17 @@ impl Follower {
     }
 }
 
+impl Entry {
+    fn write(&self, key: Key) -> Write {
+        let (version, mut value) = (self.version, self.spans.to_record());
+        self.membership.add_to(&mut value);
+        match self.spans.is_open() || self.membership.is_member() {
+            true => Write::Put { key, version, value },
+            false => Write::Retire { key, version, value },
+        }
+    }
+}
+
 fn fault(error: StateError) -> Fault {
-    Fault::new(format!("`follow` needs the state database: {error}")).fix(error.fix())
+    Fault::new(format!("a route with `follow` or `when` needs the state database: {error}")).fix(error.fix())
 }

@@ -64,7 +64,7 @@ impl Watch {
                 // These reveal that the document looked up for an earlier update had been replaced or deleted by then.
                 ops.extend([Op::Replace, Op::Delete]);
             }
-            if needs_drops(route) || route.matcher.follow || route.unwinds() {
+            if needs_drops(route) || route.matcher.has_state() || route.unwinds() {
                 // A dropped database first drops each collection, so that event is no reason to widen the scope.
                 ops.extend(DOCUMENT_OPS.into_iter().chain([Op::Drop, Op::Rename]));
             }

@@ -75,7 +75,14 @@ pub async fn survey(mongo: &Mongo, plan: &Plan, source: &Source) -> Result<Surve
     for route in plan.routes_of(&source.name) {
         for (db, name) in route.matcher.listed().filter_map(|pattern| pattern.db().zip(pattern.collection())) {
             let Some(found) = catalog.find(db, name).await? else { continue };
-            let is_read = route.backfill || source.relate.iter().any(|relation| relation.to.is(db, name));
+            if found.kind == CollectionKind::View && route.matcher.has_transitions() {
+                let cause = format!("{db}.{name} is a view, and `when` needs the changes of its documents");
+                survey.add(true, cause, "watch the collection behind it".to_owned());
+                continue;
+            }
+            let is_read = route.backfill
+                || route.schedule.is_some()
+                || source.relate.iter().any(|relation| relation.to.is(db, name));
             survey.inspect(source, db, &found, is_read);
         }
         joins::inspect(&mut survey, &mut catalog, plan, source, route).await?;

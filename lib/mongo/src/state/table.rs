@@ -154,6 +154,20 @@ impl Table {
         Ok(())
     }
 
+    /// As [`Self::write`], and several times faster if none of the records exists yet.
+    pub async fn write_new(&self, writes: &[Write]) -> Result<(), StateError> {
+        let record = |write: &Write| {
+            let Write::Put { key, version, value } = write else { return None };
+            Some(with_id(key, rawdoc! {"version": stored(*version), "value": value.clone(), "format": 1}))
+        };
+        let (records, mut met_others) = (Vec::from_iter(writes.iter().filter_map(record)), false);
+        for documents in commands(records.iter().map(Into::into)) {
+            met_others |= self.run_statements(rawdoc! {"insert": self.name.as_str(), "documents": documents}).await?;
+        }
+        let rest: Vec<_> = writes.iter().filter(|it| met_others || !matches!(it, Write::Put { .. })).cloned().collect();
+        self.write(&rest).await
+    }
+
     fn upsert(&self, key: &Key, version: u64, value: &RawDocument, retired: Option<DateTime>) -> RawDocumentBuf {
         let mut record = rawdoc! {"version": stored(version), "value": value.to_owned()};
         if let Some(time) = retired {
@@ -177,7 +191,12 @@ impl Table {
         self.mongo.command(&self.database, create).await.map(drop).map_err(|error| self.error(error))
     }
 
-    pub(super) async fn run(&self, mut command: RawDocumentBuf) -> Result<(), StateError> {
+    pub(super) async fn run(&self, command: RawDocumentBuf) -> Result<(), StateError> {
+        self.run_statements(command).await.map(drop)
+    }
+
+    /// True if a statement met a duplicate key.
+    async fn run_statements(&self, mut command: RawDocumentBuf) -> Result<bool, StateError> {
         let patience = Duration::from_secs(30).as_millis() as i32;
         command.append(cstr!("ordered"), false);
         command.append(cstr!("writeConcern"), rawdoc! {"w": "majority", "wtimeout": patience});
@@ -187,7 +206,7 @@ impl Table {
         let mut codes = refused.chain(reply.get_document("writeConcernError")).map(|e| e.get_i32("code").unwrap_or(0));
         match codes.find(|code| *code != DUPLICATE_KEY) {
             Some(code) => Err(StateError::Unavailable(format!("a write failed with MongoDB's error {code}"))),
-            None => Ok(()),
+            None => Ok(reply.get_array("writeErrors").is_ok_and(|errors| !errors.is_empty())),
         }
     }
 

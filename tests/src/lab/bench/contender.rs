@@ -38,6 +38,8 @@ pub enum Work {
     HundredRoutes,
     Traced,
     Kafka,
+    /// Every insert enters a route with `when`.
+    Transitions,
     /// Into buckets of the events' own time, as on a live system.
     CountedLive,
     /// Into the buckets of a whole month.
@@ -65,6 +67,7 @@ impl Contender {
                     Work::HundredRoutes => ", 100 routes",
                     Work::Traced => ", tracing",
                     Work::Kafka => ", to Kafka",
+                    Work::Transitions => ", `when`",
                     Work::CountedLive => ", `stats` sink",
                     Work::CountedMonth => ", `stats` sink over a month",
                 };
@@ -112,7 +115,7 @@ fn config(rig: &Rig, backlog: &Backlog, receiver: &Receiver, reader: Reader, wor
         Work::Kafka => format!("kafka: {{brokers: '{}', topic: {TOPIC}, format: debezium}}", receiver.brokers()),
         Work::CountedLive => format!("stats: {{{dimensions}}}"),
         Work::CountedMonth => format!("stats: {{{dimensions}, time: placed}}"),
-        Work::Batched | Work::Mapped | Work::HundredRoutes | Work::Traced => batched.clone(),
+        Work::Batched | Work::Mapped | Work::HundredRoutes | Work::Traced | Work::Transitions => batched.clone(),
     };
     let steps = match work {
         Work::Mapped => "{map: {script: 'doc => { doc.large = doc.total > 100; delete doc.channel; return doc }'}}",
@@ -129,8 +132,9 @@ fn config(rig: &Rig, backlog: &Backlog, receiver: &Receiver, reader: Reader, wor
             config += &format!("  - {{name: other{n}, match: {{{other}}}, sinks: [{{{batched}}}]}}\n");
         }
     }
+    let when = if work == Work::Transitions { ", query: {status: paid}, when: [enter, leave]" } else { "" };
     config += &format!(
-        "  - {{name: orders, match: {{namespace: {database}.orders}}, steps: [{steps}], sinks: [{{{sink}}}]}}\n"
+        "  - {{name: orders, match: {{namespace: {database}.orders{when}}}, steps: [{steps}], sinks: [{{{sink}}}]}}\n"
     );
     config
 }

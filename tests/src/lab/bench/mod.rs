@@ -19,6 +19,7 @@ mod scaling;
 mod scenarios;
 mod standings;
 mod timers;
+mod transitions;
 mod width;
 
 use std::path::PathBuf;
@@ -72,6 +73,8 @@ enum Scenario {
     Tracing,
     /// The same to Kafka, in Debezium's format
     Kafka,
+    /// The same with `when`, and the memory for five times as many members
+    Transitions,
     /// A backlog of updates, delivered with their documents
     Update,
     /// From write to webhook at 500 writes a second
@@ -134,6 +137,8 @@ pub async fn run(options: Options) -> Result<()> {
     finish(&mut report, "Inserts", inserts.map(drop))?;
     let outcome = scenarios::updates(&rig, &mut report).await;
     finish(&mut report, "Updates", outcome)?;
+    let outcome = transitions::run(&rig, &mut report).await;
+    finish(&mut report, "Transitions", outcome)?;
     let outcome = scenarios::latency(&rig, &mut report).await;
     finish(&mut report, "Latency", outcome)?;
     let outcome = isolation::run(&rig, &mut report).await;

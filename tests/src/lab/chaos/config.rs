@@ -26,6 +26,7 @@ pub fn revision(number: u32) -> String {
     relate: [{{from: shop.tiers, to: shop.orders, to_field: n}}]
   oplog: {{uri: '${{MONGO_URI}}', read: oplog}}
   {PICKY}: {{uri: '${{MONGO_URI}}'}}
+  triggers: {{uri: '${{MONGO_URI}}'}}
 state: {{uri: '${{MONGO_URI}}'}}
 bus: {{replicas: 3, max_queue_size: 128MiB}}
 routes:
@@ -63,6 +64,7 @@ routes:
         sink(JUDGED[1]),
     );
     config += &super::holding::routes(number);
+    config += super::triggers::ROUTES;
     if odd {
         let extra = sink("extra");
         config += &format!(

@@ -13,10 +13,12 @@ use serde_json::Value;
 use super::bad_documents::BadDocuments;
 use super::config::{self, JOINED, JUDGED, MIRROR, PICKY, TOTAL};
 use super::streams::{KAFKA, NATS, Streams};
+use super::triggers::Triggers;
 
 pub struct Deployment {
     pub ledger: Ledger,
     pub bad: BadDocuments,
+    pub triggers: Triggers,
     pub control: Opgate,
     stages: Vec<Opgate>,
     pub one_process: bool,
@@ -38,6 +40,7 @@ impl Deployment {
             tokio::join!(mongo.start(), Nats::cluster(), Search::private(), Webhook::start(), BadDocuments::start());
         let by_tier = IndexModel::builder().keys(doc! {"n": 1, "_id": 1}).build();
         mongo.client().database("shop").collection::<Document>("orders").create_index(by_tier).await.unwrap();
+        let triggers = Triggers::start(&mongo).await.expect("the shelves");
         let ledger = Ledger::default();
         JUDGED.iter().for_each(|route| ledger.open(route));
         ledger.watch(&hook);
@@ -46,6 +49,7 @@ impl Deployment {
             service
                 .env("MONGO_URI", mongo.uri())
                 .env("WEBHOOK_URL", &hook.url())
+                .env("TRIGGERS_URL", &triggers.hook.url())
                 .env("PICKY_URL", &bad.hook.url())
                 .env("SEARCH_URL", search.url())
                 .env("KAFKA", streams.kafka.brokers())
@@ -61,6 +65,7 @@ impl Deployment {
         Self {
             ledger,
             bad,
+            triggers,
             control,
             stages,
             one_process,

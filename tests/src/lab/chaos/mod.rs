@@ -11,6 +11,7 @@ mod jobs;
 mod machine;
 mod operator;
 mod streams;
+mod triggers;
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -86,6 +87,7 @@ async fn inject_faults(options: &Options, seed: u64) -> Result<()> {
     holding::open(ledger);
     let writer = Writer::start(ledger, deployment.shop(), seed, options.rate);
     let bad_writer = deployment.bad.write(deployment.picky(), seed);
+    let trigger_writer = deployment.triggers.write(deployment.mongo.client().database(triggers::SOURCE), seed);
     ledger.flowing("the start").await;
 
     let (started, mut injected, mut takeovers) = (Instant::now(), BTreeMap::<_, usize>::new(), Vec::new());
@@ -117,13 +119,14 @@ async fn inject_faults(options: &Options, seed: u64) -> Result<()> {
         }
     }
 
-    tokio::join!(writer.finish(), bad_writer.finish());
+    tokio::join!(writer.finish(), bad_writer.finish(), trigger_writer.finish());
     let elapsed = started.elapsed().as_secs();
     eprintln!("Comparing the sinks with the ledger");
     ledger.settled().await;
     ledger.last_words_arrived().await;
     deployment.audit().await?;
     let bad_documents = deployment.bad.audit(&deployment).await?;
+    let triggers = deployment.triggers.audit().await?;
 
     let kinds: Vec<_> = injected.iter().map(|(kind, count)| format!("{count} {kind}")).collect();
     println!("Seed {seed}: {} faults in {elapsed} s: {}", injected.values().sum::<usize>(), kinds.join(", "));
@@ -134,6 +137,7 @@ async fn inject_faults(options: &Options, seed: u64) -> Result<()> {
     );
     println!("Debounced events and timers end on each document's newest state");
     println!("{bad_documents}");
+    println!("{triggers}");
     for (column, what) in ["Resumed", "Caught up"].into_iter().enumerate() {
         takeovers.sort_by_key(|times| times[column]);
         let [median, slowest] = [takeovers.len() / 2, takeovers.len() - 1].map(|rank| takeovers[rank][column]);

@@ -5,6 +5,7 @@ mod examples;
 mod monstache;
 mod monstache_shapes;
 mod pages;
+mod trigger_examples;
 mod warnings;
 
 use std::path::Path;

@@ -5,6 +5,8 @@ mod backlog;
 mod oracle;
 mod patterns;
 mod routes;
+mod schedules;
 mod tail;
+mod transitions;
 mod trial;
 mod updates;

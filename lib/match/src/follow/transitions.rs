@@ -1,0 +1,59 @@
+//! Turns the answer of a route's conditions into a transition, for a route with `when`. No I/O.
+
+use opgate_event::{Event, Op, Purpose, Transition};
+
+use super::membership::{Answer, Evidence, Membership};
+use crate::{
+    case::State,
+    rule::{Decision, Rule},
+};
+
+/// `state` says only whether the event's document meets the conditions. The result also applies `when`, `ops` and `changed`.
+pub(super) fn apply(rule: &Rule, membership: &mut Membership, event: &Event, state: State, is_stopped: bool) -> State {
+    let answer = match state {
+        State::Decided(Decision::Matched) => Answer::Matches(true),
+        State::Decided(Decision::NoDocument) => Answer::Unknown,
+        State::Failed(_) => Answer::Failed,
+        _ => Answer::Matches(false),
+    };
+    let transition = match event.transition {
+        // The router decided this event under another match, which was changed during a pause.
+        None | Some(Transition::Enter | Transition::Stay) if event.deferred && answer == Answer::Matches(false) => None,
+        None if event.deferred => {
+            return if is_stopped || !rule.wants(event) { State::Decided(Decision::Ignored) } else { state };
+        }
+        Some(decided) if decided != Transition::Pending => Some(decided),
+        _ => find(rule, membership, event, answer),
+    };
+    State::Decided(match transition {
+        None if answer == Answer::Failed => return state,
+        None => Decision::Excluded,
+        Some(_) if is_stopped => Decision::Excluded,
+        Some(transition) if rule.route.matcher.when.contains(&transition) && rule.wants(event) => {
+            Decision::Transition(transition)
+        }
+        Some(_) => Decision::Ignored,
+    })
+}
+
+fn find(rule: &Rule, membership: &mut Membership, event: &Event, answer: Answer) -> Option<Transition> {
+    let is_own = event.purpose() != Purpose::Verify && rule.is_addressed(event);
+    if event.op != Op::Read {
+        let has_script = rule.route.matcher.script.is_some();
+        let is_unrelated = !has_script && rule.selection.is_unaffected_by(event);
+        let is_looked_up = || if has_script { event.op == Op::Update } else { rule.selection.needs_document(event) };
+        let may_differ = !is_unrelated && membership.is_member() && is_looked_up();
+        return membership.change(event, Evidence { answer, is_unrelated, may_differ }, is_own && !event.replayed);
+    }
+    match (event.recipients.as_deref(), answer) {
+        (Some(_), _) if !is_own => None,
+        (Some(scan), Answer::Matches(matches)) if scan.members_at > 0 => {
+            membership.found(event, scan.members_at, matches, scan.delivers_members)
+        }
+        // Any other read may show a later state than the changes so far, so it leaves the membership as it is.
+        (to, Answer::Matches(true)) if membership.is_member_at(event.version) => {
+            Some(if to.is_some() { Transition::Enter } else { Transition::Stay })
+        }
+        _ => None,
+    }
+}
