@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use bson::{Bson, RawDocument, RawDocumentBuf, doc};
 use opgate_event::Value;
-use opgate_mongo::statistics::{Cell, Page, Segment, damaged};
+use opgate_mongo::statistics::{Amount, Cell, Page, Segment, Totals, damaged, stored_time};
 
 use crate::transaction::{Attempt, Session};
 
@@ -17,23 +17,23 @@ const MERGE_BUDGET: i64 = 16 << 20;
 pub struct BatchCounts {
     groups: Vec<RawDocumentBuf>,
     indexes: HashMap<Vec<u8>, usize>,
-    /// Counts by group and slot.
-    pages: BTreeMap<Page, HashMap<usize, i64>>,
+    /// Totals by group and slot.
+    pages: BTreeMap<Page, HashMap<usize, Totals>>,
 }
 
 impl BatchCounts {
-    pub fn add(&mut self, time: i64, group: &RawDocument, sizes: &[i64], count: i64) {
+    pub fn add(&mut self, time: i64, utc_offset: i64, group: &RawDocument, sizes: &[i64], totals: &Totals) {
         let group = self.index_of(group);
         for &size in sizes {
-            let (page, slot) = Page::of(size, time);
-            *self.pages.entry(page).or_default().entry(group << 8 | usize::from(slot)).or_default() += count;
+            let (page, slot) = Page::of(size, stored_time(size, time, utc_offset));
+            self.pages.entry(page).or_default().entry(group << 8 | usize::from(slot)).or_default().add(totals);
         }
     }
 
     /// Stores the counts as part of the open transaction, merged with those of their pages' segments that are not much
     /// larger. So a page holds a few segments of doubling sizes, and a cell is rewritten only a few times.
     pub async fn save(mut self, session: &mut Session) -> Attempt<()> {
-        self.pages.retain(|_, counts| counts.values().any(|count| *count != 0));
+        self.pages.retain(|_, counts| counts.values().any(|totals| !totals.is_zero()));
         if self.pages.is_empty() {
             return Ok(());
         }
@@ -42,7 +42,7 @@ impl BatchCounts {
         if !merged.is_empty() {
             session.each(&name, doc! {"_id": {"$in": &merged}}, doc! {}, |stored| self.absorb(stored)).await?;
         }
-        let cell = |(key, count): (usize, i64)| Cell { group: key >> 8, slot: key as u8, count };
+        let cell = |(key, totals): (usize, Totals)| Cell { group: key >> 8, slot: key as u8, totals };
         let write = |(page, counts): (_, HashMap<_, _>)| {
             Segment::write(page, &self.groups, counts.into_iter().map(cell).collect())
         };
@@ -69,8 +69,10 @@ impl BatchCounts {
         let group_bytes = self.groups.iter().map(|group| group.as_bytes().len()).sum::<usize>() / self.groups.len();
         let (mut chosen, mut budget) = (Vec::new(), MERGE_BUDGET);
         for segments in stored.chunk_by(|a, b| a.0 == b.0) {
-            let cells = self.pages.get(&segments[0].0).map_or(0, HashMap::len);
-            let mut gathered = (cells * Cell::BYTES + cells.min(self.groups.len()) * group_bytes) as i64;
+            let cells = self.pages.get(&segments[0].0);
+            let sum_bytes: usize = cells.into_iter().flatten().map(|cell| cell.1.sums.len() * Amount::BYTES).sum();
+            let cells = cells.map_or(0, HashMap::len);
+            let mut gathered = (cells * Cell::BYTES + sum_bytes + cells.min(self.groups.len()) * group_bytes) as i64;
             for &(_, bytes, id) in segments {
                 if bytes <= SMALL.max(2 * gathered).min(budget) {
                     (gathered, budget) = (gathered + bytes, budget - bytes);
@@ -86,7 +88,7 @@ impl BatchCounts {
         let indexes: Vec<_> = segment.groups.iter().map(|group| self.index_of(group)).collect();
         let counts = self.pages.entry(segment.page).or_default();
         for cell in segment.cells() {
-            *counts.entry(indexes[cell.group] << 8 | usize::from(cell.slot)).or_default() += cell.count;
+            counts.entry(indexes[cell.group] << 8 | usize::from(cell.slot)).or_default().add(&cell.totals);
         }
         Ok(())
     }

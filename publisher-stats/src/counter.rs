@@ -1,13 +1,16 @@
 //! Applies a batch of events, or one collection event, to a sink's stored state.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bson::{DateTime, Document, RawDocumentBuf, doc, rawdoc};
 use mongodb::error::TRANSIENT_TRANSACTION_ERROR;
 use opgate_bus::{Failure, Outcome};
 use opgate_config::{Count, Stats};
 use opgate_event::{Event, Op, Purpose};
-use opgate_mongo::{state, statistics::Store};
+use opgate_mongo::{
+    state,
+    statistics::{Store, utc_offset},
+};
 
 use crate::{
     batch_counts::BatchCounts,
@@ -21,6 +24,7 @@ use crate::{
 /// How often a batch is tried while another writer holds the head, before that is reported.
 const ATTEMPTS: u32 = 4;
 const SWEPT_AT_ONCE: usize = 2000;
+const EXPIRE_EVERY: Duration = Duration::from_secs(600);
 
 pub struct Counter {
     session: Session,
@@ -30,6 +34,8 @@ pub struct Counter {
     by_changes: bool,
     /// In milliseconds.
     sizes: Vec<i64>,
+    /// When expired counts were last deleted.
+    expired_at: Instant,
 }
 
 impl Counter {
@@ -40,11 +46,25 @@ impl Counter {
         by_changes: bool,
     ) -> opgate_mongo::Result<Self> {
         let sizes = options.sizes.iter().map(|size| size.as_millis().try_into().unwrap_or(i64::MAX)).collect();
-        Ok(Self { session: Session::open(store).await?, source, options, by_changes, sizes })
+        store.expire().await?;
+        Ok(Self {
+            session: Session::open(store).await?,
+            source,
+            options,
+            by_changes,
+            sizes,
+            expired_at: Instant::now(),
+        })
     }
 
     /// Safe to repeat after any error, even one that leaves it unknown whether the transaction was committed.
     pub async fn count(&mut self, events: &[Event]) -> opgate_mongo::Result<Vec<Outcome>> {
+        if self.expired_at.elapsed() >= EXPIRE_EVERY {
+            // A batch that was cancelled leaves its transaction open, and the delete would wait for that.
+            self.session.abort().await;
+            self.session.store.expire().await?;
+            self.expired_at = Instant::now();
+        }
         let effects: Vec<_> =
             events.iter().map(|event| measure::effect(&self.options, self.by_changes, event)).collect();
         for attempt in 1.. {
@@ -95,7 +115,8 @@ impl Counter {
             if let Effect::Place(placement) = effect
                 && adds(event)
             {
-                batch_counts.add(placement.time, &placement.group, &self.sizes, 1);
+                let utc_offset = utc_offset(&self.options.zone, placement.time);
+                batch_counts.add(placement.time, utc_offset, &placement.group, &self.sizes, &placement.totals);
             }
             if let Some(key) = key
                 && let Some(member) = self.successor(members.get(key), event, effect, &head)
@@ -120,7 +141,10 @@ impl Counter {
         let is_newer =
             |old: &Member| Order::of(event).is_before(old.order) && scan_start.is_none_or(|start| old.stamp >= start);
         let (order, stamp) = (old.map_or(Order::of(event), |old| old.order.max(Order::of(event))), head.sequence);
-        let counted = |group| self.mirrors().then(|| Counted { group, sizes: self.sizes.clone() });
+        let counted = |time, group, totals| {
+            let utc_offset = utc_offset(&self.options.zone, time);
+            self.mirrors().then(|| Counted { group, sizes: self.sizes.clone(), utc_offset, totals })
+        };
         match effect {
             _ if old.is_some_and(is_newer) => None,
             Effect::Place(placement) if self.mirrors() || placement.kept.is_some() => {
@@ -131,14 +155,21 @@ impl Counter {
                     order,
                     stamp,
                     time,
-                    counted: counted(placement.group.clone()),
+                    counted: counted(time, placement.group.clone(), placement.totals.clone()),
                     kept: placement.kept.clone(),
                 })
             }
             Effect::Move(movement) => {
                 let before = old.and_then(|old| Some((old.time, &*old.counted.as_ref()?.group)));
                 let (time, group) = movement.apply(&self.options, before)?;
-                Some(Member { order, stamp, time, counted: counted(group), kept: old.and_then(|old| old.kept.clone()) })
+                let totals = movement.totals(&self.options, old.and_then(|old| Some(&old.counted.as_ref()?.totals)));
+                Some(Member {
+                    order,
+                    stamp,
+                    time,
+                    counted: counted(time, group, totals),
+                    kept: old.and_then(|old| old.kept.clone()),
+                })
             }
             Effect::Remove if old.is_some() => Some(Member::gone(order, stamp)),
             Effect::Reject(_) if self.mirrors() => Some(Member::gone(order, stamp)),

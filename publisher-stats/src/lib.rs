@@ -1,4 +1,4 @@
-//! Counts events, or documents, into time buckets.
+//! Counts events, or documents, and adds up their fields, in time buckets.
 //!
 //! Counts are exact because each batch is one MongoDB transaction that holds the counts, the ids of the events that
 //! made them, and a write to the sink's head. Two transactions cannot both write the head, and the later one sees the

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use bson::{RawDocument, RawDocumentBuf, raw::CString};
 use opgate_bus::Fault;
 use opgate_config::{Count, Stats};
-use opgate_event::{DocBuilder, Event, Op, Purpose, Value, type_name};
-use opgate_mongo::statistics::label;
+use opgate_event::{DocBuilder, Event, Op, Purpose, Value, text, type_name};
+use opgate_mongo::statistics::{Amount, Totals, label};
 
 use crate::edit::{self, Edit};
 
@@ -33,6 +33,8 @@ pub struct Placement {
     pub time: i64,
     /// From dimension to label.
     pub group: RawDocumentBuf,
+    /// A count of one, and the values of the sums.
+    pub totals: Totals,
     pub kept: Option<RawDocumentBuf>,
 }
 
@@ -41,6 +43,8 @@ pub struct Move {
     pub time: Option<i64>,
     /// The labels that the update set.
     pub group: RawDocumentBuf,
+    /// For each sum of the config, the value that the update set.
+    sums: Vec<Option<Amount>>,
 }
 
 /// `by_changes` is [`opgate_config::Route::has_only_changes`].
@@ -73,8 +77,12 @@ fn placement(options: &Stats, event: &Event) -> Result<Placement, Fault> {
     for (name, path) in &options.dimensions {
         add_label(&mut group, name, document.and_then(|document| document.at(path)))?;
     }
+    let mut totals = Totals { count: 1, sums: Vec::with_capacity(options.sums.len()) };
+    for (name, path) in &options.sums {
+        totals.sums.push((name.as_str().into(), amount(document.and_then(|document| document.at(path)), path)?));
+    }
     let kept = document.filter(|_| !options.keep.is_empty()).map(|document| kept(options, document)).transpose()?;
-    Ok(Placement { time, group, kept })
+    Ok(Placement { time, group, totals, kept })
 }
 
 fn movement(options: &Stats, event: &Event) -> Result<Move, Fault> {
@@ -97,10 +105,32 @@ fn movement(options: &Stats, event: &Event) -> Result<Move, Fault> {
             add_label(&mut group, name, value)?;
         }
     }
-    Ok(Move { time, group })
+    let sums = options.sums.iter().map(|(_, path)| written(path)?.map(|value| amount(value, path)).transpose());
+    Ok(Move { time, group, sums: sums.collect::<Result<_, Fault>>()? })
+}
+
+/// A field that is missing or null adds nothing. A double counts as the shortest decimal that stands for it.
+fn amount(value: Option<Value>, path: &str) -> Result<Amount, Fault> {
+    let Some(value) = value.filter(|value| !value.is_null()) else { return Ok(Amount::default()) };
+    let unusable = |what: &str| {
+        Fault::new(format!("the field `{path}` of `sum` {what}"))
+            .fix("store a number there, or compute one in a `map` step")
+    };
+    if !value.is_number() {
+        return Err(unusable(&format!("is of type {}", type_name(value.kind()))));
+    }
+    Amount::parse(&text(value)).ok_or_else(|| unusable("is not a number between -1e28 and 1e28"))
 }
 
 impl Move {
+    /// The document's new totals, given the old ones.
+    pub fn totals(&self, options: &Stats, old: Option<&Totals>) -> Totals {
+        let sum = |((name, _), set): (&(String, String), &Option<Amount>)| {
+            (name.as_str().into(), set.or(old.map(|old| old.sum(name))).unwrap_or_default())
+        };
+        Totals { count: 1, sums: options.sums.iter().zip(&self.sums).map(sum).collect() }
+    }
+
     /// The new time and group, given the old ones. None if neither the update nor `old` supplies a needed part.
     pub fn apply(&self, options: &Stats, old: Option<(i64, &RawDocument)>) -> Option<(i64, RawDocumentBuf)> {
         let mut group = DocBuilder::new();

@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 
 use bson::{Binary, Bson, DateTime, RawArrayBuf, RawDocumentBuf, doc, raw::cstr, rawdoc, spec::BinarySubtype};
-use opgate_event::{DocBuilder, Event, Value};
-use opgate_mongo::statistics::{FORMAT, check_format, damaged};
+use opgate_event::{DocBuilder, Event, Payload, Value};
+use opgate_mongo::statistics::{Amount, FORMAT, FORMAT_WITH_SUMS, Totals, check_format, damaged};
 
 use crate::{
     batch_counts::BatchCounts,
@@ -51,6 +51,8 @@ impl Order {
 pub struct Counted {
     pub group: RawDocumentBuf,
     pub sizes: Vec<i64>,
+    pub utc_offset: i64,
+    pub totals: Totals,
 }
 
 /// The members that a transaction works on.
@@ -90,9 +92,15 @@ impl Members {
 
     /// Replaces a member, and moves the document's count to its new cells.
     pub fn set(&mut self, key: &Key, member: Member, batch_counts: &mut BatchCounts) {
-        for (member, count) in [(self.get(key), -1), (Some(&member), 1)] {
-            if let Some(Member { time, counted: Some(counted), .. }) = member {
-                batch_counts.add(*time, &counted.group, &counted.sizes, count);
+        for (member, is_old) in [(self.get(key), true), (Some(&member), false)] {
+            if let Some(Member { time, counted: Some(Counted { group, sizes, utc_offset, totals }), .. }) = member {
+                batch_counts.add(
+                    *time,
+                    *utc_offset,
+                    group,
+                    sizes,
+                    &if is_old { totals.negated() } else { totals.clone() },
+                );
             }
         }
         self.changed.insert(key.clone(), member);
@@ -116,7 +124,16 @@ impl Member {
     fn read(stored: Value) -> Option<Self> {
         let counted = |counted: Value| {
             let sizes = counted.get("sizes")?.items().map(Value::as_i64).collect::<Option<_>>()?;
-            Some(Counted { group: counted.get("group")?.as_document()?.to_owned(), sizes })
+            let sum = |(name, value): (&[u8], Value)| {
+                Some((str::from_utf8(name).ok()?.into(), Amount::parse(&value.as_str()?)?))
+            };
+            let sums = counted.get("sums").into_iter().flat_map(Value::fields).map(sum).collect::<Option<_>>()?;
+            Some(Counted {
+                group: counted.get("group")?.as_document()?.to_owned(),
+                sizes,
+                utc_offset: counted.get("utc_offset").and_then(Value::as_i64).unwrap_or(0),
+                totals: Totals { count: 1, sums },
+            })
         };
         Some(Self {
             order: Order {
@@ -133,8 +150,10 @@ impl Member {
     fn write(self, key: &Key) -> RawDocumentBuf {
         let mut parts = key.splitn(3, |byte| *byte == 0);
         let mut name = || String::from_utf8_lossy(parts.next().unwrap_or_default()).into_owned();
+        let has_sums = self.counted.as_ref().is_some_and(|it| it.utc_offset != 0 || !it.totals.sums.is_empty());
+        let format = if has_sums { FORMAT_WITH_SUMS } else { FORMAT };
         let mut record = rawdoc! {
-            "_id": id(key), "format": FORMAT, "version": self.order.version, "ordinal": self.order.ordinal,
+            "_id": id(key), "format": format, "version": self.order.version, "ordinal": self.order.ordinal,
             "stamp": self.stamp, "db": name(), "collection": name(),
         };
         if self.counted.is_none() && self.kept.is_none() {
@@ -142,8 +161,17 @@ impl Member {
             return record;
         }
         record.append(cstr!("time"), DateTime::from_millis(self.time));
-        if let Some(Counted { group, sizes }) = self.counted {
-            record.append(cstr!("counted"), rawdoc! {"group": group, "sizes": RawArrayBuf::from_iter(sizes)});
+        if let Some(Counted { group, sizes, utc_offset, totals }) = self.counted {
+            let mut counted = rawdoc! {"group": group, "sizes": RawArrayBuf::from_iter(sizes)};
+            if has_sums {
+                let mut sums = DocBuilder::new();
+                for (name, amount) in &totals.sums {
+                    sums.push(&**name, Payload::new(amount.to_string().as_str().into()).get());
+                }
+                counted.append(cstr!("sums"), sums.finish());
+                counted.append(cstr!("utc_offset"), utc_offset);
+            }
+            record.append(cstr!("counted"), counted);
         }
         if let Some(kept) = &self.kept {
             let id = parts.next().and_then(|id| bson::RawDocument::from_bytes(id).ok());

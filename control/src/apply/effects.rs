@@ -83,6 +83,10 @@ fn of_sink(old: &Plan, new: &Plan, route: &Route, sink: &Sink, is_reindexed: boo
             }
         });
     }
+    let has_new_members = |(old_route, _): (&Route, _)| old.members_key(old_route) != new.members_key(route);
+    if route.matcher.has_transitions() && before.is_some_and(has_new_members) {
+        said.push("gets no transition for the documents that start or stop matching by this edit".to_owned());
+    }
     let before = before.map(|(_, before)| before);
     let same_index = before.filter(|before| !is_reindexed && before.has_same_destination(sink));
     if let (Some(SinkKind::Elastic(before)), SinkKind::Elastic(after)) = (same_index.map(|it| &it.kind), &sink.kind)
@@ -109,6 +113,11 @@ fn of_sink(old: &Plan, new: &Plan, route: &Route, sink: &Sink, is_reindexed: boo
                 said.extend(
                     is_finer.then(|| "keeps its counts; those by a new size or dimension start now".to_owned()),
                 );
+                let has_new_sum = after.sums.iter().any(|sum| !before.sums.contains(sum));
+                said.extend(has_new_sum.then(|| "starts its new sums now".to_owned()));
+                let keeps_less =
+                    after.keep_for.is_some_and(|time| before.keep_for.is_none_or(|earlier| time < earlier));
+                said.extend(keeps_less.then(|| "deletes the counts that are older than `keep_for`".to_owned()));
             }
             Some(_) => said.push("starts its counts again, because `count` has changed".to_owned()),
             None => said.push("starts counts of its own".to_owned()),

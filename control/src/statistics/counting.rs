@@ -48,6 +48,10 @@ impl<'p> Counting<'p> {
         self.options.dimensions.iter().map(|(name, _)| name.as_str())
     }
 
+    pub fn sums(self) -> impl Iterator<Item = &'p str> {
+        self.options.sums.iter().map(|(name, _)| name.as_str())
+    }
+
     /// In milliseconds, ascending.
     pub fn sizes(self) -> impl Iterator<Item = i64> {
         self.options.sizes.iter().map(|size| size.as_millis().try_into().unwrap_or(i64::MAX))

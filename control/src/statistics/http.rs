@@ -68,7 +68,7 @@ async fn count(
     let asked = request.size.clone();
     let question = question::check(sink, request)?;
     let size = if asked.is_empty() { size_name(question.size) } else { asked };
-    let rows = rows(&sink.answer(&question).await?, &question.group_by, &size);
+    let rows = rows(&sink.answer(&question).await?, &question.group_by, &Vec::from_iter(sink.sums()), &size);
     Ok(([(CONTENT_TYPE, "application/json")], rows).into_response())
 }
 
@@ -144,7 +144,7 @@ fn split<'a>(named: &'a str, known: &[&'a str]) -> Vec<&'a str> {
 }
 
 /// Labels are JSON already, and parsing them again would lose digits.
-fn rows(answer: &Answer, dimensions: &[String], size: &str) -> String {
+fn rows(answer: &Answer, dimensions: &[String], sums: &[&str], size: &str) -> String {
     let object = |labels: &Vec<String>| {
         let members = dimensions.iter().zip(labels).map(|(name, label)| format!("{}:{label}", Value::from(&**name)));
         members.collect::<Vec<_>>().join(",")
@@ -152,8 +152,15 @@ fn rows(answer: &Answer, dimensions: &[String], size: &str) -> String {
     let (groups, size): (Vec<_>, _) = (answer.groups.iter().map(object).collect(), Value::from(size).to_string());
     let mut out = String::from("[");
     for (at, row) in answer.rows.iter().enumerate() {
-        let (comma, slice, group, count) = (if at == 0 { "" } else { "," }, row.slice, &groups[row.group], row.count);
-        let _ = write!(out, r#"{comma}{{"slice":{slice},"size":{size},"group":{{{group}}},"count":{count}}}"#);
+        let (comma, slice, group, count) =
+            (if at == 0 { "" } else { "," }, row.slice, &groups[row.group], row.totals.count);
+        let _ = write!(out, r#"{comma}{{"slice":{slice},"size":{size},"group":{{{group}}},"count":{count}"#);
+        if !sums.is_empty() {
+            let members: Vec<_> =
+                sums.iter().map(|name| format!("{}:{}", Value::from(*name), row.totals.sum(name))).collect();
+            let _ = write!(out, r#","sums":{{{}}}"#, members.join(","));
+        }
+        out.push('}');
     }
     out + "]"
 }

@@ -18,6 +18,8 @@ pub fn list(plan: &Plan) -> ListStatisticsResponse {
         count: unit(sink.options.count).to_owned(),
         dimensions: sink.dimensions().map(String::from).collect(),
         sizes: sink.sizes().map(size_name).collect(),
+        sums: sink.sums().map(String::from).collect(),
+        timezone: sink.options.zone.iana_name().unwrap_or("UTC").to_owned(),
     };
     ListStatisticsResponse { sinks: Counting::all(plan).map(describe).collect() }
 }
@@ -26,6 +28,10 @@ pub async fn query(plan: &Plan, request: StatisticsRequest) -> Result<Statistics
     let sink = Counting::named(plan, &request.route)?;
     let question = question::check(sink, request)?;
     let Answer { groups, rows } = sink.answer(&question).await?;
-    let row = |Row { slice, group, count }| StatisticsRow { slice, group: groups[group].clone(), count };
-    Ok(StatisticsResponse { size: size_name(question.size), rows: rows.into_iter().map(row).collect() })
+    let row = |Row { slice, group, totals }| {
+        let sums = sink.sums().map(|name| totals.sum(name).to_string()).collect();
+        StatisticsRow { slice, group: groups[group].clone(), count: totals.count, sums }
+    };
+    let (rows, sums) = (rows.into_iter().map(row).collect(), sink.sums().map(String::from).collect());
+    Ok(StatisticsResponse { size: size_name(question.size), rows, sums })
 }

@@ -30,10 +30,12 @@
  * @typedef {{revision: number, time: string, origin: string, in_force: boolean, diff: string}} Revision
  * @typedef {{revision: number, changes: {action: string, kind: string, name: string}[], effects: string[],
  *   pending: string[], warnings: string[]}} Applied
- * @typedef {{route: string, sink: string, count: string, dimensions: string[], sizes: string[]}} Counting
- * @typedef {{slice: number, group: string[], count: number}} Row
+ * @typedef {{route: string, sink: string, count: string, dimensions: string[], sizes: string[], sums: string[],
+ *   timezone: string}} Counting
+ * @typedef {{slice: number, group: string[], count: number, sums: string[]}} Row
  * @typedef {{Status: Status, Pause: object, Resume: object, ListStatistics: {sinks: Counting[]},
- *   Statistics: {rows: Row[]}, ShowDeadLetter: Letter, ReplayDeadLetters: Settled, DiscardDeadLetters: Settled,
+ *   Statistics: {rows: Row[], sums: string[]}, ShowDeadLetter: Letter,
+ *   ReplayDeadLetters: Settled, DiscardDeadLetters: Settled,
  *   CountDeadLetters: Counts, Deliveries: {deliveries: Delivery[], warnings: string[]}, ShowConfig: Config,
  *   Rollback: Applied, Sweep: object}} Replies
  * @typedef {{ListDeadLetters: Letter, Tail: {event: string, warnings: string[]}, ConfigHistory: Revision,

@@ -1,7 +1,7 @@
 // Stacked bars. The pointer or the arrow keys pick a bucket, whose counts the legend then shows.
 
 import { h, patch, svg } from "./dom.js";
-import { compact, millis, moment, sum, whole } from "./format.js";
+import { amount, compact, millis, moment, sum, whole } from "./format.js";
 
 /** @import {Series} from "./statistics.js" */
 /** @import {View} from "./view.js" */
@@ -37,7 +37,7 @@ export function chart() {
       if (key === "ArrowLeft" || key === "ArrowRight") pick((picked ?? upper) + (key === "ArrowLeft" ? -step : step));
     };
     const entries = layers.map(({ name, color, counts }) => {
-      const count = picked !== undefined && h("strong", {}, whole(counts.get(picked) ?? 0));
+      const count = picked !== undefined && h("strong", {}, amount(counts.get(picked) ?? 0));
       return h("li", {}, h("i", { class: `swatch c${color}` }), h("span", {}, name), count);
     });
     const when = picked === undefined ? `in buckets of ${view.size}` : moment(picked, step);
@@ -66,21 +66,28 @@ function stack(series) {
 /** @param {View} view @param {ReturnType<typeof stack>} layers @param {number} width @param {number | undefined} picked */
 function picture({ lower, upper, step }, layers, width, picked) {
   const slices = new Set(layers.flatMap((layer) => [...layer.counts.keys()]));
-  const peak = [...slices].reduce(
-    (most, slice) => Math.max(most, sum(layers.map((layer) => layer.counts.get(slice) ?? 0))),
-    1,
+  // A sum can be negative. Those are stacked downwards from zero.
+  const [above, below] = [1, -1].map((sign) =>
+    [...slices].reduce(
+      (most, slice) => Math.max(most, sum(layers.map((layer) => Math.max(0, sign * (layer.counts.get(slice) ?? 0))))),
+      0,
+    )
   );
+  const peak = Math.max(above + below, 1);
   const power = 10 ** Math.max(0, Math.floor(Math.log10(peak / 5)));
   const unit = power * ([1, 2, 5].find((times) => times * power * 5 >= peak) ?? 10);
-  const lines = Math.ceil(peak / unit);
+  const lowest = Math.ceil(below / unit);
+  const lines = Math.max(Math.ceil(above / unit) + lowest, 1);
   const x = (/** @type {number} */ time) => LEFT + (width - LEFT) * (time - lower) / (upper - lower);
-  const y = (/** @type {number} */ count) => HEIGHT - BOTTOM - (HEIGHT - BOTTOM - TOP) * count / (lines * unit);
+  const y = (/** @type {number} */ count) =>
+    HEIGHT - BOTTOM - (HEIGHT - BOTTOM - TOP) * (count + lowest * unit) / (lines * unit);
   const slot = x(lower + step) - LEFT;
 
-  /** @type {Map<number, number>} */
-  const reached = new Map();
+  /** @type {Map<number, number>[]} */
+  const [risen, fallen] = [new Map(), new Map()];
   const bars = layers.map(({ color, counts }) => {
     const boxes = [...counts].map(([slice, count]) => {
+      const reached = count < 0 ? fallen : risen;
       const base = reached.get(slice) ?? 0;
       reached.set(slice, base + count);
       return `M${(x(slice) + slot * 0.1).toFixed(1)} ${y(base).toFixed(1)}h${Math.max(slot * 0.8, 1).toFixed(1)}V${
@@ -89,7 +96,7 @@ function picture({ lower, upper, step }, layers, width, picked) {
     });
     return svg("path", { class: `c${color}`, d: boxes.join("") });
   });
-  const grid = [...Array(lines + 1).keys()].flatMap((line) => [
+  const grid = Array.from({ length: lines + 1 }, (_, at) => at - lowest).flatMap((line) => [
     svg("line", { x1: LEFT, x2: width, y1: y(line * unit), y2: y(line * unit) }),
     svg("text", { x: LEFT - 8, y: y(line * unit) + 4, "text-anchor": "end" }, compact(line * unit)),
   ]);

@@ -3,7 +3,7 @@
 import { call, poll } from "./api.js";
 import { chart } from "./chart.js";
 import { empty, failure, h, patch, prose } from "./dom.js";
-import { counted, label, sum } from "./format.js";
+import { amount, counted, label, sum } from "./format.js";
 import { table } from "./table.js";
 import { addFilter, controls, path, read } from "./view.js";
 
@@ -38,18 +38,28 @@ export function statistics({ root, signal, params, save }) {
     }
     const [view, asked] = [read(params, sinks), String(params)];
     patch(form, controls(view, sinks, params, changed));
-    const { lower, upper, size, by, filters } = view;
-    const request = { route: path(view.sink), lower_time: lower, upper_time: upper, size, group_by: by, filters };
-    const { rows } = await call("Statistics", request);
+    const { size, step, offset, measure, by, filters } = view;
+    // Half a bucket early, since a change of the clocks can move a day's start by an hour.
+    const [lower_time, upper_time] = [view.lower, view.upper].map((time) => time - offset(time) - step / 2);
+    const request = { route: path(view.sink), lower_time, upper_time, size, group_by: by, filters };
+    const { rows, sums } = await call("Statistics", request);
     if (asked !== String(params)) return;
     if (!rows.length) {
       return result.replaceChildren(
         empty(`No ${view.sink.count} in this range`, "New ones appear here as they are written."),
       );
     }
-    const series = gather(rows, view.sink.count, colors);
+    const starts = [...new Set(rows.map((row) => row.slice))];
+    const places = new Map(starts.map((start) => [start, Math.round((start + offset(start)) / step) * step]));
+    const shown = rows.map((row) => ({
+      ...row,
+      slice: places.get(row.slice) ?? row.slice,
+      count: measure ? Number(row.sums[sums.indexOf(measure)] ?? 0) : row.count,
+    }));
+    const series = gather(shown, measure || view.sink.count, colors);
+    const total = sum(series.map((one) => one.total));
     if (!plot.element.isConnected) result.replaceChildren(plot.element, ranking);
-    plot.draw(view, series, counted(sum(series.map((one) => one.total)), view.sink.count.slice(0, -1)));
+    plot.draw(view, series, measure ? `${amount(total)} ${measure}` : counted(total, view.sink.count.slice(0, -1)));
     patch(ranking, table(view, series, params, changed, (dimension, json) => addFilter(params, dimension, json)));
   }
 

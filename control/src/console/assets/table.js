@@ -1,7 +1,7 @@
 // The chart's figures, with a row for each group, or for each bucket if there is no grouping.
 
 import { bar, h } from "./dom.js";
-import { label, moment, sum, whole } from "./format.js";
+import { amount, label, moment, sum, whole } from "./format.js";
 
 /** @import {Series} from "./statistics.js" */
 
@@ -12,9 +12,10 @@ const { compare } = new Intl.Collator(undefined, { numeric: true });
  * @param {import("./view.js").View} view @param {Series[]} series @param {URLSearchParams} params
  * @param {() => void} changed @param {(dimension: string, json: string) => void} filter
  */
-export function table({ by, step, upper }, series, params, changed, filter) {
-  const total = sum(series.map((one) => one.total));
-  const share = (/** @type {number} */ count) => [bar("Share", count, total), `${(100 * count / total).toFixed(1)}%`];
+export function table({ by, step, upper, measure }, series, params, changed, filter) {
+  const [total, figure] = [sum(series.map((one) => one.total)), measure ? "Sum" : "Count"];
+  const share = (/** @type {number} */ count) =>
+    total > 0 && count >= 0 && count <= total && [bar("Share", count, total), `${(100 * count / total).toFixed(1)}%`];
   const names = (/** @type {Series} */ { group, color }) =>
     group.map((json, at) => {
       const onclick = () => {
@@ -25,23 +26,23 @@ export function table({ by, step, upper }, series, params, changed, filter) {
       return [at === 0 && h("i", { class: `swatch c${color}` }), button];
     });
 
-  const columns = by.length ? [...by, "Last bucket", "Count", "Share"] : ["Bucket", "Count", "Share"];
+  const columns = by.length ? [...by, "Last bucket", figure, "Share"] : ["Bucket", figure, "Share"];
   const rows = by.length
     ? series.map((one) => ({
       key: one.group.join(),
-      cells: () => [...names(one), whole(one.counts.get(upper - step) ?? 0), whole(one.total), share(one.total)],
+      cells: () => [...names(one), amount(one.counts.get(upper - step) ?? 0), amount(one.total), share(one.total)],
       orders: [...one.group.map(label), one.counts.get(upper - step) ?? 0, one.total, one.total],
     }))
     : [...series[0].counts].map(([slice, count]) => ({
       key: String(slice),
-      cells: () => [moment(slice, step), whole(count), share(count)],
+      cells: () => [moment(slice, step), amount(count), share(count)],
       orders: [slice, count, count],
     }));
 
   const sort = params.get("sort") ?? "";
   const named = columns.indexOf(sort.replace(/^-/, ""));
   const [column, descending] = named < 0
-    ? [columns.indexOf(by.length ? "Count" : "Bucket"), true]
+    ? [columns.indexOf(by.length ? figure : "Bucket"), true]
     : [named, sort[0] === "-"];
   rows.sort(({ orders: { [column]: a } }, { orders: { [column]: b } }) =>
     (descending ? -1 : 1) * (typeof a === "string" ? compare(a, b) : a - b)

@@ -1,7 +1,7 @@
 // What the statistics page shows: read from the URL, with the controls that change it.
 
 import { field, h, select, submitted } from "./dom.js";
-import { label, local, millis } from "./format.js";
+import { label, local, millis, utcOffset } from "./format.js";
 
 /** @import {Counting} from "./api.js" */
 /** @typedef {ReturnType<typeof read>} View */
@@ -35,13 +35,17 @@ export function read(params, sinks) {
   const size = chosenSize ||
     (sink.sizes.find((size) => length <= MOST_BUCKETS * millis(size)) ?? sink.sizes[sink.sizes.length - 1]);
   const step = millis(size);
-  const upper = Math.ceil((range === "custom" ? to : Date.now() + 1) / step) * step;
-  const lower = Math.floor((range === "custom" ? from : upper - length) / step) * step;
+  // Days begin in the sink's time zone. The view places each at its date in UTC, so that all are equally long.
+  const offset = (/** @type {number} */ time) => (step % millis("1d") ? 0 : utcOffset(time, sink.timezone));
+  const end = range === "custom" ? to : Date.now() + 1;
+  const upper = Math.ceil((end + offset(end)) / step) * step;
+  const lower = Math.floor((range === "custom" ? from + offset(from) : upper - length) / step) * step;
+  const measure = sink.sums.find((name) => name === params.get("sum")) ?? "";
   const by = params.has("by")
     ? sink.dimensions.filter((name) => params.getAll("by").includes(name))
     : sink.dimensions.slice(0, 1);
   const filters = sink.dimensions.map((dimension) => ({ dimension, values: params.getAll(`where.${dimension}`) }));
-  return { sink, range, chosenSize, size, step, lower, upper, by, filters };
+  return { sink, range, chosenSize, size, step, lower, upper, offset, measure, by, filters };
 }
 
 /** @param {URLSearchParams} params @param {string} dimension @param {string} json */
@@ -59,7 +63,7 @@ export function controls(view, sinks, params, changed) {
   /** @param {string} range */
   function setRange(range) {
     for (const [name, time] of Object.entries({ from: view.lower, to: view.upper })) {
-      if (range === "custom") params.set(name, new Date(time).toISOString());
+      if (range === "custom") params.set(name, new Date(time - view.offset(time)).toISOString());
       else params.delete(name);
     }
     set("range")(range === "custom" ? "" : range);
@@ -82,10 +86,12 @@ export function controls(view, sinks, params, changed) {
     ["", view.chosenSize ? "Automatic" : `Automatic (${view.size})`],
     ...view.sink.sizes.map((size) => [size]),
   ];
+  const measures = [["", "Count"], ...view.sink.sums.map((name) => [name])];
   return h(
     "section",
     { class: "card controls", "aria-label": "What to show" },
     sinks.length > 1 && field("Sink", select("sink", sinks.map((sink) => [path(sink)]), path(view.sink), set("sink"))),
+    measures.length > 1 && field("Show", select("sum", measures, view.measure, set("sum"))),
     field("Range", select("range", [...RANGES, ["custom", "Between…"]], view.range, setRange)),
     view.range === "custom" && [bound("From", "from"), bound("To", "to")],
     field("Bucket", select("size", sizes, view.chosenSize, set("size"))),

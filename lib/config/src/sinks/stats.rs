@@ -1,18 +1,24 @@
 //! The `stats` sink's options. `publisher-stats` runs it.
 
+use jiff::tz::TimeZone;
+
 use crate::component::*;
 
 const MAX_DIMENSIONS: usize = 6;
+const MAX_SUMS: usize = 8;
 
 pub(super) static KEYS: Section = Section {
     name: "stats",
-    about: "Counts in epoch-aligned time buckets.",
+    about: "Counts and sums in time buckets.",
     keys: &[
         NAME,
         choice("count", &["events", "documents"], "Each insert, update and replace; or each document where it now is."),
         optional("time", Text, "A field with a date or epoch milliseconds. By default the event's time."),
         optional("dimensions", Named(&Text), "Up to six fields to group by, each under a name."),
+        optional("sum", Named(&Text), "Up to eight numeric fields to add up, each under a name."),
         preset("sizes", OneOrList(&Shape::Duration), "[5m, 10m, 30m, 1h, 1d]", "Bucket sizes, in whole seconds."),
+        preset("timezone", Text, "UTC", "Where buckets of whole days begin, such as `Europe/Berlin`."),
+        optional("keep_for", Shape::Duration, "How long a bucket is kept after its end. By default for ever."),
         optional("keep", TEXTS, "Fields to store for each document."),
     ],
 };
@@ -24,6 +30,10 @@ pub struct Stats {
     pub time: Option<String>,
     /// Name and dotted path, in the config's order. At most six.
     pub dimensions: Vec<(String, String)>,
+    /// Name and dotted path, in the config's order.
+    pub sums: Vec<(String, String)>,
+    pub zone: TimeZone,
+    pub keep_for: Option<Duration>,
     /// Whole seconds, ascending, distinct; at least one.
     pub sizes: Vec<Duration>,
     /// Dotted paths.
@@ -47,6 +57,19 @@ impl SinkType for Stats {
             }
             Some(dimensions)
         });
+        let sums = fields.optional("sum", |field| {
+            let sums = all(field.entries()?.iter().map(|(name, path)| name.name().zip(path.path())))?;
+            if sums.len() > MAX_SUMS {
+                return field.fail("a `stats` sink has at most eight sums", "move some to a second sink");
+            }
+            Some(sums)
+        });
+        let zone = fields.read("timezone", Field::time_zone);
+        let keep_for = fields.optional("keep_for", |field| {
+            field.parsed("a valid duration", "write a number and its unit, such as `90d` or `2y`, from 1s to 1000y", |text| {
+                humantime::parse_duration(text).ok().filter(|time| (1..=1000 * 366 * 24 * 3600).contains(&time.as_secs()))
+            })
+        });
         let sizes = fields.several("sizes", |size| match size.duration()? {
             whole if whole.subsec_nanos() == 0 => Some(whole),
             _ => size.invalid("a valid bucket size", "write whole seconds or more, such as `10s` or `5m`"),
@@ -55,7 +78,7 @@ impl SinkType for Stats {
         let mut sizes: Vec<Duration> = sizes?;
         sizes.sort();
         sizes.dedup();
-        Some(Stats { count: count?, time: time?, dimensions: dimensions?.unwrap_or_default(), sizes, keep: keep? })
+        Some(Stats { count: count?, time: time?, dimensions: dimensions?.unwrap_or_default(), sums: sums?.unwrap_or_default(), zone: zone?, keep_for: keep_for?, sizes, keep: keep? })
     }
 
     fn needs(&self) -> Needs {
@@ -77,6 +100,7 @@ impl SinkType for Stats {
             (Count::Events, _) if reads_fields => {
                 "an update counts at its own time, with every dimension null".to_owned()
             }
+            (Count::Events, _) if !self.sums.is_empty() => "an update adds nothing to the sums".to_owned(),
             _ if !self.keep.is_empty() => "an update leaves the fields of `keep` as they were".to_owned(),
             _ => return None,
         })

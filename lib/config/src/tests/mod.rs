@@ -3,6 +3,7 @@ mod plans;
 mod problems;
 mod queries;
 mod stats;
+mod triggers;
 
 use crate::{ConfigSource, Plan, Problems, Route};
 

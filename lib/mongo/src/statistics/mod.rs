@@ -3,10 +3,17 @@
 //! A count is the sum of its cell in every [`Segment`] of its page. A batch of events adds one segment to each page
 //! that it touches, so writing costs the same however many buckets and groups there are.
 
+mod calendar;
 mod query;
+mod retention;
 mod segment;
+mod totals;
+
+use std::time::Duration;
 
 use bson::spec::ElementType;
+pub use calendar::{stored_time, utc_offset};
+use jiff::tz::TimeZone;
 use opgate_config::{Count, Plan, Route, Stats};
 use opgate_event::{
     Value,
@@ -15,17 +22,22 @@ use opgate_event::{
 };
 pub use query::{Answer, Question, Row};
 pub use segment::{Cell, Page, Segment};
+pub use totals::{Amount, Totals};
 
 use crate::{Error, ErrorKind, Mongo, Result, connect};
 
 /// The layout of everything that a `stats` sink stores. Each document carries it.
 pub const FORMAT: i32 = 1;
+/// That of a document with sums or a time zone's offset, which an earlier build would lose when it rewrites it.
+pub const FORMAT_WITH_SUMS: i32 = 2;
 
 /// Where one sink keeps its state.
 pub struct Store {
     pub mongo: Mongo,
     pub database: String,
     prefix: String,
+    zone: TimeZone,
+    keep_for: Option<Duration>,
 }
 
 impl Store {
@@ -35,7 +47,13 @@ impl Store {
         let uri = plan.state_uri(source).resolve().map_err(|error| unusable(error.to_string()))?;
         // Counts of events and of documents must not add up when `count` is changed.
         let prefix = format!("stats.{}.{sink_id}.{}", route.id, unit(options.count));
-        Ok(Self { mongo: connect(&uri).await?, database: plan.state.database.clone(), prefix })
+        Ok(Self {
+            mongo: connect(&uri).await?,
+            database: plan.state.database.clone(),
+            prefix,
+            zone: options.zone.clone(),
+            keep_for: options.keep_for,
+        })
     }
 
     /// The name of one of the sink's collections.
@@ -75,9 +93,11 @@ pub fn label(value: Value<'_>) -> String {
 /// Stops at a stored document that this build cannot read.
 pub fn check_format(stored: Value<'_>) -> Result<()> {
     match stored.get("format").and_then(Value::as_i64) {
-        Some(format) if format <= FORMAT.into() => Ok(()),
+        Some(format) if format <= FORMAT_WITH_SUMS.into() => Ok(()),
         Some(format) => {
-            let cause = format!("the stored statistics have format {format}, and this build reads only up to {FORMAT}");
+            let cause = format!(
+                "the stored statistics have format {format}, and this build reads only up to {FORMAT_WITH_SUMS}"
+            );
             Err(Error::new(ErrorKind::Unsupported, cause, "upgrade Opgate"))
         }
         None => Err(damaged()),

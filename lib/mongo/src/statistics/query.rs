@@ -3,9 +3,14 @@
 use std::{collections::HashMap, ops::Range};
 
 use bson::{RawDocument, rawdoc};
+use jiff::tz::TimeZone;
 use opgate_event::Value;
 
-use super::{Page, Segment, Store};
+use super::{
+    Page, Segment, Store, Totals,
+    calendar::{DAY, real_start},
+    segment::SLOTS,
+};
 use crate::Result;
 
 /// How many stored groups are cached, so that each is matched against the filters only once.
@@ -31,25 +36,29 @@ pub struct Answer {
     pub rows: Vec<Row>,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Row {
     pub slice: i64,
     /// An index into [`Answer::groups`].
     pub group: usize,
-    pub count: i64,
+    pub totals: Totals,
 }
 
 impl Store {
     /// None if there would be more than `max_rows`.
     pub async fn query(&self, question: &Question) -> Result<Option<Answer>> {
-        let first = Page::of(question.size, question.times.start).0;
+        // A local day is stored under a time that is less than a day from its start.
+        let (size, margin) = (question.size, if question.size % DAY == 0 { DAY } else { 0 });
+        let expired_until = self.expired_until().await?;
+        let lower = question.times.start.max(expired_until.saturating_sub(size)).saturating_sub(margin);
+        let (first, upper) = (Page::of(size, lower).0, question.times.end.saturating_add(margin));
         // One snapshot, because merging replaces segments: a plain cursor could see a count twice or not at all.
         let find = rawdoc! {
             "find": self.counts(), "sort": {"start": 1}, "batchSize": 10_000, "readConcern": {"level": "snapshot"},
-            "filter": {"size": question.size, "start": {"$gte": first.start, "$lt": question.times.end}},
+            "filter": {"size": question.size, "start": {"$gte": first.start, "$lt": upper}},
         };
         let mut cursor = self.mongo.cursor(&self.database, find, None).await?;
-        let mut sum = Sum::new(question, first);
+        let mut sum = Sum::new(question, &self.zone, expired_until);
         while let Some(batch) = cursor.next_batch().await? {
             for stored in batch {
                 if !sum.add(&Segment::read(stored.value())?) {
@@ -67,27 +76,34 @@ struct Sum<'q> {
     indexes: HashMap<Vec<String>, usize>,
     /// For each stored group, its index in the answer, or None if it is filtered out.
     seen: HashMap<Vec<u8>, Option<usize>>,
-    page: Page,
-    /// The counts of the current page, by group and slot.
-    open: HashMap<usize, i64>,
+    zone: &'q TimeZone,
+    expired_until: i64,
+    page: Option<Page>,
+    /// For each slot of the current page, when its bucket starts. None if it is not asked for, or has expired.
+    slices: Vec<Option<i64>>,
+    /// The totals of the current page, by group and slot.
+    open: HashMap<usize, Totals>,
 }
 
 impl<'q> Sum<'q> {
-    fn new(question: &'q Question, page: Page) -> Self {
-        let (answer, indexes, seen, open) = Default::default();
-        Self { question, answer, indexes, seen, page, open }
+    fn new(question: &'q Question, zone: &'q TimeZone, expired_until: i64) -> Self {
+        let (answer, indexes, seen, slices, open) = Default::default();
+        Self { question, answer, indexes, seen, zone, expired_until, page: None, slices, open }
     }
 
     /// False once the answer is known to be too long. Segments must come page by page.
     fn add(&mut self, segment: &Segment) -> bool {
-        if segment.page != self.page {
+        if Some(segment.page) != self.page {
             self.close_page();
-            self.page = segment.page;
+            self.open_page(segment.page);
         }
         let mut indexes = vec![None; segment.groups.len()];
-        for cell in segment.cells().filter(|cell| self.question.times.contains(&segment.page.slice(cell.slot))) {
+        for cell in segment.cells() {
+            if self.slices[usize::from(cell.slot)].is_none() {
+                continue;
+            }
             if let Some(index) = *indexes[cell.group].get_or_insert_with(|| self.index_of(segment.groups[cell.group])) {
-                *self.open.entry(index << 8 | usize::from(cell.slot)).or_default() += cell.count;
+                self.open.entry(index << 8 | usize::from(cell.slot)).or_default().add(&cell.totals);
             }
         }
         // Later segments may still take open counts back to 0, hence the slack.
@@ -114,9 +130,19 @@ impl<'q> Sum<'q> {
         index
     }
 
+    fn open_page(&mut self, page: Page) {
+        let start =
+            |slot: i64| real_start(self.zone, page.size, page.start.saturating_add(page.size.saturating_mul(slot)));
+        let slice = |slot| {
+            Some(start(slot)).filter(|time| self.question.times.contains(time) && start(slot + 1) > self.expired_until)
+        };
+        (self.page, self.slices) = (Some(page), (0..SLOTS).map(slice).collect());
+    }
+
     fn close_page(&mut self) {
-        let row = |(key, count): (usize, i64)| Row { slice: self.page.slice(key as u8), group: key >> 8, count };
-        self.answer.rows.extend(self.open.drain().filter(|cell| cell.1 != 0).map(row));
+        let row =
+            |(key, totals): (usize, Totals)| Some(Row { slice: self.slices[key & 0xff]?, group: key >> 8, totals });
+        self.answer.rows.extend(self.open.drain().filter(|cell| cell.1.count != 0).filter_map(row));
     }
 
     fn finish(mut self) -> Option<Answer> {

@@ -6,6 +6,7 @@ mod exact;
 mod history;
 mod operating;
 mod queries;
+mod sums;
 
 use opgate_tests::{Mongo, Opgate, http};
 use serde_json::Value;
