@@ -101,15 +101,15 @@ impl Rule {
     }
 
     fn with_verdict(&self, event: &Event, verdict: Verdict) -> State {
-        if self.tracks_members(event) {
-            let lacks_document = self.route.matcher.script.is_some() && event.document.is_none();
-            if verdict == Verdict::Undecided(Undecided::UnknownField)
-                || (verdict == Verdict::Selected && lacks_document)
-            {
-                return State::Decided(Decision::NoDocument);
-            }
-        }
-        match self.decision(event, verdict) {
+        let lacks_document = || self.route.matcher.script.is_some() && event.document.is_none();
+        let decision = match verdict {
+            _ if !self.tracks_members(event) => self.decision(event, verdict),
+            Verdict::Selected if !lacks_document() => Ok(Decision::Matched),
+            Verdict::Excluded => Ok(Decision::Excluded),
+            Verdict::Undecided(reason) if reason != Undecided::UnknownField => Err(reason),
+            _ => return State::Decided(Decision::NoDocument),
+        };
+        match decision {
             Ok(decision) => self.with_script(event, decision),
             Err(reason) => State::Failed(self.fault(&reason, reason.fix())),
         }

@@ -76,11 +76,11 @@ impl Rule {
             return ("changed", format!("the update does not touch `{}`", matcher.changed.join("` or `")));
         }
         if self.tracks_members(event) && decision == Decision::Ignored {
-            return ("when", "the document's transition is not among the route's `when`".to_owned());
+            return ("when", "the change is no transition that the route's `when` lists".to_owned());
         }
         match (self.selection.judge(event), &matcher.query) {
             (verdict, _) if self.tracks_members(event) && (verdict != Verdict::Excluded || event.op == Op::Delete) => {
-                ("when", "the document was no member of the route, and this change did not make it one".to_owned())
+                ("when", "the document is no member now, and the change is no `leave` that the route delivers".to_owned())
             }
             (Verdict::Excluded, None) => ("ids", "the `_id` is not among the route's `ids`".to_owned()),
             (Verdict::Excluded, Some(_)) if event.op == Op::Delete && event.before.is_none() => {

@@ -96,7 +96,7 @@ impl Rule {
                 self.is_addressed(event) && (to.due > 0 || to.delivers_members) && self.route.matcher.wants(event)
             }
             Some(to) if to.is_requested && self.is_addressed(event) => true,
-            Some(_) if self.route.schedule.is_some() => self.is_addressed(event),
+            Some(to) if self.route.schedule.is_some() => !to.job.is_empty() && self.is_addressed(event),
             _ => self.route.schedule.is_none() && self.route.matcher.wants(event),
         }
     }

@@ -5,7 +5,7 @@ use opgate_event::{Event, provenance};
 use super::reads::Reads;
 
 pub(super) fn is_wanted(reads: &Reads<'_>) -> bool {
-    let addresses = reads.recipients.iter().flat_map(|recipients| &recipients.sinks);
+    let addresses = reads.recipients.iter().filter(|to| to.due == 0).flat_map(|recipients| &recipients.sinks);
     addresses.filter_map(|address| reads.context.plan.sink_at(address)).any(|(_, sink)| sink.needs.provenance)
 }
 

@@ -27,12 +27,10 @@ pub(super) fn apply(rule: &Rule, membership: &mut Membership, event: &Event, sta
     };
     State::Decided(match transition {
         None if answer == Answer::Failed => return state,
-        None => Decision::Excluded,
-        Some(_) if is_stopped => Decision::Excluded,
-        Some(transition) if rule.route.matcher.when.contains(&transition) && rule.wants(event) => {
-            Decision::Transition(transition)
-        }
-        Some(_) => Decision::Ignored,
+        _ if is_stopped => Decision::Excluded,
+        Some(found) if rule.route.matcher.when.contains(&found) && rule.wants(event) => Decision::Transition(found),
+        _ if answer == Answer::Matches(false) => Decision::Excluded,
+        _ => Decision::Ignored,
     })
 }
 
@@ -52,7 +50,8 @@ fn find(rule: &Rule, membership: &mut Membership, event: &Event, answer: Answer)
         }
         // Any other read may show a later state than the changes so far, so it leaves the membership as it is.
         (to, Answer::Matches(true)) if membership.is_member_at(event.version) => {
-            Some(if to.is_some() { Transition::Enter } else { Transition::Stay })
+            let is_backfill = to.is_some_and(|to| to.is_requested || !to.job.is_empty());
+            Some(if is_backfill { Transition::Enter } else { Transition::Stay })
         }
         _ => None,
     }
