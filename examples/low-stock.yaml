@@ -22,10 +22,14 @@ routes:
           url: "${WEBHOOK_URL:-http://localhost:9000}/stock"
 
 tests:
-  - name: a product that starts low raises the alert
-    event: {op: insert, db: shop, collection: products, document: {_id: 1, name: Kettle, stock: 2}}
+  - name: the alert comes once, and so does its end
+    events:
+      - {op: insert, db: shop, collection: products, document: {_id: 1, name: Kettle, stock: 6}}
+      - {op: update, db: shop, collection: products, key: {_id: 1}, changes: {updated: {stock: 4}}}
+      - {op: update, db: shop, collection: products, key: {_id: 1}, changes: {updated: {stock: 3}}}
+      - {op: update, db: shop, collection: products, key: {_id: 1}, changes: {updated: {stock: 20}}}
+      - {op: delete, db: shop, collection: products, key: {_id: 1}}
     expect:
       low-stock/rest:
-        - {method: POST, body: {text: Kettle is running low}}
-  - name: one with enough stock does not
-    event: {op: insert, db: shop, collection: products, document: {_id: 2, name: Cup, stock: 40}}
+        - {body: {text: Kettle is running low}}
+        - {body: {text: Kettle needs no order any more}}

@@ -23,3 +23,13 @@ routes:
     sinks:
       - rest:
           url: "${WEBHOOK_URL:-http://localhost:9000}/digest"
+
+tests:
+  - name: it keeps to nine o'clock when the clocks change
+    events:
+      - {op: insert, db: shop, collection: orders, document: {_id: 1}, time: "2026-03-20T12:00:00Z"}
+      - wait: 14d
+    expect:
+      weekly-digest/rest:
+        - {body: {week: "2026-03-23T08:00:00.000Z", unshipped: []}}
+        - {body: {week: "2026-03-30T07:00:00.000Z", unshipped: []}}

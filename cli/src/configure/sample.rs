@@ -39,7 +39,10 @@ async fn try_source(plan: &Plan, source: &Source, findings: &mut Vec<Finding>, o
     let mut readers = BTreeMap::<&Name, Vec<usize>>::new();
     for (index, route) in routes.iter().enumerate() {
         let covered: Vec<_> = catalog.collections.iter().filter(|(db, name)| route.matcher.covers(db, name)).collect();
-        if covered.is_empty() && !route.matcher.is_empty() && route.matcher.listed().all(|pattern| catalog.lacks(pattern).is_none()) {
+        if covered.is_empty()
+            && !route.matcher.is_empty()
+            && route.matcher.listed().all(|pattern| catalog.lacks(pattern).is_none())
+        {
             let cause = format!("route {} covers no collection that exists", route.name);
             findings.push(warning(cause, "check its `namespace_regex` and `exclude_regex`, which see `db.collection`"));
         }

@@ -10,12 +10,16 @@ use opgate_router::{Followed, Routes};
 /// One thing that a sink would do, or the cause of a dead letter.
 pub type Action = Result<Preview, Fault>;
 
+/// A test that passes more scheduled runs than this is surely a mistake.
+const MAX_RUNS: usize = 10_000;
+
 struct DryRun<'p> {
     plan: &'p Plan,
     /// Epoch milliseconds.
     now: i64,
     followed: Followed,
     documents: Documents,
+    scheduled_runs: usize,
     /// One for each route of the plan.
     routes: Vec<RouteRun>,
 }
@@ -23,6 +27,8 @@ struct DryRun<'p> {
 struct RouteRun {
     hold: Option<OfflineHold>,
     chain: Chain,
+    /// When its `schedule` next runs it.
+    next_run: Option<i64>,
     /// For each of its sinks.
     actions: Vec<Vec<Action>>,
 }
@@ -47,15 +53,36 @@ impl<'p> DryRun<'p> {
             let hold = OfflineHold::open(plan, route, &documents).await?;
             routes.push(RouteRun {
                 hold,
+                next_run: route.schedule.as_ref().and_then(|schedule| schedule.next_after(test.event.time)),
                 chain: Chain::offline(route),
                 actions: route.sinks.iter().map(|_| Vec::new()).collect(),
             });
         }
-        Ok(Self { plan, now: test.event.time, followed: Followed::default(), documents, routes })
+        Ok(Self { plan, now: test.event.time, followed: Followed::default(), documents, scheduled_runs: 0, routes })
+    }
+
+    /// Moves the clock, and starts the scheduled runs on the way.
+    async fn pass_time(&mut self, until: i64) -> Result<(), Fault> {
+        loop {
+            let next = self.routes.iter().enumerate().filter_map(|(index, route)| Some((route.next_run?, index))).min();
+            let Some((due, index)) = next.filter(|(due, _)| *due <= until) else { return self.release(until).await };
+            self.scheduled_runs += 1;
+            if self.scheduled_runs > MAX_RUNS {
+                return Err(
+                    Fault::new(format!("the test passes over {MAX_RUNS} scheduled runs")).fix("let less time pass")
+                );
+            }
+            self.release(due).await?;
+            let route = &self.plan.routes[index];
+            self.routes[index].next_run = route.schedule.as_ref().and_then(|schedule| schedule.next_after(due));
+            for event in route.scheduled_events(due, &self.documents.all()) {
+                self.route(event).await?;
+            }
+        }
     }
 
     /// Moves the clock, and releases what is due on the way, each at its own time.
-    async fn pass_time(&mut self, until: i64) -> Result<(), Fault> {
+    async fn release(&mut self, until: i64) -> Result<(), Fault> {
         loop {
             let holds =
                 self.routes.iter_mut().enumerate().filter_map(|(index, route)| Some((index, route.hold.as_mut()?)));

@@ -79,9 +79,10 @@ impl Rule {
             return ("when", "the change is no transition that the route's `when` lists".to_owned());
         }
         match (self.selection.judge(event), &matcher.query) {
-            (verdict, _) if self.tracks_members(event) && (verdict != Verdict::Excluded || event.op == Op::Delete) => {
-                ("when", "the document is no member now, and the change is no `leave` that the route delivers".to_owned())
-            }
+            (verdict, _) if self.tracks_members(event) && (verdict != Verdict::Excluded || event.op == Op::Delete) => (
+                "when",
+                "the document is no member now, and the change is no `leave` that the route delivers".to_owned(),
+            ),
             (Verdict::Excluded, None) => ("ids", "the `_id` is not among the route's `ids`".to_owned()),
             (Verdict::Excluded, Some(_)) if event.op == Op::Delete && event.before.is_none() => {
                 ("follow", "the document was not being followed when it was deleted".to_owned())

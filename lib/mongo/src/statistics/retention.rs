@@ -25,7 +25,8 @@ impl Store {
         let updates = rawdoc! {"q": {"_id": "expired"}, "u": raise, "upsert": true};
         self.write(rawdoc! {"update": self.collection("expiry"), "updates": [updates]}).await?;
         let sizes = self.mongo.command(&self.database, rawdoc! {"distinct": self.counts(), "key": "size"}).await?;
-        let sizes: Option<Vec<_>> = Value::from(&*sizes).get("values").and_then(|all| all.items().map(Value::as_i64).collect());
+        let sizes: Option<Vec<_>> =
+            Value::from(&*sizes).get("values").and_then(|all| all.items().map(Value::as_i64).collect());
         for size in sizes.ok_or_else(damaged)? {
             // A local day may end up to a day after the time under which it is stored.
             let last = cutoff - size.saturating_mul(SLOTS) - if size % DAY == 0 { DAY } else { 0 };

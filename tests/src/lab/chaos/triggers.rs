@@ -106,6 +106,10 @@ impl Triggers {
             ensure!([keys.len(), events.len()] == [expected; 2], "the run of `{route}` at {due} sent {events:?}");
             ensure!(due.ends_with("0.000Z") || due.ends_with("5.000Z"), "`{route}` has no run at {due}");
         }
-        Ok(format!("{} changes had the right transitions; {} scheduled runs were whole", self.ledger.written(), runs.len()))
+        Ok(format!(
+            "{} changes had the right transitions; {} scheduled runs were whole",
+            self.ledger.written(),
+            runs.len()
+        ))
     }
 }

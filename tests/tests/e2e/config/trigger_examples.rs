@@ -10,10 +10,11 @@ use super::opgate_in;
 async fn example(name: &str, page: &str) -> String {
     let read = |path: String| std::fs::read_to_string(repository().join(path)).unwrap();
     let config = read(format!("examples/{name}"));
-    if config.contains("\ntests:") {
-        opgate_in(&repository().join("examples"), &["test", "-c", name]).await.success();
-    }
-    assert!(read(format!("docs/{page}")).contains(config.split("\ntests:").next().unwrap()), "{page} differs from {name}");
+    opgate_in(&repository().join("examples"), &["test", "-c", name]).await.success();
+    assert!(
+        read(format!("docs/{page}")).contains(config.split("\ntests:").next().unwrap()),
+        "{page} differs from {name}"
+    );
     config
 }
 

@@ -66,7 +66,10 @@ routes:
         assert_eq!(runs(&hook, route).range(killed + 1..restarted).count(), 0, "{route}");
         for events in runs(&hook, route).values() {
             let distinct = |field: &str| BTreeSet::from_iter(events.iter().map(|event| event[field].to_string())).len();
-            assert!(events.iter().all(|event| event["op"] == "read") && distinct("id") == distinct("key"), "{events:?}");
+            assert!(
+                events.iter().all(|event| event["op"] == "read") && distinct("id") == distinct("key"),
+                "{events:?}"
+            );
         }
     }
     let ticks = runs(&hook, "tick");

@@ -137,7 +137,8 @@ async fn transitions_fire_once_through_a_crash_a_seek_an_edit_and_a_replay() {
     // A drop forgets the members, and a rename brings new ones.
     shop.orders.drop().await.unwrap();
     database.collection("next").insert_one(doc! {"_id": 6, "status": "shipped"}).await.unwrap();
-    let rename = doc! {"renameCollection": format!("{}.next", database.name()), "to": shop.orders.namespace().to_string()};
+    let rename =
+        doc! {"renameCollection": format!("{}.next", database.name()), "to": shop.orders.namespace().to_string()};
     database.client().database("admin").run_command(rename).await.unwrap();
     shop.set(2, doc! {"status": "new"}).await;
     shop.delete(2).await;
@@ -153,7 +154,8 @@ async fn changes_during_the_first_scan_are_judged_as_if_it_had_finished() {
     let shop = Shop::new().await;
     shop.orders.insert_many((0..COUNT).map(|id| doc! {"_id": id, "paid": id % 2 == 0})).await.unwrap();
     let conditions = "query: {paid: true}, when: [enter, stay, leave]";
-    let _opgate = Opgate::run(&shop.config(&[("quiet", conditions, ""), ("filled", conditions, "backfill: true")])).await;
+    let _opgate =
+        Opgate::run(&shop.config(&[("quiet", conditions, ""), ("filled", conditions, "backfill: true")])).await;
 
     // From the end, so that the writes and the scan cross. The collection keeps no images.
     let flip = vec![doc! {"$set": {"paid": {"$not": "$paid"}}}];
@@ -192,7 +194,8 @@ async fn a_tail_shows_transitions_of_documents_that_it_has_not_seen() {
         shop.set(id, doc! {"status": status}).await;
     }
     let namespace = shop.orders.namespace().to_string();
-    let command = |when| opgate(&["tail", &namespace, "--uri", mongo.uri(), "--query", "{status: 'paid'}", "--when", when]);
+    let command =
+        |when| opgate(&["tail", &namespace, "--uri", mongo.uri(), "--query", "{status: 'paid'}", "--when", when]);
     let tail = Process::spawn("tail", command("enter,leave"));
     tail.wait_for_log("listening").await;
 

@@ -48,7 +48,10 @@ async fn sums_are_exact_by_local_day_and_old_buckets_expire() {
     let totals = [decimal("12345678901234567890.01"), 0.1.into(), 0.2.into(), Bson::Null, "9".into(), (-7).into()];
     let times = [short_day, short_day, "2026-03-29T21:59:59Z", short_day, short_day, next_day];
     let documents = totals.into_iter().zip(times).zip(0..);
-    orders.insert_many(documents.map(|((total, at), id)| doc! {"_id": id, "total": total, "at": date(at)})).await.unwrap();
+    orders
+        .insert_many(documents.map(|((total, at), id)| doc! {"_id": id, "total": total, "at": date(at)}))
+        .await
+        .unwrap();
     let first = expected(&[(short_day, 4, "12345678901234567890.31"), (next_day, 1, "-7")]);
     eventually_eq("the sums", first, async || rows("now").await).await;
 
@@ -56,7 +59,10 @@ async fn sums_are_exact_by_local_day_and_old_buckets_expire() {
     orders.update_one(doc! {"_id": 1}, doc! {"$set": {"total": decimal("1.50"), "at": date(next_day)}}).await.unwrap();
     orders.delete_one(doc! {"_id": 0}).await.unwrap();
     opgate.restart().await;
-    eventually_eq("the documents", expected(&[(short_day, 2, "0.2"), (next_day, 2, "-5.5")]), async || rows("now").await).await;
+    eventually_eq("the documents", expected(&[(short_day, 2, "0.2"), (next_day, 2, "-5.5")]), async || {
+        rows("now").await
+    })
+    .await;
     let changes = expected(&[(short_day, 4, "12345678901234567890.31"), (next_day, 2, "-5.5")]);
     eventually_eq("the changes", changes, async || rows("changes").await).await;
     let letters = opgate.cli(&["dead-letters", "list", "--json"]).await.success().stdout;
@@ -70,7 +76,8 @@ async fn sums_are_exact_by_local_day_and_old_buckets_expire() {
     let fits = "(({y, height}) => y >= 0 && height > 100 && y + height <= 300)(document.querySelector('.chart path').getBBox())";
     assert_eq!(browser.evaluate(fits).await, true);
 
-    let days_ago = |days: i64| doc! {"at": DateTime::from_millis(DateTime::now().timestamp_millis() - days * 86_400_000)};
+    let days_ago =
+        |days: i64| doc! {"at": DateTime::from_millis(DateTime::now().timestamp_millis() - days * 86_400_000)};
     visits.insert_many([200, 50, 0].map(days_ago)).await.unwrap();
     let buckets = async || post(&opgate, "/statistics?route=visits", json!({})).await.1.as_array().map(Vec::len);
     eventually_eq("the recent buckets", Some(2), buckets).await;
