@@ -2,7 +2,7 @@
 
 use opgate_bus::HoldOutput;
 use opgate_config::Debounce;
-use opgate_event::{Event, Op, Purpose, apply_changes, merge_changes};
+use opgate_event::{Event, Op, Purpose, Transition, apply_changes, merge_changes};
 
 use super::held::Held;
 
@@ -45,6 +45,12 @@ fn merge(first: &Event, last: &Event) -> Option<Event> {
     if (first.excluded, &first.recipients, &first.key) != (last.excluded, &last.recipients, &last.key) {
         return None;
     }
+    let transition = match (first.transition, last.transition) {
+        (Some(Transition::Enter), Some(Transition::Stay)) => first.transition,
+        (Some(Transition::Stay), Some(Transition::Leave)) => last.transition,
+        (first, last) if first == last => last,
+        _ => return None,
+    };
     let op = match (first.op, last.op) {
         (Op::Insert, Op::Update | Op::Replace) => Op::Insert,
         (Op::Update, Op::Update) => Op::Update,
@@ -63,5 +69,5 @@ fn merge(first: &Event, last: &Event) -> Option<Event> {
     // A document that came and went had no earlier state. Its delete keeps its own, which says what was deleted.
     let has_earlier_state = matches!(first.op, Op::Update | Op::Replace);
     let before = if op == Op::Delete && !has_earlier_state { &last.before } else { &first.before };
-    Some(Event { op, document, changes, before: before.clone(), ..last.clone() })
+    Some(Event { op, transition, document, changes, before: before.clone(), ..last.clone() })
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bson::{DateTime, rawdoc};
 use opgate_bus::{Fault, HoldOutput};
 use opgate_config::{Plan, Route, Timer};
-use opgate_event::{Doc, Event, EventId, Namespace, Op, Query, Selection, Verdict, touches, type_name};
+use opgate_event::{Doc, Event, EventId, Namespace, Op, Query, Selection, Transition, Verdict, touches, type_name};
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::held::Held;
@@ -34,7 +34,8 @@ impl Timers {
         if event.replayed && event.details.as_ref().is_some_and(|details| details.value().get("due").is_some()) {
             return output.events.push(event.clone());
         }
-        let document = event.document.as_ref().filter(|_| !event.excluded);
+        let document =
+            event.document.as_ref().filter(|_| !event.excluded && event.transition != Some(Transition::Leave));
         // This comes before the check for a repeat, since a crash may have kept the letter from being stored.
         let time = document.map_or(Ok(None), |document| self.start_of(document, event.time)).unwrap_or_else(|fault| {
             output.rejected.push((event.clone(), fault));

@@ -26,9 +26,7 @@ impl HeldTables {
     /// Creates the index, which also shows that the user may write. `name` is as for [`Table::new`].
     pub async fn open(mongo: &Mongo, database: &str, name: &str) -> Result<Self, StateError> {
         let (records, released) = (Table::new(mongo, database, name), format!("{name}.released"));
-        let index = rawdoc! {"key": {"value.time": 1}, "name": BY_TIME, "sparse": true};
-        let create = rawdoc! {"createIndexes": name, "indexes": [index]};
-        mongo.command(database, create).await.map_err(|error| records.error(error))?;
+        records.index("time", true).await?;
         Ok(Self { mongo: mongo.clone(), database: database.to_owned(), name: name.to_owned(), records, released })
     }
 
@@ -58,8 +56,7 @@ impl HeldTables {
         };
         let entry = |raw: &Doc| {
             let number = |path| raw.value().at(path)?.as_i64();
-            let key = Key(raw.get_binary("_id").ok()?.bytes.to_vec());
-            Some((key, number("value.time")?, number("value.bytes")? as usize))
+            Some((Key::of_record(raw)?, number("value.time")?, number("value.bytes")? as usize))
         };
         let found = self.find(find, limit, usize::MAX).await?.unwrap_or_default();
         found.iter().map(|raw| entry(raw).ok_or_else(|| self.damaged())).collect()

@@ -30,8 +30,9 @@ impl Streams {
         let (consumer, ledger) = (kafka.forward(KAFKA, PARTITIONS, &format!("{}/{KAFKA}", hook.url())), ledger.clone());
         let stream = JetStream::follow(&nats.url(), JetStream::config(NATS), move |message| {
             ledger.receive(NATS, &serde_json::from_slice(&message.payload).unwrap());
-        });
-        Self { _readers: (consumer, hook, stream.await), kafka, nats }
+        })
+        .await;
+        Self { _readers: (consumer, hook, stream), kafka, nats }
     }
 
     /// A broker refuses a batch and goes down, and the partitions get other leaders. The NATS server hangs meanwhile.

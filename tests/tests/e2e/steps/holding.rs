@@ -247,6 +247,38 @@ async fn the_abandoned_cart_and_the_reminder_work_as_the_manual_says() {
 }
 
 #[tokio::test]
+async fn both_steps_follow_transitions() {
+    let set =
+        |fields| format!("{{op: update, db: a, collection: b, key: {{_id: 1}}, changes: {{updated: {{{fields}}}}}}}");
+    let (edit, close, open) = (set("n: 1"), set("open: false"), set("open: true"));
+    let config = format!(
+        "sources: {{s: {{uri: 'mongodb://localhost'}}}}
+routes:
+  - name: quiet
+    match: {{namespace: a.b, query: {{open: true}}, when: [enter, stay, leave]}}
+    steps: [debounce: {{period: 1h}}, transform: {{script: 'e => e.transition'}}]
+    sinks: [log]
+  - name: stuck
+    match: {{namespace: a.b, query: {{open: true}}, when: [enter]}}
+    steps: [timer: {{after: 10m}}, transform: {{script: 'e => e.details.due'}}]
+    sinks: [log]
+tests:
+  - name: it counts from the last time that the document entered
+    events:
+      [{{op: insert, db: a, collection: b, document: {{_id: 1, open: true}}}}, {edit}, wait: 5m, {close}, wait: 15m, {open},
+       wait: 5m, {edit}, wait: 2h]
+    expect:
+      quiet/log: [body: enter, body: leave, body: enter]
+      stuck/log: [body: '1970-01-01T00:30:00.000Z']"
+    );
+    let directory = tempfile::tempdir().unwrap();
+    std::fs::write(directory.path().join("opgate.yaml"), config).unwrap();
+    let mut command = opgate(&["test"]);
+    command.current_dir(&directory);
+    output(command).await.success();
+}
+
+#[tokio::test]
 async fn a_test_lets_time_pass_and_wrong_steps_are_refused() {
     let page = std::fs::read_to_string(repository().join("docs/trying.md")).unwrap();
     let blocks = page.split("```yaml\n").filter_map(|rest| rest.split("```").next());
