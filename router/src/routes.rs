@@ -59,8 +59,7 @@ impl Routes {
         for pairs in self.route_indexes.pairs(&self.rules, events).chunk_by(|a, b| a.0 == b.0) {
             let (rule, deferral) = (&self.rules[pairs[0].0], self.deferrals.get(pairs[0].0));
             // A route with `stop` can stop an event even if it is not among the event's recipients.
-            let relevant =
-                pairs.iter().map(|&(_, at)| at).filter(|&at| rule.route.stop || rule.is_addressed(&events[at]));
+            let relevant = pairs.iter().map(|&(_, at)| at).filter(|&at| rule.route.stop || rule.observes(&events[at]));
             let mut cases: Vec<_> =
                 relevant.map(|at| Case { at, state: rule.begin(&events[at], stopped[at]) }).collect();
             let open = cases.iter().filter(|case| case.state.is_open()).count();

@@ -44,7 +44,9 @@ impl OwnWrites {
             let follows = |sink: &Sink| sink.keeps_documents() && sink.kind.mongo_writes().is_none();
             let routes = context.routes_covering(&event.namespace.db, &event.namespace.collection);
             let others = routes.flat_map(|route| sinks(route, |sink| route.id != writer.id || follows(sink)));
-            limits.insert(event.id, others.collect());
+            // An address with no sink keeps the change on its way to the router, where `when` must see it.
+            let own = writer.matcher.has_transitions().then(|| format!("{}/", writer.id));
+            limits.insert(event.id, others.chain(own).collect());
         }
         Ok(Limits(limits))
     }

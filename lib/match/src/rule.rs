@@ -86,6 +86,12 @@ impl Rule {
         event.recipients.is_none() || self.route.sinks.iter().any(|sink| event.is_for(&self.route.id, &sink.id))
     }
 
+    /// Whether the event can alter the route's state. A change that is not for the route, such as one that its own sink
+    /// made, still alters a membership.
+    pub fn observes(&self, event: &Event) -> bool {
+        self.is_addressed(event) || (self.tracks_members(event) && event.ordinal > 0 && !event.replayed)
+    }
+
     /// Whether the event satisfies `ops` and `changed`. A read that an operator asked for passes whatever the `ops`, but
     /// only at the route that it is for: an earlier route with `stop` must not take it.
     pub(crate) fn wants(&self, event: &Event) -> bool {
@@ -152,6 +158,10 @@ impl Rule {
 
     /// Adds the event, undecided, for each queue that it may go to.
     pub fn defer(&self, event: &Event, is_stopped: bool, to: &mut Vec<(Target, Event)>) {
+        if !self.is_addressed(event) && self.observes(event) {
+            // The route's queue must record it, and deliver nothing.
+            return self.defer(&Event { recipients: None, ..event.clone() }, true, to);
+        }
         let transition = self.tracks_members(event).then_some(Transition::Pending);
         self.add(event, |_| true, || Event { deferred: true, excluded: is_stopped, transition, ..event.clone() }, to);
     }

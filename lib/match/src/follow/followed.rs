@@ -68,7 +68,7 @@ impl Followed {
             return false;
         }
         let marks = &mut self.0.entry(rule.index).or_default().marks;
-        if (marks.is_empty() && !is_open) || rule.route.sinks.is_empty() || !rule.is_addressed(event) {
+        if (marks.is_empty() && !is_open) || rule.route.sinks.is_empty() || !rule.observes(event) {
             return false;
         }
         let Some(key) = Key::of(event).filter(|key| is_open || marks.contains_key(key)) else { return false };

@@ -35,13 +35,19 @@ pub(super) fn apply(rule: &Rule, membership: &mut Membership, event: &Event, sta
 }
 
 fn find(rule: &Rule, membership: &mut Membership, event: &Event, answer: Answer) -> Option<Transition> {
-    let is_own = event.purpose() != Purpose::Verify && rule.is_addressed(event);
+    let is_own = event.purpose() != Purpose::Verify && rule.observes(event);
     if event.op != Op::Read {
         let has_script = rule.route.matcher.script.is_some();
         let is_unrelated = !has_script && rule.selection.is_unaffected_by(event);
         let is_looked_up = || if has_script { event.op == Op::Update } else { rule.selection.needs_document(event) };
         let may_differ = !is_unrelated && membership.is_member() && is_looked_up();
-        return membership.change(event, Evidence { answer, is_unrelated, may_differ }, is_own && !event.replayed);
+        // A re-read reports a missing document as a delete, which may be ahead of the changes. The real one follows.
+        let is_reread = event.op == Op::Delete && event.ordinal == 0 && event.recipients.is_some();
+        return membership.change(
+            event,
+            Evidence { answer, is_unrelated, may_differ },
+            is_own && !event.replayed && !is_reread,
+        );
     }
     match (event.recipients.as_deref(), answer) {
         (Some(_), _) if !is_own => None,
