@@ -6,7 +6,8 @@
  *   seconds_left: number | null}} Scan
  * @typedef {{state: string, owner: string, lag_ms: number, rate: number, queue_bytes: number,
  *   queue_limit_bytes: number, problem: Problem | null, gaps: Problem[], scans: Scan[],
- *   oplog_seconds_left: number | null, held_sweep: HeldSweep | null}} Activity
+ *   oplog_seconds_left: number | null, waiting_documents: number | null,
+ *   held_sweep: HeldSweep | null}} Activity
  * @typedef {{id: string, count: number, total: number, unproven: number, sample: string[], time: number}} HeldSweep
  * @typedef {{name: string, tailer: Activity, router: Activity}} Source
  * @typedef {{name: string, source: string, paused: boolean, healthy: boolean, steps: Activity | null,

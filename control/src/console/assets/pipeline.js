@@ -61,6 +61,7 @@ function stage(kind, name, activity, actions, link) {
   const tone = TONES[state] ?? "bad";
   const figures = [["Rate", `${compact(rate)}/s`], ["Lag", duration(lag)]];
   if (limit) figures.push(["Queue", bytes(queued)]);
+  if (activity.waiting_documents !== null) figures.push(["Waiting", compact(activity.waiting_documents)]);
   if (oplog !== null) figures.push(["Oplog", duration(oplog * 1000)]);
   return h(
     "div",
