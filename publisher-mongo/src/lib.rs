@@ -26,7 +26,12 @@ pub use preview::client;
 use tokio::sync::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{applied::Applied, mirror::Mirror, planner::Planner, writer::Writer};
+use crate::{
+    applied::{Applied, Arrival},
+    mirror::Mirror,
+    planner::Planner,
+    writer::Writer,
+};
 
 pub fn serve(bus: Bus) -> Serving {
     Box::pin(async move { bus.serve(opgate_match::Matching(Publisher)).await })
@@ -54,7 +59,8 @@ impl Stage for Publisher {
             let sweeper = AbortOnDropHandle::new(tokio::spawn(mirror.clone().keep_sweeping()));
             return Ok(SinkWorker::Mirror { mirror, _sweeper: sweeper });
         }
-        let applied = Applied::new(SourceName { name: source.id.clone(), origin: source.uri.origin() });
+        let arrival = if route.holding_step().is_some() { Arrival::Delayed } else { Arrival::InOrder };
+        let applied = Applied::new(SourceName { name: source.id.clone(), origin: source.uri.origin() }, arrival);
         Ok(SinkWorker::Once {
             planner: Box::new(planner),
             finder: opgate_mongo::source_finder(&source.uri),

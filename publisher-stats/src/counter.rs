@@ -3,11 +3,11 @@
 use std::time::{Duration, Instant};
 
 use bson::{DateTime, Document, RawDocumentBuf, doc, rawdoc};
-use mongodb::error::TRANSIENT_TRANSACTION_ERROR;
 use opgate_bus::{Failure, Outcome};
 use opgate_config::{Count, Stats};
 use opgate_event::{Event, Op, Purpose};
 use opgate_mongo::{
+    exactly_once::is_contention,
     state,
     statistics::{Store, utc_offset},
 };
@@ -259,8 +259,4 @@ fn scope(event: &Event) -> Option<Document> {
         }
         _ => None,
     }
-}
-
-fn is_contention(error: &mongodb::error::Error) -> bool {
-    error.contains_label(TRANSIENT_TRANSACTION_ERROR) && matches!(*error.kind, mongodb::error::ErrorKind::Command(_))
 }

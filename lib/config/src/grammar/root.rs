@@ -162,7 +162,7 @@ pub static RESULT: Section = Section {
         optional("url", Text, "A request's URL."),
         optional("method", Text, "A request's method."),
         optional("headers", Named(&Text), "Some of a request's headers, with variables as `${NAME}`."),
-        optional("index", Text, "The index that is written."),
+        optional("index", Text, "The index or the collection that is written."),
         optional("id", Text, "The document's id in the index."),
         optional("topic", Text, "A Kafka record's topic."),
         optional("key", Text, "A Kafka record's key."),

@@ -41,7 +41,7 @@ pub(super) fn check_is_first(fields: &Fields, earlier: &[Step]) {
 pub(crate) fn check_holding_step(fields: &Fields, route: &Route, lacks_documents: bool) {
     let Some((step, steps)) = route.holding_step().zip(fields.given("steps")) else { return };
     for sink in &route.sinks {
-        let reason = if sink.needs.total_order {
+        let reason = if sink.needs.total_order && sink.kind.mongo_writes().is_none() {
             "needs all changes in their order"
         } else if route.has_timer() && sink.keeps_documents() {
             "keeps every document of its route"

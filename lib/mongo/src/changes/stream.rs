@@ -141,8 +141,9 @@ fn decode(reader: &mut Reader, raw: Doc) -> Result<()> {
         _ => return Ok(()),
     };
     if let Some(event) = parts.event(reader, op, &raw, &position)? {
+        let session = parts.session.map_or(0, session_id);
         let raw = reader.watch.raw.then_some(raw);
-        reader.push(Change { event, position, raw, looked_up_at: None, session: parts.session.map_or(0, session_id) });
+        reader.push(Change { event, position, raw, looked_up_at: None, session });
     }
     Ok(())
 }

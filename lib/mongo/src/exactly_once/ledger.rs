@@ -78,7 +78,12 @@ impl Coverage {
 
     /// Raises the floor and returns it, if a period has passed.
     pub fn raise_floor(&mut self, now: i64) -> Option<i64> {
-        (now - self.floor_raised >= PERIOD).then(|| {
+        self.raise_floor_every(PERIOD, now)
+    }
+
+    /// The same with another period, in milliseconds.
+    pub fn raise_floor_every(&mut self, period: i64, now: i64) -> Option<i64> {
+        (now - self.floor_raised >= period).then(|| {
             (self.floor, self.next_floor, self.floor_raised) = (self.next_floor, self.high, now);
             self.floor
         })

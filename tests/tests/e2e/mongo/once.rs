@@ -141,6 +141,36 @@ routes: [{{name: r, match: {{namespace: {name}.in}}, sinks: [mongo: {{uri: '{uri
     expect(&db, "out", [doc! {"_id": 1, "n": 4}, doc! {"_id": 2, "email": "taken"}, typed]).await;
 }
 
+#[tokio::test]
+async fn a_timer_writes_back_through_mongos_and_a_replay_applies_only_what_is_new() {
+    let mongo = Mongo::private().sharded().start().await;
+    let (db, uri) = (mongo.client().database("shop"), mongo.uri());
+    let config = |least: i32| {
+        let sink = |collection: &str, write: &str| {
+            format!("[mongo: {{uri: '{uri}', collection: {collection}, mode: update, script: 'e => ({write})'}}]")
+        };
+        let expire = sink("shop.carts", "{filter: e.key, update: {$inc: {expired: 1}}}");
+        let count = sink("totals.carts", "{filter: {_id: 0}, update: {$inc: {n: 1}}, upsert: true}");
+        format!(
+            "sources: {{shop: {{uri: '{uri}'}}}}\nroutes:
+  - {{name: expire, match: {{namespace: shop.carts}}, steps: [timer: {{after: 1s}}], sinks: {expire}}}
+  - {{name: count, match: {{namespace: shop.carts, ops: insert, query: {{_id: {{$gte: {least}}}}}}}, sinks: {count}}}"
+        )
+    };
+    let (started, running) = (jiff::Timestamp::now().to_string(), Opgate::run(&config(2)).await);
+    db.collection("carts").insert_many([1, 2].map(|id| doc! {"_id": id})).await.unwrap();
+    let (totals, expired) = (mongo.client().database("totals"), [1, 2].map(|id| doc! {"_id": id, "expired": 1}));
+    expect(&totals, "carts", [doc! {"_id": 0, "n": 1}]).await;
+    expect(&db, "carts", expired.clone()).await;
+
+    running.write("opgate.yaml", &config(1));
+    running.cli(&["apply", "-c", "opgate.yaml"]).await.success();
+    running.cli(&["replay", "count", "--since", &started]).await.success();
+    db.collection("carts").insert_one(doc! {"_id": 3}).await.unwrap();
+    expect(&db, "carts", [&expired[..], &[doc! {"_id": 3, "expired": 1}]].concat()).await;
+    expect(&totals, "carts", [doc! {"_id": 0, "n": 3}]).await;
+}
+
 #[test]
 fn a_loop_between_routes_is_warned_of_and_a_mirror_of_itself_is_refused() {
     let check = |routes: &[(&str, &str, &str)]| {
