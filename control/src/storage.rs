@@ -16,8 +16,9 @@ impl Control {
                  store is gone for good, run `opgate apply`",
             )));
         }
-        if let Some(fault) = self.bus.shortage() {
-            status.healthy = false;
+        let shortage = self.bus.shortage();
+        status.healthy &= shortage.is_none();
+        for fault in shortage.into_iter().chain(self.bus.replication_warning()) {
             status.warnings.push(Problem { cause: fault.cause().to_owned(), fix: fault.remedy().to_owned(), time: 0 });
         }
         Ok(status)

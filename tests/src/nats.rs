@@ -1,5 +1,6 @@
 //! A private NATS with JetStream: one node, or a cluster of three.
 
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use serde_json::Value;
@@ -25,22 +26,32 @@ impl Nats {
 
     /// One node with further `nats-server` arguments, for credentials or TLS.
     pub async fn with_arguments(arguments: &[&str]) -> Self {
-        Self::launch(vec![arguments.iter().map(|&argument| argument.to_owned()).collect()]).await
+        Self::launch(&installed(), vec![arguments.iter().map(|&argument| argument.to_owned()).collect()]).await
     }
 
+    /// Three nodes of a version that is safe in a cluster.
     pub async fn cluster() -> Self {
+        Self::cluster_of(&programs::cluster_nats()).await
+    }
+
+    /// Three nodes of the version on PATH, which may be 2.9.
+    pub async fn installed_cluster() -> Self {
+        Self::cluster_of(&installed()).await
+    }
+
+    async fn cluster_of(program: &Path) -> Self {
         let routes = [(); 3].map(|()| format!("nats://127.0.0.1:{}", free_port()));
         let arguments = |route| {
             vec!["--cluster_name=test".into(), format!("--cluster={route}"), format!("--routes={}", routes.join(","))]
         };
-        Self::launch(routes.iter().map(arguments).collect()).await
+        Self::launch(program, routes.iter().map(arguments).collect()).await
     }
 
-    async fn launch(arguments: Vec<Vec<String>>) -> Self {
+    async fn launch(program: &Path, arguments: Vec<Vec<String>>) -> Self {
         let store = tempfile::Builder::new().prefix("opgate-nats-").tempdir().unwrap();
         let node = |(index, arguments)| {
             let (name, port, monitor) = (format!("nats{index}"), free_port(), free_port());
-            let mut command = Command::new(programs::on_path("nats-server").unwrap_or("nats-server".into()));
+            let mut command = Command::new(program);
             command.args([
                 "--jetstream",
                 "--addr=127.0.0.1",
@@ -100,4 +111,8 @@ impl Nats {
     pub async fn monitor(&self, index: usize, path: &str) -> Option<Value> {
         http().get(format!("{}{path}", self.nodes[index].monitor)).send().await.ok()?.json().await.ok()
     }
+}
+
+fn installed() -> PathBuf {
+    programs::on_path("nats-server").unwrap_or("nats-server".into())
 }

@@ -76,6 +76,46 @@ pub fn debian(program: &str, package: &str) {
     run(install.env("DEBIAN_FRONTEND", "noninteractive").args(["install", "-qqy", "--no-install-recommends", package]));
 }
 
+/// The `nats-server` for a cluster, which must be 2.10.27 or later: the one on PATH, or else Debian 13's.
+pub fn cluster_nats() -> PathBuf {
+    let is_recent = |program: &PathBuf| {
+        let version = run(Command::new(program).arg("--version"));
+        let numbers: Vec<u32> = version.trim().split(['v', '.', '-']).filter_map(|part| part.parse().ok()).collect();
+        numbers >= vec![2, 10, 27]
+    };
+    let installed = on_path("nats-server").filter(is_recent);
+    installed.unwrap_or_else(|| debian_suite("nats-server", "trixie").join("usr/sbin/nats-server"))
+}
+
+/// The files of a package from another Debian suite, unpacked on first use. The system's packages are not touched.
+pub fn debian_suite(package: &str, suite: &str) -> PathBuf {
+    let prefix = cache().join(format!("{package}-{suite}"));
+    let _alone = lock(&prefix);
+    if prefix.exists() {
+        return prefix;
+    }
+    assert!(on_path("apt-get").is_some(), "install {package} in the version of Debian {suite}, or a later one");
+    eprintln!("Unpacking {package} from Debian {suite} into {}", prefix.display());
+    let sources = run(Command::new("apt-get").args(["indextargets", "--format", "$(REPO_URI)", "Label: Debian"]));
+    let mirror = sources.lines().next().expect("apt knows no Debian mirror; run `apt-get update`");
+    let work = tempfile::tempdir_in(cache()).unwrap();
+    let path = |name: &str| work.path().join(name);
+    std::fs::create_dir_all(path("lists/partial")).unwrap();
+    let source = format!("deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] {mirror} {suite} main\n");
+    std::fs::write(path("sources.list"), source).unwrap();
+    let folders = [("Etc::SourceList", "sources.list"), ("Etc::SourceParts", "none"), ("State::Lists", "lists")];
+    for arguments in [&["update"][..], &["download", package]] {
+        let options = folders.into_iter().chain([("Cache", ".")]);
+        let options = options.map(|(key, name)| format!("--option=Dir::{key}={}", path(name).display()));
+        run(Command::new("apt-get").args(options).arg("-qq").args(arguments).current_dir(work.path()));
+    }
+    let mut files = std::fs::read_dir(work.path()).unwrap().map(|entry| entry.unwrap().path());
+    let archive = files.find(|file| file.extension().is_some_and(|extension| extension == "deb")).unwrap();
+    run(Command::new("dpkg").arg("--extract").arg(archive).arg(path("files")));
+    std::fs::rename(path("files"), &prefix).unwrap();
+    prefix
+}
+
 /// Looks in `/usr/sbin` too, where Debian puts `nats-server` and most users' PATH does not lead.
 pub fn on_path(program: &str) -> Option<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();

@@ -119,6 +119,17 @@ impl Bus {
         self.nats.shortage.borrow().as_ref().map(|(_, fault)| fault.clone())
     }
 
+    /// A warning if queues are replicated by a NATS whose copies can differ after a node is killed. On 2.9.10 they do,
+    /// once a compare-and-set has failed. 2.10.27 is the oldest version on which they were seen to stay equal.
+    pub fn replication_warning(&self) -> Option<Fault> {
+        let client = &self.nats.client;
+        (self.deployed().ok()?.plan.bus.replicas > 1 && !client.is_server_compatible(2, 10, 27)).then(|| {
+            let version = client.server_info().version;
+            Fault::new(format!("a cluster of NATS {version} can lose data when a node is killed"))
+                .fix("upgrade every node to NATS 2.10.27 or later")
+        })
+    }
+
     /// Whether JetStream is on and answers. The call takes each stream's lock, so one stuck stream fails it too.
     pub async fn is_jetstream_alive(&self) -> bool {
         matches!(self.nats.ask("INFO".to_owned(), serde_json::Value::Null).await, Ok(Ok(_)))

@@ -15,6 +15,7 @@ pub fn prepare() -> Result<()> {
     programs::conda("mongodb", programs::MONGODB_VERSION);
     programs::conda("opensearch", programs::OPENSEARCH_VERSION);
     programs::grpcurl();
+    programs::cluster_nats();
     opgate_tests::S3::install();
     opgate_tests::Embedder::install();
     for requirements in tracked("*/requirements.txt") {

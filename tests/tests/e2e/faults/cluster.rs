@@ -1,11 +1,11 @@
 //! A NATS cluster whose nodes come and go.
 
 use opgate_tests::ledger::{Ledger, Writer};
-use opgate_tests::{Mongo, Nats, Opgate, Webhook, until};
+use opgate_tests::{Mongo, Nats, Opgate, Webhook, programs, until};
 
 #[tokio::test]
 async fn queues_flow_after_a_node_returns_with_consumers_that_were_deleted_while_it_was_down() {
-    let (mongo, nats, hook) = (Mongo::shared().await, Nats::cluster().await, Webhook::start().await);
+    let (mongo, nats, hook) = (Mongo::shared().await, Nats::installed_cluster().await, Webhook::start().await);
     let (database, ledger) = (mongo.database(), Ledger::default());
     ledger.open("orders");
     ledger.watch(&hook);
@@ -39,7 +39,7 @@ routes: [{{name: orders, match: {{namespace: {}.orders}}, steps: [{{transform: {
 /// A restarted node of NATS 2.9 repeats a purge of some keys as a purge of all.
 #[tokio::test]
 async fn restarted_nodes_keep_the_config_after_other_keys_were_removed() {
-    let (mongo, nats, hook) = (Mongo::shared().await, Nats::cluster().await, Webhook::start().await);
+    let (mongo, nats, hook) = (Mongo::shared().await, Nats::installed_cluster().await, Webhook::start().await);
     let (database, ledger) = (mongo.database(), Ledger::default());
     ledger.open("orders");
     ledger.watch(&hook);
@@ -74,5 +74,8 @@ routes:
     ledger.flowing("the restarts").await;
     writer.finish().await;
     ledger.settled().await;
-    assert_eq!(opgate.cli(&["status", "--json"]).await.success().json()["revision"], 2);
+    let status = opgate.cli(&["status", "--json"]).await.success().json();
+    assert_eq!(status["revision"], 2);
+    let is_old = programs::on_path("nats-server") != Some(programs::cluster_nats());
+    assert_eq!(status["warnings"].to_string().contains("upgrade every node to NATS 2.10.27"), is_old, "{status}");
 }
