@@ -20,6 +20,7 @@ const ROUTE: &str =
     join: {from: categories, local_field: category.parentId, as: parent, fields: [name]},
     join: {from: reviews, foreign_field: productId, as: rating, group: {count: {$sum: 1}, stars: {$avg: $stars}}},
     join: {from: reviews, foreign_field: productId, as: best, many: true, query: {shown: true}, sort: {stars: -1}, limit: 2, fields: [_id, stars]},
+    unwind: {path: variants, id: '{document.variants.sku}'},
     fields: {exclude: [cost, variants.cost]}]}";
 
 /// What [`ROUTE`] makes.
@@ -52,6 +53,8 @@ fn aggregation() -> Vec<Document> {
         first("rating", doc! {"count": 0, "stars": null}.into()),
         join("reviews", "_id", "productId", "best", best),
         doc! {"$unset": ["objectId", "cost", "variants.cost"]},
+        doc! {"$unwind": "$variants"},
+        doc! {"$set": {"_id": "$variants.sku"}},
     ]
 }
 
