@@ -43,6 +43,8 @@ pub struct Journal {
     pub edit: Option<Edit>,
     /// The next transaction must find this process as the last writer. Otherwise another has taken the sink over.
     is_owner: bool,
+    /// A transaction has found that.
+    is_displaced: bool,
 }
 
 #[derive(Clone, Default)]
@@ -89,7 +91,7 @@ impl Position for Journal {
         }
         // A former owner that wakes from a freeze must not write its batch over newer ones. It is not called again.
         if self.is_owner && stored.get("owner").and_then(Value::as_str).is_some_and(|owner| owner != *PROCESS) {
-            self.is_owner = false;
+            self.is_displaced = true;
             let fix = "it is tried again; if this repeats, two deployments of Opgate share a `state.database`";
             return Err(Error::new(ErrorKind::Unavailable, "another process has written this mirror", fix).into());
         }
@@ -150,8 +152,17 @@ impl Position for Journal {
 }
 
 impl Journal {
+    /// Call it at the start of each call from the runner, which shows that this process has the sink's lease.
+    pub fn resume(&mut self) {
+        if std::mem::take(&mut self.is_displaced) {
+            self.is_owner = false;
+        }
+        // A cancelled call may have left one.
+        self.edit = None;
+    }
+
     pub fn is_owner(&self) -> bool {
-        self.is_owner
+        self.is_owner && !self.is_displaced
     }
 
     async fn append(

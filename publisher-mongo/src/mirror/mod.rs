@@ -90,6 +90,7 @@ impl Mirror {
     }
 
     pub async fn handle(&self, events: &[Event]) -> Result<Vec<Outcome>, Fault> {
+        self.writer.lock().await.position.resume();
         if let [event] = events
             && !event.op.is_document()
         {
@@ -139,8 +140,6 @@ impl Mirror {
             self.reread(keys.collect()).await?;
         }
         let mut writer = self.writer.lock().await;
-        // A cancelled call may have left one.
-        writer.position.edit = None;
         if let Some(scan) = &writer.position.state.scan {
             // A scan removes nothing until it ends.
             let is_turned_away = |event: &Event| event.op == Op::Read && event.excluded && job_of(event) == scan.job;

@@ -27,12 +27,14 @@ use crate::{planner::copy_of, refusal::outage, target::Target};
 const LISTED: usize = 200;
 const REREAD_AT_ONCE: usize = 5000;
 
+/// Whether the copy is missing, its address, and the source document's.
+type Suspect = (bool, Vec<u8>, Vec<u8>);
+
 pub struct Comparison {
     job: String,
     report: VerifyReport,
     skipped: u64,
-    /// Whether the copy is missing, its address, and the source document's.
-    suspects: DiskSetDiff<(bool, Vec<u8>, Vec<u8>)>,
+    suspects: DiskSetDiff<Suspect>,
     expected: Documents,
     /// A write could not be recorded, so the result would be wrong.
     broken: Option<io::Error>,
@@ -142,7 +144,7 @@ impl Mirror {
                 .fix("run it again when the sink has caught up")
         })?;
         let mut keys: Vec<(Arc<Namespace>, Doc)> = Vec::new();
-        for suspect in blocking(move || Ok(Box::new(suspects.remaining()?) as Found<_>)).await? {
+        for suspect in blocking(move || Ok(Box::new(suspects.remaining()?) as Found<Suspect>)).await? {
             let (is_missing, address, source) = suspect.map_err(file_fault)?;
             let (address, Address { target: source, key }) = (Address::decode(&address)?, Address::decode(&source)?);
             list(&mut report, if is_missing { "missing" } else { "stale" }, &address.target, address.id());

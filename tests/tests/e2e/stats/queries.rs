@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use bson::{DateTime, Document, RawDocumentBuf, doc};
-use opgate_mongo::statistics::{Cell, Page, Segment};
+use opgate_mongo::statistics::{Cell, Page, Segment, Totals};
 use opgate_proto::v1::{StatisticsFilter, StatisticsRequest, control_client::ControlClient};
 use opgate_tests::{Mongo, Opgate, eventually, eventually_eq};
 use serde_json::{Value, json};
@@ -137,7 +137,7 @@ async fn too_many_rows_are_refused_with_a_size_that_fits() {
     let mut pages = BTreeMap::<_, Vec<_>>::new();
     for size in [1000, 2000, 1440 * MINUTE] {
         for (page, slot) in (0..102_400).map(|tick| Page::of(size, DAY + tick * 2000)) {
-            pages.entry(page).or_default().push(Cell { group: 0, slot, count: 1 });
+            pages.entry(page).or_default().push(Cell { group: 0, slot, totals: Totals { count: 1, sums: Vec::new() } });
         }
     }
     let segments = pages.into_iter().flat_map(|(page, cells)| Segment::write(page, &[RawDocumentBuf::new()], cells));
