@@ -5,6 +5,7 @@ mod chain;
 mod hold;
 mod state;
 mod steps;
+mod test_finder;
 #[cfg(test)]
 mod tests;
 

@@ -54,7 +54,11 @@ impl<'p> DryRun<'p> {
             routes.push(RouteRun {
                 hold,
                 next_run: route.schedule.as_ref().and_then(|schedule| schedule.next_after(test.event.time)),
-                chain: Chain::offline(route),
+                // To a test of one event, MongoDB looks empty.
+                chain: match test.later.is_empty() {
+                    true => Chain::offline(route),
+                    false => Chain::reading(route, std::sync::Arc::new(documents.clone())),
+                },
                 actions: route.sinks.iter().map(|_| Vec::new()).collect(),
             });
         }

@@ -10,7 +10,8 @@ use opgate_event::Doc;
 use super::{Key, Record, StateError, Table, Write};
 use crate::{ErrorKind, Mongo};
 
-const BY_TIME: &str = "value.time_1";
+/// The name that [`Table::index`] gives.
+const BY_TIME: &str = "value.time";
 /// A released batch is stored in parts of this size, since one event may be larger than a document.
 const PART_BYTES: usize = 8 << 20;
 

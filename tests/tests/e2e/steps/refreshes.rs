@@ -108,3 +108,14 @@ async fn a_computed_field_is_refreshed_from_the_records() {
     shop.collection("countries").aggregate(loaded).await.unwrap();
     all_show("Loaded").await;
 }
+
+#[tokio::test]
+async fn the_manuals_test_of_a_join_passes() {
+    let page = std::fs::read_to_string(opgate_tests::repository().join("docs/search-documents.md")).unwrap();
+    let example = page.split("### Testing a join").nth(1).unwrap().split("```yaml\n").nth(1).unwrap();
+    let directory = tempfile::tempdir().unwrap();
+    std::fs::write(directory.path().join("opgate.yaml"), example.split("```").next().unwrap()).unwrap();
+    let mut command = opgate_tests::opgate(&["test", "-c", "opgate.yaml"]);
+    command.current_dir(&directory);
+    assert!(opgate_tests::output(command).await.success().stdout.ends_with("1 passed, 0 failed\n"));
+}
