@@ -9,4 +9,5 @@ mod schedules;
 mod tail;
 mod transitions;
 mod trial;
+mod unseen_changes;
 mod updates;
