@@ -158,11 +158,14 @@ fn with_credentials(mut connect: ConnectOptions, server: &ServerAddr, options: &
         let text = std::fs::read_to_string(path.resolve().map_err(Fault::new)?).map_err(unusable)?;
         connect = connect.credentials(&text).map_err(unusable)?;
     }
-    // The server may require TLS even if the config does not, and the client has no default provider to choose.
+    // A server may require TLS even if the config does not. A plain one needs no authorities on this machine.
     let tls = crate::tls_config(&options.tls.clone().unwrap_or_default());
     Ok(match &options.tls {
         Some(_) => connect.tls_client_config(tls?).require_tls(true),
-        None => tls.into_iter().fold(connect, ConnectOptions::tls_client_config),
+        None => match tls {
+            Ok(tls) => connect.tls_client_config(tls).tls_optional(),
+            Err(_) => connect,
+        },
     })
 }
 

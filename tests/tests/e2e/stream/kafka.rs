@@ -6,7 +6,7 @@ use bson::{Document, doc, oid::ObjectId};
 use opgate_tests::{Authority, Kafka, Mongo, Opgate, eventually_eq, repository};
 use serde_json::{Value, json};
 
-use super::{config, expect_dead_letters, shows_in_status};
+use super::{beside, config, expect_dead_letters, shows_in_status};
 
 const PRODUCE: i32 = 0;
 const UNKNOWN_TOPIC: i32 = 3;
@@ -89,7 +89,7 @@ async fn each_key_stays_in_order_and_nothing_is_stored_twice_through_the_brokers
 
     let count = write(20).await;
     shows_in_status(&opgate, "the Kafka topic `orders` does not exist").await;
-    let checked = opgate.cli(&["validate", "--connect"]).await;
+    let checked = beside(&opgate, &["validate", "--connect"]).await;
     assert!(checked.code != 0 && format!("{checked:?}").contains("does not exist"), "{checked:?}");
     kafka.call(json!(["topic_set_error", "orders", 0]));
     let consumer = kafka.consumer("orders", 2);
@@ -153,7 +153,7 @@ async fn each_login_works_over_tls_and_a_refused_one_is_an_outage() {
     expect_dead_letters(&opgate, &[]).await;
     assert!(!opgate.logs().contains("hush"));
     opgate.write("good.yaml", &config(&mongo, &db, &[good]));
-    opgate.cli(&["validate", "--connect", "-c", "good.yaml"]).await.success();
+    beside(&opgate, &["validate", "--connect", "-c", "good.yaml"]).await.success();
 }
 
 #[tokio::test]
@@ -167,7 +167,7 @@ async fn the_outbox_example_publishes_a_row_that_its_transaction_deletes() {
     let consumer = kafka.consumer(topic, 1);
     let opgate = Opgate::new(&example.replace("shop", db.name())).env("MONGO_URI", mongo.uri());
     let opgate = opgate.env("KAFKA", kafka.brokers()).start().await;
-    opgate.cli(&["test"]).await.success();
+    beside(&opgate, &["test"]).await.success();
 
     let (id, order) = (ObjectId::new(), ObjectId::new());
     let mut session = mongo.client().start_session().await.unwrap();

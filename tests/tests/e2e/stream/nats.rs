@@ -3,10 +3,10 @@
 use async_nats::{Message, jetstream::stream::Config};
 use bson::doc;
 use futures::StreamExt;
-use opgate_tests::{JetStream, Mongo, Nats, Opgate, eventually};
+use opgate_tests::{Authority, JetStream, Mongo, Nats, Opgate, eventually};
 use serde_json::Value;
 
-use super::{config, expect_dead_letters, shows_in_status};
+use super::{beside, config, expect_dead_letters, shows_in_status};
 
 fn id_of(message: &Message) -> String {
     message.headers.as_ref().unwrap().get("Nats-Msg-Id").unwrap().to_string()
@@ -38,10 +38,10 @@ async fn messages_wait_for_a_stream_and_no_value_changes_the_shape_of_a_subject(
     ];
     db.collection("orders").insert_many(orders).await.unwrap();
     shows_in_status(&opgate, "no JetStream stream has the subject").await;
-    let checked = opgate.cli(&["validate", "--connect"]).await;
+    let checked = beside(&opgate, &["validate", "--connect"]).await;
     assert!(checked.code != 0 && format!("{checked:?}").contains("no JetStream stream"), "{checked:?}");
     let shop = JetStream::create(&url, Config { max_message_size: 10_000, ..JetStream::config("shop") }).await;
-    opgate.cli(&["validate", "--connect"]).await.success();
+    beside(&opgate, &["validate", "--connect"]).await.success();
 
     let messages = shop.wait_messages(2).await;
     let subjects = Vec::from_iter(messages.iter().map(|message| message.subject.as_str()));
@@ -60,4 +60,27 @@ async fn messages_wait_for_a_stream_and_no_value_changes_the_shape_of_a_subject(
     let next = async || futures::FutureExt::now_or_never(news.next()).flatten();
     let heard = eventually("a plain message", next).await;
     assert_eq!((heard.subject.as_str(), &heard.payload[..]), ("news.7", &b"hello"[..]));
+}
+
+#[tokio::test]
+async fn a_login_works_over_tls_and_a_refused_one_is_named_without_its_password() {
+    let (mongo, authority) = (Mongo::shared().await, Authority::generate());
+    let [certificate, key] = ["server.crt", "server.key"].map(|name| authority.file(name));
+    let server =
+        Nats::with_arguments(&["--tls", "--tlscert", &certificate, "--tlskey", &key, "--user=ann", "--pass=hush/7c1e"])
+            .await;
+    let db = mongo.database();
+    db.create_collection("orders").await.unwrap();
+    let check = async |password: &str| {
+        let url = server.url().replace("://", &format!("://ann:{password}@"));
+        let sink = format!(
+            "nats: {{url: '{url}', subject: a, jetstream: false, tls: {{ca_file: '{}'}}}}",
+            authority.ca_file()
+        );
+        beside(&Opgate::new(&config(&mongo, &db, &[("orders", sink)])), &["validate", "--connect"]).await
+    };
+
+    check("hush%2F7c1e").await.success();
+    let refused = format!("{:?}", check("hush0000").await);
+    assert!(refused.contains("check the login") && !refused.contains("hush"), "{refused}");
 }
