@@ -34,7 +34,9 @@ pub fn read(path: &Path) -> Result<BTreeMap<String, String>, Problem> {
     let text = read_text(path).map_err(|cause| {
         Problem::of_file(&file, format!("cannot read it: {cause}"), "name a connector's JSON or properties file")
     })?;
-    let pairs = if text.trim_start().starts_with(['{', '[']) { json(&file, &text) } else { properties(&file, &text) };
+    // JSON with a comment or other text before it must be reported as JSON.
+    let is_json = text.trim_start().starts_with(['{', '[']) || text.contains("\"connector.class\":");
+    let pairs = if is_json { json(&file, &text) } else { properties(&file, &text) };
     Ok(as_connect(pairs?))
 }
 

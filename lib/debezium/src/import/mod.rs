@@ -32,6 +32,12 @@ pub fn import(path: &Path) -> Result<Imported, Problem> {
     let problem = |message: &str, help: &str| Problem::of_file(&path.display().to_string(), message, help);
     match settings.take("connector.class") {
         Some(class) if class.ends_with("MongoDbConnector") => {}
+        Some(class) if class.starts_with(['"', '\'']) => {
+            return Err(problem(
+                "`connector.class` is in quotes, which are part of a value here",
+                "remove the file's quotes",
+            ));
+        }
         Some(_) => return Err(problem("`connector.class` is not Debezium's MongoDB connector", "import one that is")),
         None => return Err(problem("it has no `connector.class`", "name a connector's JSON or properties file")),
     }
@@ -59,6 +65,7 @@ pub fn import(path: &Path) -> Result<Imported, Problem> {
 }
 
 fn route_name(connector: &str) -> String {
-    let legal = |c: char| if c.is_ascii_alphanumeric() || c == '_' { c } else { '-' };
-    if connector.is_empty() { "debezium".to_owned() } else { connector.chars().map(legal).take(64).collect() }
+    let words = connector.split(|c: char| !c.is_ascii_alphanumeric() && c != '_').filter(|word| !word.is_empty());
+    let name: String = Vec::from_iter(words).join("-").chars().take(64).collect();
+    if name.is_empty() { "debezium".to_owned() } else { name }
 }

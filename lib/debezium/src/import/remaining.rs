@@ -72,7 +72,7 @@ const ADVICE: &[(&str, &str)] = &[
     ("predicates predicates.", "the transform applies to every collection; make a route for each kind of record"),
 ];
 
-pub fn note(Settings { remaining, mut notes }: Settings) -> Notes {
+pub fn note(Settings { remaining, mut notes, .. }: Settings) -> Notes {
     for (key, value) in &remaining {
         if DEFAULTS.iter().any(|(known, default)| known == key && default.eq_ignore_ascii_case(value)) {
             continue;

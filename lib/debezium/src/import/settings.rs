@@ -12,11 +12,13 @@ static PLACEHOLDER: LazyLock<Regex> =
 pub struct Settings {
     pub remaining: BTreeMap<String, String>,
     pub notes: Notes,
+    /// The variables that stand for config providers' placeholders, with the placeholder of each.
+    variables: BTreeMap<String, String>,
 }
 
 impl Settings {
     pub fn new(remaining: BTreeMap<String, String>, notes: Notes) -> Self {
-        Self { remaining, notes }
+        Self { remaining, notes, variables: BTreeMap::new() }
     }
 
     /// The value as written.
@@ -51,7 +53,11 @@ impl Settings {
             }
             (provider, Some(place)) => {
                 let own = name(place.rsplit([':', '/']).next().unwrap_or(place)).to_uppercase();
-                let own = if own.starts_with(|c: char| c.is_ascii_alphabetic()) { own } else { format!("V{own}") };
+                let mut own = if own.starts_with(|c: char| c.is_ascii_alphabetic()) { own } else { format!("V{own}") };
+                // Two files may each have a `password`.
+                while *self.variables.entry(own.clone()).or_insert_with(|| found[0].to_owned()) != found[0] {
+                    own += "_2";
+                }
                 self.notes.differs(&format!("`{key}` used the config provider `{provider}`. Set the variable {own}."));
                 format!("${{{own}}}")
             }

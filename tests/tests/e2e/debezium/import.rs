@@ -33,6 +33,16 @@ async fn each_form_of_file_becomes_the_expected_config() {
 }
 
 #[tokio::test]
+async fn two_secrets_with_one_key_get_two_variables() {
+    let second = "mongodb.password=${file:/run/other.properties:kafka.password}\n";
+    let imported = import(&(connector("flatten.properties") + second)).await.success().stdout;
+    assert!(
+        imported.contains(":${KAFKA_PASSWORD}@") && imported.contains("password: ${KAFKA_PASSWORD_2}"),
+        "{imported}"
+    );
+}
+
+#[tokio::test]
 async fn what_would_change_the_records_does_not_validate() {
     for (line, named) in [
         ("value.converter=io.confluent.connect.avro.AvroConverter", "value.converter"),
@@ -60,6 +70,8 @@ async fn a_file_that_is_not_a_mongodb_connector_is_refused_with_the_cause() {
     for (text, cause) in [
         ("", "it has no `connector.class`"),
         ("{\"name\": \"a\",\n}", "it is not valid JSON"),
+        ("// shop\n{\"connector.class\": \"a\"}", "it is not valid JSON"),
+        ("connector.class=\"MongoDbConnector\"", "is in quotes"),
         ("[]", "it is not one connector's settings"),
         ("a=\\u12", "malformed"),
         ("connector.class=io.debezium.connector.mysql.MySqlConnector", "not Debezium's MongoDB connector"),
