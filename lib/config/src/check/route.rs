@@ -92,7 +92,7 @@ fn warn_of_untested_deletes(query: &Field, route: &Route) {
     let Route { matcher, source, .. } = route;
     let selects = matcher.query.as_ref().is_some_and(|query| !query.source().is_empty());
     let Some(sink) = route.sinks.iter().find(|sink| !sink.keeps_documents()) else { return };
-    if !selects || !matcher.has_op(Op::Delete) || matcher.has_state() || route.has_timer() {
+    if !selects || !matcher.has_op(Op::Delete) || matcher.has_state() || route.has_timer() || route.unwinds() {
         return;
     }
     let others: Vec<_> = matcher.ops.iter().filter(|op| **op != Op::Delete).map(|op| op.name()).collect();

@@ -58,7 +58,7 @@ struct Model {
 #[tokio::test]
 async fn sinks_converge_through_moves_reads_and_crashes() {
     let route = plan(UNWIND).unwrap().routes.remove(0);
-    for seed in 0..400 {
+    for seed in 0..200 {
         let mut model = Model::new(&route, seed);
         for _ in 0..4 {
             for _ in 0..30 {

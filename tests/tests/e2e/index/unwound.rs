@@ -99,10 +99,12 @@ async fn items_come_go_and_move_and_duplicates_are_dead_letters() {
     converges().await;
     assert_eq!([deletes(&hook), deletes(&alone)], [["a", "b", "c", "d"]; 2]);
 
-    let lines = opgate.cli(&["explain", &shop.named("DB.products"), "1", "--json"]).await.success().json_lines();
-    let delete = lines.iter().find(|line| line["op"] == "delete").unwrap();
-    let at_index = &delete["routes"][0]["sinks"][0];
-    assert!(at_index["state"] == "delivered" && at_index.to_string().contains(r#""id":"c""#), "{delete}");
+    let is_explained = async || {
+        let lines = opgate.cli(&["explain", &shop.named("DB.products"), "3", "--json"]).await.success().json_lines();
+        let at_index = &lines.iter().find(|line| line["op"] == "update").unwrap()["routes"][0]["sinks"][0];
+        json!([at_index["would_send"][0]["id"], at_index["state"]])
+    };
+    eventually_eq("the explanation", json!(["b", "delivered"]), is_explained).await;
 
     // Within one parent. Its earlier item stays, in a verify and a sweep too.
     shop.set("products", 3, doc! {"variants": [{"sku": "e"}, {"sku": "e"}]}).await;
