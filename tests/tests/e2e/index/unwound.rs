@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use bson::{Document, doc};
 use fastrand::Rng;
 use futures::TryStreamExt;
-use opgate_tests::{Opgate, Reply, Webhook, eventually, eventually_eq};
+use opgate_tests::{Opgate, Reply, Webhook, eventually, eventually_eq, http};
 use serde_json::{Value, json};
 
 use super::{Shop, apply, dead_letter, dead_letters, held::held, sorted};
@@ -191,6 +191,22 @@ async fn items_are_verified_repaired_replayed_reindexed_and_swept() {
     eventually_eq("the sweep", 14, async || copies().await.len()).await;
 }
 
+#[tokio::test]
+async fn the_items_of_a_joined_array_follow_the_other_collection() {
+    let shop = Shop::new().await;
+    shop.insert("products", [doc! {"_id": 1}, doc! {"_id": 2}]).await;
+    shop.insert("offers", [("a", 1), ("b", 1)].map(|(id, of)| doc! {"_id": id, "of": of})).await;
+    let route = "{name: offers, backfill: true, match: {namespace: DB.products}, sinks: [elastic: {url: URL}], steps: [
+        join: {from: offers, foreign_field: of, as: offer, many: true, fields: [_id]},
+        unwind: {path: offer, id: '{document.offer._id}', parent_id: product}]}";
+    let _running = shop.run(&[route]).await;
+    let row = |id: &str, product: i32| json!({"offer": {"_id": id}, "product": product});
+    shop.holds("products", json!({"a": row("a", 1), "b": row("b", 1)})).await;
+    shop.set("offers", "a", doc! {"of": 2}).await;
+    shop.delete("offers", "b").await;
+    shop.holds("products", json!({"a": row("a", 2)})).await;
+}
+
 const PRODUCTS: i32 = 12;
 
 #[tokio::test]
@@ -201,7 +217,9 @@ async fn random_moves_and_crashes_end_equal_to_an_aggregation() {
 async fn random_run(source: &str, seed: u64) {
     let (shop, hook, mut random) = (Shop::new().await, Webhook::start().await, Rng::with_seed(seed));
     shop.insert("products", (0..PRODUCTS).map(|id| product(id, &[&format!("{id}a"), &format!("{id}b")]))).await;
-    let sinks = format!("elastic: {{url: URL}}, rest: {{url: '{}'}}", hook.url());
+    let others = "mongo: {uri: 'URI', collection: DB.copy, mode: mirror}, \
+                  stats: {count: documents, dimensions: {sku: variant.sku}, sizes: 1d}";
+    let sinks = format!("elastic: {{url: URL}}, rest: {{url: '{}'}}, {others}", hook.url());
     let opgate = Opgate::run(&shop.config(source, &[&route("{listed: true}", &sinks)])).await;
     for round in 0..4 {
         // A later write could repair a mistake, so each round is short and is checked.
@@ -217,9 +235,30 @@ async fn random_run(source: &str, seed: u64) {
             opgate.restart().await;
         }
         shop.holds_variants().await;
-        eventually_eq("the webhook", shop.variants().await, async || received(&hook)).await;
+        let expected = shop.variants().await;
+        eventually_eq("the webhook", expected.clone(), async || received(&hook)).await;
+        eventually_eq("the copy", expected.clone(), async || copied(&shop).await).await;
+        let skus = Vec::from_iter(expected.into_iter().map(|(sku, _)| sku));
+        eventually_eq("the counts", skus, async || counted(&opgate).await).await;
     }
     opgate.cli(&["verify", "products"]).await.success();
+}
+
+async fn copied(shop: &Shop) -> Vec<(String, Value)> {
+    let copies: Vec<_> = shop.collection("copy").find(doc! {}).await.unwrap().try_collect().await.unwrap();
+    let entry = |mut copy: Document| (copy.remove("_id").unwrap().as_str().unwrap().to_owned(), json!(copy));
+    sorted(copies.into_iter().map(entry))
+}
+
+/// Each sku as often as it is counted.
+async fn counted(opgate: &Opgate) -> Vec<String> {
+    let reply = http().post(opgate.url("/statistics")).body("{}").send().await.unwrap();
+    let rows: Vec<Value> = reply.json().await.unwrap_or_default();
+    let units =
+        |row: &Value| vec![row["group"]["sku"].as_str().unwrap().to_owned(); row["count"].as_u64().unwrap() as usize];
+    let mut skus: Vec<_> = rows.iter().flat_map(units).collect();
+    skus.sort();
+    skus
 }
 
 async fn random_write(shop: &Shop, random: &mut Rng) {
