@@ -121,7 +121,7 @@ impl<'f> Follower<'f> {
         };
         self.auditor.observe(&changes, &mut self.checkpoint.undecided);
         let limits = self.checkpoint.starts.limits(&self.context, &changes);
-        let own_writes = self.context.own_writes.limits(&self.context, &changes).await?;
+        let own_writes = self.context.own_writes.among(&self.context, &changes).await?;
         self.checkpoint.starts.forget_reached(&position);
         let mut events: Vec<Event> = changes.into_iter().map(|change| change.event).collect();
         members::send_earlier_states(self.writer, &self.saved.0, &self.context, &mut self.checkpoint, &events).await?;
@@ -131,7 +131,7 @@ impl<'f> Follower<'f> {
         let (context, checkpoint) = (&self.context, &mut self.checkpoint);
         checkpoint.jobs.note_changes(&events);
         relate::queue(context, checkpoint, &events, None);
-        joins::queue(context, checkpoint, &events);
+        joins::queue(context, checkpoint, &events, &own_writes);
         reloads::follow(context, checkpoint, &events);
         if let [alone] = events.as_slice() {
             mirrors::after_collection_event(context, checkpoint, alone);
@@ -148,7 +148,7 @@ impl<'f> Follower<'f> {
             events.iter_mut().filter(|event| event.op == Op::Update).for_each(|event| event.document = None);
         }
         limits.apply(&mut events);
-        own_writes.apply(&mut events);
+        own_writes.limits.apply(&mut events);
         self.send(events).await
     }
 

@@ -14,6 +14,7 @@ use crate::{
     checkpoint::Checkpoint,
     context::{Context, sinks},
     mirrors::job_name,
+    own_writes::OwnChanges,
 };
 
 pub(crate) struct WatchedJoin {
@@ -37,20 +38,28 @@ pub(crate) fn watched(plan: &Plan, source: &Source) -> Vec<WatchedJoin> {
 }
 
 /// Queues the jobs that a batch of the stream calls for.
-pub(crate) fn queue(context: &Context, checkpoint: &mut Checkpoint, events: &[Event]) {
+pub(crate) fn queue(context: &Context, checkpoint: &mut Checkpoint, events: &[Event], own: &OwnChanges) {
     for watched in &context.joins {
         let route = &context.plan.routes[watched.route];
         if events.iter().any(|event| watched.is_replaced_by(event)) {
             checkpoint.jobs.add_rescan(job_name("rescan", route, checkpoint), sinks(route, |_| true));
         }
-        let changes = Vec::from_iter(events.iter().filter(|event| watched.is_changed_by(event)));
-        let Some(first) = changes.first() else { continue };
-        let recipients = Recipients { sinks: sinks(route, |_| true), ..Recipients::default() };
-        for (index, job) in watched.jobs(context, route, &changes).into_iter().enumerate() {
-            let id = format!("join-{}-{}-{index}-{}", route.id, watched.join.step, first.id);
-            // A document that is gone has a delete of its own.
-            let job = MatchJob { is_refresh: true, skips_missing: true, ..job };
-            checkpoint.jobs.add_matching(id, Some(recipients.clone()), first.version, job);
+        let changes = events.iter().filter(|event| watched.is_changed_by(event));
+        let (by_route, by_others): (Vec<_>, Vec<_>) = changes.partition(|event| own.is_by(route, event));
+        // A route's own write refreshes only its sinks that keep documents, or it would trigger itself.
+        for (changes, is_own) in [(by_others, false), (by_route, true)] {
+            let Some(first) = changes.first() else { continue };
+            let recipients =
+                Recipients { sinks: sinks(route, |sink| !is_own || sink.keeps_documents()), ..Recipients::default() };
+            if recipients.sinks.is_empty() {
+                continue;
+            }
+            for (index, job) in watched.jobs(context, route, &changes).into_iter().enumerate() {
+                let id = format!("join-{}-{}-{index}-{}", route.id, watched.join.step, first.id);
+                // A document that is gone has a delete of its own.
+                let job = MatchJob { is_refresh: true, skips_missing: true, ..job };
+                checkpoint.jobs.add_matching(id, Some(recipients.clone()), first.version, job);
+            }
         }
     }
 }

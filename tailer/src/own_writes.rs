@@ -9,8 +9,8 @@ use std::{
 };
 
 use opgate_bus::{Bus, Fault};
-use opgate_config::{Plan, Route, Sink, Source};
-use opgate_event::Namespace;
+use opgate_config::{Plan, Route, Source};
+use opgate_event::{Event, EventId};
 use opgate_mongo::Change;
 
 use crate::{
@@ -23,10 +23,24 @@ const KNOWN_SESSIONS: usize = 50_000;
 #[derive(Clone)]
 pub(crate) struct OwnWrites {
     bus: Bus,
-    /// The routes that may write to a collection that they watch.
+    /// The routes that may write to a collection that they watch or join.
     routes: Arc<[Route]>,
     /// By a route's index and a session, whether it is that route's.
     known: Arc<Mutex<HashMap<(usize, u64), bool>>>,
+}
+
+/// The changes of one batch that routes made themselves.
+pub(crate) struct OwnChanges {
+    /// The sinks that get each. A sink of the same route that keeps documents does, or it would go stale.
+    pub(crate) limits: Limits,
+    /// The id of the route that made each.
+    writers: HashMap<EventId, String>,
+}
+
+impl OwnChanges {
+    pub(crate) fn is_by(&self, route: &Route, event: &Event) -> bool {
+        self.writers.get(&event.id) == Some(&route.id)
+    }
 }
 
 impl OwnWrites {
@@ -35,20 +49,18 @@ impl OwnWrites {
         Self { bus: bus.clone(), routes, known: Arc::default() }
     }
 
-    /// For each change that a route made itself, the sinks that get it. An index or a count of documents in the same
-    /// route does, or it would go stale.
-    pub(crate) async fn limits(&self, context: &Context, changes: &[Change]) -> Result<Limits, Fault> {
-        let mut limits = HashMap::new();
+    pub(crate) async fn among(&self, context: &Context, changes: &[Change]) -> Result<OwnChanges, Fault> {
+        let (mut limits, mut writers) = (HashMap::new(), HashMap::new());
         for (at, writer) in self.find(changes).await? {
             let event = &changes[at].event;
-            let follows = |sink: &Sink| sink.keeps_documents() && sink.kind.mongo_writes().is_none();
+            writers.insert(event.id, writer.id.clone());
             let routes = context.routes_covering(&event.namespace.db, &event.namespace.collection);
-            let others = routes.flat_map(|route| sinks(route, |sink| route.id != writer.id || follows(sink)));
+            let others = routes.flat_map(|route| sinks(route, |sink| route.id != writer.id || sink.keeps_documents()));
             // An address with no sink keeps the change on its way to the router, where `when` must see it.
             let own = writer.matcher.has_transitions().then(|| format!("{}/", writer.id));
             limits.insert(event.id, others.chain(own).collect());
         }
-        Ok(Limits(limits))
+        Ok(OwnChanges { limits: Limits(limits), writers })
     }
 
     /// Removes the changes that this route made.
@@ -59,16 +71,12 @@ impl OwnWrites {
         Ok(())
     }
 
-    /// The index of each change that a route made to a collection that it watches, with that route.
+    /// The index of each change that a route made, with that route.
     async fn find(&self, changes: &[Change]) -> Result<Vec<(usize, &Route)>, Fault> {
         let mut found = Vec::new();
         for (index, route) in self.routes.iter().enumerate() {
             let mut recorded = None;
-            for (at, Change { event, session, .. }) in changes.iter().enumerate() {
-                let Namespace { db, collection, .. } = &*event.namespace;
-                if *session == 0 || !route.matcher.covers(db, collection) {
-                    continue;
-                }
+            for (at, Change { session, .. }) in changes.iter().enumerate().filter(|(_, change)| change.session != 0) {
                 let known = self.known.lock().unwrap_or_else(PoisonError::into_inner).get(&(index, *session)).copied();
                 if known.is_none() && recorded.is_none() {
                     recorded = Some(self.bus.write_sessions(&route.id).await?);

@@ -47,7 +47,8 @@ fn triggers(from: &Route, to: &Route, source: &Source) -> bool {
         // A related document is read again for every route, even for the one that wrote.
         let causes_read = |target: &NamespacePattern| {
             let mut related = source.relate.iter().filter(|it| target.matches(&it.from.db, &it.from.collection));
-            to.matcher.has_op(Op::Read) && related.any(|it| to.matcher.covers(&it.to.db, &it.to.collection))
+            let is_related = related.any(|it| to.matcher.covers(&it.to.db, &it.to.collection));
+            (is_related && to.matcher.has_op(Op::Read)) || (from.name != to.name && to.may_join(target))
         };
         sink.targets(from).iter().any(|target| (takes_change && to.may_watch(target)) || causes_read(target))
     })

@@ -1,8 +1,8 @@
 //! The `mongo` sink's options. `publisher-mongo` runs it.
 
-use opgate_event::{Part, Template};
+use opgate_event::{Op, Part, Template};
 
-use crate::{MaxSweep, NamespacePattern, Route, check::source, component::*};
+use crate::{Lookup, MaxSweep, NamespacePattern, Route, check::source, component::*};
 
 pub(super) static KEYS: Section = Section {
     name: "mongo",
@@ -114,11 +114,22 @@ impl MongoSink {
 }
 
 impl Route {
-    /// False only if none of its sinks can write to a collection that it watches. Two URIs may name one deployment, so
+    /// False only if none of its sinks can write to a collection that it watches or joins. Two URIs may name one deployment, so
     /// this compares only the collections' names.
     pub fn may_see_own_writes(&self) -> bool {
         let sinks = self.sinks.iter().filter_map(|sink| sink.kind.mongo_writes());
-        sinks.flat_map(|sink| sink.targets(self)).any(|target| self.may_watch(&target))
+        sinks.flat_map(|sink| sink.targets(self)).any(|target| self.may_watch(&target) || self.may_join(&target))
+    }
+
+    /// Whether a change in such a collection can make a `join` step read the route's documents again.
+    pub(crate) fn may_join(&self, pattern: &NamespacePattern) -> bool {
+        let joins = self.steps.iter().filter_map(|step| step.as_join()).filter(|_| self.matcher.has_op(Op::Read));
+        let mut joined = joins.flat_map(|join| {
+            let Lookup { db, collection, .. } = &join.lookup;
+            let beside = move |own: NamespacePattern| format!("{}.{collection}", db.as_deref().unwrap_or(own.parts().0));
+            self.matcher.bounds().into_iter().map(beside)
+        });
+        joined.any(|name| name.parse().is_ok_and(|joined| pattern.may_overlap(&joined)))
     }
 
     pub(crate) fn may_watch(&self, pattern: &NamespacePattern) -> bool {

@@ -10,8 +10,6 @@ use opgate_event::Doc;
 use super::{Key, Record, StateError, Table, Write};
 use crate::{ErrorKind, Mongo};
 
-/// The name that [`Table::index`] gives.
-const BY_TIME: &str = "value.time";
 /// A released batch is stored in parts of this size, since one event may be larger than a document.
 const PART_BYTES: usize = 8 << 20;
 
@@ -52,7 +50,7 @@ impl HeldTables {
         limit: usize,
     ) -> Result<Vec<(Key, i64, usize)>, StateError> {
         let find = rawdoc! {
-            "find": self.name.as_str(), "filter": filter(until, namespaces), "sort": {"value.time": 1}, "hint": BY_TIME,
+            "find": self.name.as_str(), "filter": filter(until, namespaces), "sort": {"value.time": 1}, "hint": {"value.time": 1},
             "projection": {"value.time": 1, "value.bytes": 1}, "limit": limit as i64,
         };
         let entry = |raw: &Doc| {
@@ -64,7 +62,8 @@ impl HeldTables {
     }
 
     pub async fn count_waiting(&self) -> Result<u64, StateError> {
-        let count = rawdoc! {"count": self.name.as_str(), "query": filter(i64::MAX, &[]), "hint": BY_TIME};
+        // Through mongos, `count` fails if its hint is the name of an index.
+        let count = rawdoc! {"count": self.name.as_str(), "query": filter(i64::MAX, &[]), "hint": {"value.time": 1}};
         let reply = self.mongo.command(&self.database, count).await.map_err(|error| self.records.error(error))?;
         Ok(opgate_event::get(&reply, "n").and_then(|count| count.as_i64()).unwrap_or(0) as u64)
     }

@@ -171,6 +171,35 @@ async fn a_timer_writes_back_through_mongos_and_a_replay_applies_only_what_is_ne
     expect(&totals, "carts", [doc! {"_id": 0, "n": 3}]).await;
 }
 
+#[tokio::test]
+async fn a_write_to_a_joined_collection_refreshes_the_routes_mirror_and_nothing_else() {
+    let mongo = Mongo::shared().await;
+    let db = mongo.database();
+    let (uri, name) = (mongo.uri(), db.name());
+    db.collection("customers").insert_one(doc! {"_id": 7, "n": 0}).await.unwrap();
+    let _running = Opgate::run(&format!(
+        "sources: {{shop: {{uri: '{uri}'}}}}\nstate: {{database: {name}_state}}
+routes:
+  - name: r
+    match: {{namespace: {name}.orders}}
+    steps: [join: {{from: customers, local_field: by, as: customer}}]
+    sinks:
+      - mongo: {{name: copy, uri: '{uri}', collection: {name}.copy, mode: mirror}}
+      - mongo:
+          uri: '{uri}'
+          collection: {name}.customers
+          mode: update
+          script: 'e => ({{filter: {{_id: e.document.by}}, update: {{$inc: {{n: 1}}}}}})'"
+    ))
+    .await;
+    for count in 1..=2 {
+        db.collection("orders").insert_one(doc! {"_id": count, "by": 7}).await.unwrap();
+        let copy = |id| doc! {"_id": id, "by": 7, "customer": {"_id": 7, "n": count}};
+        expect(&db, "copy", Vec::from_iter((1..=count).map(copy))).await;
+    }
+    expect(&db, "customers", [doc! {"_id": 7, "n": 2}]).await;
+}
+
 #[test]
 fn a_loop_between_routes_is_warned_of_and_a_mirror_of_itself_is_refused() {
     let check = |routes: &[(&str, &str, &str)]| {
