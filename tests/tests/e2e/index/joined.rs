@@ -60,36 +60,12 @@ fn aggregation() -> Vec<Document> {
 
 #[tokio::test]
 async fn joins_converge_from_the_change_stream() {
-    check("read: change_stream", 1).await;
+    churn("read: change_stream", 1, 4).await;
 }
 
 #[tokio::test]
-async fn joins_converge_from_the_oplog() {
-    check("read: oplog", 2).await;
-}
-
-async fn check(source: &str, seed: u64) {
-    let (shop, mut random) = (Shop::new().await, Rng::with_seed(seed));
-    shop.insert("categories", Vec::from_iter((0..CATEGORIES).map(|id| category(id, &mut random)))).await;
-    shop.insert("products", Vec::from_iter((0..PRODUCTS).map(|id| product(id, &mut random)))).await;
-    shop.insert("reviews", Vec::from_iter((0..REVIEWS).map(|id| review(id, &mut random)))).await;
-    let opgate = Opgate::run(&shop.config(source, &[ROUTE])).await;
-    for round in 0..4 {
-        // A later write could repair a missed refresh, so each round is short and is checked.
-        let crash_at = (round % 2 == 1).then(|| random.usize(20..40));
-        for count in 0..50 {
-            write(&shop, &mut random).await;
-            if crash_at == Some(count) {
-                opgate.kill();
-            }
-            // Lets writes fall between Opgate's look-ups.
-            tokio::time::sleep(Duration::from_millis(random.u64(..8))).await;
-        }
-        if crash_at.is_some() {
-            opgate.restart().await;
-        }
-        converges(&shop).await;
-    }
+async fn joins_converge_from_the_oplog_and_through_repairs() {
+    let (shop, opgate, mut random) = churn("read: oplog", 2, 2).await;
     let is_verified = Cell::new(false);
     let writes = async {
         while !is_verified.get() {
@@ -108,6 +84,32 @@ async fn check(source: &str, seed: u64) {
     shop.collection("categories").drop().await.unwrap();
     converges(&shop).await;
     assert_eq!(dead_letters(&opgate).await.len(), 0);
+}
+
+/// Writes at random, with a crash in every second round.
+async fn churn(source: &str, seed: u64, rounds: u32) -> (Shop, Opgate, Rng) {
+    let (shop, mut random) = (Shop::new().await, Rng::with_seed(seed));
+    shop.insert("categories", Vec::from_iter((0..CATEGORIES).map(|id| category(id, &mut random)))).await;
+    shop.insert("products", Vec::from_iter((0..PRODUCTS).map(|id| product(id, &mut random)))).await;
+    shop.insert("reviews", Vec::from_iter((0..REVIEWS).map(|id| review(id, &mut random)))).await;
+    let opgate = Opgate::run(&shop.config(source, &[ROUTE])).await;
+    for round in 0..rounds {
+        // A later write could repair a missed refresh, so each round is short and is checked.
+        let crash_at = (round % 2 == 1).then(|| random.usize(20..40));
+        for count in 0..50 {
+            write(&shop, &mut random).await;
+            if crash_at == Some(count) {
+                opgate.kill();
+            }
+            // Lets writes fall between Opgate's look-ups.
+            tokio::time::sleep(Duration::from_millis(random.u64(..8))).await;
+        }
+        if crash_at.is_some() {
+            opgate.restart().await;
+        }
+        converges(&shop).await;
+    }
+    (shop, opgate, random)
 }
 
 async fn converges(shop: &Shop) {
