@@ -2,12 +2,10 @@
 //!
 //! An item's event has the item's id as its key, so a sink treats it as any document, whichever parent it came from. The
 //! state database remembers each parent's items, which gives the deletes.
-//!
-//! An item that another parent has too is not deleted. That parent is read again instead, and its event then writes the
-//! item, or deletes it if the record was out of date. This needs the records of all earlier events, so calls are serial.
 
 #[cfg(test)]
 mod model_tests;
+mod moves;
 mod owners;
 mod spans;
 mod split;
@@ -15,10 +13,7 @@ mod store;
 #[cfg(test)]
 mod tests;
 
-use std::{
-    collections::{HashMap, HashSet},
-    sync::Arc,
-};
+use std::{collections::HashMap, sync::Arc};
 
 use opgate_bus::{Bus, Failure, Fault};
 use opgate_config::{Plan, Route, Sink};
@@ -31,7 +26,7 @@ use opgate_script::Finder;
 use xxhash_rust::xxh3::xxh3_64;
 
 use self::{
-    owners::Owners,
+    moves::{MOVED, SHARED},
     spans::{Delete, Effect, Kind, Visit},
     split::Item,
     store::{Parent, Store},
@@ -41,11 +36,6 @@ use crate::{
     batch::{self, Slot},
     state::StateTable,
 };
-
-/// The note of a read that restores a moved item.
-const MOVED: &str = "unwind: moved";
-/// The note of a read that only checks whether its parent still shares an id with another.
-const SHARED: &str = "unwind: shared";
 
 pub struct Unwind {
     options: opgate_config::Unwind,
@@ -65,14 +55,6 @@ struct Work<'s> {
     /// The items of the pre-image, by id.
     before: HashMap<String, Doc>,
     effect: Effect,
-}
-
-/// The parents to read again.
-#[derive(Default)]
-struct Rereads {
-    /// By the sinks that are to get them.
-    moved: HashMap<Vec<String>, HashSet<Key>>,
-    shared: HashSet<Key>,
 }
 
 impl Runtime for Unwind {
@@ -157,7 +139,7 @@ impl Unwind {
     /// Works out each event's deletes, and saves the records.
     async fn decide(&self, step: &str, all: &mut Vec<Work<'_>>) -> Result<(), Failure> {
         let keys: Vec<Key> = all.iter().map(|work| work.key.clone()).collect();
-        let (mut parents, mut owners) = (self.store.load(&keys).await?, Owners::default());
+        let mut parents = self.store.load(&keys).await?;
         let mut room = split::MAX_BYTES / size_of::<Event>();
         all.retain_mut(|work| {
             let failure = if room == 0 { Some(too_large(step)) } else { self.visit(step, work, &mut parents).err() };
@@ -166,24 +148,8 @@ impl Unwind {
             work.slot.failure = failure.or(work.slot.failure.take());
             is_kept
         });
-        for work in all.iter().filter(|work| work.slot.event.purpose() != Purpose::Verify) {
-            let checked = work.items.iter().filter(|_| note(&work.slot.event) == SHARED).map(|item| &item.id);
-            let deleted = work.effect.deletes.iter().map(|delete| &delete.id);
-            checked.chain(&work.effect.added).chain(deleted).for_each(|id| owners.seek(&work.key, id));
-        }
-        parents.iter().for_each(|(key, parent)| _ = owners.note(key, &parent.spans));
-        self.store.find_owners(&mut owners, &parents).await?;
-        let mut rereads = Rereads::default();
-        all.iter_mut().for_each(|work| self.share(step, work, &owners, &mut rereads));
-        // Before the records, since a repeat of the events would not find their items new.
-        for (sinks, keys) in rereads.moved {
-            self.store
-                .reread(&self.route, keys, Recipients { sinks, note: MOVED.into(), ..Recipients::default() })
-                .await?;
-        }
-        let sinks = self.route.sinks.iter().map(|sink| self.route.address(sink)).collect();
-        let check = Recipients { sinks, note: SHARED.into(), is_requested: true, ..Recipients::default() };
-        self.store.reread(&self.route, rereads.shared, check).await?;
+        // Before the records are saved, since a repeat of the events would not find their items new.
+        self.follow_moves(step, all, &parents).await?;
         self.store.save(parents).await
     }
 
@@ -221,47 +187,6 @@ impl Unwind {
         Ok(())
     }
 
-    /// Deals with the event's items that another parent has, or had.
-    fn share(
-        &self,
-        step: &str,
-        Work { slot, key, items, effect, .. }: &mut Work<'_>,
-        owners: &Owners,
-        rereads: &mut Rereads,
-    ) {
-        let (event, mut moved) = (&slot.event, Vec::new());
-        if note(event) == SHARED {
-            if let Some(position) = items.iter().position(|item| owners.other(key, &item.id).is_some()) {
-                let cause = format!("item {position} of `{}` has the id of another document's item", self.options.path);
-                let fix = "remove one of the two, or add `{key._id}` to `id`";
-                slot.failure = Some(Failure::DeadLetter(batch::step_fault(step, cause, fix)));
-            }
-            items.clear();
-            return;
-        }
-        effect.deletes.retain(|Delete { id, is_precaution, .. }| {
-            let owner = owners.other(key, id);
-            moved.extend(owner.filter(|_| !is_precaution).cloned());
-            owner.is_none()
-        });
-        for id in effect.added.iter().filter(|_| matches!(kind(event), Kind::Current | Kind::Repair)) {
-            match owners.other(key, id) {
-                // An update is taken for the first half of a move.
-                Some(_) if matches!(event.op, Op::Update | Op::Replace) => tracing::info!(
-                    route = self.route.name, event = %event.id,
-                    "an item has the id of another document's item, and takes its place"
-                ),
-                Some(owner) => _ = rereads.shared.insert(owner.clone()),
-                // A retry has let the other parent's event go first.
-                None if owners.is_removed_after(key, id, Order::of(event)) => moved.push(key.clone()),
-                None => {}
-            }
-        }
-        if !moved.is_empty() && self.route.matcher.has_op(Op::Read) {
-            rereads.moved.entry(self.addresses(event, |_| true)).or_default().extend(moved);
-        }
-    }
-
     fn emit(&self, Work { slot, items, mut before, effect, .. }: Work<'_>) {
         let (parent, mut events) = (&slot.event, Vec::with_capacity(items.len() + effect.deletes.len()));
         for Delete { id, cause, .. } in effect.deletes.iter().filter(|_| self.route.matcher.has_op(Op::Delete)) {
@@ -297,7 +222,7 @@ fn kind(event: &Event) -> Kind {
         Kind::Look
     } else if event.replayed {
         Kind::Replay
-    } else if event.is_requested() || !["", MOVED].contains(&note(event)) {
+    } else if note(event) != MOVED && (event.is_requested() || !note(event).is_empty()) {
         Kind::Repair
     } else {
         Kind::Current

@@ -192,6 +192,20 @@ async fn items_are_verified_repaired_replayed_reindexed_and_swept() {
 }
 
 #[tokio::test]
+async fn a_route_that_takes_no_reads_gets_the_delete_of_an_item_whose_former_parent_was_dropped() {
+    let (shop, hook) = (Shop::new().await, Webhook::start().await);
+    let route = route("{listed: true}, ops: [insert, update, delete]", &format!("rest: {{url: '{}'}}", hook.url()));
+    let _running = shop.run(&[&route.replace("backfill: true, ", "")]).await;
+    shop.insert("products", [product(1, &["a"])]).await;
+    hook.wait_events(1).await;
+    shop.collection("products").drop().await.unwrap();
+    shop.insert("products", [product(2, &["a"])]).await;
+    shop.delete("products", 2).await;
+    let ops = async || json!(Vec::from_iter(hook.events().iter().map(|event| &event["op"])));
+    eventually_eq("the events", json!(["insert", "insert", "delete"]), ops).await;
+}
+
+#[tokio::test]
 async fn the_items_of_a_joined_array_follow_the_other_collection() {
     let shop = Shop::new().await;
     shop.insert("products", [doc! {"_id": 1}, doc! {"_id": 2}]).await;
