@@ -1,7 +1,8 @@
 //! `debounce` and `timer`. A wait that must not end is an hour long, and a test ends it by changing the config or a date.
 
 use bson::{DateTime, Document, doc};
-use opgate_tests::{Nats, Opgate, eventually_eq, opgate, output, repository};
+use opgate_tests::ledger::{Ledger, Writer};
+use opgate_tests::{Nats, Opgate, Process, Reply, Webhook, eventually_eq, opgate, output, repository};
 use serde_json::{Value, json};
 
 use super::{Shop, dead_letters};
@@ -170,7 +171,7 @@ async fn timers_are_set_moved_and_cancelled_and_survive_a_crash() {
 
 #[tokio::test]
 async fn timers_wait_for_the_source_and_what_was_released_comes_again_after_a_crash() {
-    let (shop, nats, endpoint) = (Shop::open().await, Nats::start().await, opgate_tests::Webhook::start().await);
+    let (shop, nats, endpoint) = (Shop::open().await, Nats::start().await, Webhook::start().await);
     let config = |after: &str| {
         let routes = format!(
             "
@@ -193,7 +194,7 @@ async fn timers_wait_for_the_source_and_what_was_released_comes_again_after_a_cr
     processor.stop().await;
     shop.set("carts", 2, doc! {"paid": true}).await;
     control.write("opgate.yaml", &config("1ms"));
-    let _applying = opgate_tests::Process::spawn("apply", control.cli_command(&["apply", "-c", "opgate.yaml"]));
+    let _applying = Process::spawn("apply", control.cli_command(&["apply", "-c", "opgate.yaml"]));
     control.until("the new config", async || control.cli(&["status", "--json"]).await.json()["revision"] == 2).await;
     processor.process().restart();
     let is_overdue = |status: Value| {
@@ -204,14 +205,84 @@ async fn timers_wait_for_the_source_and_what_was_released_comes_again_after_a_cr
     assert!(endpoint.requests().is_empty());
 
     // The released event waits in the next step, so only the state database has it.
-    endpoint.reply_with(|_| opgate_tests::Reply::status(503));
+    endpoint.reply_with(|_| Reply::status(503));
     tailer.process().restart();
     control.until("the timer to fire", async || !endpoint.requests().is_empty()).await;
     processor.process().restart();
-    endpoint.reply_with(|_| opgate_tests::Reply::ok());
+    endpoint.reply_with(|_| Reply::ok());
     shop.await_ids("/left", &[1]).await;
     await_waiting(&control, 0, 0).await;
     shop.await_ids("/left", &[1]).await;
+}
+
+/// The other routes make the processor close its idle queues, which one with timers must never be.
+#[tokio::test]
+async fn under_writes_both_steps_end_on_the_newest_state_through_edits_a_pause_and_a_crash() {
+    let (shop, ledger) = (Shop::open().await, Ledger::default());
+    let config = |debounce: &str, after: &str| {
+        let route = |name: &str, collection: &str, step: &str| {
+            let sink = format!("rest: {{url: $HOOK/{name}, batch: {{max_events: 100}}}}");
+            format!("\n  - {{name: {name}, match: {{namespace: $DB.{collection}}}, steps: [{step}], sinks: [{sink}]}}")
+        };
+        let others: String = (0..16).map(|at| route(&format!("idle{at}"), "idle", "full_document")).collect();
+        let timed = route("timed", "orders", &format!("timer: {{after: {after}}}"));
+        shop.config("", &(route("debounced", "orders", debounce) + &timed + &others))
+    };
+    ledger.open_for_last_words("debounced", 1, true);
+    ledger.open_for_last_words("timed", 1, false);
+    ledger.watch(&shop.hook);
+    let opgate = Opgate::run(&config("debounce: {period: 1h}", "300ms")).await;
+    let writer = Writer::start(&ledger, shop.database.clone(), 1, 100);
+    let write_more = async || {
+        let written = ledger.written();
+        opgate.until("more writes", async || ledger.written() > written + 50).await;
+    };
+    for debounce in ["", "debounce: {period: 200ms, max_wait: 500ms}"] {
+        write_more().await;
+        apply(&opgate, &config(debounce, "300ms")).await;
+    }
+    write_more().await;
+    opgate.restart().await;
+    apply(&opgate, &config("debounce: {period: 1h}", "1h")).await;
+    write_more().await;
+    opgate.cli(&["pause", "debounced"]).await.success();
+    write_more().await;
+    writer.finish().await;
+    apply(&opgate, &config("full_document", "1s")).await;
+    opgate.restart().await;
+    opgate.cli(&["resume", "debounced"]).await.success();
+    ledger.last_words_arrived().await;
+}
+
+#[tokio::test]
+async fn large_documents_pass_a_fired_timer_can_be_replayed_and_a_removed_route_sends_what_waits() {
+    let shop = Shop::open().await;
+    let timed = |script: &str| {
+        let steps = format!("timer: {{after: 1ms}}, transform: {{script: '{script}'}}");
+        format!(
+            "\n  - {{name: timed, match: {{namespace: $DB.files}}, steps: [{steps}], sinks: [rest: {{url: $HOOK/timed}}]}}"
+        )
+    };
+    let debounced = "
+  - name: debounced
+    match: {namespace: $DB.files}
+    steps: [debounce: {period: 1h}, transform: {script: 'e => ({id: e.id, key: e.key})'}]
+    sinks: [rest: {url: $HOOK/debounced}]";
+    let failing = timed("e => ({id: e.id, key: e.key, size: e.document.data.length})");
+    let opgate = Opgate::run(&shop.config("", &(failing + debounced))).await;
+    shop.collection("files")
+        .insert_many([doc! {"_id": 1, "data": "x".repeat(9 << 20)}, doc! {"_id": 2}])
+        .await
+        .unwrap();
+    shop.await_ids("/timed", &[1]).await;
+    shop.await_ids("/debounced", &[1]).await;
+    dead_letters(&opgate, 1).await;
+    await_waiting(&opgate, 1, 1).await;
+
+    apply(&opgate, &shop.config("", &timed("e => ({id: e.id, key: e.key})"))).await;
+    shop.await_ids("/debounced", &[1, 2]).await;
+    opgate.cli(&["dead-letters", "replay", "--route", "timed"]).await.success();
+    shop.await_ids("/timed", &[1, 2]).await;
 }
 
 /// Runs an example's own tests, and gives its routes with this shop's names.
