@@ -94,8 +94,12 @@ impl Triggers {
         eventually_eq("every transition, in order", Vec::new(), missed).await;
         let end = jiff::Timestamp::now();
         let is_later = |due: &str| due.parse().is_ok_and(|due: jiff::Timestamp| due > end);
-        let goes_on = |route| self.seen.lock().unwrap().runs.keys().any(|run| run.0 == route && is_later(&run.1));
-        until("a further run of each schedule", async || goes_on("rounds") && goes_on("ticks")).await;
+        // A document's events arrive in order, so once a later run is whole, the earlier ones have arrived too.
+        let goes_on = |route: &str, size: usize| {
+            let seen = self.seen.lock().unwrap();
+            seen.runs.iter().any(|(run, events)| run.0 == route && is_later(&run.1) && events.len() >= size)
+        };
+        until("a further run of each schedule", async || goes_on("rounds", SHELVES) && goes_on("ticks", 1)).await;
 
         let seen = self.seen.lock().unwrap();
         ensure!(seen.wrong.is_empty(), "wrong transitions: {:.2000}", Value::from(seen.wrong.clone()).to_string());
