@@ -68,6 +68,12 @@ impl Kafka {
         }
     }
 
+    /// The offsets of the batches that repeat the sequence numbers of the one before. A real broker drops those, and the
+    /// mock does not. Fails on any other batch that is out of sequence. The first broker must lead the partition.
+    pub fn duplicates(&self, topic: &str, partition: usize) -> Vec<Value> {
+        serde_json::from_str(&self.ask(&json!(["duplicates", topic, partition]))).unwrap()
+    }
+
     pub fn consumer(&self, topic: &str, partitions: usize) -> KafkaConsumer {
         self.consume(json!({"settings": self.settings, "topic": topic, "partitions": partitions}))
     }
@@ -91,7 +97,7 @@ impl Kafka {
 }
 
 impl KafkaConsumer {
-    /// In order within each partition. Each has `partition`, `java_partition`, `key`, `value` and `headers`.
+    /// In order within each partition. Each has `partition`, `offset`, `java_partition`, `key`, `value` and `headers`.
     pub fn records(&self) -> Vec<Value> {
         assert_eq!(self.0.status(), None, "the consumer ended: {}", self.0.stderr());
         // The last line may be half written.

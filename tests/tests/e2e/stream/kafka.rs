@@ -1,6 +1,6 @@
 //! The `kafka` sink on librdkafka's mock cluster, read by librdkafka's consumer.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use bson::{Document, doc, oid::ObjectId};
 use opgate_tests::{Authority, Kafka, Mongo, Opgate, eventually_eq, repository};
@@ -65,7 +65,7 @@ async fn records_have_their_keys_partitions_and_formats_and_bad_ones_are_dead_le
 }
 
 #[tokio::test]
-async fn each_key_stays_in_order_and_nothing_is_stored_twice_through_the_brokers_faults() {
+async fn each_key_stays_in_order_and_a_retry_keeps_its_sequence_numbers_through_the_brokers_faults() {
     let (mongo, kafka) = (Mongo::shared().await, Kafka::start(2).await);
     let db = mongo.database();
     kafka.create_topic("orders", 2);
@@ -93,13 +93,17 @@ async fn each_key_stays_in_order_and_nothing_is_stored_twice_through_the_brokers
     assert!(checked.code != 0 && format!("{checked:?}").contains("does not exist"), "{checked:?}");
     kafka.call(json!(["topic_set_error", "orders", 0]));
     let consumer = kafka.consumer("orders", 2);
-    consumer.wait_records(count).await;
+    let arrived = async |count: usize| {
+        let ids = || BTreeSet::from_iter(consumer.values().iter().map(|event| event["key"]["_id"].as_u64()));
+        eventually_eq("the records", count, async || ids().len()).await;
+    };
+    arrived(count).await;
 
     // The first stores the batch, and answers too late.
     for (error, delay_ms) in [(0, 3000), (NOT_ENOUGH_REPLICAS, 0), (OUT_OF_ORDER_SEQUENCE, 0)] {
         fail(error, delay_ms);
-        consumer.wait_records(write(20).await).await;
-        consumer.wait_records(write(20).await).await;
+        arrived(write(20).await).await;
+        arrived(write(20).await).await;
     }
     lead(2);
     write(20).await;
@@ -107,7 +111,7 @@ async fn each_key_stays_in_order_and_nothing_is_stored_twice_through_the_brokers
     write(20).await;
     lead(1);
     let count = write(20).await;
-    consumer.wait_records(count).await;
+    arrived(count).await;
 
     fail(MESSAGE_TOO_LARGE, 0);
     write(1).await;
@@ -115,7 +119,12 @@ async fn each_key_stays_in_order_and_nothing_is_stored_twice_through_the_brokers
     let last = write(20).await;
     let expected = |by: usize| Vec::from_iter((0..last).filter(|n| n % 5 == by && *n != count).map(Value::from));
     eventually_eq("each key's records", [0, 1, 2, 3, 4].map(expected), async || {
-        let events = consumer.values();
+        let (mut records, duplicates) =
+            (consumer.records(), [0, 1].map(|partition| kafka.duplicates("orders", partition)));
+        records
+            .retain(|record| !duplicates[record["partition"].as_u64().unwrap() as usize].contains(&record["offset"]));
+        let events: Vec<Value> =
+            records.iter().map(|record| record["value"].as_str().unwrap().parse().unwrap()).collect();
         let ids = |by: i32| {
             events.iter().filter(|it| it["document"]["by"] == by).map(|it| it["key"]["_id"].clone()).collect()
         };

@@ -22,7 +22,6 @@ async fn messages_wait_for_a_stream_and_no_value_changes_the_shape_of_a_subject(
         ("twice", [sink("name: a, subject: both.a"), sink("name: b, subject: both.b, format: debezium")].join(", ")),
         ("plain", sink("subject: 'news.{key._id}', jetstream: false, value: '{document.text}'")),
     ];
-    let both = JetStream::create(&url, JetStream::config("both")).await;
     let client = JetStream::connect(&url).await;
     let mut news = client.subscribe("news.*").await.unwrap();
     let opgate = Opgate::run(&config(&mongo, &db, &routes)).await;
@@ -40,6 +39,7 @@ async fn messages_wait_for_a_stream_and_no_value_changes_the_shape_of_a_subject(
     shows_in_status(&opgate, "no JetStream stream has the subject").await;
     let checked = beside(&opgate, &["validate", "--connect"]).await;
     assert!(checked.code != 0 && format!("{checked:?}").contains("no JetStream stream"), "{checked:?}");
+    let both = JetStream::create(&url, JetStream::config("both")).await;
     let shop = JetStream::create(&url, Config { max_message_size: 10_000, ..JetStream::config("shop") }).await;
     beside(&opgate, &["validate", "--connect"]).await.success();
 
