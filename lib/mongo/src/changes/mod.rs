@@ -13,6 +13,7 @@ mod probe;
 mod read_ahead;
 mod reader;
 mod scope;
+mod sessions;
 mod stream;
 mod watch;
 

@@ -32,6 +32,8 @@ pub struct Watch {
     pub raw: bool,
     /// Record each change's transaction. See [`Event::provenance`].
     pub provenance: bool,
+    /// A route must know its own writes, so no stage may remove a change's session.
+    pub needs_sessions: bool,
 }
 
 impl Watch {
@@ -51,6 +53,7 @@ impl Watch {
             stages: Vec::new(),
             raw: false,
             provenance: false,
+            needs_sessions: false,
         }
     }
 
@@ -87,6 +90,7 @@ impl Watch {
             documents: source.documents,
             before: source.before,
             provenance: plan.routes_of(&source.name).flat_map(|route| &route.sinks).any(|sink| sink.needs.provenance),
+            needs_sessions: plan.routes_of(&source.name).any(Route::may_see_own_writes),
             ops,
             ..Self::new(&source.name, namespaces)
         };
@@ -102,6 +106,9 @@ impl Watch {
     pub async fn prepare(&mut self, source: &Source, has_views: bool) -> Result<()> {
         let extent = self.only_collection().unwrap_or((self.only_database().unwrap_or_default(), ""));
         self.stages = pipeline::stages(source, extent, true).await?;
+        if self.needs_sessions {
+            self.stages = super::sessions::keep(&self.stages)?;
+        }
         // No stream opens on a view, and asking for this event widens the scope to the view's database.
         if has_views && !self.ops.contains(&Op::DropDatabase) {
             self.ops.push(Op::DropDatabase);
