@@ -25,7 +25,7 @@ routes:
             MessageGroupId: "{key._id}"
             # SQS drops a repeat that comes within five minutes.
             MessageDeduplicationId: "{id}"
-          # AWS answers 400 to throttling, and to a queue that does not exist. Neither is the order's fault.
+          # SQS answers 400 if the queue does not exist, which is not the order's fault.
           retry: {statuses: [400]}
           keep_response: true
 

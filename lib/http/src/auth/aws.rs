@@ -11,7 +11,10 @@ use aws_sigv4::{
     },
     sign::v4::SigningParams,
 };
-use hyper::header::{CONTENT_TYPE, HOST, HeaderName, HeaderValue};
+use hyper::{
+    HeaderMap, StatusCode,
+    header::{CONTENT_TYPE, HOST, HeaderName, HeaderValue},
+};
 use opgate_fault::Fault;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_encode};
 use url::Position;
@@ -23,6 +26,25 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 /// Keys that do not expire are taken to last this long, so that a changed profile is noticed.
 const DEFAULT_LIFE: Duration = Duration::from_secs(900);
 const ENCODED_IN_PATHS: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~').remove(b'/');
+const THROTTLED: &[&str] = &[
+    "Throttling",
+    "Throttled",
+    "RequestThrottled",
+    "TooManyRequests",
+    "ProvisionedThroughputExceeded",
+    "RequestLimitExceeded",
+];
+const DENIED: &[&str] = &[
+    "AccessDenied",
+    "AuthorizationHeaderMalformed",
+    "ExpiredToken",
+    "InvalidClientTokenId",
+    "InvalidSignature",
+    "InvalidToken",
+    "NotAuthorized",
+    "RequestExpired",
+    "UnrecognizedClient",
+];
 
 #[derive(Clone)]
 pub struct Scope {
@@ -51,6 +73,19 @@ impl Scope {
         let life = credentials.expiry().map_or(DEFAULT_LIFE, left);
         Ok((Secret::Aws(Keys { scope: self.clone(), credentials }), Some(life)))
     }
+}
+
+/// Several AWS services answer 400 to what is no fault of the request. This is the usual status for such an answer.
+pub(super) fn usual_status(headers: &HeaderMap, body: &[u8]) -> Option<StatusCode> {
+    let (json, text) = (crate::answer::parse(body).unwrap_or_default(), String::from_utf8_lossy(body));
+    let in_header = headers.get("x-amzn-errortype").and_then(|value| value.to_str().ok());
+    let in_xml = || Some(text.split_once("<Code>")?.1.split_once('<')?.0);
+    let name = in_header.or(json["__type"].as_str()).or_else(in_xml)?;
+    // It may be written as `namespace#Name:url`.
+    let name = name.split(':').next()?.rsplit('#').next()?;
+    let name = name.strip_suffix("Exception").unwrap_or(name);
+    let statuses = [(THROTTLED, StatusCode::TOO_MANY_REQUESTS), (DENIED, StatusCode::FORBIDDEN)];
+    statuses.into_iter().find(|(names, _)| names.contains(&name)).map(|(_, status)| status)
 }
 
 impl Keys {
@@ -105,6 +140,19 @@ mod tests {
     use hyper::Method;
 
     use super::*;
+
+    #[test]
+    fn an_error_is_known_by_its_name_and_not_by_its_message() {
+        let typed = HeaderMap::from_iter([("x-amzn-errortype".parse().unwrap(), "ThrottlingException:x".parse().unwrap())]);
+        assert_eq!(usual_status(&typed, b""), Some(StatusCode::TOO_MANY_REQUESTS));
+        for (body, status) in [
+            (r#"{"__type": "com.amazon.coral.service#ExpiredTokenException"}"#, Some(StatusCode::FORBIDDEN)),
+            ("<Error><Code>Throttling</Code></Error>", Some(StatusCode::TOO_MANY_REQUESTS)),
+            (r#"{"__type": "ValidationException", "message": "<Code>Throttling</Code>"}"#, None),
+        ] {
+            assert_eq!(usual_status(&HeaderMap::new(), body.as_bytes()), status, "{body}");
+        }
+    }
 
     /// `get-vanilla-query-order-key-case` of AWS's published test suite.
     #[test]

@@ -10,7 +10,7 @@ use std::{
 };
 
 use hyper::{
-    StatusCode,
+    HeaderMap, StatusCode,
     header::{AUTHORIZATION, HeaderValue},
 };
 use opgate_config::{Auth, EnvString, Tls};
@@ -111,6 +111,12 @@ impl Authenticator {
                 }
             },
         }
+    }
+
+    /// The status that other APIs give in place of this answer, if it only looks like the request's fault.
+    pub(crate) fn usual_status(&self, status: StatusCode, headers: &HeaderMap, body: &[u8]) -> Option<StatusCode> {
+        let is_ambiguous = status == StatusCode::BAD_REQUEST && matches!(self.issuer, Issuer::Aws(_));
+        is_ambiguous.then(|| aws::usual_status(headers, body)).flatten()
     }
 
     /// Forgets a credential that the answer refuses. Returns whether the next request will have a new one.

@@ -137,14 +137,16 @@ impl Endpoint {
         let label = Label { written: self.url.as_ref(), url };
         let policy = Policy { retry: &self.retry, is_collection_event, gateways: &self.gateways };
         on_start();
-        let response = match connection.send(request).await {
+        let mut response = match connection.send(request).await {
             Ok(response) => response,
             Err(error) => return unanswered(reply::of_error(&label, &error, policy)),
         };
-        let status = response.status;
-        let (body, mut verdict) = self.read(response, &label, method, policy, answer_limit).await;
+        let (status, headers) = (response.status, std::mem::take(&mut response.headers));
+        let (body, mut verdict) = self.read(response, &headers, &label, method, policy, answer_limit).await;
         if let Some((auth, credential)) = self.auth.as_ref().zip(credential.as_ref()) {
-            auth.note_answer(credential, status).await;
+            let usual = auth.usual_status(status, &headers, &body);
+            verdict = usual.map_or(verdict, |usual| Err(reply::of_aws_refusal(&label, usual, policy)));
+            auth.note_answer(credential, usual.unwrap_or(status)).await;
         }
         if let Err(failure) = &mut verdict
             && self.keeps_responses
@@ -195,13 +197,14 @@ impl Endpoint {
     /// The answer's body, and whether the request has succeeded.
     async fn read(
         &self,
-        mut response: Response,
+        response: Response,
+        headers: &HeaderMap,
         label: &Label<'_>,
         method: &Method,
         policy: Policy<'_>,
         answer_limit: Option<usize>,
     ) -> (Bytes, Result<(), Failure>) {
-        let (status, headers) = (response.status, std::mem::take(&mut response.headers));
+        let status = response.status;
         let wait = headers.get(RETRY_AFTER).and_then(|value| value.to_str().ok());
         let wait = wait.and_then(|value| reply::retry_after(value, jiff::Timestamp::now()));
         let by_status = reply::of_status(label, method, status, wait, policy);
@@ -221,7 +224,7 @@ impl Endpoint {
             return (body, by_status.and(Err(Failure::SplitBatch(fault.fix("ask it for less")))));
         }
         let Some(script) = script else { return (body, by_status) };
-        let verdict = match Box::pin(judge(script, &label.to_string(), status, &headers, &body)).await {
+        let verdict = match Box::pin(judge(script, &label.to_string(), status, headers, &body)).await {
             Err(Failure::Retry(fault)) => {
                 Err(Failure::Retry(wait.into_iter().fold(fault, Fault::retry_after).retry_for(self.retry.limit)))
             }

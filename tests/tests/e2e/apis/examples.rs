@@ -82,7 +82,8 @@ async fn an_order_is_sent_to_sqs_with_a_signature() {
             _ => Reply::status(400),
         }
     });
-    let opgate = example(&shop, "aws.yaml", |config| config)
+    // Throttling needs no `retry`.
+    let opgate = example(&shop, "aws.yaml", |config| config.replace("retry: {statuses: [400]}", ""))
         .await
         .env("SQS_URL", &shop.api.url())
         .env("QUEUE_URL", "orders.fifo");
