@@ -5,7 +5,7 @@
 
 use bson::spec::ElementType;
 use opgate_bus::Fault;
-use opgate_event::{DocBuilder, Event, MAX_DEPTH, Value};
+use opgate_event::{DocBuilder, Event, MAX_DEPTH, Value, json};
 use opgate_script::DATA;
 
 type Copied = Result<(), Fault>;
@@ -100,10 +100,12 @@ pub fn check_no_copied_operator(result: Value<'_>, event: &Event) -> Copied {
 fn has_field(value: Value<'_>, name: &[u8], expected: Value<'_>) -> bool {
     let is_equal = |found| {
         let mut holder = DocBuilder::new();
+        // A copy made through JSON has strings for its ids and dates.
+        let plain = |value: Value<'_>| json::to_string(value, json::Format::Plain);
         literal(&mut holder, b"v", found).is_ok()
             && Value::from(&*holder.finish())
                 .get("v")
-                .is_some_and(|found| opgate_event::compare(found, expected).is_eq())
+                .is_some_and(|found| opgate_event::compare(found, expected).is_eq() || plain(found) == plain(expected))
     };
     data(value).is_none()
         && value.fields().any(|(key, inner)| (key == name && is_equal(inner)) || has_field(inner, name, expected))

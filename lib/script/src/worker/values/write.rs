@@ -25,7 +25,7 @@ pub enum Ids {
 
 pub fn payload(realm: &Realm, value: &Value, original: Option<Element>, ids: Ids, is_query: bool) -> Result<Payload> {
     let out = Vec::with_capacity(original.map_or(0, |original| original.bytes().len()) + 256);
-    let mut writer = Writer { ctx: value.ctx(), realm, ids, is_query, out, depth: 0 };
+    let mut writer = Writer { ctx: value.ctx(), realm, ids, is_query, has_omitted: false, out, depth: 0 };
     writer.container(|writer| writer.field(b"v", |writer| writer.value(value, original)))?;
     RawDocumentBuf::from_bytes(writer.out).map(|holder| Payload(holder.into())).map_err(|_| Error::Unknown)
 }
@@ -37,6 +37,8 @@ struct Writer<'a, 'js> {
     ids: Ids,
     /// Keep undefined values, and wrap the data that MongoDB could take for an operator.
     is_query: bool,
+    /// An undefined value was left out, or written as null.
+    has_omitted: bool,
     out: Vec<u8>,
     depth: usize,
 }
@@ -44,12 +46,16 @@ struct Writer<'a, 'js> {
 impl<'js> Writer<'_, 'js> {
     fn value(&mut self, value: &Value<'js>, original: Option<Element>) -> Result<Kind> {
         let origin = origin::of(value);
-        if self.is_query && is_omitted(value) {
+        if self.omits(value) && self.is_query {
             return Ok(Kind::Undefined);
         }
         if self.is_query && self.could_be_operator(value, origin)? {
-            self.is_query = false;
-            let wrapped = self.container(|writer| writer.field(crate::DATA, |writer| writer.value(value, None)));
+            (self.is_query, self.has_omitted) = (false, false);
+            let wrapped = self.container(|writer| {
+                writer.field(crate::DATA, |writer| writer.value(value, None))?;
+                // The script may have set a field of the data to undefined, which must not widen a filter unnoticed.
+                if writer.has_omitted { writer.field(b"omitted", |_| Ok(Kind::Undefined)) } else { Ok(()) }
+            });
             self.is_query = true;
             return wrapped;
         }
@@ -78,6 +84,12 @@ impl<'js> Writer<'_, 'js> {
         }
     }
 
+    fn omits(&mut self, value: &Value<'js>) -> bool {
+        let is_omitted = is_omitted(value);
+        self.has_omitted |= is_omitted;
+        is_omitted
+    }
+
     fn could_be_operator(&self, value: &Value<'js>, origin: Option<Kind>) -> Result<bool> {
         if let Some(text) = value.as_string() {
             return Ok(origin == Some(Kind::String) && text.clone().to_cstring()?.as_bytes().starts_with(b"$"));
@@ -103,7 +115,11 @@ impl<'js> Writer<'_, 'js> {
         }
         match objects::builtin(object) {
             Some(Builtin::Date) => Ok(match object.as_value().get::<Coerced<f64>>()?.0 {
-                millis if millis.is_nan() => Kind::Null,
+                // As null, `new Date(undefined)` in a filter would select the documents that lack the field.
+                millis if millis.is_nan() => {
+                    self.has_omitted = true;
+                    if self.is_query { Kind::Undefined } else { Kind::Null }
+                }
                 millis => match original_of(Kind::DateTime).filter(|&old| read::millis(old) == millis) {
                     Some(old) => self.copy(old),
                     None => self.put(Kind::DateTime, &(millis as i64).to_le_bytes()),
@@ -135,7 +151,7 @@ impl<'js> Writer<'_, 'js> {
                 let original = fields[at].original.map(|span| view.buffer.at(span));
                 let held = objects::held(writer.ctx, view, at);
                 match (state, held.filter(|held| held.is_object() || matches!(state, State::Assigned(_))), original) {
-                    (_, Some(value), _) if !is_omitted(&value) => {
+                    (_, Some(value), _) if !writer.omits(&value) => {
                         let kind_at = writer.begin_field(name)?;
                         // The value's getters may edit this document.
                         drop(fields);
@@ -159,7 +175,7 @@ impl<'js> Writer<'_, 'js> {
                 let name = name.to_js_string()?.to_cstring()?;
                 let mut candidates = originals.get(at).into_iter().chain(originals.iter().take(MAX_SEARCHED));
                 let original = candidates.find(|child| child.0 == name.as_bytes()).map(|child| child.1);
-                if writer.is_query || !is_omitted(&value) {
+                if writer.is_query || !writer.omits(&value) {
                     let name = String::from_utf8_lossy(name.as_bytes());
                     writer.field(name.as_bytes(), |writer| writer.value(&value, original))?;
                 }
