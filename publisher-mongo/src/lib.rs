@@ -9,6 +9,7 @@ mod mirror;
 mod planner;
 mod preview;
 mod refusal;
+mod size_limit;
 mod statement;
 mod store;
 mod target;

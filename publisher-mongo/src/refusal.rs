@@ -12,11 +12,12 @@ const TOO_LARGE_FOR_CACHE: i32 = 388;
 pub const NOT_IN_TRANSACTION: i32 = 263;
 
 /// Codes of conflicts, time limits and stale routing. A smaller transaction, or the same one again, may get through.
-const CONFLICTS: [i32; 14] = [24, 50, 63, 112, 150, 225, 239, 246, 249, 250, 251, 267, 290, 13388];
+const CONFLICTS: [i32; 15] = [24, 50, 63, 112, 150, 225, 239, 246, 249, 250, 251, 267, 272, 290, 13388];
 /// Codes that say nothing about the write: the server's state, its set-up, or the kind of collection.
-const OF_SERVER: [i32; 34] = [
-    1, 6, 7, 13, 18, 20, 26, 48, 64, 70, 89, 91, 133, 146, 166, 175, 189, 202, 215, 262, 263, 292, 365, 371, 462, 8000,
-    9001, 10107, 11600, 11601, 11602, 13297, 13435, 14031,
+const OF_SERVER: [i32; 45] = [
+    1, 6, 7, 13, 18, 20, 26, 48, 64, 70, 89, 91, 117, 133, 134, 166, 175, 189, 202, 215, 261, 262, 263, 279, 317, 338,
+    365, 371, 384, 402, 407, 462, 8000, 9001, 10058, 10107, 11600, 11601, 11602, 12586, 12587, 13297, 13435, 13436,
+    14031,
 ];
 /// Codes with which MongoDB refuses a whole command because one statement is malformed or too large.
 const MALFORMED: [i32; 11] = [2, 9, 14, 15, 22, 72, 388, 10334, 40323, 40414, 40415];

@@ -3,7 +3,10 @@
 //! Any error ends a transaction. So the next one takes only the events up to the refused one, or half of them after a
 //! conflict, and each success doubles the size again.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use bson::rawdoc;
 use mongodb::error::ErrorKind;
@@ -14,6 +17,7 @@ use opgate_mongo::exactly_once::{Attempt, SinkStore, TransactionError, is_conten
 
 use crate::{
     refusal::{Blame, NOT_IN_TRANSACTION, blame, describe, outage},
+    size_limit::SizeLimit,
     statement::{Command, Planned, commands},
     store::Session,
     target::Target,
@@ -21,6 +25,8 @@ use crate::{
 
 /// How often a transaction is tried in a row before its conflicts are reported as an outage.
 const ATTEMPTS: u64 = 30;
+/// An attempt that fails after this long is reported at once.
+const SLOW_ATTEMPT: Duration = Duration::from_secs(10);
 
 /// What a sink stores about its writes, in the transaction that makes them.
 pub trait Position: Send {
@@ -47,6 +53,7 @@ pub struct Writer<P> {
     /// The route's id, if the tailer must know its sessions.
     watching_route: Option<String>,
     announced_session: u64,
+    size_limit: SizeLimit,
 }
 
 /// Why a transaction failed.
@@ -68,7 +75,14 @@ enum Setback {
 impl<P: Position> Writer<P> {
     pub fn new(bus: &Bus, route: &Route, session: Session, position: P) -> Self {
         let watching_route = route.may_see_own_writes().then(|| route.id.clone());
-        Self { session, position, bus: bus.clone(), watching_route, announced_session: 0 }
+        Self {
+            session,
+            position,
+            bus: bus.clone(),
+            watching_route,
+            announced_session: 0,
+            size_limit: SizeLimit::default(),
+        }
     }
 
     /// Safe to repeat after any failure, even one that leaves it unknown whether a transaction was committed.
@@ -79,7 +93,8 @@ impl<P: Position> Writer<P> {
         let (mut outcomes, mut size, mut attempts) = (Vec::with_capacity(events.len()), events.len(), 0);
         let mut created = Vec::new();
         while outcomes.len() < events.len() {
-            let (start, end) = (outcomes.len(), events.len().min(outcomes.len() + size));
+            let (start, began) = (outcomes.len(), Instant::now());
+            let end = events.len().min(start + size.min(self.size_limit.events()));
             let setback = match self.transact(&events[start..end], &plans[start..end]).await {
                 Ok(is_due) => {
                     outcomes.extend(plans[start..end].iter().zip(is_due).map(|(plan, is_due)| outcome(plan, is_due)));
@@ -88,17 +103,22 @@ impl<P: Position> Writer<P> {
                 }
                 Err(setback) => setback,
             };
+            let is_slow = began.elapsed() > SLOW_ATTEMPT;
+            if is_slow {
+                self.size_limit.note(end - start, began.elapsed());
+            }
             self.session.abort().await;
             attempts += 1;
+            let may_retry = attempts < ATTEMPTS && !is_slow;
             let pause = Duration::from_millis(fastrand::u64(..=attempts * 4));
             match setback {
                 Setback::Refused { event, fault } => (plans[start + event], size) = (Err(fault), event + 1),
                 Setback::Malformed => size = (end - start).div_ceil(2),
-                Setback::Conflict(_) if attempts < ATTEMPTS => {
+                Setback::Conflict(_) if may_retry => {
                     size = (end - start).div_ceil(2);
                     tokio::time::sleep(pause).await;
                 }
-                Setback::Occupied(_) if attempts < ATTEMPTS => {
+                Setback::Occupied(_) if may_retry => {
                     // If this fails, so does the next attempt, which says why.
                     drop(self.session.displace_others().await);
                     tokio::time::sleep(pause).await;
@@ -151,9 +171,13 @@ impl<P: Position> Writer<P> {
         for (at, plan) in plans.iter().enumerate().filter(|(at, _)| is_due[*at]) {
             statements.extend(plan.iter().flatten().map(|statement| (at, statement)));
         }
-        let mut is_upserted = vec![false; events.len()];
+        let (mut is_upserted, began) = (vec![false; events.len()], Instant::now());
         for command in commands(statements.into_iter()) {
             self.run(&command, &mut is_upserted).await?;
+        }
+        // The rest of a transaction takes about as long whatever its size.
+        if !events.is_empty() {
+            self.size_limit.note(events.len(), began.elapsed());
         }
         let written = Written { events, plans, is_due: &is_due, is_upserted: &is_upserted };
         self.position.commit(&mut self.session, written).await.map_err(|it| setback(it, Setback::Conflict))?;

@@ -143,7 +143,8 @@ mod tests {
 
     #[test]
     fn an_error_is_known_by_its_name_and_not_by_its_message() {
-        let typed = HeaderMap::from_iter([("x-amzn-errortype".parse().unwrap(), "ThrottlingException:x".parse().unwrap())]);
+        let typed =
+            HeaderMap::from_iter([("x-amzn-errortype".parse().unwrap(), "ThrottlingException:x".parse().unwrap())]);
         assert_eq!(usual_status(&typed, b""), Some(StatusCode::TOO_MANY_REQUESTS));
         for (body, status) in [
             (r#"{"__type": "com.amazon.coral.service#ExpiredTokenException"}"#, Some(StatusCode::FORBIDDEN)),

@@ -90,9 +90,12 @@ pub fn of_status(
 pub fn of_aws_refusal(label: &Label, meant: StatusCode, policy: Policy) -> Failure {
     let fault = |why: &str| Fault::new(format!("{label} answered 400, {why}"));
     if meant == StatusCode::TOO_MANY_REQUESTS {
-        Failure::Outage(fault("to slow requests down").fix("if it keeps happening, set `rate_limit` or lower `concurrency`"))
+        Failure::Outage(
+            fault("to slow requests down").fix("if it keeps happening, set `rate_limit` or lower `concurrency`"),
+        )
     } else {
-        policy.failed(fault("refusing the AWS credentials").fix("check the keys, their policy, `auth.aws` and the clock"))
+        policy
+            .failed(fault("refusing the AWS credentials").fix("check the keys, their policy, `auth.aws` and the clock"))
     }
 }
 

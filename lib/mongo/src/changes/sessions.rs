@@ -29,7 +29,8 @@ fn spare(stage: &str, body: &mut Bson) -> bool {
             !paths.is_empty()
         }
         ("$project" | "$set" | "$addFields", Bson::Document(fields)) => {
-            let lists_what_stays = stage == "$project" && !fields.iter().all(|(path, it)| path == "_id" || excludes(it));
+            let lists_what_stays =
+                stage == "$project" && !fields.iter().all(|(path, it)| path == "_id" || excludes(it));
             *fields = std::mem::take(fields).into_iter().filter(|(path, _)| !is_session(path)).collect();
             if lists_what_stays {
                 fields.insert(SESSION, 1);

@@ -31,7 +31,12 @@ async fn an_increment_is_applied_once_and_its_route_does_not_see_it() {
         )
     };
     let readers = ["stream", "oplog"];
-    let sources = format!("sources: {{stream: {{uri: '{uri}'}}, oplog: {{uri: '{uri}', read: oplog}}}}");
+    // Each of these stages would remove the session, by which a route knows its own writes.
+    let stages = "[{$unset: lsid}, {$project: {lsid: 0, txnNumber: 0}}, \
+        {$project: {operationType: 1, ns: 1, documentKey: 1, fullDocument: 1, updateDescription: 1}}, \
+        {$replaceWith: {$unsetField: {field: lsid, input: $$ROOT}}}]";
+    let stream = format!("{{uri: '{uri}', pipeline: {{stream: {stages}}}}}");
+    let sources = format!("sources: {{stream: {stream}, oplog: {{uri: '{uri}', read: oplog}}}}");
     let config = format!("{sources}\nstate: {{database: {name}_state}}\nroutes:\n{}", readers.map(route).concat());
     let insert = async |ids: std::ops::Range<i32>| {
         for reader in readers {
@@ -91,6 +96,10 @@ async fn values_keep_their_types_and_a_bad_write_is_a_dead_letter_alone() {
           set: {filter: {_id: 2}, update: {$set: d.value}, upsert: true},
           value: {filter: {email: d.value}, delete: true},
           spread: {filter: {email: {...d.value}}, delete: true},
+          cloned: {filter: {email: JSON.parse(JSON.stringify(d.value ?? 0))}, delete: true},
+          date: {filter: {_id: 0, at: new Date(d.at)}, delete: true},
+          edited: d.key && {filter: Object.assign(d.key, {at: d.at}), delete: true},
+          huge: {filter: {_id: 0}, update: [{$set: {all: {$range: [0, d.value]}}}]},
           empty: {filter: {}, delete: true, many: true},
           path: {filter: {_id: 0}, update: [{$set: {copy: d.value}}]},
         }[d.kind] ?? null];
@@ -115,6 +124,10 @@ routes: [{{name: r, match: {{namespace: {name}.in}}, sinks: [mongo: {{uri: '{uri
         doc! {"kind": "set", "value": {"bad": "private"}},
         doc! {"kind": "value"},
         doc! {"kind": "spread", "value": &evil},
+        doc! {"kind": "cloned", "value": {"$ne": id}},
+        doc! {"kind": "date"},
+        doc! {"kind": "edited", "key": {"_id": 0}},
+        doc! {"kind": "huge", "value": 100_000_000},
         doc! {"kind": "empty"},
         doc! {"kind": "path", "value": "$email"},
     ];
@@ -123,7 +136,7 @@ routes: [{{name: r, match: {{namespace: {name}.in}}, sinks: [mongo: {{uri: '{uri
     let typed = doc! {"_id": id, "at": at, "id": id, "made": id, "price": price, "raw": 5_i64};
     expect(&db, "out", [doc! {"_id": 0, "email": "taken", "copy": "$email"}, doc! {"_id": 1, "n": 3}, typed.clone()])
         .await;
-    eventually_eq("the dead letters", 5, async || dead_letters(&running).await.len()).await;
+    eventually_eq("the dead letters", 9, async || dead_letters(&running).await.len()).await;
     let letters = serde_json::Value::from(dead_letters(&running).await).to_string();
     for cause in [
         "duplicate key in the index `email_1`",
@@ -131,6 +144,7 @@ routes: [{{name: r, match: {{namespace: {name}.in}}, sinks: [mongo: {{uri: '{uri
         "undefined value",
         "act as an operator",
         "is empty",
+        "error 146",
     ] {
         assert!(letters.contains(cause), "{cause}: {letters}");
     }
