@@ -10,6 +10,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use bson::{RawArrayBuf, RawDocument, RawDocumentBuf, rawdoc};
+use futures::future::try_join;
 use opgate_config::EnvString;
 use opgate_event::{Value, text};
 use tokio::sync::OnceCell;
@@ -74,6 +75,11 @@ pub struct Links {
 }
 
 impl Links {
+    /// False if the document has no record.
+    pub fn is_stored(&self) -> bool {
+        self.version > 0
+    }
+
     /// Makes these the current links. They are from a look-up no later than `read_at`, for an event of this version.
     pub fn replace(&mut self, now: BTreeSet<Link>, version: u64, read_at: u64) {
         self.former.retain(|link, until| !now.contains(link) && until.saturating_add(FORMER_KEPT_FOR) > version);
@@ -129,14 +135,15 @@ impl JoinRecords {
         Ok(keys.iter().map(|key| records.get(key).map(Links::read).unwrap_or_default()).collect())
     }
 
-    pub async fn write(&self, writes: &[Write]) -> Result<(), StateError> {
+    /// `new` are the writes for documents that had no record.
+    pub async fn write(&self, new: &[Write], others: &[Write]) -> Result<(), StateError> {
         let table = self.table().await?;
         let index = async || {
             table.index("now", false).await?;
             table.index("former.link", true).await
         };
         self.indexed.get_or_try_init(index).await?;
-        table.write(writes).await
+        try_join(table.write_new(new), table.write(others)).await.map(drop)
     }
 
     /// The collection to search, and the stages that give `{_id: key}` for each record that had one of the links at the

@@ -102,6 +102,7 @@ impl Recorder {
                 break;
             }
             let read_at = last_search_time(&self.source).await?;
+            let mut first_writes = Vec::new();
             unsure.retain_mut(|(owner, links)| {
                 let mut now = BTreeSet::new();
                 for (document, joined) in
@@ -121,16 +122,17 @@ impl Recorder {
                     now.insert(any_id);
                 }
                 if now != links.now {
+                    let list = if links.is_stored() { &mut writes } else { &mut first_writes };
                     links.replace(now, owner.version, read_at);
-                    writes.push(links.write(owner.key.clone()));
+                    list.push(links.write(owner.key.clone()));
                 }
                 if is_new {
                     due.extend(&owner.slots);
                 }
                 is_new
             });
-            if !writes.is_empty() {
-                self.records.write(&std::mem::take(&mut writes)).await?;
+            if !first_writes.is_empty() || !writes.is_empty() {
+                self.records.write(&first_writes, &std::mem::take(&mut writes)).await?;
             }
             if due.is_empty() {
                 break;
