@@ -70,6 +70,14 @@ async fn a_failure_is_a_dead_letter_and_removes_nothing() {
 }
 
 #[tokio::test]
+async fn what_a_mirror_gets_of_a_failed_event_has_no_hidden_field() {
+    let steps = "{map: {script: 'd => { throw 1 }'}}, {fields: {exclude: cost}}";
+    let read = addressed(event(Op::Read, rawdoc! {"_id": 1, "cost": 2}), Purpose::Verify);
+    let Processed { event, sinks, .. } = run(steps, read).await;
+    assert_eq!((sinks, event.document), (vec![INDEX], Some(rawdoc! {"_id": 1}.into())));
+}
+
+#[tokio::test]
 async fn a_mirror_gets_a_delete_that_a_script_fails_on() {
     let steps = "{transform: {script: 'e => e.document.total'}}";
     check(steps, Op::Delete, (&[INDEX], true, true)).await;

@@ -63,6 +63,11 @@ impl Runtime for Masking {
         true
     }
 
+    /// So does a failed delete, and a failed read of a verify.
+    fn takes_failed(&self, _: &Event) -> bool {
+        true
+    }
+
     fn run<'a>(&'a self, _: &'a str, _: &'a Arc<dyn Finder>, slots: Vec<&'a mut Slot>) -> Running<'a> {
         Box::pin(async move { slots.into_iter().for_each(|slot| self.apply(&mut slot.event)) })
     }

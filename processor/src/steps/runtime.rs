@@ -24,6 +24,11 @@ pub trait Runtime: Send + Sync {
         false
     }
 
+    /// Whether it also gets this event, which an earlier step has made a dead letter.
+    fn takes_failed(&self, event: &Event) -> bool {
+        event.op == opgate_event::Op::Delete && self.takes_failed_deletes()
+    }
+
     /// Whether an event's result depends on earlier events of other documents. The route then runs one call at a time.
     fn is_serial(&self) -> bool {
         false
