@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use opgate_bus::{Bus, Failure, Fault};
 use opgate_config::{Plan, Route};
-use opgate_event::{Event, Op, Purpose};
+use opgate_event::{Event, Purpose};
 use opgate_script::{Finder, Found, Search};
 
 use crate::{
@@ -14,8 +14,8 @@ use crate::{
 
 pub struct Chain {
     route: Route,
-    /// Each with its name for messages.
-    steps: Vec<(String, Box<dyn Runtime>)>,
+    /// Each with its name for messages, and whether it gets the events that are only for the records of joins.
+    steps: Vec<(String, Box<dyn Runtime>, bool)>,
     finder: Arc<dyn Finder>,
 }
 
@@ -51,7 +51,7 @@ impl Chain {
         for (at, step) in route.steps.iter().enumerate() {
             steps.extend(
                 steps::open(route, at, bus, plan)?
-                    .map(|runtime| (format!("step {} ({})", at + 1, step.name()), runtime)),
+                    .map(|runtime| (format!("step {} ({})", at + 1, step.name()), runtime, route.links_depend_on(at))),
             );
         }
         Ok(Self { route: route.clone(), steps, finder })
@@ -63,7 +63,7 @@ impl Chain {
 
     /// Whether calls must not overlap.
     pub(crate) fn is_serial(&self) -> bool {
-        self.steps.iter().any(|(_, step)| step.is_serial())
+        self.steps.iter().any(|(_, step, _)| step.is_serial())
     }
 
     /// The results in order. Each event has one, unless a step has made several of it.
@@ -81,9 +81,12 @@ impl Chain {
     pub(crate) async fn run_numbered(&self, events: Vec<Event>) -> (Vec<(usize, Processed)>, Option<&str>) {
         let (is_alone, mut excluded_by) = (events.len() == 1, None);
         let mut slots: Vec<_> = events.into_iter().enumerate().map(|(at, event)| Slot::new(at, event)).collect();
-        for (name, step) in &self.steps {
+        for (name, step, is_for_links) in &self.steps {
             let were_excluded = slots.iter().all(|slot| slot.event.excluded);
-            let taken: Vec<_> = slots.iter_mut().filter(|slot| self.takes(&**step, slot)).collect();
+            let taken: Vec<_> = slots
+                .iter_mut()
+                .filter(|slot| (*is_for_links || !slot.event.is_for_links()) && self.takes(&**step, slot))
+                .collect();
             let count = taken.len();
             if count == 0 {
                 continue;
@@ -119,7 +122,7 @@ impl Chain {
         let event = &slot.event;
         let goes_on = match &slot.failure {
             None => true,
-            Some(Failure::DeadLetter(_)) => event.op == Op::Delete && step.takes_failed_deletes(),
+            Some(Failure::DeadLetter(_)) => step.takes_failed(event),
             Some(_) => false,
         };
         let is_excluded = event.excluded || event.op.is_marker();
@@ -129,7 +132,10 @@ impl Chain {
     fn conclude(&self, slot: Slot) -> Processed {
         let is_replaced = slot.is_replaced();
         let Slot { mut event, mut failure, .. } = slot;
-        if is_replaced {
+        if event.is_for_links() {
+            failure.take_if(|failure| matches!(failure, Failure::DeadLetter(_)));
+        }
+        if is_replaced || event.is_for_links() {
             return Processed { event, sinks: Vec::new(), failure };
         }
         if let Some(Failure::DeadLetter(_)) = failure {

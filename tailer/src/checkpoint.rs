@@ -30,6 +30,7 @@ pub(crate) struct Checkpoint {
     pub(crate) reloads: Vec<stored::Reload>,
     pub(crate) member_scans: Vec<stored::MemberScan>,
     pub(crate) schedules: Vec<stored::ScheduleState>,
+    pub(crate) linked: Vec<u64>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -55,6 +56,7 @@ impl Checkpoint {
             reloads: Vec::new(),
             member_scans: Vec::new(),
             schedules: Vec::new(),
+            linked: Vec::new(),
         }
     }
 
@@ -92,6 +94,7 @@ impl Checkpoint {
             reloads: stored.reloads,
             member_scans: stored.member_scans,
             schedules: stored.schedules,
+            linked: stored.linked,
         })
     }
 
@@ -115,6 +118,7 @@ impl Checkpoint {
             reloads: self.reloads.clone(),
             member_scans: self.member_scans.clone(),
             schedules: self.schedules.clone(),
+            linked: self.linked.clone(),
         };
         stored.encode_to_vec().into()
     }

@@ -14,7 +14,7 @@ use crate::{
     checkpoint::Checkpoint,
     context::Context,
     jobs::{Chunk, StreamState},
-    joins, members, mirrors,
+    joins, links, members, mirrors,
     opening::{Opened, open_stream},
     oplog_window::OplogWindow,
     progress::Progress,
@@ -125,17 +125,19 @@ impl<'f> Follower<'f> {
         self.checkpoint.starts.forget_reached(&position);
         let mut events: Vec<Event> = changes.into_iter().map(|change| change.event).collect();
         members::send_earlier_states(self.writer, &self.saved.0, &self.context, &mut self.checkpoint, &events).await?;
+        let earlier = links::earlier(&self.context, &mut self.checkpoint, &events).await?;
         let lag = events.last().map_or(0, |last| (opgate_bus::now_ms() - last.time).max(0) as u64);
         self.writer.report(|report| report.lag_ms = lag);
         (self.checkpoint.position, self.checkpoint.history, self.complete) = (position, history, complete);
         let (context, checkpoint) = (&self.context, &mut self.checkpoint);
         checkpoint.jobs.note_changes(&events);
         relate::queue(context, checkpoint, &events, None);
-        joins::queue(context, checkpoint, &events, &own_writes);
+        joins::queue(context, checkpoint, &events, &own_writes, &earlier);
         reloads::follow(context, checkpoint, &events);
         if let [alone] = events.as_slice() {
             mirrors::after_collection_event(context, checkpoint, alone);
             members::after_collection_event(context, checkpoint, alone);
+            links::after_collection_event(context, checkpoint, alone);
             if alone.op.is_removal() && !alone.op.is_document() {
                 checkpoint.jobs.abandon_reads(&alone.namespace.db);
             }
@@ -177,6 +179,7 @@ impl<'f> Follower<'f> {
                     relate::queue(&self.context, &mut self.checkpoint, &events, related_since);
                 }
                 members::note_finished(&mut self.checkpoint);
+                links::note_finished(&mut self.checkpoint, &events);
                 self.announce(&events);
                 return self.send(events).await;
             }

@@ -13,6 +13,7 @@ use opgate_proto::bus::MatchJob;
 use crate::{
     checkpoint::Checkpoint,
     context::{Context, sinks},
+    links::Earlier,
     mirrors::job_name,
     own_writes::OwnChanges,
 };
@@ -38,9 +39,15 @@ pub(crate) fn watched(plan: &Plan, source: &Source) -> Vec<WatchedJoin> {
 }
 
 /// Queues the jobs that a batch of the stream calls for.
-pub(crate) fn queue(context: &Context, checkpoint: &mut Checkpoint, events: &[Event], own: &OwnChanges) {
+pub(crate) fn queue(
+    context: &Context,
+    checkpoint: &mut Checkpoint,
+    events: &[Event],
+    own: &OwnChanges,
+    earlier: &Earlier,
+) {
     for watched in &context.joins {
-        let route = &context.plan.routes[watched.route];
+        let route = watched.route(context);
         if events.iter().any(|event| watched.is_replaced_by(event)) {
             checkpoint.jobs.add_rescan(job_name("rescan", route, checkpoint), sinks(route, |_| true));
         }
@@ -54,7 +61,7 @@ pub(crate) fn queue(context: &Context, checkpoint: &mut Checkpoint, events: &[Ev
             if recipients.sinks.is_empty() {
                 continue;
             }
-            for (index, job) in watched.jobs(context, route, &changes).into_iter().enumerate() {
+            for (index, job) in watched.jobs(context, &changes, earlier).into_iter().enumerate() {
                 let id = format!("join-{}-{}-{index}-{}", route.id, watched.join.step, first.id);
                 // A document that is gone has a delete of its own.
                 let job = MatchJob { is_refresh: true, skips_missing: true, ..job };
@@ -65,6 +72,18 @@ pub(crate) fn queue(context: &Context, checkpoint: &mut Checkpoint, events: &[Ev
 }
 
 impl WatchedJoin {
+    pub(crate) fn route<'c>(&self, context: &'c Context) -> &'c Route {
+        &context.plan.routes[self.route]
+    }
+
+    /// Whether the change may take away a value of `foreign_field`, and does not tell which.
+    pub(crate) fn may_unlink(&self, event: &Event) -> bool {
+        self.join.records_ids()
+            && event.op != Op::Insert
+            && self.is_changed_by(event)
+            && may_change(event, &self.join.options.lookup.foreign_field)
+    }
+
     /// Whether an update's key does not tell its `foreign_field`.
     pub(crate) fn needs_documents(&self) -> bool {
         self.join.records_ids()
@@ -87,13 +106,13 @@ impl WatchedJoin {
             && self.used_paths.as_ref().is_none_or(|paths| paths.iter().any(|path| may_change(event, path)))
     }
 
-    fn jobs(&self, context: &Context, route: &Route, changes: &[&Event]) -> Vec<MatchJob> {
-        let Lookup { db: fixed_db, local_field, foreign_field, .. } = &self.join.options.lookup;
-        let mut jobs = Vec::new();
+    fn jobs(&self, context: &Context, changes: &[&Event], earlier: &Earlier) -> Vec<MatchJob> {
+        let Lookup { db: fixed_db, local_field, .. } = &self.join.options.lookup;
+        let (route, mut jobs) = (self.route(context), Vec::new());
         for own in self.join.searched.iter().flatten().filter(|own| context.covers(route, &own.db, &own.collection)) {
             let beside = changes.iter().filter(|event| fixed_db.is_some() || event.namespace.db == own.db);
             let mut values = Vec::new();
-            for value in beside.flat_map(|event| self.new_values(event)) {
+            for value in beside.flat_map(|event| self.values(event, earlier)) {
                 values.push(Bytes::from(DocBuilder::new().with("_id", value).finish().into_bytes()));
                 // A search on any other field adds the other form itself.
                 values.extend(value.other_id_form().filter(|_| local_field == "_id").map(|key| key.into_bytes()));
@@ -105,9 +124,9 @@ impl WatchedJoin {
         for event in changes {
             let db = &event.namespace.db;
             if self.join.searched.is_none() {
-                links.extend(self.new_values(event).into_iter().map(|value| Link::value(db, value)));
+                links.extend(self.values(event, earlier).into_iter().map(|value| Link::value(db, value)));
             }
-            if self.join.records_ids() && event.op != Op::Insert && may_change(event, foreign_field) {
+            if self.may_unlink(event) {
                 links.extend(event.document_id().map(|id| Link::id(db, id)));
                 links.push(Link::any_id(db));
             }
@@ -117,10 +136,12 @@ impl WatchedJoin {
         jobs
     }
 
+    /// The changed document's values of `foreign_field`: those that it has, and those that it is known to have had.
     /// An update's document may be newer than the update, or gone. The later change then has its own event.
-    fn new_values<'e>(&self, event: &'e Event) -> Vec<Value<'e>> {
-        let holder = if self.join.records_ids() { event.document.as_ref() } else { event.key.as_ref() };
-        holder.map_or_else(Vec::new, |holder| join_values(holder.value(), &self.join.options.lookup.foreign_field))
+    fn values<'e>(&self, event: &'e Event, earlier: &'e Earlier) -> Vec<Value<'e>> {
+        let new = if self.join.records_ids() { event.document.as_ref() } else { event.key.as_ref() };
+        let holders = new.into_iter().chain(earlier.get(&event.document_hash()));
+        holders.flat_map(|holder| join_values(holder.value(), &self.join.options.lookup.foreign_field)).collect()
     }
 }
 

@@ -9,6 +9,7 @@ mod follow;
 mod gaps;
 mod jobs;
 mod joins;
+mod links;
 mod members;
 mod mirrors;
 mod moves;

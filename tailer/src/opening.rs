@@ -9,7 +9,7 @@ use opgate_proto::bus::{Missed, request::Action};
 use crate::{
     checkpoint::{Checkpoint, Unreadable},
     context::Context,
-    joins, members, mirrors, moves, reloads, requests, schedules,
+    joins, links, members, mirrors, moves, reloads, requests, schedules,
 };
 
 pub(crate) struct Opened {
@@ -52,6 +52,7 @@ pub(crate) async fn open(writer: &mut SourceWriter) -> Result<Opened, Fault> {
     }
     mirrors::queue_backfills(writer.bus(), &context, &mut checkpoint).await?;
     members::queue(&context, &mut checkpoint);
+    links::queue(&context, &mut checkpoint);
     schedules::update(&context, &mut checkpoint);
     Ok(Opened { context, checkpoint, watch, changes })
 }

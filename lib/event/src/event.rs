@@ -183,6 +183,11 @@ impl Event {
         self.recipients.as_ref().is_some_and(|to| to.is_requested)
     }
 
+    /// Whether it was read only so that its route's joins record it. No sink gets it.
+    pub fn is_for_links(&self) -> bool {
+        self.recipients.as_ref().is_some_and(|to| to.links_key != 0)
+    }
+
     /// Whether the event is for the sink with these ids. An event with no `recipients` is for every sink.
     pub fn is_for(&self, route: &str, sink: &str) -> bool {
         self.recipients

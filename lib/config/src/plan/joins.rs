@@ -37,12 +37,14 @@ impl LiveJoin {
 }
 
 impl Plan {
-    /// None for a route whose `ops` lack `read`, since that is how a refresh arrives.
+    /// None for a route whose `ops` lack `read`, since that is how a refresh arrives. None also for a route that sends
+    /// its documents at set times, and joins them then: a refresh would start a timer, or a run.
     pub fn live_joins(&self, route: &Route) -> Vec<LiveJoin> {
+        let takes_refreshes = route.matcher.has_op(Op::Read) && !route.has_timer() && route.schedule.is_none();
         let has_pipeline = || self.source(&route.source).is_some_and(|source| source.pipeline.is_some());
         let mut joins = Vec::<LiveJoin>::new();
         for (at, step) in route.steps.iter().enumerate() {
-            let Some(options) = step.as_join().filter(|_| route.matcher.has_op(Op::Read)) else { continue };
+            let Some(options) = step.as_join().filter(|_| takes_refreshes) else { continue };
             let Lookup { db, collection, local_field, foreign_field, into, .. } = &options.lookup;
             let is_stored = !has_pipeline() && !route.steps[..at].iter().any(|earlier| earlier.may_set(local_field));
             // The records outlast an edit of the other options, or of other steps.
@@ -55,6 +57,17 @@ impl Plan {
             joins.push(LiveJoin { step: at, options: options.clone(), searched, table });
         }
         joins
+    }
+}
+
+impl Route {
+    /// Whether the step at this index must run for the route's joins to record a document.
+    pub fn links_depend_on(&self, at: usize) -> bool {
+        let makes_local_field = |at: usize| {
+            let mut later = self.steps[at + 1..].iter().filter_map(|step| step.as_join());
+            self.steps[at].as_join().is_none() && later.any(|join| self.steps[at].may_set(&join.lookup.local_field))
+        };
+        self.steps[at].as_join().is_some() || (at..self.steps.len()).any(makes_local_field)
     }
 }
 

@@ -22,6 +22,18 @@ impl Plan {
     pub fn members_key(&self, route: &Route) -> u64 {
         hash_of(conditions(&route.matcher).into_iter().chain([pipeline(self, route)])).digest()
     }
+
+    /// All that the records of a route's joins depend on in the config. It is stored too, and never 0. None if the
+    /// route keeps no records.
+    pub fn links_key(&self, route: &Route) -> Option<u64> {
+        let joins = self.live_joins(route).into_iter().filter(|join| join.has_records());
+        let tables = Vec::from_iter(joins.map(|join| format!("{}\0{}", join.table, join.searched.is_some())));
+        let steps = route.steps.iter().enumerate().filter(|(at, _)| route.links_depend_on(*at));
+        let steps = steps.filter_map(|(_, step)| step.rescan_key()).flatten();
+        let selection = self.members_key(route).to_string();
+        let parts = tables.iter().cloned().chain(steps).chain([selection, self.state.database.clone()]);
+        (!tables.is_empty()).then(|| hash_of(parts.map(String::into_bytes)).digest() | 1)
+    }
 }
 
 impl ScanKey {

@@ -81,6 +81,10 @@ impl StepType for Embed {
         true
     }
 
+    fn may_set(&self, path: &str) -> bool {
+        super::lookup::overlap(&self.into, path)
+    }
+
     fn caches_in_state(&self) -> bool {
         true
     }

@@ -78,6 +78,10 @@ impl StepType for Http {
         true
     }
 
+    fn may_set(&self, path: &str) -> bool {
+        super::lookup::overlap(&self.into, path)
+    }
+
     fn server(&self) -> Option<Server<'_>> {
         Some(Server::Http(self.url.text(), &self.endpoint.tls))
     }

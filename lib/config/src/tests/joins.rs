@@ -47,3 +47,20 @@ fn only_a_stored_field_is_searched() {
     let joins = plan.live_joins(&plan.routes[0]);
     assert_eq!(Vec::from_iter(joins.iter().map(|join| join.searched.is_some())), [true, false, false]);
 }
+
+#[test]
+fn recording_links_runs_only_the_steps_that_the_joins_depend_on() {
+    let needed = |steps: &str| {
+        let route = route(&with_steps(steps));
+        Vec::from_iter((0..route.steps.len()).map(|at| route.links_depend_on(at)))
+    };
+    let (call, map, join) = ("http: {url: 'http://h', as: x}", "map: {script: 'd => d'}", "join: {from: c, as: d}");
+    assert_eq!(needed(&[call, join, map].join(", ")), [false, true, false]);
+    assert_eq!(needed(&[call, map, join, call].join(", ")), [true, true, true, false]);
+}
+
+#[test]
+fn a_join_starts_no_timer() {
+    let plan = check(&with_steps("timer: {after: 1h}, join: {from: c, foreign_field: f, as: d}")).unwrap();
+    assert!(plan.live_joins(&plan.routes[0]).is_empty());
+}

@@ -10,6 +10,9 @@ use crate::{
 
 /// `state` says only whether the event's document meets the conditions. The result also applies `when`, `ops` and `changed`.
 pub(super) fn apply(rule: &Rule, membership: &mut Membership, event: &Event, state: State, is_stopped: bool) -> State {
+    if event.is_for_links() && rule.is_addressed(event) {
+        return state;
+    }
     let answer = match state {
         State::Decided(Decision::Matched) => Answer::Matches(true),
         State::Decided(Decision::NoDocument) => Answer::Unknown,

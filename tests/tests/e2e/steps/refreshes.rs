@@ -1,7 +1,10 @@
 //! Which documents a `join` sends again, and to whom.
 
+use std::collections::{BTreeSet, HashMap};
+
 use bson::{Document, doc};
-use opgate_tests::{Opgate, eventually_eq};
+use jiff::Timestamp;
+use opgate_tests::{Opgate, Reply, eventually_eq, until};
 use serde_json::{Value, json};
 
 use super::Shop;
@@ -24,6 +27,11 @@ async fn check(shop: &Shop, seen: &mut usize, expected: Value) {
     assert_eq!(json!(bodies), expected);
 }
 
+/// Waits until the route has recorded what its documents join. Before that, a delete may refresh a document twice.
+async fn recorded(opgate: &Opgate) {
+    until("the scan to end", async || opgate.logs().contains("scan finished")).await;
+}
+
 async fn set(shop: &Shop, collection: &str, id: i32, fields: Document) {
     shop.collection(collection).update_one(doc! {"_id": id}, doc! {"$set": fields}).await.unwrap();
 }
@@ -35,6 +43,7 @@ async fn a_change_refreshes_only_what_it_touches() {
     shop.collection("categories").insert_many([doc! {"_id": 1, "name": "tea"}, doc! {"_id": 2}]).await.unwrap();
     products.insert_many([1, 2, 3].map(|id| doc! {"_id": id, "categoryId": id / 3 + 1})).await.unwrap();
     reviews.insert_one(doc! {"_id": 1, "productId": 1, "stars": 4}).await.unwrap();
+    reviews.insert_one(doc! {"_id": 9, "productId": 3, "stars": 1}).await.unwrap();
     let opgate = Opgate::run(&shop.config("read: oplog", ROUTES)).await;
 
     let mut validate = opgate_tests::opgate(&["validate", "--connect"]);
@@ -44,7 +53,10 @@ async fn a_change_refreshes_only_what_it_touches() {
         assert!(warnings.contains(warning), "{warnings}");
     }
 
-    // The route has no backfill, and has never seen these products.
+    // The route has no backfill, and has never sent these products.
+    recorded(&opgate).await;
+    reviews.delete_one(doc! {"_id": 9}).await.unwrap();
+    check(&shop, seen, json!([[3, null, 0, null]])).await;
     set(&shop, "categories", 1, doc! {"name": "pots"}).await;
     check(&shop, seen, json!([[1, "pots", 1, 4.0], [2, "pots", 0, null]])).await;
     set(&shop, "categories", 1, doc! {"views": 1}).await;
@@ -72,6 +84,47 @@ async fn a_change_refreshes_only_what_it_touches() {
     assert_eq!(Vec::from_iter(others.iter().map(|event| &event["op"])), ["update"]);
 }
 
+/// The reviews change before the route has read any product, so no record knows where they were.
+#[tokio::test]
+async fn documents_that_were_never_sent_are_refreshed() {
+    let shop = Shop::open().await;
+    let routes = "
+  - name: rated
+    match: {namespace: $DB.products}
+    steps:
+      - http: {url: '$HOOK/api/{key._id}', as: answer}
+      - join: {from: reviews, foreign_field: productId, as: reviews, many: true}
+      - transform: {script: 'e => [e.key._id, e.document.reviews.length]'}
+    sinks: [{rest: {url: '$HOOK/rated'}}]
+  - name: chained
+    match: {namespace: $DB.products, query: {_id: 4}, when: [stay]}
+    steps:
+      - join: {from: categories, local_field: categoryId, as: category}
+      - join: {from: departments, local_field: category.departmentId, as: department}
+      - transform: {script: 'e => e.document.department.name'}
+    sinks: [{rest: {url: '$HOOK/chained'}}]";
+    shop.hook.reply_with(|_| Reply::ok().body("{}"));
+    let reviews = shop.collection("reviews");
+    shop.collection("products").insert_many((1..=4).map(|id| doc! {"_id": id, "categoryId": 1})).await.unwrap();
+    shop.collection("categories").insert_one(doc! {"_id": 1, "departmentId": 1}).await.unwrap();
+    shop.collection("departments").insert_one(doc! {"_id": 1}).await.unwrap();
+    reviews.insert_many([1, 2].map(|id| doc! {"_id": id, "productId": id})).await.unwrap();
+    let start = Timestamp::from_second(Timestamp::now().as_second() + 2).unwrap();
+    until("the start", async || Timestamp::now() > start).await;
+    reviews.delete_one(doc! {"_id": 1}).await.unwrap();
+    set(&shop, "reviews", 2, doc! {"productId": 3}).await;
+
+    let opgate = Opgate::run(&shop.config(&format!("start: '{start}'"), routes)).await;
+    let sent = async || json!(BTreeSet::from_iter(shop.bodies("/rated", 0).await.iter().map(Value::to_string)));
+    eventually_eq("the refreshes", json!(["[1,0]", "[2,0]", "[3,1]"]), sent).await;
+    let ended =
+        async || opgate.logs().lines().filter(|line| line.contains("scan finished") && line.contains("links-")).count();
+    eventually_eq("the scans that have ended", 2, ended).await;
+    set(&shop, "departments", 1, doc! {"name": "Home"}).await;
+    assert_eq!(shop.bodies("/chained", 1).await, ["Home"]);
+    assert!(shop.hook.requests().iter().all(|request| request.path != "/api/4"));
+}
+
 /// A script makes the field, the route has a wildcard, and the documents are more than one chunk.
 #[tokio::test]
 async fn a_computed_field_is_refreshed_from_the_records() {
@@ -93,7 +146,7 @@ async fn a_computed_field_is_refreshed_from_the_records() {
         let count = async || {
             let sent = shop.hook.events();
             let last = sent.iter().filter_map(|payload| payload.as_str()?.split_once(' '));
-            std::collections::HashMap::<_, _>::from_iter(last).into_values().filter(|shown| *shown == name).count()
+            HashMap::<_, _>::from_iter(last).into_values().filter(|shown| *shown == name).count()
         };
         eventually_eq(name, 600, count).await;
     };
