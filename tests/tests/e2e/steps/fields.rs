@@ -55,6 +55,36 @@ fn update(random: &mut Rng) -> Document {
     }
 }
 
+/// The new query tests a field that the waiting events no longer have.
+#[tokio::test]
+async fn a_match_edited_during_a_pause_drops_nothing_that_passed_the_step() {
+    let shop = Shop::open().await;
+    let config = |least: i32| {
+        let route = |name: &str, step: &str| {
+            format!(
+                "\n  - {{name: {name}, match: {{namespace: $DB.orders, query: {{lines.cost: {{$gte: {least}}}}}, ops: [insert]}}, \
+                 steps: [{step}], sinks: [rest: {{url: '$HOOK/{name}'}}]}}"
+            )
+        };
+        let items = route("items", "unwind: {path: lines, as: line, id: '{document.line.sku}'}");
+        shop.config("", &(route("hidden", "fields: {exclude: lines.cost}") + &items))
+    };
+    let opgate = Opgate::run(&config(1)).await;
+    shop.hook.reply_with(|_| Reply::status(429));
+    shop.collection("orders").insert_one(doc! {"_id": 1, "lines": [{"sku": "a", "cost": 5}]}).await.unwrap();
+    for route in ["hidden", "items"] {
+        until("a request", async || shop.hook.requests().iter().any(|request| request.path.ends_with(route))).await;
+        opgate.cli(&["pause", route]).await.success();
+    }
+    opgate.write("opgate.yaml", &config(2));
+    opgate.cli(&["apply", "-c", "opgate.yaml"]).await.success();
+    shop.hook.reply_with(|_| Reply::ok());
+    for route in ["hidden", "items"] {
+        opgate.cli(&["resume", route]).await.success();
+        shop.bodies(&format!("/{route}"), 1).await;
+    }
+}
+
 #[tokio::test]
 async fn no_sink_gets_the_canary() {
     for source in ["before: true", "read: oplog"] {
