@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use hmac::{Hmac, KeyInit, Mac};
 use opgate_bus::Fault;
-use opgate_config::{EnvString, NamespacePattern, PrivateFields, Route};
+use opgate_config::{EnvString, PrivateFields, Route};
 use opgate_event::{Event, Mask, Value, text};
 use opgate_script::Finder;
 use sha2::Sha256;
@@ -15,7 +15,7 @@ use crate::batch::Slot;
 pub struct Masking {
     mask: Mask,
     mac: Option<Hmac<Sha256>>,
-    namespaces: Vec<NamespacePattern>,
+    options: PrivateFields,
 }
 
 impl Masking {
@@ -31,11 +31,7 @@ impl Masking {
             };
             Ok(Hmac::new_from_slice(key.as_bytes()).expect("HMAC takes a key of any length"))
         };
-        Ok(Self {
-            mask: options.mask(),
-            mac: options.key.as_ref().map(mac).transpose()?,
-            namespaces: options.namespaces.clone(),
-        })
+        Ok(Self { mask: options.mask(), mac: options.key.as_ref().map(mac).transpose()?, options: options.clone() })
     }
 
     fn apply(&self, event: &mut Event) {
@@ -54,8 +50,7 @@ impl Masking {
 
 impl Runtime for Masking {
     fn applies_to(&self, _: &Route, event: &Event) -> bool {
-        let matches = |pattern: &NamespacePattern| pattern.matches(&event.namespace.db, &event.namespace.collection);
-        event.op.is_document() && (self.namespaces.is_empty() || self.namespaces.iter().any(matches))
+        event.op.is_document() && self.options.covers(&event.namespace.db, &event.namespace.collection)
     }
 
     /// An excluded event still goes to the mirrors' queues.

@@ -43,7 +43,7 @@ pub fn matcher(fields: &Fields, route: &str, ops: Option<Vec<Op>>) -> Option<Mat
     })
 }
 
-fn pattern(field: &Field) -> Option<Pattern> {
+pub(crate) fn pattern(field: &Field) -> Option<Pattern> {
     field.lint_pattern();
     Pattern::new(&field.string()?).map_or_else(
         |error| {

@@ -5,7 +5,7 @@ mod checker;
 pub(crate) mod field;
 pub(crate) mod literal;
 mod loops;
-mod matcher;
+pub(crate) mod matcher;
 mod query;
 pub(crate) mod request;
 mod route;

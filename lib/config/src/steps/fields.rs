@@ -3,7 +3,7 @@
 use opgate_event::Mask;
 
 use super::lookup::overlap;
-use crate::{NamespacePattern, component::*};
+use crate::{NamespacePattern, Pattern, check::matcher::pattern, component::*};
 
 pub(super) static KEYS: Section = Section {
     name: "fields",
@@ -14,6 +14,7 @@ pub(super) static KEYS: Section = Section {
         optional("hash", TEXTS, "The paths whose values are replaced by their HMAC-SHA256, in hex."),
         optional("key", Text, "The secret of `hash`."),
         ONLY_FOR,
+        optional("namespace_regex", Text, "Run only where this unanchored regular expression matches `db.collection`."),
     ],
 };
 
@@ -25,10 +26,16 @@ pub struct PrivateFields {
     /// Given exactly if there is something to hash.
     pub key: Option<EnvString>,
     /// Empty if the step applies to all namespaces.
-    pub namespaces: Vec<NamespacePattern>,
+    namespaces: Vec<NamespacePattern>,
+    namespace_regex: Option<Pattern>,
 }
 
 impl PrivateFields {
+    pub fn covers(&self, db: &str, collection: &str) -> bool {
+        (self.namespaces.is_empty() || self.namespaces.iter().any(|pattern| pattern.matches(db, collection)))
+            && self.namespace_regex.as_ref().is_none_or(|regex| regex.is_match(&format!("{db}.{collection}")))
+    }
+
     pub fn mask(&self) -> Mask {
         let kept = match self.include.is_empty() {
             true => Mask::excluding(&self.exclude),
@@ -50,16 +57,18 @@ impl StepType for PrivateFields {
         let [exclude, hash] = ["exclude", "hash"].map(|key| fields.several(key, hidden_path));
         let (include, key) = (fields.several("include", plain_path), fields.optional("key", Field::text));
         let namespaces = fields.several("namespace", Field::namespace);
+        let namespace_regex = fields.optional("namespace_regex", pattern);
         if !["exclude", "include", "hash"].iter().any(|key| fields.has(key)) {
             return fields.lacks("exclude", "include");
         }
-        Some(Self { exclude: exclude?, include: include?, hash: hash?, key: key?, namespaces: namespaces? })
+        Some(Self { exclude: exclude?, include: include?, hash: hash?, key: key?, namespaces: namespaces?, namespace_regex: namespace_regex? })
     }
 
     fn rescan_key(&self) -> Option<Vec<String>> {
         let lists = [&self.exclude, &self.include, &self.hash].map(|paths| paths.join("\0"));
         let key = self.key.iter().map(|key| key.written().to_owned());
-        Some(lists.into_iter().chain(key).chain(self.namespaces.iter().map(ToString::to_string)).collect())
+        let regex = self.namespace_regex.iter().map(|regex| regex.as_str().to_owned());
+        Some(lists.into_iter().chain(key).chain(self.namespaces.iter().map(ToString::to_string)).chain(regex).collect())
     }
 
     fn shapes_documents(&self) -> bool {

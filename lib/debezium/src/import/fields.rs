@@ -4,7 +4,8 @@ use serde_json::{Value, json};
 
 use super::settings::{Settings, escaped};
 
-/// A step for each namespace in the list, whose items are `db.collection.path`.
+/// A step for each namespace in the list, whose items are `db.collection.path`. The namespace is in any case, and
+/// may have `*`.
 pub fn steps(settings: &mut Settings) -> Vec<Value> {
     let mut excluded: Vec<(String, Vec<String>)> = Vec::new();
     for item in settings.list("field.exclude.list") {
@@ -18,9 +19,9 @@ pub fn steps(settings: &mut Settings) -> Vec<Value> {
             None => excluded.push((namespace, vec![path])),
         }
     }
-    if !excluded.is_empty() {
-        settings.notes.differs("`field.exclude.list` ignored the case of a namespace, and a `fields` step does not.");
-    }
-    let step = |(namespace, paths)| json!({"fields": {"namespace": namespace, "exclude": paths}});
+    let step = |(namespace, paths): (String, _)| {
+        let regex = format!("^(?i:{})$", Vec::from_iter(namespace.split('*').map(regex::escape)).join(".*"));
+        json!({"fields": {"namespace_regex": regex, "exclude": paths}})
+    };
     excluded.into_iter().map(step).collect()
 }

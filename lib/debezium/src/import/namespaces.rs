@@ -1,7 +1,7 @@
 //! The include and exclude lists as a route's `match`.
 //!
-//! Each item is a regular expression that must match a whole name, in any case. Where all items of a list only spell
-//! names, they become `namespace`, so that the source watches no more than it must.
+//! Each item is a regular expression that must match a whole name, in any case. So even plain names become
+//! `namespace_regex`: `namespace` would miss a collection whose name the list spells in another case.
 
 use regex::Regex;
 use serde_json::{Map, Value, json};
@@ -14,51 +14,37 @@ pub fn matcher(settings: &mut Settings) -> Map<String, Value> {
         ["database.include.list", "collection.include.list", "database.exclude.list", "collection.exclude.list"]
             .map(|key| patterns(settings, key, is_literal));
     let scope = settings.choice("capture.scope", &["deployment", "database", "collection"]);
+    // Debezium gives the target to the driver, so its case does count.
     let target = settings.list("capture.target").pop().filter(|_| scope != "deployment");
-    if let Some(target) = target {
-        let list = if scope == "database" { &mut databases } else { &mut collections };
-        if !list.is_empty() && !Regex::new(&format!("^{}$", any_of(list))).is_ok_and(|list| list.is_match(&target)) {
+    if let Some(target) = &target {
+        let list = std::mem::take(if scope == "database" { &mut databases } else { &mut collections });
+        if !list.is_empty() && !includes(&list, target) {
             settings.notes.undecided("capture.target: the include list leaves it out, and the route takes it");
         }
-        *list = vec![regex::escape(&target)];
+    }
+    if !databases.is_empty() && !collections.is_empty() {
+        match in_both(&collections, &databases).filter(|both| !both.is_empty()) {
+            Some(both) => collections = both,
+            None => settings.notes.undecided(
+                "database.include.list: a route has one `namespace_regex`, which is the collections'; narrow it to these databases",
+            ),
+        }
     }
 
-    let in_databases = |list: &[String]| format!(r"^{}\.", any_of(list));
-    let whole = |list: &[String]| format!("^{}$", any_of(list));
-    let (names, regex) = match (spelt(&collections, true), spelt(&databases, false)) {
-        (Some(names), listed) => {
-            let is_listed = |name: &String| listed.iter().flatten().any(|db| name.starts_with(&format!("{db}.")));
-            let is_narrowed = !databases.is_empty() && !names.iter().all(is_listed);
-            (Some(names), is_narrowed.then(|| in_databases(&databases)))
-        }
-        (None, listed) if !collections.is_empty() => {
-            if listed.is_none() && !databases.is_empty() {
-                settings.notes.undecided(
-                    "database.include.list: a route has one `namespace_regex`, which is the collections'; narrow it to these databases",
-                );
-            }
-            (listed, Some(whole(&collections)))
-        }
-        (None, None) if !databases.is_empty() => (None, Some(in_databases(&databases))),
-        (None, listed) => (listed.or_else(|| Some(vec!["*".to_owned()])), None),
-    };
-    let mut matcher = Map::new();
-    if let Some(names) = names {
-        if names != ["*"] {
-            settings
-                .notes
-                .differs("Debezium's lists ignored case, and `namespace` does not. Check each name's spelling.");
-        }
-        matcher.insert("namespace".into(), json!(names));
+    let in_databases = |list: &[String]| (!list.is_empty()).then(|| format!(r"^{}\.", any_of(list)));
+    let whole = |list: &[String]| (!list.is_empty()).then(|| format!("^{}$", any_of(list)));
+    let included = whole(&collections).or_else(|| in_databases(&databases));
+    if included.is_some() {
+        settings.notes.differs(
+            "`namespace_regex` ignores case, as Debezium's lists did, so the source reads other collections' changes \
+             too. `namespace` with the exact names reads less.",
+        );
     }
-    matcher.extend(regex.map(|regex| ("namespace_regex".into(), json!(escaped(&regex)))));
-    let mut excluded = Vec::new();
-    excluded.extend((!not_databases.is_empty()).then(|| in_databases(&not_databases)));
-    excluded.extend((!not_collections.is_empty()).then(|| whole(&not_collections)));
-    if !excluded.is_empty() {
-        matcher.insert("exclude_regex".into(), json!(escaped(&excluded.join("|"))));
-    }
-    matcher
+    let names = target.or_else(|| included.is_none().then(|| "*".to_owned()));
+    let excluded = Vec::from_iter(in_databases(&not_databases).into_iter().chain(whole(&not_collections))).join("|");
+    let keys = [("namespace", names), ("namespace_regex", included), ("exclude_regex", Some(excluded))];
+    let given = keys.into_iter().filter_map(|(key, text)| Some((key, text.filter(|text| !text.is_empty())?)));
+    given.map(|(key, text)| (key.to_owned(), json!(escaped(&text)))).collect()
 }
 
 fn patterns(settings: &mut Settings, key: &str, is_literal: bool) -> Vec<String> {
@@ -80,28 +66,35 @@ fn any_of(patterns: &[String]) -> String {
     format!("(?i:{})", patterns.join("|"))
 }
 
-/// None if the list is empty, or one of its patterns needs a regular expression.
-fn spelt(patterns: &[String], has_collection: bool) -> Option<Vec<String>> {
-    let names: Option<Vec<_>> = patterns.iter().map(|pattern| wildcard(pattern, has_collection)).collect();
-    names.filter(|names| !names.is_empty())
+fn includes(patterns: &[String], name: &str) -> bool {
+    Regex::new(&format!("^{}$", any_of(patterns))).is_ok_and(|list| list.is_match(name))
 }
 
-/// The pattern with `*` wildcards. A bare dot in a collection's name is taken to mean a dot.
-fn wildcard(pattern: &str, has_collection: bool) -> Option<String> {
-    let pattern = pattern.trim_start_matches('^').trim_end_matches('$');
-    let name = pattern.replace("[.]", "\0").replace(r"\.", "\0").replace(r"\-", "-").replace(".*", "\u{1}");
-    if !name.chars().all(|c| c.is_alphanumeric() || "_-.\0\u{1}".contains(c)) {
-        return None;
-    }
-    let name = name.replace('\0', ".").replace('\u{1}', "*");
-    match name.split_once('.') {
-        // Here `.*` could also match the dot, or a part of the collection.
-        Some((db, collection)) if has_collection && !db.contains('*') && !db.is_empty() && !collection.is_empty() => {
-            Some(name)
+/// Patterns for the collections that are in both lists. None unless each of `collections` spells its database.
+fn in_both(collections: &[String], databases: &[String]) -> Option<Vec<String>> {
+    let parts =
+        Regex::new(r"^\^?((?:[\w-]|\\-)+)(?:\.[*+]\$?|(?:\\\.|\[\.\]|\.)([^*+?{|](?:[^|()]|\([^()]*\))*))$").ok()?;
+    let mut both = Vec::new();
+    for pattern in collections {
+        let found = parts.captures(pattern)?;
+        let db = found[1].replace('\\', "");
+        match found.get(2) {
+            Some(collection) if includes(databases, &db) => both.push(format!(r"{db}\.{}", collection.as_str())),
+            Some(_) => {}
+            // `shop.*` also matches `shop2.orders`.
+            None => {
+                for listed in databases.iter().map(|listed| listed.replace(r"\-", "-")) {
+                    if !listed.chars().all(|c| c.is_alphanumeric() || "_-".contains(c)) {
+                        return None;
+                    }
+                    both.extend(
+                        listed.to_lowercase().starts_with(&db.to_lowercase()).then(|| format!(r"{listed}\..*")),
+                    );
+                }
+            }
         }
-        None if !has_collection => Some(name),
-        _ => None,
     }
+    Some(both)
 }
 
 #[cfg(test)]
@@ -117,28 +110,36 @@ mod tests {
     }
 
     #[test]
-    fn names_become_namespaces_and_the_rest_stays_a_regex() {
+    fn the_lists_ignore_case_and_the_target_does_not() {
         let (dbs, collections) = ("database.include.list", "collection.include.list");
-        check(&[], json!({"namespace": ["*"]}));
-        check(&[(dbs, "a, t_.*")], json!({"namespace": ["a", "t_*"]}));
-        check(&[(dbs, "a|b")], json!({"namespace_regex": r"^(?i:a|b)\."}));
-        check(&[(collections, r"a.b,a\.c_.*,a[.]d"), (dbs, "a")], json!({"namespace": ["a.b", "a.c_*", "a.d"]}));
-        check(
-            &[(collections, "a.b,c.d"), (dbs, "a")],
-            json!({"namespace": ["a.b", "c.d"], "namespace_regex": r"^(?i:a)\."}),
-        );
-        check(
-            &[(collections, r"a.*,b.c{1\,2}"), (dbs, "a")],
-            json!({"namespace": ["a"], "namespace_regex": "^(?i:a.*|b.c{1,2})$"}),
-        );
+        check(&[], json!({"namespace": "*"}));
+        check(&[(dbs, "a, t_.*")], json!({"namespace_regex": r"^(?i:a|t_.*)\."}));
+        check(&[(collections, r"a.b,b.c{1\,2}")], json!({"namespace_regex": "^(?i:a.b|b.c{1,2})$"}));
         check(
             &[(collections, "a.b+"), ("filters.match.mode", "literal")],
             json!({"namespace_regex": r"^(?i:a\.b\+)$"}),
         );
-        check(&[("capture.scope", "database"), ("capture.target", "a-b")], json!({"namespace": ["a-b"]}));
+        check(
+            &[("capture.scope", "database"), ("capture.target", "a-b"), (dbs, "A.*"), (collections, ".*c")],
+            json!({"namespace": "a-b", "namespace_regex": "^(?i:.*c)$"}),
+        );
         check(
             &[("database.exclude.list", "a"), ("collection.exclude.list", "b.c")],
-            json!({"namespace": ["*"], "exclude_regex": r"^(?i:a)\.|^(?i:b.c)$"}),
+            json!({"namespace": "*", "exclude_regex": r"^(?i:a)\.|^(?i:b.c)$"}),
         );
+    }
+
+    #[test]
+    fn a_collection_must_be_in_both_include_lists() {
+        let both = |collections: &str, databases: &str| {
+            let [collections, databases] =
+                [collections, databases].map(|list| Vec::from_iter(list.split(',').map(String::from)));
+            in_both(&collections, &databases).map(|both| both.join(","))
+        };
+        assert_eq!(both(r"a.b,c.d,a\.(e|f)_.*,a[.]g", "A").unwrap(), r"a\.b,a\.(e|f)_.*,a\.g");
+        assert_eq!(both("a.*", "A,a2,b").unwrap(), r"A\..*,a2\..*");
+        for (collections, databases) in [(r".*\.b", "a"), ("a.b|c.d", "a"), ("a.*", "a.*"), ("a.*b", "a")] {
+            assert_eq!(both(collections, databases), None, "{collections}");
+        }
     }
 }

@@ -43,7 +43,7 @@ const REASONS: &[(&str, &str)] = &[
     ("offset.", "Opgate saves its own position"),
     ("heartbeat. topic.heartbeat.prefix", "no heartbeats are written; the position moves on without them"),
     ("signal. notification.", "run `opgate backfill ROUTE` for a snapshot, and `opgate status` to follow it"),
-    ("topic.creation.", "Opgate does not create topics, and waits for one that is missing"),
+    ("topic.creation.", "the brokers create a missing topic with their own defaults, or else Opgate waits for it"),
     ("extended.headers.enabled", "these headers are not written"),
     ("custom.metric.tags quarkus.", "see `/metrics` and `opgate run --help`"),
     ("schema.history. database.history.", "the MongoDB connector does not use it"),
