@@ -91,6 +91,11 @@ impl Template {
         Ok(template)
     }
 
+    /// The words that a placeholder can begin with.
+    pub fn roots() -> impl Iterator<Item = &'static str> {
+        SCALARS.into_iter().chain(DOCUMENTS)
+    }
+
     /// For text that may have braces of its own. All that is not exactly a placeholder stays as it is, `{{id}}` too.
     pub fn parse_lenient(source: &str) -> Self {
         let mut template = Self { head: String::new(), tail: Vec::new() };

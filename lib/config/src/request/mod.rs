@@ -3,6 +3,7 @@
 mod answer;
 mod auth;
 mod body;
+mod typos;
 
 use std::num::NonZeroU32;
 
@@ -87,6 +88,11 @@ pub struct Rate {
 impl EndpointOptions {
     pub(crate) fn read(fields: &Fields) -> Option<Self> {
         let basic = Self::read_basic(fields);
+        if let Some(headers) = fields.given("headers").filter(|_| basic.is_some()) {
+            for (_, value) in headers.entries().iter().flatten() {
+                typos::warn(value, value.node.text().unwrap_or_default());
+            }
+        }
         let retry = fields.section_or_defaults("retry", &RETRY_KEYS).and_then(|fields| retry(&fields));
         let (success, secrets) = (fields.optional("success", success), fields.optional("secret", secrets));
         Some(Self { retry: retry?, success: success?, secrets: secrets?.unwrap_or_default(), ..basic? })
