@@ -64,11 +64,29 @@ pub fn describe(target: &Target, code: i32, message: &str) -> Fault {
             Fault::new(format!("MongoDB cannot write to {target} now (error {code})"))
                 .fix("it is tried again; if this lasts, see MongoDB's log")
         }
-        _ => Fault::new(format!("MongoDB refused a write to {target} (error {code})"))
+        _ => Fault::new(format!("MongoDB refused a write to {target} (error {code}{})", meaning(code)))
             .fix("see MongoDB's message in the dead letter, and correct the write"),
     };
     fault.set_response(&message.chars().take(1000).collect::<String>());
     fault
+}
+
+/// A write's error has no name, and its message may quote the document.
+fn meaning(code: i32) -> &'static str {
+    match code {
+        2 => ": a bad value",
+        9 => ": it cannot be parsed",
+        14 => ": a value has the wrong type",
+        28 => ": a path leads through a value that is no object",
+        40 => ": two operators change one field",
+        52 => ": a field's name begins with `$`",
+        53 => ": the `_id` is not allowed",
+        61 => ": it lacks the shard key",
+        66 => ": it changes `_id`",
+        146 => ": it needs too much memory",
+        10334 | 17419 | 17420 => ": the document would be over 16 MB",
+        _ => "",
+    }
 }
 
 /// For an error that is no event's fault.

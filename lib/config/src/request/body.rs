@@ -71,7 +71,9 @@ impl Body {
             }
             Value::Scalar { .. } => match field.bson(Variables::Kept)? {
                 Bson::String(text) if text.contains('\0') => field.fail("`body` has a NUL character", "remove it"),
-                Bson::String(_) => field.text().inspect(|text| super::typos::warn(field, text.written())).map(Self::Text),
+                Bson::String(_) => {
+                    field.text().inspect(|text| super::typos::warn(field, text.written())).map(Self::Text)
+                }
                 constant => Some(Self::Constant(constant)),
             },
         }

@@ -16,7 +16,8 @@ pub(super) fn warn(field: &Field, text: &str) {
 /// What is between the braces, and the placeholder that it resembles.
 fn first_typo(text: &str) -> Option<(String, &'static str)> {
     let template = Template::parse_lenient(text);
-    let mut literals = template.parts().filter_map(|part| if let Part::Literal(text) = part { Some(text) } else { None });
+    let mut literals =
+        template.parts().filter_map(|part| if let Part::Literal(text) = part { Some(text) } else { None });
     literals.find_map(|literal| {
         literal.match_indices('{').filter(|(at, _)| !literal[..*at].ends_with(['{', '$'])).find_map(|(at, _)| {
             let typed = literal[at + 1..].split_once('}')?.0;

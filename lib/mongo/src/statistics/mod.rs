@@ -96,7 +96,7 @@ pub fn check_format(stored: Value<'_>) -> Result<()> {
         Some(format) if format <= FORMAT_WITH_SUMS.into() => Ok(()),
         Some(format) => {
             let cause = format!(
-                "the stored statistics have format {format}, and this build reads only up to {FORMAT_WITH_SUMS}"
+                "a sink's stored state has format {format}, and this build reads only up to {FORMAT_WITH_SUMS}"
             );
             Err(Error::new(ErrorKind::Unsupported, cause, "upgrade Opgate"))
         }
@@ -105,7 +105,7 @@ pub fn check_format(stored: Value<'_>) -> Result<()> {
 }
 
 pub fn damaged() -> Error {
-    let cause = "a `stats.*` collection of the state database holds a document that Opgate did not write";
+    let cause = "a `stats.*` or `mongo.*` collection of the state database holds a document that Opgate did not write";
     Error::new(ErrorKind::Unsupported, cause, "give Opgate a database of its own with `state.database`")
 }
 

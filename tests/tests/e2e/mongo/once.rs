@@ -99,7 +99,7 @@ async fn values_keep_their_types_and_a_bad_write_is_a_dead_letter_alone() {
           cloned: {filter: {email: JSON.parse(JSON.stringify(d.value ?? 0))}, delete: true},
           date: {filter: {_id: 0, at: new Date(d.at)}, delete: true},
           edited: d.key && {filter: Object.assign(d.key, {at: d.at}), delete: true},
-          huge: {filter: {_id: 0}, update: [{$set: {all: {$range: [0, d.value]}}}]},
+          huge: {filter: {_id: 1}, update: [{$set: {all: {$range: [0, d.value]}}}]},
           empty: {filter: {}, delete: true, many: true},
           path: {filter: {_id: 0}, update: [{$set: {copy: d.value}}]},
         }[d.kind] ?? null];
