@@ -19,14 +19,10 @@ pub trait Runtime: Send + Sync {
         false
     }
 
-    /// Whether it also gets a delete that an earlier step has made a dead letter, which still goes to the mirrors.
-    fn takes_failed_deletes(&self) -> bool {
+    /// Whether it also gets this event, which an earlier step has made a dead letter. A delete, and a read of a
+    /// verify, then still go to the mirrors.
+    fn takes_failed(&self, _event: &Event) -> bool {
         false
-    }
-
-    /// Whether it also gets this event, which an earlier step has made a dead letter.
-    fn takes_failed(&self, event: &Event) -> bool {
-        event.op == opgate_event::Op::Delete && self.takes_failed_deletes()
     }
 
     /// Whether an event's result depends on earlier events of other documents. The route then runs one call at a time.

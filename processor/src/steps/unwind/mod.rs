@@ -67,8 +67,8 @@ impl Runtime for Unwind {
         true
     }
 
-    fn takes_failed_deletes(&self) -> bool {
-        true
+    fn takes_failed(&self, event: &Event) -> bool {
+        event.op == Op::Delete
     }
 
     fn is_serial(&self) -> bool {
@@ -165,7 +165,7 @@ impl Unwind {
             ids.sort();
             let spans = ids.into_iter().map(|id| Span { id: id.clone(), start: Order::default(), end: None });
             let spans: Vec<_> = spans.collect();
-            Parent { is_changed: !spans.is_empty(), spans, version: 0 }
+            Parent { is_changed: !spans.is_empty(), spans, version: 0, is_stored: false }
         });
         let is_for_all = self.route.sinks.iter().all(|sink| event.is_for(&self.route.id, &sink.id));
         let sinks = if is_for_all { 0 } else { xxh3_64(self.addresses(event, |_| true).join("\0").as_bytes()) | 1 };

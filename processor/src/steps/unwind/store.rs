@@ -6,7 +6,7 @@ use std::{
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
-use futures::TryStreamExt;
+use futures::{TryStreamExt, future::try_join};
 use opgate_bus::{Bus, Failure, Name, Request, UnitId};
 use opgate_config::Route;
 use opgate_event::Recipients;
@@ -43,6 +43,8 @@ pub struct Parent {
     pub spans: Vec<Span>,
     pub version: u64,
     pub is_changed: bool,
+    /// Whether the state database has a record of it.
+    pub is_stored: bool,
 }
 
 impl Store {
@@ -52,7 +54,7 @@ impl Store {
             Self::Database(state, _) => {
                 for (key, record) in state.table().await?.get(keys).await? {
                     let spans = items::decode(&record.value)?;
-                    parents.insert(key, Parent { spans, version: record.version, is_changed: false });
+                    parents.insert(key, Parent { spans, version: record.version, is_changed: false, is_stored: true });
                 }
             }
             Self::Memory(memory) => {
@@ -110,8 +112,11 @@ impl Store {
                 false => Write::Retire { key, version, value },
             }
         };
-        let writes: Vec<Write> = changed.map(write).collect();
-        Ok(state.table().await?.write(&writes).await?)
+        let (stored, new): (Vec<_>, Vec<_>) = changed.partition(|(_, parent)| parent.is_stored);
+        let [stored, new] = [stored, new].map(|parents| Vec::from_iter(parents.into_iter().map(write)));
+        let table = state.table().await?;
+        try_join(table.write(&stored), table.write_new(&new)).await?;
+        Ok(())
     }
 
     /// Asks the route's source to send these parents as they are now.
