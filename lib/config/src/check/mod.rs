@@ -16,6 +16,7 @@ mod shared_ids;
 mod sink;
 pub(crate) mod source;
 mod step;
+mod step_paths;
 mod test;
 
 use std::{collections::BTreeMap, io, path::Path};

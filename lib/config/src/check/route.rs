@@ -54,6 +54,7 @@ pub fn route(item: &Field, names: &mut Names) -> Option<Route> {
     crate::steps::check_holding_step(&fields, &route, names.without_documents.contains(&route.source));
     if let Some(steps) = fields.given("steps") {
         route.check_unwind(steps, names.without_documents.contains(&route.source));
+        super::step_paths::check(steps, &route);
     }
     if names.without_documents.contains(&route.source) {
         needs_documents(&fields, &route);

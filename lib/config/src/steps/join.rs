@@ -147,7 +147,11 @@ fn group(field: &Field) -> Option<Vec<(String, String, Bson)>> {
         if !ACCUMULATORS.split_whitespace().any(|known| known == accumulator.key) {
             return accumulator.invalid("an accumulator", suggest(&accumulator.key, ACCUMULATORS.split_whitespace()));
         }
-        Some((name.key.clone(), accumulator.key.clone(), argument.bson(Variables::Resolved)?))
+        let expression = argument.bson(Variables::Resolved)?;
+        if expression.as_str().is_some_and(|text| !text.starts_with('$')) {
+            argument.warn(format!("`{}` is given a constant", accumulator.key), "begin a field's path with `$`");
+        }
+        Some((name.key.clone(), accumulator.key.clone(), expression))
     };
     match field.entries()? {
         entries if entries.is_empty() => field.fail("`group` is empty", example),

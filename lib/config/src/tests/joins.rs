@@ -17,6 +17,7 @@ fn mistakes_are_named() {
         ("fields: {}", "needs `exclude` or `include`"),
         ("fields: {exclude: a, include: b}", "together with `exclude`"),
         ("fields: {hash: a}", "`hash` needs `key`"),
+        ("fields: {hash: a, key: ''}", "empty"),
         ("fields: {exclude: _id}", "`_id` cannot be hidden"),
         ("fields: {exclude: 'a.*.b'}", "a plain path"),
         ("transform: {script: 'e => e'}, fields: {exclude: a}", "before `transform`"),
@@ -24,6 +25,35 @@ fn mistakes_are_named() {
     ] {
         let problems = check(&with_steps(steps)).unwrap_err().to_string();
         assert!(problems.contains(saying), "{steps}: {problems}");
+    }
+}
+
+#[test]
+fn a_path_that_finds_nothing_gets_a_warning() {
+    let product =
+        bson::rawdoc! {"_id": 1, "name": "a", "cost": 1, "categoryId": 1, "variants": [{"sku": "a", "cost": 1}]};
+    for (steps, saying) in [
+        ("UNWIND, fields: {exclude: variants.cost}", "write `variant.cost`"),
+        ("fields: {exclude: variant.cost}, UNWIND", "write `variants.cost`"),
+        ("UNWIND, fields: {exclude: variant.cots}", "has `variants.cots`"),
+        ("fields: {exclude: document.cost}", "write `cost`"),
+        ("fields: {exclude: 'cost, name'}", "write a list"),
+        ("fields: {exclude: cost, namespace: b}", "nothing is hidden"),
+        ("fields: {exclude: categoryId}, join: {from: c, local_field: categoryId, as: d}", "after `join`"),
+        ("join: {from: c, local_field: categoryID, as: d}", "has `categoryID`"),
+        ("join: {from: c, as: d, group: {s: {$avg: stars}}}", "is given a constant"),
+        ("unwind: {path: variant, id: '{document.variant.sku}'}", "has `variant`"),
+        ("embed: {url: 'http://h', model: m, text: '{document.nmae}', as: v}", "has `nmae`"),
+        ("join: {from: c, as: d}, UNWIND, fields: {exclude: [cost, variant.cost, d.x], namespace: a.b}", ""),
+    ] {
+        let steps = steps.replace("UNWIND", "unwind: {path: variants, as: variant, id: '{document.variant.sku}'}");
+        let mut warnings = check(&with_steps(&steps)).unwrap().warnings;
+        let mut sample = warnings.new_sample("r");
+        sample.add(&product);
+        warnings.revise(&sample);
+        let lines = warnings.lines();
+        assert_eq!(lines.len(), usize::from(!saying.is_empty()), "{steps}: {lines:?}");
+        assert!(lines.concat().contains(saying), "{steps}: {lines:?}");
     }
 }
 
