@@ -46,6 +46,10 @@ fn received(hook: &Webhook, path: &str) -> BTreeSet<String> {
     values.map(|value| comparable(value.get())).collect()
 }
 
+fn has_text(hook: &Webhook, path: &str, text: &str) -> bool {
+    hook.accepted().iter().rev().any(|request| request.path == path && request.text().contains(text))
+}
+
 /// Some values that only `one` has, each from a little before where it leaves the closest of `other`.
 fn only_in(one: &BTreeSet<String>, other: &BTreeSet<String>) -> Vec<String> {
     let excerpt = |value: &String| {
@@ -95,6 +99,10 @@ async fn records_equal_those_of_the_real_connector() {
             expected.push((format!("/{source}/{form}"), theirs, if flatten { oracle.unflattened() } else { 0 }));
         }
     }
+    // The comparison is slow, so it begins only when it is likely to hold.
+    for (path, ..) in &expected {
+        until(path, async || has_text(&hook, path, "the end")).await;
+    }
     let difference = |(path, theirs, spare): &(String, BTreeSet<String>, usize)| {
         let ours = received(&hook, path);
         let is_equal = theirs.is_subset(&ours) && ours.len() <= theirs.len() + spare;
@@ -104,9 +112,8 @@ async fn records_equal_those_of_the_real_connector() {
     assert_keys(&without, db.name());
 
     // The source's other sinks do not see the transactions that were recorded for this format.
-    let plain = || received(&hook, "/plain");
-    until("the plain events", async || plain().iter().any(|event| event.contains("\"paid\""))).await;
-    assert!(plain().iter().all(|event| !event.contains("provenance")));
+    until("the plain events", async || has_text(&hook, "/plain", "\"paid\"")).await;
+    assert!(!has_text(&hook, "/plain", "provenance"));
 }
 
 /// A webhook gets no keys, so they come from the encoder itself.

@@ -42,9 +42,11 @@ async fn opgate_writes_all_that_debezium_would_have_written_after_its_offset() {
     let db = mongo.database();
     let people = db.collection::<Document>("people");
     people.insert_one(doc! {"_id": "existing"}).await.unwrap();
-    let excluded = format!("field.exclude.list={}.people.password", db.name());
+    // As in orders.json, the lists spell the collection in another case.
+    let included = format!("collection.include.list={}.People", db.name());
+    let excluded = format!("field.exclude.list={}.PEOPLE.password", db.name());
     let debezium =
-        Debezium::spawn(mongo.uri(), db.name(), &["topic.prefix=prod", "capture.mode=change_streams", &excluded]);
+        Debezium::spawn(mongo.uri(), db.name(), &["topic.prefix=prod", "capture.mode=change_streams", &included, &excluded]);
     debezium.wait_for("existing").await;
     write(&people, "early").await;
     debezium.wait_for("early done").await;
