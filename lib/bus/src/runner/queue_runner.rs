@@ -72,9 +72,9 @@ async fn run_under<S: Stage>(
         let Limits { max_events, max_bytes, concurrency, .. } = dispatcher.limits;
         let sizes = Sizes { capacity: WINDOW_BYTES.0, max_events, max_bytes, concurrency };
         let mut window = Window::new(sizes, may_park(plan, queue));
-        // Events that an earlier revision parked are finished first, in the order that they were parked in.
-        let ordered = queue.sink_in(plan).filter(|_| saved.position.parked.is_empty());
-        window.order_by(ordered.and_then(|(_, sink)| sink.kind.order_by()));
+        let order_by = queue.sink_in(plan).and_then(|(_, sink)| sink.kind.order_by());
+        let defers_order = order_by.is_some() && !saved.position.parked.is_empty();
+        window.order_by(order_by.filter(|_| !defers_order));
         let (store, max_parked) =
             (session.bus.parked_events(queue), session.deployed.queue_limit(queue).max(PARKED_BYTES));
         Ok(QueueRunner {
@@ -91,6 +91,7 @@ async fn run_under<S: Stage>(
             rematch: Rematch::new(&session.deployed, queue, session.revision),
             holding,
             window,
+            defers_order,
             waiting: None,
             alone: false,
             later: None,
@@ -132,6 +133,8 @@ struct QueueRunner<W> {
     window: Window<Boundary>,
     intake: Intake<W, Boundary>,
     parking: Parking<ParkedEvents>,
+    /// An earlier revision parked events by document, so `order_by` begins with a new session once they are finished.
+    defers_order: bool,
     /// Why parked events hold the queue up, while they do.
     waiting: Option<(&'static str, Waiting)>,
     /// The window holds an event that concerns no document.
@@ -164,6 +167,9 @@ impl<W: Worker> QueueRunner<W> {
             {
                 self.outputs.commit_writer.advance(Advance::Revision(later)).await?;
                 return session.with_shutdown_timeout(GRACE, self.outputs.commit_writer.flush()).await;
+            }
+            if self.defers_order && self.parking.is_empty() {
+                session.stop.cancel();
             }
             let reads = self.wants_more();
             let releases = self.holding.is_wanted(self.intake.has_room() && !is_full, self.later.is_some());
