@@ -92,3 +92,24 @@ fn no_event_is_sent_before_an_earlier_one_of_its_value_or_its_document_is_over()
         assert_eq!(retired, EVENTS, "seed {seed}: it stalled");
     }
 }
+
+/// A `kafka` sink has no lanes. It takes one batch at a time, and counts on the queue's order.
+#[test]
+fn a_skip_in_an_outage_keeps_the_queues_order() {
+    let sizes = Sizes { capacity: usize::MAX / 4, max_events: 3, max_bytes: usize::MAX, concurrency: 1 };
+    for documents in [[0, 0, 1, 0, 2], [0, 1, 2, 0, 3]] {
+        let (mut window, mut now, mut sent) = (Window::new(sizes, false), Instant::now(), Vec::new());
+        window.admit(documents.iter().enumerate().map(|(at, id)| event(at, *id)).collect(), (), now);
+        let batch = window.take(now).unwrap();
+        let first = batch.events[0].id;
+        let mut handled = window.finish(batch, vec![Failure::Outage(Fault::new("down")).into(); 3], now);
+        assert!(window.skip(first, &mut handled, now));
+        now += Duration::from_secs(600);
+        while let Some(batch) = window.take(now) {
+            sent.extend(batch.events.iter().map(|event| event.id.0));
+            let outcomes = vec![Outcome::Done; batch.events.len()];
+            window.finish(batch, outcomes, now);
+        }
+        assert_eq!(sent, [1, 2, 3, 4]);
+    }
+}

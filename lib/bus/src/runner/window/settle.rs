@@ -162,7 +162,7 @@ impl<M> Window<M> {
         heads
     }
 
-    fn settle(&mut self, number: u64, event: Event, outcome: Outcome, handled: &mut Handled) {
+    pub(super) fn settle(&mut self, number: u64, event: Event, outcome: Outcome, handled: &mut Handled) {
         let counts = &mut handled.counts;
         let (count, is_dead) = match &outcome {
             Outcome::Forward(forward) if !forward.rejected.is_empty() => (&mut counts.dead, true),

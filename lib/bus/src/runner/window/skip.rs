@@ -6,7 +6,7 @@ use opgate_event::EventId;
 use tokio::time::Instant;
 
 use super::{Slot, State, Window};
-use crate::{Fault, owner::Handled};
+use crate::{Failure, Fault, owner::Handled, runner::destination::Group};
 
 impl<M> Window<M> {
     pub fn is_in_flight(&self, event: EventId) -> bool {
@@ -21,16 +21,34 @@ impl<M> Window<M> {
         for &(head, keys) in &heads {
             let numbers: HashSet<_> = std::iter::successors(Some(head), |number| self.slot(*number).next).collect();
             let retrying = self.retrying.remove(&keys.document);
+            // Where no event may overtake another, the rest of a batch that an outage interrupted still goes first.
+            let is_ordered = !self.may_park && !self.is_parked(head);
+            let interrupted = retrying.map(|retrying| retrying.key).filter(|(due, _)| is_ordered && due.is_none());
+            let interrupted = interrupted.and_then(|key| self.destination(keys).remove_retry(key));
             self.withdraw(head, keys, retrying, &numbers);
             // The event may have been the only reason to think that the destination is down.
             let fault = match self.destination(keys).breaker.forget_trouble() {
                 Some(last) => Fault::new(format!("skipped with `opgate skip`: {}", last.cause())).fix(last.remedy()),
                 None => Fault::new("skipped with `opgate skip`").fix("replay it once it can be delivered"),
             };
-            self.give_up(head, fault, handled, now);
+            match interrupted {
+                Some(batch) => self.skip_in(batch, head, fault, handled),
+                None => self.give_up(head, fault, handled, now),
+            }
             self.forget_if_unused(keys.destination);
         }
         !heads.is_empty()
+    }
+
+    /// Makes one event of the batch a dead letter, and queues the others again as they were.
+    fn skip_in(&mut self, mut batch: Group, head: u64, fault: Fault, handled: &mut Handled) {
+        let slot = self.slot(head);
+        let (event, keys) = (slot.event.take().expect("a failed event is kept"), slot.keys);
+        self.settle(head, event, Failure::DeadLetter(fault).into(), handled);
+        batch.numbers.retain(|number| *number != head);
+        for number in self.retry_later(&batch.numbers, batch.attempts, None) {
+            self.destination(keys).ready.remove(&number);
+        }
     }
 
     /// The slots that hold the event, with their numbers.
