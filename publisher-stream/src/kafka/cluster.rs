@@ -77,6 +77,11 @@ impl Cluster {
         self.leaders.remove(topic);
     }
 
+    /// A broker that is cut off from the others still answers, with leaders that are out of date.
+    pub fn ask_another(&mut self) {
+        self.failures += usize::from(self.any.take().is_some());
+    }
+
     /// Connects to each broker at the address that it advertises, and checks that the topic exists.
     pub async fn check(&mut self, topic: Option<&str>) -> Result<(), Failure> {
         if let Some(failure) = self.fetch(topic.as_slice(), false).await?.into_values().next() {
@@ -155,7 +160,8 @@ impl Cluster {
         }
         let mut responses = HashMap::new();
         for (id, result) in join_all(calls).await {
-            let keep = |(connection, response)| {
+            let keep = |(mut connection, response): (Connection, ProduceResponse)| {
+                connection.throttle(response.throttle_time_ms);
                 self.connections.insert(id, connection);
                 response
             };

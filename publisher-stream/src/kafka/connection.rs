@@ -19,6 +19,8 @@ use tokio_rustls::TlsConnector;
 use super::sasl::Login;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// Brokers close a connection that is idle for ten minutes. Load balancers drop one after as few as four, and do not say so.
+const LONGEST_IDLE: Duration = Duration::from_secs(180);
 const LARGEST_RESPONSE: usize = 64 << 20;
 
 /// A request, with the versions of it that this client can fill in.
@@ -77,6 +79,8 @@ pub struct Connection {
     timeout: Duration,
     /// Shortly before the broker ends the login's session.
     expires: Option<Instant>,
+    /// When the broker last answered, or will read again if a quota holds this client back.
+    ready_at: Instant,
 }
 
 impl Settings {
@@ -107,6 +111,7 @@ impl Connection {
             correlation_id: 0,
             timeout: settings.timeout.min(CONNECT_TIMEOUT),
             expires: None,
+            ready_at: Instant::now(),
         };
         connection.versions = connection.call_as(&ApiVersionsRequest::default(), 0).await?.api_keys;
         if let Some(login) = &settings.login {
@@ -118,7 +123,12 @@ impl Connection {
     }
 
     pub fn is_usable(&self) -> bool {
-        self.expires.is_none_or(|expires| Instant::now() < expires)
+        self.expires.is_none_or(|expires| Instant::now() < expires) && self.ready_at.elapsed() < LONGEST_IDLE
+    }
+
+    /// Over a quota, a broker answers at once and then reads nothing for this long. That is not part of `timeout`.
+    pub fn throttle(&mut self, ms: i32) {
+        self.ready_at += Duration::from_millis(ms.try_into().unwrap_or(0));
     }
 
     pub async fn call<R: Api>(&mut self, request: &R) -> Result<R::Response, Failure> {
@@ -133,7 +143,10 @@ impl Connection {
     }
 
     async fn call_as<R: Api>(&mut self, request: &R, version: i16) -> Result<R::Response, Failure> {
-        within(self.timeout, self.exchange(request, version)).await.map_err(|error| {
+        let limit = self.timeout + self.ready_at.saturating_duration_since(Instant::now());
+        let response = within(limit, self.exchange(request, version)).await;
+        self.ready_at = Instant::now();
+        response.map_err(|error| {
             let fix = match error.kind() {
                 io::ErrorKind::TimedOut => "check that the broker is up, or raise `timeout`",
                 _ => "check that the broker is up, and that `tls` and `sasl` are as its listener requires",

@@ -14,13 +14,21 @@ pub fn of_topic(topic: &str, error: ResponseError) -> Failure {
         InvalidRecord => Failure::SplitBatch(
             fault.fix("see the broker's log. A compacted topic refuses a collection event, which has no key"),
         ),
-        InvalidTopicException => Failure::DeadLetter(fault.fix("change `topic`: Kafka does not allow this name")),
+        InvalidTopicException => Failure::DeadLetter(
+            fault.fix("change `topic`: Kafka keeps this name for itself, or has one that differs only in `.` and `_`"),
+        ),
         UnknownTopicOrPartition => Failure::Outage(
             Fault::new(format!("the Kafka topic `{topic}` does not exist"))
                 .fix("create it, or set `auto.create.topics.enable` on the brokers"),
         ),
         TopicAuthorizationFailed => Failure::Denied(fault.fix("allow the user to write to the topic")),
         UnsupportedCompressionType => Failure::Denied(fault.fix("choose another `compression`")),
+        UnsupportedForMessageFormat => {
+            Failure::Denied(fault.fix("raise the topic's `message.format.version` to 0.11 or later"))
+        }
+        CorruptMessage => Failure::Outage(fault.fix(
+            "before Kafka 2.4, a compacted topic answers so to a collection event, which has no key: use `opgate skip`",
+        )),
         InvalidTimestamp => Failure::Outage(fault.fix("check the clocks of this machine and the broker")),
         NotEnoughReplicas | NotEnoughReplicasAfterAppend => {
             Failure::Outage(fault.fix("bring back enough brokers for the topic's `min.insync.replicas`"))

@@ -58,6 +58,8 @@ struct Backlog {
     messages: Vec<usize>,
     /// How many of them the batch in flight holds.
     sent: usize,
+    /// Whether that batch was sent before, and so may be stored whatever the answer is now.
+    is_repeat: bool,
     /// Lowered while a refused record is looked for.
     batch_bytes: usize,
 }
@@ -82,6 +84,9 @@ impl Producer {
                 Some(pause) => tokio::time::sleep(Duration::from_millis(pause)).await,
                 None => break,
             }
+        }
+        if !open.is_empty() {
+            self.cluster.ask_another();
         }
         outcomes
     }
@@ -121,7 +126,14 @@ impl Producer {
                 let state = Partition { sequence: self.start().await?, in_doubt: Vec::new(), batch_bytes: BATCH_BYTES };
                 self.partitions.insert(partition.clone(), state);
             }
-            backlogs.push(Backlog { partition, leader, messages: own, sent: 0, batch_bytes: BATCH_BYTES });
+            backlogs.push(Backlog {
+                partition,
+                leader,
+                messages: own,
+                sent: 0,
+                is_repeat: false,
+                batch_bytes: BATCH_BYTES,
+            });
         }
         Ok(backlogs)
     }
@@ -180,7 +192,8 @@ impl Producer {
     ) -> Result<(), Failure> {
         let state = self.partitions.get_mut(&backlog.partition).expect("each backlog has its partition");
         let own = backlog.messages.iter().map(|at| &messages[*at]);
-        if state.in_doubt.is_empty() {
+        backlog.is_repeat = !state.in_doubt.is_empty();
+        if !backlog.is_repeat {
             let (limit, mut bytes) = (backlog.batch_bytes.min(state.batch_bytes), 0);
             let fitting = own.clone().take_while(|message| {
                 let is_first = bytes == 0;
@@ -227,6 +240,12 @@ impl Producer {
             return Ok(());
         };
         let fault = match errors::of_topic(&backlog.partition.0, error) {
+            // A broker checks a batch's size before it looks for a repeat. If the first copy is stored, it would take the
+            // next batch with these numbers for another repeat, and confirm it without storing it.
+            Failure::SplitBatch(fault) if backlog.is_repeat => {
+                self.restart(&backlog.partition);
+                return Err(Failure::Outage(fault));
+            }
             Failure::SplitBatch(fault) => fault,
             failure => {
                 if errors::breaks_sequence(error) {

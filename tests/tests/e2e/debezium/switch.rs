@@ -45,8 +45,11 @@ async fn opgate_writes_all_that_debezium_would_have_written_after_its_offset() {
     // As in orders.json, the lists spell the collection in another case.
     let included = format!("collection.include.list={}.People", db.name());
     let excluded = format!("field.exclude.list={}.PEOPLE.password", db.name());
-    let debezium =
-        Debezium::spawn(mongo.uri(), db.name(), &["topic.prefix=prod", "capture.mode=change_streams", &included, &excluded]);
+    let debezium = Debezium::spawn(
+        mongo.uri(),
+        db.name(),
+        &["topic.prefix=prod", "capture.mode=change_streams", &included, &excluded],
+    );
     debezium.wait_for("existing").await;
     write(&people, "early").await;
     debezium.wait_for("early done").await;

@@ -116,8 +116,19 @@ async fn each_key_stays_in_order_and_a_retry_keeps_its_sequence_numbers_through_
     fail(MESSAGE_TOO_LARGE, 0);
     write(1).await;
     expect_dead_letters(&opgate, &["MessageTooLarge"]).await;
-    let last = write(20).await;
-    let expected = |by: usize| Vec::from_iter((0..last).filter(|n| n % 5 == by && *n != count).map(Value::from));
+    arrived(write(20).await - 1).await;
+
+    // A batch is stored with no answer, and then refused. The next one must not pass for its repeat.
+    fail(0, 3000);
+    fail(MESSAGE_TOO_LARGE, 0);
+    let doubtful = write(1).await - 1;
+    arrived(doubtful).await;
+    // Of the same key, so that it goes to the same partition.
+    db.collection("orders").insert_one(doc! {"_id": "next", "by": doubtful as i32 % 5}).await.unwrap();
+    let expected = |by: usize| {
+        let numbers = (0..=doubtful).filter(|n| n % 5 == by && *n != count).map(Value::from);
+        Vec::from_iter(numbers.chain((doubtful % 5 == by).then(|| "next".into())))
+    };
     eventually_eq("each key's records", [0, 1, 2, 3, 4].map(expected), async || {
         let (mut records, duplicates) =
             (consumer.records(), [0, 1].map(|partition| kafka.duplicates("orders", partition)));
@@ -126,7 +137,11 @@ async fn each_key_stays_in_order_and_a_retry_keeps_its_sequence_numbers_through_
         let events: Vec<Value> =
             records.iter().map(|record| record["value"].as_str().unwrap().parse().unwrap()).collect();
         let ids = |by: i32| {
-            events.iter().filter(|it| it["document"]["by"] == by).map(|it| it["key"]["_id"].clone()).collect()
+            let mut ids = Vec::from_iter(
+                events.iter().filter(|it| it["document"]["by"] == by).map(|it| it["key"]["_id"].clone()),
+            );
+            ids.dedup_by(|one, other| one == other && *one == doubtful);
+            ids
         };
         [0, 1, 2, 3, 4].map(ids)
     })

@@ -10,7 +10,9 @@ async fn a_failing_event_holds_back_its_value_and_its_document_and_nothing_else(
     let (mongo, hook) = (Mongo::shared().await, Webhook::start().await);
     let db = mongo.database();
     let refuse = |step: &'static str| {
-        hook.reply_with(move |request| Reply::status(if request.json()["document"]["step"] == step { 500 } else { 200 }));
+        hook.reply_with(move |request| {
+            Reply::status(if request.json()["document"]["step"] == step { 500 } else { 200 })
+        });
     };
     let with = |option: &str| {
         config(&mongo, &db, &[("orders", format!("rest: {{url: '{}', retry: {{for: 1h}}, {option}}}", hook.url()))])
