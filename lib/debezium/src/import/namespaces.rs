@@ -72,8 +72,10 @@ fn includes(patterns: &[String], name: &str) -> bool {
 
 /// Patterns for the collections that are in both lists. None unless each of `collections` spells its database.
 fn in_both(collections: &[String], databases: &[String]) -> Option<Vec<String>> {
-    let parts =
-        Regex::new(r"^\^?((?:[\w-]|\\-)+)(?:\.[*+]\$?|(?:\\\.|\[\.\]|\.)([^*+?{|](?:[^|()]|\([^()]*\))*))$").ok()?;
+    // A `|` outside a group could name another database, and a leading `*` would repeat the dot.
+    let (db, dot, group) = (r"(?:[\w-]|\\-)+", r"(?:\\\.|\[\.\]|\.)", r"\([^()]*\)");
+    let collection = format!("(?:[^*+?{{|()]|{group})(?:[^|()]|{group})*");
+    let parts = Regex::new(&format!(r"^\^?({db})(?:\.[*+]\$?|{dot}({collection}))$")).ok()?;
     let mut both = Vec::new();
     for pattern in collections {
         let found = parts.captures(pattern)?;
