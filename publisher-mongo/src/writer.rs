@@ -4,7 +4,7 @@
 //! conflict, and each success doubles the size again.
 
 use std::{
-    sync::Arc,
+    collections::BTreeSet,
     time::{Duration, Instant},
 };
 
@@ -18,9 +18,8 @@ use opgate_mongo::exactly_once::{Attempt, SinkStore, TransactionError, is_conten
 use crate::{
     refusal::{Blame, NOT_IN_TRANSACTION, blame, describe, outage},
     size_limit::SizeLimit,
-    statement::{Command, Planned, commands},
+    statement::{Command, Kind, Planned, commands},
     store::Session,
-    target::Target,
 };
 
 /// How often a transaction is tried in a row before its conflicts are reported as an outage.
@@ -67,8 +66,8 @@ enum Setback {
     Conflict(Fault),
     /// Another writer of this sink holds its position.
     Occupied(Fault),
-    /// On a sharded cluster, a transaction cannot always create a collection.
-    MayBeMissing(Arc<Target>, Fault),
+    /// A transaction that spans shards cannot create a collection. MongoDB may only say so at the commit.
+    MayBeMissing(Fault),
     Outage(Fault),
 }
 
@@ -91,7 +90,7 @@ impl<P: Position> Writer<P> {
             return vec![Outcome::Skipped; events.len()];
         }
         let (mut outcomes, mut size, mut attempts) = (Vec::with_capacity(events.len()), events.len(), 0);
-        let mut created = Vec::new();
+        let mut has_created = false;
         while outcomes.len() < events.len() {
             let (start, began) = (outcomes.len(), Instant::now());
             let end = events.len().min(start + size.min(self.size_limit.events()));
@@ -123,14 +122,13 @@ impl<P: Position> Writer<P> {
                     drop(self.session.displace_others().await);
                     tokio::time::sleep(pause).await;
                 }
-                Setback::MayBeMissing(target, _) if !created.contains(&target) => {
-                    let create = rawdoc! {"create": target.collection.as_str()};
-                    drop(self.session.store.mongo().command(&target.db, create).await);
-                    created.push(target);
+                Setback::MayBeMissing(_) if !has_created => {
+                    self.create_collections(&plans[start..]).await;
+                    has_created = true;
                 }
                 Setback::Conflict(fault)
                 | Setback::Occupied(fault)
-                | Setback::MayBeMissing(_, fault)
+                | Setback::MayBeMissing(fault)
                 | Setback::Outage(fault) => {
                     outcomes.resize(events.len(), Outcome::Failed(Failure::Outage(fault)));
                 }
@@ -150,13 +148,23 @@ impl<P: Position> Writer<P> {
                     self.session.displace_others().await.map_err(outage)?;
                     tokio::time::sleep(Duration::from_millis(attempts * 4)).await;
                 }
-                Setback::Occupied(fault) | Setback::Conflict(fault) | Setback::Outage(fault) => return Err(fault),
-                Setback::Refused { .. } | Setback::Malformed | Setback::MayBeMissing(..) => {
-                    unreachable!("it has no statement")
-                }
+                Setback::Occupied(fault)
+                | Setback::Conflict(fault)
+                | Setback::MayBeMissing(fault)
+                | Setback::Outage(fault) => return Err(fault),
+                Setback::Refused { .. } | Setback::Malformed => unreachable!("it has no statement"),
             }
         }
         Ok(())
+    }
+
+    /// Errors are ignored. If one matters, the next transaction fails and says why.
+    async fn create_collections(&self, plans: &[Planned]) {
+        let may_create = plans.iter().flatten().flatten().filter(|statement| statement.kind != Kind::Delete);
+        for target in BTreeSet::from_iter(may_create.map(|statement| &statement.target)) {
+            let create = rawdoc! {"create": target.collection.as_str()};
+            drop(self.session.store.mongo().command(&target.db, create).await);
+        }
     }
 
     async fn transact(&mut self, events: &[Event], plans: &[Planned]) -> Result<Vec<bool>, Setback> {
@@ -219,7 +227,7 @@ fn refused(command: &Command<'_>, event: Option<usize>, code: i32, message: &str
         (Blame::Statement, Some(event)) => Setback::Refused { event, fault },
         (Blame::Statement, None) => Setback::Malformed,
         (Blame::Conflict, _) => Setback::Conflict(fault),
-        (Blame::Server, _) if code == NOT_IN_TRANSACTION => Setback::MayBeMissing(target.clone(), fault),
+        (Blame::Server, _) if code == NOT_IN_TRANSACTION => Setback::MayBeMissing(fault),
         (Blame::Server, _) => Setback::Outage(fault),
     }
 }
@@ -227,8 +235,15 @@ fn refused(command: &Command<'_>, event: Option<usize>, code: i32, message: &str
 fn setback(error: TransactionError, contention: fn(Fault) -> Setback) -> Setback {
     match &error {
         TransactionError::Driver(driver) if is_contention(driver) => contention(outage(error)),
+        TransactionError::Driver(driver) if code_of(driver) == Some(NOT_IN_TRANSACTION) => {
+            Setback::MayBeMissing(outage(error))
+        }
         _ => Setback::Outage(outage(error)),
     }
+}
+
+fn code_of(error: &mongodb::error::Error) -> Option<i32> {
+    if let ErrorKind::Command(refusal) = &*error.kind { Some(refusal.code) } else { None }
 }
 
 fn outcome(plan: &Planned, is_due: bool) -> Outcome {
