@@ -176,7 +176,10 @@ pub static RESULT: Section = Section {
 pub(super) fn sections() -> Vec<&'static Section> {
     let (mut found, mut pending) = (Vec::<&Section>::new(), vec![&CONFIG]);
     while let Some(section) = pending.pop() {
-        if !found.iter().any(|known| known.name == section.name) {
+        if let Some(known) = found.iter().find(|known| known.name == section.name) {
+            // The schema and the reference refer to a section by its name.
+            debug_assert_eq!(known.about, section.about, "two sections are named {}", section.name);
+        } else {
             found.push(section);
             pending.extend(section.keys.iter().rev().filter_map(|key| key.shape.section()));
         }

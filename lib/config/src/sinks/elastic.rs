@@ -47,7 +47,7 @@ pub(super) static KEYS: Section = Section {
 };
 
 static JOIN: Section = Section {
-    name: "join",
+    name: "parent_child",
     about: "Fills a field of type `join`.",
     keys: &[
         required("field", Text, "The field in the mapping."),
