@@ -20,7 +20,7 @@ pub fn routes(revision: u32) -> String {
         format!(
             "  - name: {name}
     source: oplog
-    match: {{namespace: shop.orders, query: {{_id: {{$mod: [{EVERY}, 0]}}}}}}
+    match: {{namespace: shop.orders, query: {{_id: {{$mod: [{EVERY}, 0]}}}}}} # nowarn
     steps: [{step}]
     sinks: [{{rest: {{url: '${{WEBHOOK_URL}}/{name}', batch: {{max_events: 500}}}}}}]
 "
