@@ -3,6 +3,7 @@
 mod disk;
 mod nats;
 mod once;
+mod program;
 mod server;
 
 use std::{path::PathBuf, process::ExitCode};

@@ -2,7 +2,6 @@
 
 use std::{
     fs::{self, File},
-    io::ErrorKind,
     path::{Path, PathBuf},
     process::Stdio,
     time::Duration,
@@ -17,10 +16,6 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-/// The second path is for Debian, which installs the server outside a user's PATH.
-const PROGRAMS: [&str; 2] = ["nats-server", "/usr/sbin/nats-server"];
-const INSTALL: &str = "`opgate run` needs `nats-server` 2.9 or later on PATH. Install it with `apt install nats-server`, \
-    `brew install nats-server` or from https://github.com/nats-io/nats-server/releases; or name a running one with --nats";
 const POLL: Duration = Duration::from_millis(10);
 const EXIT_TIME: Duration = Duration::from_secs(10);
 /// How long a server may be silent before it is replaced.
@@ -144,20 +139,15 @@ impl Settings {
     }
 
     fn spawn(&self, lock: &File, log: &File) -> anyhow::Result<Child> {
-        for program in PROGRAMS {
-            let mut command = Command::new(program);
-            command.args(["--config", "nats.conf", "--addr", "127.0.0.1", "--port", &self.port.to_string()]);
-            command.current_dir(&self.directory).env("OPGATE_NATS_TOKEN", &self.token);
-            command.stdin(lock.try_clone()?).stdout(Stdio::null()).stderr(log.try_clone()?);
-            // Ctrl-C must not reach the server before the stages have saved their positions.
-            #[cfg(unix)]
-            command.process_group(0);
-            match command.spawn() {
-                Err(error) if error.kind() == ErrorKind::NotFound => {}
-                spawned => return spawned.with_context(|| format!("cannot start {program}")),
-            }
-        }
-        bail!(INSTALL)
+        let program = super::program::find()?;
+        let mut command = Command::new(&program);
+        command.args(["--config", "nats.conf", "--addr", "127.0.0.1", "--port", &self.port.to_string()]);
+        command.current_dir(&self.directory).env("OPGATE_NATS_TOKEN", &self.token);
+        command.stdin(lock.try_clone()?).stdout(Stdio::null()).stderr(log.try_clone()?);
+        // Ctrl-C must not reach the server before the stages have saved their positions.
+        #[cfg(unix)]
+        command.process_group(0);
+        command.spawn().with_context(|| format!("cannot start {}", program.display()))
     }
 }
 
