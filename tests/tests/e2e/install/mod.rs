@@ -1,5 +1,7 @@
 //! What is installed beside the binaries. `cargo xtask dist` and `cargo xtask compose` try the installations themselves.
 
+mod tutorial;
+
 use std::process::Command;
 
 use opgate_tests::{binaries, opgate, output, programs, repository};
