@@ -30,6 +30,20 @@ impl Authority {
         authority
     }
 
+    /// No separate authority: `ca.crt` is `server.crt`, and is marked `CA:TRUE` as those of `openssl req -x509` are.
+    pub fn self_signed() -> Self {
+        let (own, key) = (Self(Arc::new(TempDir::new().unwrap())), KeyPair::generate().unwrap());
+        let mut params = named("server");
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        let certificate = params.self_signed(&key).unwrap().pem();
+        for (name, text) in
+            [("ca.crt", &certificate), ("server.crt", &certificate), ("server.key", &key.serialize_pem())]
+        {
+            std::fs::write(own.file(name), text).unwrap();
+        }
+        own
+    }
+
     pub fn ca_file(&self) -> String {
         self.file("ca.crt")
     }

@@ -16,6 +16,7 @@ mod form;
 mod idle;
 mod outflow;
 mod pool;
+mod proxy;
 mod request;
 mod shares;
 mod socket;

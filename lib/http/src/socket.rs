@@ -7,7 +7,7 @@ use std::{
     future::poll_fn,
     pin::{Pin, pin},
     sync::{
-        Arc, LazyLock,
+        Arc,
         atomic::{AtomicBool, Ordering},
     },
     task::{Context, Poll, Waker},
@@ -25,7 +25,7 @@ use hyper::{
 use hyper_rustls::HttpsConnector;
 use hyper_util::client::{
     legacy::connect::{HttpConnector, proxy::Tunnel},
-    proxy::matcher::{Intercept, Matcher},
+    proxy::matcher::Intercept,
 };
 use rustls::ClientConfig;
 use tower_service::Service;
@@ -34,12 +34,13 @@ use url::{Position, Url};
 use crate::{
     Error, ErrorKind,
     outflow::Outflow,
+    proxy::Proxy,
     request::{Message, absolute},
 };
 
 const KEEPALIVE: Duration = Duration::from_secs(15);
 
-static PROXIES: LazyLock<Matcher> = LazyLock::new(Matcher::from_env);
+type BoxError = Box<dyn error::Error + Send + Sync>;
 
 trait Io: hyper::rt::Read + hyper::rt::Write + Send + Unpin {}
 
@@ -67,13 +68,26 @@ impl Socket {
         tcp.set_keepalive_interval(Some(KEEPALIVE));
         tcp.set_keepalive_retries(Some(3));
         let (direct, origin) = (HttpsConnector::from((tcp, tls.clone())), absolute(url, Position::AfterPort)?);
-        let (io, proxy) = match PROXIES.intercept(&origin) {
-            None => (dial(direct, origin).await?, None),
-            Some(proxy) if url.scheme() == "http" => (dial(direct, proxy.uri().clone()).await?, Some(proxy)),
+        let failed = |error: BoxError| Error::new(ErrorKind::Connect, error);
+        let (io, proxy) = match Proxy::of(&origin)? {
+            None => (dial(direct, origin).await.map_err(failed)?, None),
+            Some(proxy) if url.scheme() == "http" => {
+                let io = dial(direct, proxy.intercept.uri().clone()).await;
+                (io.map_err(|error| proxy.blame(failed(error)))?, Some(proxy.intercept))
+            }
             Some(proxy) => {
-                let tunnel = Tunnel::new(proxy.uri().clone(), direct);
-                let tunnel = proxy.basic_auth().cloned().into_iter().fold(tunnel, Tunnel::with_auth);
-                (dial(HttpsConnector::from((tunnel, tls.clone())), origin).await?, None)
+                let tunnel = Tunnel::new(proxy.intercept.uri().clone(), direct);
+                let tunnel = proxy.intercept.basic_auth().cloned().into_iter().fold(tunnel, Tunnel::with_auth);
+                let io = dial(HttpsConnector::from((tunnel, tls.clone())), origin).await;
+                // The type of a tunnel's errors is private. Any other error is from the endpoint's handshake.
+                let failed = |error: BoxError| {
+                    if error.to_string().starts_with("tunnel error") {
+                        proxy.blame(failed(error))
+                    } else {
+                        failed(error)
+                    }
+                };
+                (io.map_err(failed)?, None)
             }
         };
         let has_unsent = Arc::new(AtomicBool::new(false));
@@ -139,11 +153,10 @@ impl Driver {
     }
 }
 
-async fn dial<C>(mut connector: C, uri: Uri) -> Result<Box<dyn Io>, Error>
+async fn dial<C>(mut connector: C, uri: Uri) -> Result<Box<dyn Io>, BoxError>
 where
-    C: Service<Uri, Response: Io + 'static, Error = Box<dyn error::Error + Send + Sync>>,
+    C: Service<Uri, Response: Io + 'static, Error = BoxError>,
 {
-    let failed = |error| Error::new(ErrorKind::Connect, error);
-    poll_fn(|context| connector.poll_ready(context)).await.map_err(failed)?;
-    Ok(Box::new(connector.call(uri).await.map_err(failed)?))
+    poll_fn(|context| connector.poll_ready(context)).await?;
+    Ok(Box::new(connector.call(uri).await?))
 }

@@ -212,8 +212,10 @@ async fn exchange(
     Ok(Reply { status, retry_after, body: response.body(usize::MAX).await?, secrets: secrets.clone() })
 }
 
-fn unreachable(node: &EnvString, Error { kind, cause }: &Error) -> Failure {
-    let fix = if cause.contains("certificate") {
+fn unreachable(node: &EnvString, Error { kind, cause, is_from_proxy }: &Error) -> Failure {
+    let fix = if *is_from_proxy {
+        Error::PROXY_FIX
+    } else if cause.contains("certificate") {
         "name the cluster's certificate authority in `tls.ca_file`"
     } else if *kind == ErrorKind::Timeout {
         "check the cluster's load, or raise `timeout`"

@@ -74,7 +74,7 @@ pub static TLS_FILES: Section = Section {
     name: "tls",
     about: "PEM files, read by the service that connects, relative to its working directory.",
     keys: &[
-        optional("ca_file", Shape::Text, "A private authority to trust."),
+        optional("ca_file", Shape::Text, "A private authority to trust, or the server's own certificate."),
         optional("cert_file", Shape::Text, "The client's certificate chain."),
         optional("key_file", Shape::Text, "The client's private key."),
         preset("verify", Shape::Flag, "true", "`false` accepts any server's certificate, and is warned of."),

@@ -68,7 +68,8 @@ pub fn of_status(
     }
     Err(match status.as_u16() {
         200..=299 => return Ok(()),
-        401 | 407 => Failure::Outage(fault("check the credentials in `auth`, `headers` and `secret`")),
+        401 => Failure::Outage(fault("check the credentials in `auth`, `headers` and `secret`")),
+        407 => Failure::Outage(fault("check the login in HTTP_PROXY or ALL_PROXY, or list the host in NO_PROXY")),
         408 | 425 => Failure::Outage(fault("check the endpoint and the network")),
         429 => Failure::Outage(fault("if it keeps happening, set `rate_limit` or lower `concurrency`")),
         503 if wait.is_some() => Failure::Outage(fault("wait for the endpoint")),
@@ -119,7 +120,10 @@ pub fn unreachable(label: &Label, error: &Error) -> Fault {
     }
     let mut cause = error.cause.clone();
     let fix = match cause.as_str() {
-        cause if cause.contains("UnknownIssuer") => "if its certificate is from a private authority, set `tls.ca_file`",
+        _ if error.is_from_proxy => Error::PROXY_FIX,
+        cause if cause.contains("UnknownIssuer") || cause.contains("CaUsedAsEndEntity") => {
+            "if its certificate is self-signed or from a private authority, set `tls.ca_file`"
+        }
         cause if cause.contains("invalid peer certificate") => "check the server's certificate, and `tls.ca_file`",
         cause if is_about_certificates(cause) => {
             "it wants a client certificate; check `tls.cert_file` and `tls.key_file`"

@@ -10,9 +10,10 @@ use opgate_config::{EnvString, Route};
 use opgate_event::{Event, Purpose};
 use opgate_proto::v1::{PluginResult, ProcessRequest, plugin_client::PluginClient};
 use opgate_script::Finder;
+use opgate_tls::Trust;
 use tonic::{
     Code, Status,
-    transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity},
+    transport::{Channel, ClientTlsConfig, Endpoint, Identity},
 };
 
 use super::runtime::{Running, Runtime};
@@ -51,14 +52,16 @@ impl Plugin {
             Endpoint::from_shared(url).map_err(|error| unusable(&error))?.connect_timeout(CONNECT_TIMEOUT);
         if endpoint.uri().scheme_str() == Some("https") {
             let pem = options.tls.read().map_err(|error| unusable(&error))?;
-            let mut tls = match pem.ca {
-                Some(ca) => ClientTlsConfig::new().ca_certificate(Certificate::from_pem(ca)),
-                None => ClientTlsConfig::new().with_native_roots(),
+            let trust = match &pem.ca {
+                _ if options.tls.accepts_any_certificate => Trust::Anyone,
+                Some(ca) => Trust::Only(ca),
+                None => Trust::System,
             };
+            let (verifier, mut tls) = (trust.verifier().map_err(|error| unusable(&error))?, ClientTlsConfig::new());
             if let Some((certificate, key)) = pem.identity {
                 tls = tls.identity(Identity::from_pem(certificate, key));
             }
-            endpoint = endpoint.tls_config(tls).map_err(|error| unusable(&error))?;
+            endpoint = endpoint.tls_config_with_verifier(tls, verifier).map_err(|error| unusable(&error))?;
         }
         let client = PluginClient::new(endpoint.connect_lazy()).max_decoding_message_size(MAX_RESPONSE_BYTES);
         Ok(Self { client, route: route.to_owned(), url: options.url.clone(), timeout: options.timeout })

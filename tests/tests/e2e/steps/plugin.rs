@@ -6,11 +6,11 @@ use bson::doc;
 use opgate_proto::v1::{
     PluginEvent, PluginResult, ProcessRequest, ProcessResponse, plugin_result::Document, plugin_server,
 };
-use opgate_tests::{Opgate, Process, Search, eventually_eq, free_port, programs, repository, until};
+use opgate_tests::{Authority, Opgate, Process, Search, eventually_eq, free_port, programs, repository, until};
 use serde_json::json;
 use tonic::{
     Request, Response, Status,
-    transport::{Server, server::TcpIncoming},
+    transport::{Identity, Server, ServerTlsConfig, server::TcpIncoming},
 };
 
 use super::{Shop, dead_letters};
@@ -122,4 +122,35 @@ async fn one_that_is_added_during_a_pause_gives_up_on_an_event_that_keeps_failin
 
     assert_eq!(shop.bodies("/orders", 1).await[0], json!({"z": 1}));
     assert_eq!(dead_letters(&opgate, 1).await[0]["key"]["_id"], "crash");
+}
+
+#[tokio::test]
+async fn a_self_signed_plugin_is_trusted_by_ca_file() {
+    let (shop, incoming) = (Shop::open().await, TcpIncoming::bind(([127, 0, 0, 1], free_port()).into()).unwrap());
+    let (own, address) = (Authority::self_signed(), incoming.local_addr().unwrap());
+    let [certificate, key] = ["server.crt", "server.key"].map(|name| std::fs::read(own.file(name)).unwrap());
+    let tls = ServerTlsConfig::new().identity(Identity::from_pem(certificate, key));
+    let server = Server::builder().tls_config(tls).unwrap();
+    tokio::spawn(server.serve_with_incoming(plugin_server::PluginServer::new(Moody), incoming));
+    let route = |name: &str, tls: &str| {
+        format!(
+            "{{name: {name}, match: {{namespace: $DB.orders}}, steps: [{{plugin: {{url: 'https://{address}', tls: {{{tls}}}}}}}],
+              sinks: [{{rest: {{url: '$HOOK/{name}'}}}}]}}"
+        )
+    };
+    let other = Authority::self_signed();
+    let [trusted, other] = [&own, &other].map(|authority| std::fs::read_to_string(authority.ca_file()).unwrap());
+    let routes = [
+        route("trusting", "ca_file: own.crt"),
+        route("doubting", "ca_file: other.crt"),
+        route("careless", "verify: false"),
+    ];
+    let opgate = Opgate::new(&shop.config("", &format!(" [{}]", routes.join(", "))));
+    let opgate = opgate.file("own.crt", &trusted).file("other.crt", &other).start().await;
+    shop.collection("orders").insert_one(doc! {"_id": "payload"}).await.unwrap();
+
+    for path in ["/trusting", "/careless"] {
+        assert_eq!(shop.bodies(path, 1).await[0], json!({"z": 1}));
+    }
+    opgate.wait_for_log("invalid peer certificate").await;
 }

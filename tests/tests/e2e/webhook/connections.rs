@@ -12,7 +12,11 @@ use tokio::{
 
 use super::{Shop, ids};
 
-/// Records the head of each connection's first request. It opens a tunnel for `CONNECT`, and passes all else to `plain`.
+/// `ann:secret`
+const LOGIN: &str = "Basic YW5uOnNlY3JldA==";
+
+/// Demands a login, and records the head of each connection's first request.
+/// It opens a tunnel for `CONNECT`, and passes all else to `plain`.
 struct Proxy {
     address: String,
     heads: Arc<Mutex<Vec<String>>>,
@@ -41,6 +45,9 @@ impl Proxy {
         let (mut client, mut head) = (BufReader::new(client), String::new());
         while client.read_line(&mut head).await? > 2 {}
         heads.lock().unwrap().push(head.to_lowercase());
+        if !head.contains(LOGIN) {
+            return client.write_all(b"HTTP/1.1 407 Proxy Authentication Required\r\n\r\n").await;
+        }
         let tunnel = head.strip_prefix("CONNECT ").and_then(|rest| rest.split(' ').next());
         let mut server = TcpStream::connect(tunnel.unwrap_or(&plain)).await?;
         match tunnel {
@@ -77,11 +84,42 @@ async fn requests_use_the_proxy_of_the_environment_and_keep_their_connection_unt
     assert!(heads.len() < 10, "{heads:?}");
     for start in [format!("post {}/in?a=b ", shop.hook.url()), secure.url().replace("https://", "connect ")] {
         let head = heads.iter().find(|head| head.starts_with(&start)).unwrap_or_else(|| panic!("{start}: {heads:?}"));
-        assert!(head.contains(&"proxy-authorization: Basic YW5uOnNlY3JldA==".to_lowercase()), "{head}");
+        assert!(head.contains(&format!("proxy-authorization: {LOGIN}").to_lowercase()), "{head}");
     }
 
     proxy.hang_up.send_replace(());
     proxy.hang_up.closed().await;
     deliver(20..22).await;
     assert!(proxy.heads.lock().unwrap().len() >= heads.len() + 2);
+}
+
+#[tokio::test]
+async fn https_proxy_carries_tls_to_a_self_signed_server_unless_no_proxy_lists_it_and_a_refusal_names_the_proxy() {
+    let (shop, own) = (Shop::open().await, Authority::self_signed());
+    let (tunnelled, exempt) = (Webhook::with_tls(&own, false).await, Webhook::with_tls(&own, false).await);
+    let proxy = Proxy::start(&shop.hook).await;
+    let trusting = |name: &str, hook: &Webhook| {
+        format!("rest: {{name: {name}, url: '{}', tls: {{ca_file: '{}'}}}}", hook.url(), own.ca_file())
+    };
+    let sinks = format!(
+        "sinks: [{}, {}, rest: {{name: plain, url: '${{HOOK}}'}}, rest: {{name: doubting, url: '{}/doubting'}}]",
+        trusting("tunnelled", &tunnelled),
+        trusting("exempt", &exempt),
+        tunnelled.url(),
+    );
+    let no_proxy = format!("*.internal.example,{}", exempt.url().replace("https://", ""));
+    let with_login = |login: &str| {
+        let opgate = shop.opgate(&[&sinks]).env("HTTPS_PROXY", &format!("http://{login}@{}", proxy.address));
+        opgate.env("NO_PROXY", &no_proxy).env("HTTP_PROXY", "").env("ALL_PROXY", "")
+    };
+    let (admitted, refused) = tokio::join!(with_login("ann:secret").start(), with_login("ann:hush-7c1e").start());
+    shop.insert([doc! {"_id": 1}]).await;
+
+    tokio::join!(tunnelled.wait_accepted(1), exempt.wait_accepted(2), shop.hook.wait_accepted(2));
+    admitted.wait_for_log("if its certificate is self-signed").await;
+    refused.wait_for_log("the proxy in HTTPS_PROXY: tunnel error: proxy authorization required").await;
+    assert!(refused.logs().contains("NO_PROXY") && !refused.logs().contains("hush"), "{}", refused.logs());
+    assert!(tunnelled.requests().iter().all(|request| request.path == "/"));
+    let (heads, tunnel) = (proxy.heads.lock().unwrap().clone(), tunnelled.url().replace("https://", "connect "));
+    assert!(heads.iter().all(|head| head.starts_with(&tunnel)), "{heads:?}");
 }
