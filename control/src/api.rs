@@ -4,15 +4,17 @@ use futures::{StreamExt, stream::BoxStream};
 use opgate_proto::v1::{self, control_server};
 use tonic::{Request, Response, Status};
 
-use crate::Control;
+use crate::{Control, guard::Access, read_only};
 
 type Reply<T> = Result<Response<T>, Status>;
 type Replies<T> = BoxStream<'static, Result<T, Status>>;
 
 #[tonic::async_trait]
 impl control_server::Control for Control {
-    async fn status(&self, _: Request<v1::StatusRequest>) -> Reply<v1::StatusResponse> {
-        self.status_with_storage().await.map(Response::new)
+    async fn status(&self, request: Request<v1::StatusRequest>) -> Reply<v1::StatusResponse> {
+        let sees_all = request.extensions().get::<Access>() == Some(&Access::Full);
+        let status = self.status_with_storage().await?;
+        Ok(Response::new(if sees_all { status } else { read_only::status(status) }))
     }
 
     async fn apply(&self, request: Request<v1::ApplyRequest>) -> Reply<v1::ApplyResponse> {

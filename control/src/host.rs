@@ -2,7 +2,7 @@
 
 use std::{
     convert::Infallible,
-    path::Path,
+    path::{Path, PathBuf},
     process::ExitCode,
     sync::{Arc, OnceLock},
     time::Duration,
@@ -26,6 +26,15 @@ pub struct ControlFlags {
     /// Where to serve the API, the console, health and metrics. Beyond loopback it needs OPGATE_TOKEN
     #[arg(long, env = "OPGATE_LISTEN", default_value = "127.0.0.1:7400", value_name = "ADDR")]
     listen: String,
+    /// Serve TLS with this certificate chain, as PEM. A renewed file is used without a restart
+    #[arg(long, env = "OPGATE_TLS_CERT", value_name = "FILE", requires = "tls_key")]
+    tls_cert: Option<PathBuf>,
+    /// The private key of --tls-cert, as PEM
+    #[arg(long, env = "OPGATE_TLS_KEY", hide_env_values = true, value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
+    /// A second token, which sees status and statistics but no documents, and changes nothing. Needs OPGATE_TOKEN
+    #[arg(long, env = "OPGATE_READ_TOKEN", hide_env_values = true, value_name = "TOKEN")]
+    read_token: Option<String>,
     /// Let the config file drop the events that removed sinks still hold
     #[arg(long, env = "OPGATE_FORCE", value_parser = clap::builder::BoolishValueParser::new())]
     force: bool,
@@ -41,7 +50,12 @@ impl Host {
     /// Checks all that can be checked without the bus.
     pub async fn prepare(flags: &ControlFlags, config: Option<&Path>) -> anyhow::Result<Self> {
         let file = config.map(read_config).transpose()?.map(|(bundle, _)| ConfigFile::new(bundle, flags.force));
-        let (server, guard) = (Server::bind(&flags.listen).await?, Guard::from_env());
+        let token = std::env::var("OPGATE_TOKEN").unwrap_or_default();
+        let guard = Guard::new(&token, flags.read_token.as_deref().unwrap_or_default()).map_err(Usage::new)?;
+        let mut server = Server::bind(&flags.listen).await?;
+        if let (Some(chain), Some(key)) = (&flags.tls_cert, &flags.tls_key) {
+            server = server.with_tls(opgate_tls::server_config(chain, key).map_err(Usage::new)?);
+        }
         if !guard.has_token() && !server.address().ip().is_loopback() {
             let help = "set OPGATE_TOKEN to a long random text, or listen on 127.0.0.1";
             return Err(Usage::new(format!("{} is open to other machines: {help}", flags.listen)).into());
@@ -69,7 +83,7 @@ impl Host {
             async move { if stored { control.ready().await } else { Err("the config is not stored yet".into()) } }
         });
         let routes = routes(&control, self.guard)?;
-        tracing::info!("the console and the API are at http://{}", self.server.address());
+        tracing::info!("the console and the API are at {}", self.server.url());
         let work = async {
             let mut held_back = None;
             if let Some(file) = &self.file {

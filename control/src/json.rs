@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 
 use axum::{
-    Json, Router,
+    Extension, Json, Router,
     body::{Body, Bytes},
     extract::{Path, State},
     http::{StatusCode, header::CONTENT_TYPE},
@@ -11,23 +11,28 @@ use axum::{
     routing::post,
 };
 use futures::{Stream, StreamExt};
-use opgate_proto::v1::control_server::Control as Api;
+use opgate_proto::v1::{StatusRequest, control_server::Control as Api};
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::json;
 use tonic::{Code, Request, Status};
 
-use crate::Control;
+use crate::{Control, guard::Access};
 
 pub(crate) fn routes(control: Control) -> Router {
-    let handler = async |State(control), Path(method): Path<String>, body: Bytes| {
-        call(&control, &method, &body).await.unwrap_or_else(|status| refusal(&status))
-    };
+    let handler =
+        async |State(control), Extension(access): Extension<Access>, Path(method): Path<String>, body: Bytes| {
+            call(&control, access, &method, &body).await.unwrap_or_else(|status| refusal(&status))
+        };
     Router::new().route("/api/{method}", post(handler)).with_state(control)
 }
 
-async fn call(control: &Control, method: &str, body: &[u8]) -> Result<Response, Status> {
+async fn call(control: &Control, access: Access, method: &str, body: &[u8]) -> Result<Response, Status> {
     Ok(match method {
-        "Status" => one(Api::status(control, parse(body)?).await?),
+        "Status" => {
+            let mut request = parse::<StatusRequest>(body)?;
+            request.extensions_mut().insert(access);
+            one(Api::status(control, request).await?)
+        }
         "Explain" => lines(Api::explain(control, parse(body)?).await?),
         "Deliveries" => one(Api::deliveries(control, parse(body)?).await?),
         "ShowConfig" => one(Api::show_config(control, parse(body)?).await?),

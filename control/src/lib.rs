@@ -16,6 +16,7 @@ mod letters;
 mod limits;
 mod operate;
 pub mod preview;
+mod read_only;
 mod repair;
 mod replay;
 mod statistics;

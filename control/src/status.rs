@@ -108,6 +108,7 @@ impl Control {
             replicas,
             removed,
             warnings,
+            read_only: false,
         })
     }
 }

@@ -1,11 +1,12 @@
 //! The connection to control, which every command that calls it shares.
 
-use std::time::Duration;
+use std::{path::PathBuf, time::Duration};
 
 use anyhow::anyhow;
 use opgate_config::EnvString;
 use opgate_proto::v1::control_client::ControlClient;
 use opgate_service::Usage;
+use opgate_tls::Trust;
 use serde::Serialize;
 use tonic::{
     Code, Request, Status,
@@ -18,7 +19,7 @@ pub type Client = ControlClient<InterceptedService<Channel, Token>>;
 
 #[derive(clap::Args)]
 pub struct ClientFlags {
-    /// Control's address, or an https:// URL in front of it. The token comes from OPGATE_TOKEN
+    /// Control's address, or its https:// URL. The token comes from OPGATE_TOKEN, or else OPGATE_READ_TOKEN
     #[arg(
         long,
         env = "OPGATE_SERVER",
@@ -28,6 +29,9 @@ pub struct ClientFlags {
         global = true
     )]
     pub server: String,
+    /// Use TLS, and trust only this PEM file: control's own certificate, or the authority that signed it
+    #[arg(long, env = "OPGATE_SERVER_CA", value_name = "FILE", global = true)]
+    server_ca: Option<PathBuf>,
     /// Print JSON, for programs
     #[arg(long, global = true)]
     pub json: bool,
@@ -36,20 +40,43 @@ pub struct ClientFlags {
 impl ClientFlags {
     pub async fn connect(&self) -> anyhow::Result<Client> {
         let server = &self.server;
-        let url = if server.contains("://") { server.clone() } else { format!("http://{server}") };
+        let scheme = if self.server_ca.is_some() { "https" } else { "http" };
+        let url = if server.contains("://") { server.clone() } else { format!("{scheme}://{server}") };
         let endpoint = Endpoint::from_shared(url).map_err(|_| Usage::new("write --server as host:port"))?;
         let mut endpoint =
             endpoint.connect_timeout(Duration::from_secs(5)).http2_keep_alive_interval(Duration::from_secs(10));
-        if server.starts_with("https://") {
-            endpoint = endpoint.tls_config(ClientTlsConfig::new().with_native_roots())?;
+        if endpoint.uri().scheme_str() == Some("https") {
+            endpoint = self.with_tls(endpoint)?;
+        } else if self.server_ca.is_some() {
+            return Err(Usage::new("--server-ca needs TLS; write --server with https://").into());
         }
         let token = Token::from_env()?;
         let channel = endpoint.connect().await.map_err(|error| {
             let cause = anyhow::Error::from(error).root_cause().to_string();
             let server = EnvString::new(server).origin();
-            anyhow!("cannot reach Opgate at {server}: {cause}; start `opgate run`, or give its address with --server")
+            let fix = if cause.contains("certificate") {
+                "give its certificate or its authority with --server-ca, and use a name that the certificate lists"
+            } else if cause.contains("corrupt message") {
+                "it does not serve TLS: start it with --tls-cert, or leave out https:// and --server-ca"
+            } else {
+                "start `opgate run`, or give its address with --server"
+            };
+            anyhow!("cannot reach Opgate at {server}: {cause}; {fix}")
         })?;
         Ok(ControlClient::with_interceptor(channel, token).max_decoding_message_size(usize::MAX))
+    }
+
+    fn with_tls(&self, endpoint: Endpoint) -> anyhow::Result<Endpoint> {
+        let verifier = match &self.server_ca {
+            None => Trust::System.verifier()?,
+            Some(file) => {
+                let unusable =
+                    |cause: String| Usage::new(format!("cannot use --server-ca {}: {cause}", file.display()));
+                let pem = std::fs::read(file).map_err(|error| unusable(error.to_string()))?;
+                Trust::Only(&pem).verifier().map_err(|_| unusable("it holds no PEM certificate".to_owned()))?
+            }
+        };
+        Ok(endpoint.tls_config_with_verifier(ClientTlsConfig::new(), verifier)?)
     }
 
     /// Prints a reply as one line of JSON, or as `text`.
@@ -72,9 +99,13 @@ pub struct Token(Option<AsciiMetadataValue>);
 
 impl Token {
     fn from_env() -> Result<Self, Usage> {
-        let token = std::env::var("OPGATE_TOKEN").ok().filter(|token| !token.trim().is_empty());
-        let header = token.map(|token| format!("Bearer {}", token.trim()).parse()).transpose();
-        header.map(Self).map_err(|_| Usage::new("OPGATE_TOKEN may hold only printable ASCII"))
+        let read =
+            |name: &'static str| Some((name, std::env::var(name).ok().filter(|token| !token.trim().is_empty())?));
+        let Some((name, token)) = read("OPGATE_TOKEN").or_else(|| read("OPGATE_READ_TOKEN")) else {
+            return Ok(Self(None));
+        };
+        let header = format!("Bearer {}", token.trim()).parse();
+        header.map(|header| Self(Some(header))).map_err(|_| Usage::new(format!("{name} may hold only printable ASCII")))
     }
 }
 

@@ -6,6 +6,7 @@ pub mod metrics;
 mod process;
 mod server;
 pub mod spans;
+mod tls;
 
 pub use health::Readiness;
 pub use logs::{BARS, LogFlags, print_warnings};

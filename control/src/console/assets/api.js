@@ -14,7 +14,7 @@
  *   dead_letters: number, sinks: {name: string, kind: string, publisher: Activity}[]}} Route
  * @typedef {{revision: number, healthy: boolean, sources: Source[], routes: Route[],
  *   replicas: {stage: string, name: string}[], removed: {queue: string, activity: Activity}[],
- *   warnings: Problem[]}} Status
+ *   warnings: Problem[], read_only: boolean}} Status
  * @typedef {{id: string, route: string, sink: string, stage: string, cause: string, fix: string, time: string,
  *   op: string, namespace: string, key: string, event: string, response: string}} Letter
  * @typedef {{cause: string, count: number}} Cause

@@ -1,7 +1,7 @@
 // The frame: navigation, the token, and the status that every page shares. The URL's fragment names the page.
 
 import { call, hasToken, poll, setToken, Unauthorized } from "./api.js";
-import { failure, field, h, patch, submitted } from "./dom.js";
+import { empty, failure, field, h, patch, prose, submitted } from "./dom.js";
 import { explain } from "./explain.js";
 import { compact, sum } from "./format.js";
 import { configHistory } from "./history.js";
@@ -22,19 +22,20 @@ import { tail } from "./tail.js";
  * @typedef {(context: Context) => (status: import("./api.js").Status) => void} Page Gives what hears of each status.
  */
 
-/** @type {{path: string, title: string, open: Page}[]} */
+/** The read-only token opens those with `readable`. @type {{path: string, title: string, open: Page, readable?: true}[]} */
 const PAGES = [
-  { path: "", title: "Overview", open: overview },
-  { path: "statistics", title: "Statistics", open: statistics },
+  { path: "", title: "Overview", open: overview, readable: true },
+  { path: "statistics", title: "Statistics", open: statistics, readable: true },
   { path: "tail", title: "Live tail", open: tail },
   { path: "dead-letters", title: "Dead letters", open: letters },
   { path: "explain", title: "Find a document", open: explain },
   { path: "config", title: "Config", open: configHistory },
-  { path: "route", title: "Route", open: route },
+  { path: "route", title: "Route", open: route, readable: true },
 ];
 
 const [header, main] = document.querySelectorAll("header, main");
 let leave = new AbortController();
+let readOnly = false;
 
 function navigate() {
   leave.abort();
@@ -56,19 +57,24 @@ function navigate() {
     patch(alerts, failure(status));
     root.classList.toggle("stale", status instanceof Error);
     if (status instanceof Error) return frame(page.path, ["bad", "Offline"]);
+    readOnly = status.read_only;
     const dead = sum(status.routes.map((route) => route.dead_letters));
     frame(
       page.path,
       !status.revision ? ["", "No config"] : status.healthy ? ["good", "Healthy"] : ["bad", "Needs attention"],
       dead,
     );
+    if (readOnly && !page.readable) {
+      return patch(root, empty("Not for the read-only token", "This page shows documents or the config."));
+    }
     (hear ??= page.open({ root, signal, params, save, refresh }))(status);
   });
 }
 
 /** @param {string | null} current The page's path. Null hides the links. @param {string[]} health Tone and text. */
 function frame(current, [tone, text], dead = 0) {
-  const links = PAGES.filter((page) => page.open !== route).map(({ path, title, open }) =>
+  const offered = PAGES.filter((page) => page.open !== route && (page.readable || !readOnly));
+  const links = offered.map(({ path, title, open }) =>
     h(
       "a",
       { href: `#/${path}`, "aria-current": path === current && "page" },
@@ -80,6 +86,8 @@ function frame(current, [tone, text], dead = 0) {
     header,
     h("a", { class: "brand", href: "#/" }, h("img", { src: "console/icon.svg", alt: "" }), "Opgate"),
     current !== null && h("nav", { "aria-label": "Pages" }, links),
+    current !== null && readOnly &&
+      h("button", { name: "unlock", onclick: () => askForToken(false) }, "Read-only: change token"),
     h("span", { class: `state ${tone}`, role: "status" }, text),
   );
 }
@@ -99,7 +107,7 @@ function askForToken(refusal) {
     setToken(token.trim());
     navigate();
   });
-  const hint = h("p", {}, "Enter the value of ", h("code", {}, "OPGATE_TOKEN"), ". It is kept until this tab closes.");
+  const hint = h("p", {}, prose("Enter `OPGATE_TOKEN` or `OPGATE_READ_TOKEN`. It is kept until this tab closes."));
   const button = h("button", { class: "primary" }, "Unlock");
   main.replaceChildren(
     h(

@@ -23,7 +23,11 @@ export function parts(sources, routes) {
   ];
 }
 
-/** Held sweeps come first. @param {Part[]} all @param {(outcome: unknown) => void} decided Hears of a sweep's decision. */
+/**
+ * Held sweeps come first.
+ * @param {Part[]} all
+ * @param {((outcome: unknown) => void) | null} decided Hears of a sweep's decision. Null for the read-only token.
+ */
 export function notices(all, decided) {
   const held = all.filter((part) => part.activity.held_sweep).map((part) => () => sweep(part, decided));
   const others = all.flatMap(({ name, activity: { problem, gaps, held_sweep } }) => [
@@ -50,7 +54,7 @@ export function notice(level, title, when, { time, cause, fix }) {
   );
 }
 
-/** @param {Part} part @param {(outcome: unknown) => void} decided */
+/** @param {Part} part @param {((outcome: unknown) => void) | null} decided */
 function sweep({ name, route, activity: { held_sweep: held } }, decided) {
   if (!held) return null;
   const documents = counted(held.count, "document");
@@ -71,7 +75,7 @@ function sweep({ name, route, activity: { held_sweep: held } }, decided) {
       held.unproven > 0 && ` The sink cannot show that it wrote ${whole(held.unproven)} of them.`,
     ),
     held.sample.length > 0 && h("p", {}, "For example: ", h("code", {}, held.sample.join(", "))),
-    h(
+    decided && h(
       "div",
       { class: "actions" },
       h("button", { name: "confirm", class: "danger", onclick: remove }, `Remove ${documents}`),

@@ -44,14 +44,15 @@ export function overview({ root, params, save, refresh }) {
     });
     const tree = (/** @type {Source} */ source) => {
       const isOwn = (/** @type {Route} */ route) => route.source === source.name;
-      return pipeline(source, found.slice(0, SHOWN).filter(isOwn), status.routes.filter(isOwn).length, toggle);
+      const shown = found.slice(0, SHOWN).filter(isOwn);
+      return pipeline(source, shown, status.routes.filter(isOwn).length, status.read_only ? null : toggle);
     };
     patch(
       root,
       failure(outcome),
       tiles(status, all.map((part) => part.activity)),
       status.warnings.slice(0, SHOWN).map((warning) => notice("warn", "Warning", "at", warning)),
-      notices(all, acted),
+      notices(all, status.read_only ? null : acted),
       scans.length > 0 &&
         h("section", { class: "card", "data-key": "scans" }, h("h2", {}, "Backfills"), scans.map(progress)),
       (status.routes.length > SHOWN || wanted) && h(
@@ -65,7 +66,11 @@ export function overview({ root, params, save, refresh }) {
       h(
         "p",
         { class: "quiet" },
-        h("a", { href: "#/config" }, `Config revision ${status.revision}`),
+        h(
+          status.read_only ? "span" : "a",
+          { href: !status.read_only && "#/config" },
+          `Config revision ${status.revision}`,
+        ),
         " · ",
         replicas(status),
       ),

@@ -13,7 +13,7 @@ export const routeLink = (route) => h("a", { href: `#/route?${new URLSearchParam
 
 /**
  * @param {Source} source @param {Route[]} routes Those to draw. @param {number} count How many the source has.
- * @param {(route: Route) => void} toggle Pauses or resumes.
+ * @param {((route: Route) => void) | null} toggle Pauses or resumes. Null for the read-only token.
  */
 export function pipeline({ name, tailer, router }, routes, count, toggle) {
   const branches = routes.map((route) => {
@@ -39,15 +39,21 @@ export function pipeline({ name, tailer, router }, routes, count, toggle) {
 /** @param {number} rate @param {import("./dom.js").Child[]} parts */
 const twig = (rate, ...parts) => h("li", { class: rate > 0 && "flowing" }, ...parts);
 
-/** @param {Route} route @param {(route: Route) => void} toggle */
+/** @param {Route} route @param {((route: Route) => void) | null} toggle */
 function head(route, toggle) {
   const verb = route.paused ? "Resume" : "Pause";
   const letters = `#/dead-letters?${new URLSearchParams({ route: route.name })}`;
+  const dead = counted(route.dead_letters, "dead letter");
   const actions = h(
     "div",
     { class: "actions" },
-    h("button", { "aria-label": `${verb} ${route.name}`, "data-key": route.name, onclick: () => toggle(route) }, verb),
-    route.dead_letters > 0 && h("a", { href: letters }, counted(route.dead_letters, "dead letter")),
+    toggle &&
+      h(
+        "button",
+        { "aria-label": `${verb} ${route.name}`, "data-key": route.name, onclick: () => toggle(route) },
+        verb,
+      ),
+    route.dead_letters > 0 && (toggle ? h("a", { href: letters }, dead) : h("span", {}, dead)),
   );
   const link = routeLink(route.name);
   if (route.steps) return stage("route · steps", route.name, route.steps, actions, link);

@@ -28,13 +28,8 @@ export function route(context) {
     refresh();
   }
 
-  return (status) => {
-    const own = status.routes.find((route) => route.name === name);
-    const source = status.sources.find((source) => source.name === own?.source);
-    if (!own || !source) {
-      details.forEach((part) => part.remove());
-      return patch(top, empty("No such route", `The config has no route “${name}”.`));
-    }
+  /** @param {import("./api.js").Status} status */
+  function showDetails(status) {
     if (!sent.isConnected) root.append(...details);
     if (!hearLetters) {
       deliveries({ ...context, root: sent });
@@ -51,13 +46,24 @@ export function route(context) {
         },
       );
     }
+  }
+
+  return (status) => {
+    const own = status.routes.find((route) => route.name === name);
+    const source = status.sources.find((source) => source.name === own?.source);
+    if (!own || !source) {
+      details.forEach((part) => part.remove());
+      return patch(top, empty("No such route", `The config has no route “${name}”.`));
+    }
+    if (!status.read_only) showDetails(status);
     const toggle = () => act(own.paused ? "Resume" : "Pause", { route: name }).then(acted, acted);
+    const count = status.routes.filter((route) => route.source === source.name).length;
     patch(
       top,
       h("h2", { class: "title" }, `Route ${name}`),
       failure(outcome),
-      notices(parts([source], [own]), acted),
-      pipeline(source, [own], status.routes.filter((route) => route.source === source.name).length, toggle),
+      notices(parts([source], [own]), status.read_only ? null : acted),
+      pipeline(source, [own], count, status.read_only ? null : toggle),
     );
   };
 }

@@ -19,6 +19,7 @@ mod recovery;
 mod runbook;
 mod secrets;
 mod sharing;
+mod tls;
 mod traces;
 mod transitions;
 mod variables;

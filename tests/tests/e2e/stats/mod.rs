@@ -6,6 +6,7 @@ mod exact;
 mod history;
 mod operating;
 mod queries;
+mod read_only;
 mod sums;
 
 use opgate_tests::{Mongo, Opgate, http};
