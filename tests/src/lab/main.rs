@@ -29,8 +29,7 @@ enum Task {
     Chaos(chaos::Options),
     /// Run docker-compose.yml on images made from local programs, and break it under writes
     Compose,
-    /// Make the release archive in target/dist, unpack it elsewhere, and deliver a change with it
-    Dist,
+    Dist(dist::Options),
     /// Run `cargo install --git` on this repository's last commit, and deliver a change with the result
     InstallCheck,
 }
@@ -48,7 +47,7 @@ async fn main() -> ExitCode {
             Task::Demo(options) => demo::run(options).await,
             Task::Chaos(options) => chaos::run(options).await,
             Task::Compose => compose::run().await,
-            Task::Dist => dist::archive().await,
+            Task::Dist(options) => dist::archive(options).await,
             Task::InstallCheck => dist::install_from_git().await,
             Task::Servers(options) => servers::run(options).await,
         }
