@@ -10,6 +10,7 @@ pub mod interface;
 mod jetstream;
 mod kafka;
 pub mod ledger;
+mod micromamba;
 mod mongo;
 mod names;
 mod nats;

@@ -30,14 +30,9 @@ pub fn conda(package: &str, version: &str) -> PathBuf {
     let _alone = lock(&prefix);
     // Written last, so an interrupted installation is done again.
     if !prefix.join("conda-meta/history").metadata().is_ok_and(|history| history.len() > 0) {
-        assert!(
-            on_path("micromamba").is_some(),
-            "{package} {version} comes from conda-forge, which needs `micromamba` on PATH. Install it with your \
-             package manager (such as `brew install micromamba`) or as the Mamba project's installation guide says"
-        );
+        let mut create = crate::micromamba::command();
         eprintln!("Installing {package} {version} into {}", prefix.display());
         std::fs::remove_dir_all(&prefix).ok();
-        let mut create = Command::new("micromamba");
         create.args(["create", "--yes", "--quiet", "--override-channels", "--channel", "conda-forge", "--prefix"]);
         run(create.arg(&prefix).arg(format!("{package}={version}")));
     }
@@ -96,8 +91,13 @@ pub fn debian_suite(package: &str, suite: &str) -> PathBuf {
     }
     assert!(on_path("apt-get").is_some(), "install {package} in the version of Debian {suite}, or a later one");
     eprintln!("Unpacking {package} from Debian {suite} into {}", prefix.display());
-    let sources = run(Command::new("apt-get").args(["indextargets", "--format", "$(REPO_URI)", "Label: Debian"]));
-    let mirror = sources.lines().next().expect("apt knows no Debian mirror; run `apt-get update`");
+    let mirrors = || run(Command::new("apt-get").args(["indextargets", "--format", "$(REPO_URI)", "Label: Debian"]));
+    // A container's image usually has no package lists.
+    if mirrors().is_empty() && rustix::process::geteuid().is_root() {
+        run(Command::new("apt-get").args(["update", "-qq"]));
+    }
+    let sources = mirrors();
+    let mirror = sources.lines().next().expect("apt knows no Debian mirror; run `sudo apt-get update`");
     let work = tempfile::tempdir_in(cache()).unwrap();
     let path = |name: &str| work.path().join(name);
     std::fs::create_dir_all(path("lists/partial")).unwrap();

@@ -1,5 +1,7 @@
 //! `cargo xtask`: builds the workspace, and hands whatever needs a server to `opgate-lab` in the tests crate.
 
+mod system;
+
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 use std::time::Instant;
@@ -27,6 +29,12 @@ type Outcome = Result<(), String>;
 fn main() -> ExitCode {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     let arguments: Vec<&str> = arguments.iter().map(String::as_str).collect();
+    if let Some(task) = arguments.first().filter(|_| !arguments.contains(&"--help"))
+        && let Err(error) = system::prepare(task)
+    {
+        eprintln!("error: {error}");
+        return ExitCode::FAILURE;
+    }
     let outcome = match arguments[..] {
         ["test"] => test(),
         ["lint"] => lint(),
