@@ -169,7 +169,7 @@ fn blame_sink(mut activity: Activity, source: &str, routes: &[RouteStatus]) -> A
     activity
 }
 
-/// The queue and dead-letter gauges, which no single owner can report.
+/// The gauges that no single owner can report, or that must not disappear with their owner.
 #[derive(Default)]
 pub(crate) struct Gauges(HashSet<Labels>);
 
@@ -181,8 +181,20 @@ impl Gauges {
             route.sinks.iter().map(|sink| (format!("sink.{}.{}", route.name, sink.name), &sink.publisher))
         });
         let removed = status.removed.iter().map(|removed| (removed.queue.clone(), &removed.activity));
-        let mut shown = HashSet::new();
-        for (queue, activity) in changes.chain(steps).chain(sinks).chain(removed) {
+        let queues: Vec<_> = changes.chain(steps).chain(sinks).chain(removed).collect();
+        let sources = status.sources.iter().map(|source| (format!("source.{}", source.name), &source.tailer));
+        let (mut shown, now) = (HashSet::new(), opgate_bus::now_ms());
+        for (unit, activity) in sources.chain(queues.iter().cloned()) {
+            let (Some(activity), labels) = (activity, vec![("unit", unit)]) else { continue };
+            let in_state = [&labels[..], &[("state", activity.state.clone())]].concat();
+            metrics::gauge("state", "1 for the state that status shows", &in_state).set(1.0);
+            // The number of gaps cannot show a new one, because gaps are merged and only the latest are kept.
+            let last_gap = if activity.skipping { Some(now) } else { activity.gaps.iter().map(|gap| gap.time).max() };
+            let help = "When changes were last found to be missed, or 0";
+            metrics::gauge("last_gap_timestamp_seconds", help, &labels).set(last_gap.unwrap_or(0) as f64 / 1000.0);
+            shown.extend([labels, in_state]);
+        }
+        for (queue, activity) in queues {
             let (Some(activity), labels) = (activity, vec![("unit", queue)]) else { continue };
             let gauge = |name, help, value: u64| metrics::gauge(name, help, &labels).set(value as f64);
             gauge("queue_bytes", "What waits in a queue, compressed", activity.queue_bytes);
@@ -196,13 +208,17 @@ impl Gauges {
             );
             let held = activity.held_sweep.as_ref().map_or(0, |held| held.count);
             gauge("held_sweep_documents", "Documents that a held sweep would remove", held);
-            shown.insert(labels);
         }
         for route in &status.routes {
             let labels = vec![("route", route.name.clone())];
             let help = "1 if the route's source, steps and sinks are running or paused, and most events succeed";
             metrics::gauge("route_healthy", help, &labels).set(f64::from(route.healthy));
             shown.insert(labels);
+        }
+        // Without a config that can be used, nothing runs and status lists no source.
+        if !status.sources.is_empty() {
+            let help = "When control last read the state of every source and queue";
+            metrics::gauge("status_timestamp_seconds", help, &Vec::new()).set(now as f64 / 1000.0);
         }
         self.0.difference(&shown).for_each(metrics::forget_gauges);
         self.0 = shown;
