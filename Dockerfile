@@ -14,6 +14,18 @@ RUN cargo build --release --locked --workspace --bins --exclude opgate-tests --e
         opgate-publisher-elastic opgate-publisher-stats /binaries \
     && rm -r /source/target
 
+# With `--target airbyte`: the Airbyte source, as a custom connector. Airbyte runs connectors as user 1000.
+FROM ${BASE_IMAGE} AS airbyte
+RUN echo 'airbyte:x:1000:1000::/airbyte:/bin/sh' >> /etc/passwd && echo 'airbyte:x:1000:' >> /etc/group \
+    && mkdir /airbyte && chown 1000:1000 /airbyte
+COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
+COPY --from=build /binaries/opgate /usr/local/bin/
+USER 1000:1000
+WORKDIR /airbyte
+# Airbyte replaces the entry point with a shell script that runs this variable.
+ENV AIRBYTE_ENTRYPOINT="/usr/local/bin/opgate airbyte"
+ENTRYPOINT ["/usr/local/bin/opgate", "airbyte"]
+
 FROM ${NATS_IMAGE} AS nats
 
 FROM ${BASE_IMAGE}

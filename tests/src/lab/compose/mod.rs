@@ -1,5 +1,6 @@
 //! `cargo xtask compose`: the real compose file and Dockerfile on stand-in images, scaled and broken under writes.
 
+mod airbyte;
 mod image;
 mod stack;
 mod stand_ins;
@@ -53,7 +54,9 @@ async fn judge(receiver: &str, ledger: &Ledger) -> Result<()> {
 
 async fn exercise(stack: &Stack, ledger: &Ledger) -> Result<()> {
     let uri = format!("mongodb://{}/?directConnection=true", stack.address("MONGO_PORT"));
-    let writer = Writer::start(ledger, mongodb::Client::with_uri_str(uri).await?.database("shop"), 5, 100);
+    let mongo = mongodb::Client::with_uri_str(uri).await?;
+    airbyte::check(stack, &mongo).await?;
+    let writer = Writer::start(ledger, mongo.database("shop"), 5, 100);
     let survived = async |what| {
         ledger.flowing(what).await;
         eprintln!("{:>7} changes  delivering after {what}", ledger.written());

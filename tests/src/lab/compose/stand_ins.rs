@@ -92,7 +92,7 @@ fn python() -> Result<Image> {
 }
 
 fn base(name: &str) -> Result<()> {
-    let image = Image::with("bash chown mkdir")?;
+    let image = Image::with("bash chown id mkdir")?;
     image.libraries(&programs::binary("opgate"))?;
     image.libraries(&nats_server()?)?;
     image.import(name, &[])
