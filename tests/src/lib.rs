@@ -3,6 +3,7 @@
 //! Everything listens on loopback, on a free port, and ends with the process that started it. A helper that cannot
 //! do its job panics with the cause, so a missing server fails the test.
 
+mod chart;
 mod debezium;
 mod disk;
 mod embedder;
@@ -17,6 +18,7 @@ mod nats;
 mod opgate;
 mod process;
 pub mod programs;
+mod prometheus;
 mod release;
 mod s3;
 mod search;
@@ -25,6 +27,7 @@ mod usage;
 mod wait;
 mod webhook;
 
+pub use chart::Chart;
 pub use debezium::{Debezium, DebeziumRecord};
 pub use disk::SmallDisk;
 pub use embedder::Embedder;
@@ -35,6 +38,7 @@ pub use names::{fixture, free_port, repository, unique};
 pub use nats::Nats;
 pub use opgate::{Opgate, STAGES, binaries, opgate};
 pub use process::{Output, Process, output, show_logs_only_on_panic};
+pub use prometheus::Prometheus;
 pub use release::Release;
 pub use s3::S3;
 pub use search::Search;

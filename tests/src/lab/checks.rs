@@ -18,6 +18,8 @@ pub fn prepare() -> Result<()> {
     programs::cluster_nats();
     opgate_tests::S3::install();
     opgate_tests::Embedder::install();
+    opgate_tests::Chart::install();
+    opgate_tests::Prometheus::install();
     for requirements in tracked("*/requirements.txt") {
         programs::python(&requirements);
     }

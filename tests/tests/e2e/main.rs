@@ -5,6 +5,7 @@ mod apis;
 mod config;
 mod conformance;
 mod debezium;
+mod deploy;
 mod faults;
 mod harness;
 mod index;
