@@ -98,6 +98,8 @@ impl Host {
                 () = opgate_bus::until_stopped(bus, stages) => Ok(ExitCode::SUCCESS),
                 (never, _) = join(control.keep_house(), apply_later) => match never {},
                 never = control.keep_letters() => match never {},
+                never = bus.log_account_warnings() => match never {},
+                never = bus.keep_deleting_unused_parts() => match never {},
             }
         };
         // On shutdown the claim is released before the process ends.

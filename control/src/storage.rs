@@ -18,7 +18,8 @@ impl Control {
         }
         let shortage = self.bus.shortage();
         status.healthy &= shortage.is_none();
-        for fault in shortage.into_iter().chain(self.bus.replication_warning()) {
+        for fault in shortage.into_iter().chain(self.bus.replication_warning()).chain(self.bus.account_warnings().await)
+        {
             status.warnings.push(Problem { cause: fault.cause().to_owned(), fix: fault.remedy().to_owned(), time: 0 });
         }
         Ok(status)

@@ -43,7 +43,11 @@ pub async fn run(flags: Flags) -> anyhow::Result<ExitCode> {
         return serve(host, &bus, flags.once).await;
     }
     let mut private = PrivateNats::start(&flags.data_dir).await?;
-    let nats = NatsFlags { nats: Some(private.url()), nats_creds: None, nats_ca: None };
+    let nats = NatsFlags {
+        nats: Some(private.url()),
+        nats_prefix: flags.service.nats.nats_prefix.clone(),
+        ..NatsFlags::default()
+    };
     let bus = Bus::connect(&nats, opgate_service::shutdown_signal()?).await?;
     let work = async {
         // We hold the data directory's lock, so the previous owners of the leases are gone. If NATS is not there to

@@ -45,8 +45,13 @@ impl Control {
     /// not applied, because a live replica has a newer one.
     pub(crate) async fn apply_at_start(&self, file: &ConfigFile) -> anyhow::Result<bool> {
         let (name, mut said) = (&file.config.name, String::new());
+        let mut is_prefix_checked = file.is_alone || file.force;
         loop {
             let attempt = async {
+                if !is_prefix_checked {
+                    self.check_prefix(&file.config, file.version).await?;
+                    is_prefix_checked = true;
+                }
                 self.wait_for_claims(file).await?;
                 self.apply_file(file).await
             };
@@ -127,7 +132,8 @@ impl Control {
 
     async fn apply_file(&self, file: &ConfigFile) -> Result<(), Status> {
         let options = Options { force: file.force, file: Some(file.version), ..Options::default() };
-        self.store(&file.config, options).await.map(drop)
+        self.store(&file.config, options).await?;
+        self.bus.list_applied_files(&*self.deployed().await?).await.map_err(unavailable)
     }
 
     /// Fails if a live replica has a file that replaced this one.

@@ -5,6 +5,7 @@ mod earlier;
 mod effects;
 mod file;
 mod options;
+mod prefix;
 mod removal;
 mod renames;
 mod successor;
@@ -192,6 +193,7 @@ impl Control {
         }
         let provided = async {
             self.bus.provide_buckets(new.plan.bus.replicas).await?;
+            self.bus.check_account_limits(new).await?;
             for queues in self.bus.queues_to_provide(new).await.chunks(earlier::AT_ONCE) {
                 try_join_all(queues.iter().map(|queue| self.bus.provide_queue(queue, new))).await?;
             }

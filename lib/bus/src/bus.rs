@@ -1,34 +1,18 @@
 //! A process's connection to the bus.
 
 use std::{
-    path::PathBuf,
     sync::{Arc, Mutex, PoisonError},
     time::Duration,
 };
 
-use async_nats::{ConnectErrorKind, ConnectOptions, Event, ServerAddr};
 use bytes::Bytes;
 use futures::StreamExt;
-use percent_encoding::percent_decode_str;
 use tokio::sync::watch;
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
-use crate::{Deployed, Fault, Shortage, backoff, deliveries::DeliveryLogs, log::Links, nats::Nats, owner::Reporter};
+use crate::{Deployed, Fault, NatsFlags, Shortage, deliveries::DeliveryLogs, log::Links, nats::Nats, owner::Reporter};
 
-const NOTIFY: &str = "opgate.nudge";
-
-#[derive(clap::Args, Clone)]
-pub struct NatsFlags {
-    /// NATS, as `nats://[user:password@|token@]host:port`; separate a cluster's servers with commas
-    #[arg(long, env = "OPGATE_NATS", hide_env_values = true, value_name = "URL")]
-    pub nats: Option<String>,
-    /// A NATS credentials file
-    #[arg(long, env = "OPGATE_NATS_CREDS", value_name = "FILE")]
-    pub nats_creds: Option<PathBuf>,
-    /// The authority that signed the NATS server's certificate, as PEM
-    #[arg(long, env = "OPGATE_NATS_CA", value_name = "FILE")]
-    pub nats_ca: Option<PathBuf>,
-}
+const NOTIFY: &str = "nudge";
 
 #[derive(Clone)]
 pub struct Bus {
@@ -47,30 +31,11 @@ pub struct Bus {
 impl Bus {
     /// Does not wait for a server that is down, so that services can start in any order.
     pub async fn connect(flags: &NatsFlags, shutdown: CancellationToken) -> Result<Self, Fault> {
-        let servers = flags.servers()?;
         let name: Arc<str> = process_name().into();
-        // With `retry_on_initial_connect` the client would hide refused credentials, so try once without it.
-        let (connection, mut announced) = watch::channel(());
-        let client = match flags.options(&servers, &name, &connection).await?.connect(&servers).await {
-            // The client reports its first connection late, and a request in flight would mistake it for a disconnect.
-            Ok(client) => announced.changed().await.map(|()| client).map_err(crate::nats::failed)?,
-            Err(error)
-                if matches!(
-                    error.kind(),
-                    ConnectErrorKind::Io | ConnectErrorKind::Dns | ConnectErrorKind::TimedOut
-                ) =>
-            {
-                tracing::warn!("waiting for NATS: {error}");
-                let patient = flags.options(&servers, &name, &connection).await?.retry_on_initial_connect();
-                patient.connect(&servers).await.map_err(crate::nats::failed)?
-            }
-            Err(error) => {
-                return Err(Fault::new(format!("NATS: {error}")).fix("check --nats, --nats-creds and --nats-ca"));
-            }
-        };
-        let mut heard = client.subscribe(NOTIFY).await.map_err(crate::nats::failed)?;
+        let nats = flags.connect(&name).await?;
+        let mut heard = nats.client.subscribe(nats.prefix.subject(NOTIFY)).await.map_err(crate::nats::failed)?;
         let bus = Self {
-            nats: Nats::new(client, connection.subscribe()),
+            nats,
             name,
             deployed: watch::Sender::new(Err(Deployed::missing())),
             reporters: Arc::default(),
@@ -80,7 +45,7 @@ impl Bus {
             notifications: watch::Sender::new(()),
             _tasks: Arc::default(),
         };
-        let (notifications, mut connection) = (bus.notifications.clone(), connection.subscribe());
+        let (notifications, mut connection) = (bus.notifications.clone(), bus.nats.connection.clone());
         let listen = async move {
             while tokio::select! { notify = heard.next() => notify.is_some(), Ok(()) = connection.changed() => true } {
                 notifications.send_replace(());
@@ -138,7 +103,7 @@ impl Bus {
     /// Tells every process to poll now. This is only a shortcut: all shared state is also polled on a timer, because a
     /// KV watch misses expiries and can die silently with its server.
     pub(crate) async fn notify(&self) {
-        drop(self.nats.client.publish(NOTIFY, Bytes::new()).await);
+        drop(self.nats.client.publish(self.nats.prefix.subject(NOTIFY), Bytes::new()).await);
     }
 
     pub(crate) fn ticker(&self, period: Duration) -> Ticker {
@@ -164,47 +129,6 @@ impl Ticker {
             tokio::time::sleep(Duration::from_millis(10)).await;
             self.notifications.mark_unchanged();
         }
-    }
-}
-
-impl NatsFlags {
-    fn servers(&self) -> Result<Vec<ServerAddr>, Fault> {
-        let urls = self.nats.as_deref().unwrap_or_default().split(',');
-        let servers: Result<_, _> = urls.map(|url| url.trim().parse()).collect();
-        servers.map_err(|_| Fault::new("--nats is not a NATS URL").fix("write it as nats://host:4222"))
-    }
-
-    async fn options(
-        &self,
-        servers: &[ServerAddr],
-        name: &str,
-        connection: &watch::Sender<()>,
-    ) -> Result<ConnectOptions, Fault> {
-        let connection = connection.clone();
-        let mut options = ConnectOptions::new()
-            .name(name)
-            .ping_interval(Duration::from_secs(1))
-            .connection_timeout(Duration::from_secs(2))
-            .reconnect_delay_callback(|attempts| backoff::after(attempts as u32, Duration::from_millis(500)))
-            .event_callback(move |event| {
-                if matches!(event, Event::Connected | Event::Disconnected) {
-                    tracing::debug!("NATS: {event}");
-                    connection.send_replace(());
-                }
-                async {}
-            });
-        let decoded = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
-        match servers.iter().find_map(|server| Some((server.username()?, server.password()))) {
-            Some((user, Some(password))) => options = options.user_and_password(decoded(user), decoded(password)),
-            Some((token, None)) => options = options.token(decoded(token)),
-            None => {}
-        }
-        if let Some(ca) = &self.nats_ca {
-            options = options.add_root_certificates(ca.clone()).require_tls(true);
-        }
-        let Some(file) = &self.nats_creds else { return Ok(options) };
-        let options = options.credentials_file(file).await;
-        options.map_err(|error| Fault::new(format!("cannot read --nats-creds {}: {error}", file.display())))
     }
 }
 

@@ -1,5 +1,6 @@
 //! Queues, leases, dead letters and the stage runner. The only crate that knows Opgate's own NATS.
 //!
+//! - `account`: the limits of a shared NATS account, and the other deployments in it.
 //! - `config`: the stored config, and how a new one takes effect.
 //! - `deliveries`: each sink's recent attempts.
 //! - `hold`: what joins the runner to a step that holds events in the state database.
@@ -8,9 +9,11 @@
 //! - `runner`: runs a [`Stage`] over a queue, in order, with retries and help from other replicas.
 //! - `store`: dead letters, inboxes, records and sweeps.
 
+mod account;
 mod backoff;
 mod bus;
 mod config;
+mod connect;
 mod created;
 mod deliveries;
 mod hold;
@@ -18,8 +21,10 @@ mod launch;
 mod log;
 mod nats;
 mod owner;
+mod prefix;
 mod progress;
 mod queue;
+mod refusals;
 mod runner;
 pub mod set_diff;
 mod shortage;
@@ -28,8 +33,9 @@ mod stage;
 mod store;
 mod trace;
 
-pub use bus::{Bus, NatsFlags};
+pub use bus::Bus;
 pub use config::{Deployed, FileClaim, Handover, Revision};
+pub use connect::NatsFlags;
 pub use deliveries::{DeliveryLog, Sending};
 pub use hold::{HoldInput, HoldLink, HoldOutput, HoldTask, pack_events, unpack_events};
 pub use launch::{ServiceFlags, Serving, main, until_stopped};
@@ -37,6 +43,7 @@ pub use log::{Depth, Unfinished};
 pub use opgate_fault::{Failure, Fault};
 pub use opgate_proto::{bus::Request, v1::Activity as Report};
 pub use owner::{Health, LEASE, Role};
+pub use prefix::Prefix;
 pub use progress::SourceProgress;
 pub use queue::{Name, Queue, UnitId};
 pub use shortage::Shortage;

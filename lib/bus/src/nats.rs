@@ -19,21 +19,32 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 
 use crate::{
-    Fault, Shortage,
+    Fault, Prefix, Shortage,
+    account::Allowances,
     created::{self, CreatedStreams},
+    refusals::{LastDenial, refused},
+    store::KnownPointers,
 };
 
 const TIMEOUT: Duration = Duration::from_secs(4);
-const CHECK_SERVER: &str =
+/// Of a message's `max_payload`, this is kept for its headers and for the fields around its data.
+const WRAPPING_BYTES: usize = 256;
+/// More than NATS adds to a message that it stores: its subject, its headers and a record around them.
+pub(crate) const OVERHEAD_BYTES: u64 = 384;
+pub(crate) const CHECK_SERVER: &str =
     "check that NATS is up, with JetStream on. If its disk is full or has been, make room and then restart nats-server";
 
 #[derive(Clone)]
 pub(crate) struct Nats {
     pub client: Client,
+    pub prefix: Prefix,
     /// Changes whenever the connection is lost or made.
     pub connection: watch::Receiver<()>,
     pub shortage: watch::Sender<Option<(Shortage, Fault)>>,
+    pub allowances: Arc<Allowances>,
+    pub pointers: Arc<KnownPointers>,
     created: Arc<CreatedStreams>,
+    denial: LastDenial,
 }
 
 /// What must hold for a message to be stored.
@@ -54,8 +65,22 @@ pub(crate) enum Published {
 }
 
 impl Nats {
-    pub fn new(client: Client, connection: watch::Receiver<()>) -> Self {
-        Self { client, connection, shortage: watch::Sender::new(None), created: Arc::default() }
+    pub fn new(client: Client, prefix: Prefix, connection: watch::Receiver<()>, denial: LastDenial) -> Self {
+        Self {
+            client,
+            prefix,
+            connection,
+            shortage: watch::Sender::new(None),
+            allowances: Arc::default(),
+            pointers: Arc::default(),
+            created: Arc::default(),
+            denial,
+        }
+    }
+
+    /// The most data for one message, by the `max_payload` of the server, the account or the user. It can change.
+    pub fn max_data(&self) -> usize {
+        self.client.max_payload().saturating_sub(WRAPPING_BYTES).max(WRAPPING_BYTES)
     }
 
     /// After an error the message may or may not be stored.
@@ -164,7 +189,7 @@ impl Nats {
         info.map(|mut info| serde_json::from_value(info["state"].take()).map_err(failed)).transpose()
     }
 
-    /// Creates the stream, or brings its size and replicas up to date.
+    /// Creates a queue's stream, or brings its size and replicas up to date.
     pub async fn provide(&self, config: stream::Config) -> Result<(), Fault> {
         let (name, wanted) = (&config.name, json!(config));
         let method = match self.call(format!("STREAM.INFO.{name}"), Value::Null).await? {
@@ -185,7 +210,7 @@ impl Nats {
         self.connected()?;
         tokio::select! {
             reply = self.client.send_request(subject, request.timeout(Some(TIMEOUT))) => {
-                reply.map(|reply| reply.payload).map_err(failed)
+                reply.map(|reply| reply.payload).map_err(|error| self.denial.recent().unwrap_or_else(|| failed(error)))
             }
             _ = connection.changed() => Err(failed("the connection was lost")),
         }
@@ -198,7 +223,7 @@ impl Nats {
 
     fn has_room_for(&self, subject: &str) -> Result<(), Fault> {
         match &*self.shortage.borrow() {
-            Some((shortage, fault)) if shortage.holds(subject) => Err(fault.clone()),
+            Some((shortage, fault)) if shortage.holds(self.prefix.strip_subject(subject)) => Err(fault.clone()),
             _ => Ok(()),
         }
     }
@@ -207,20 +232,4 @@ impl Nats {
 /// On a full disk NATS hangs or turns JetStream off, and tells its clients nothing, so each such fault names the disk.
 pub(crate) fn failed(cause: impl fmt::Display) -> Fault {
     Fault::new(format!("NATS: {cause}")).fix(CHECK_SERVER)
-}
-
-pub(crate) fn refused(error: jetstream::Error) -> Fault {
-    let fault = Fault::new(format!("NATS: {error}"));
-    match error.error_code() {
-        ErrorCode::STORAGE_RESOURCES_EXCEEDED => fault.fix(
-            "each queue reserves `bus.max_queue_size` of the NATS store: lower it, or raise the server's max_file_store. \
-             If it started on a full disk, make room and restart it",
-        ),
-        ErrorCode::JETSTREAM_NOT_ENABLED | ErrorCode::JETSTREAM_NOT_ENABLED_FOR_ACCOUNT => fault.fix(CHECK_SERVER),
-        ErrorCode::INSUFFICIENT_RESOURCES | ErrorCode::ACCOUNT_RESOURCES_EXCEEDED => {
-            fault.fix("the NATS store is full: make room in it, or raise the limit of the server or the account")
-        }
-        ErrorCode::STREAM_REPLICAS_NOT_SUPPORTED => fault.fix("`bus.replicas` above 1 needs a NATS cluster"),
-        _ => fault.fix("see the NATS server's log"),
-    }
 }

@@ -7,6 +7,8 @@ use std::{
 
 use opgate_config::{Plan, Route, Sink, Source};
 
+use crate::Prefix;
+
 /// A source, route or sink. It is stored under its `id`, which a rename keeps, and shown under its current name.
 #[derive(Clone, Debug, Eq)]
 pub struct Name {
@@ -120,16 +122,16 @@ impl Queue {
         self.id().replace('.', "~")
     }
 
-    pub(crate) fn stream(&self) -> String {
-        format!("opgate~{}", self.token())
+    pub(crate) fn stream(&self, prefix: &Prefix) -> String {
+        prefix.stream(&self.token())
     }
 
-    pub(crate) fn of_stream(stream: &str) -> Option<Self> {
-        Self::parse(&stream.strip_prefix("opgate~")?.replace('~', "."))
+    pub(crate) fn of_stream(stream: &str, prefix: &Prefix) -> Option<Self> {
+        Self::parse(&prefix.strip_stream(stream)?.replace('~', "."))
     }
 
-    pub(crate) fn subject(&self) -> String {
-        format!("opgate.{}", self.id())
+    pub(crate) fn subject(&self, prefix: &Prefix) -> String {
+        prefix.subject(&self.id())
     }
 
     fn join(&self, part: fn(&Name) -> &String) -> String {

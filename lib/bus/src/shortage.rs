@@ -12,8 +12,9 @@ pub enum Shortage {
 }
 
 impl Shortage {
-    pub(crate) fn holds(self, subject: &str) -> bool {
-        let least = match subject.strip_prefix("opgate.").and_then(|queue| queue.split('.').next()) {
+    /// Takes the subject without the deployment's prefix, or None if it does not begin with that.
+    pub(crate) fn holds(self, subject: Option<&str>) -> bool {
+        let least = match subject.and_then(|queue| queue.split('.').next()) {
             Some("changes") => Self::HoldsSources,
             Some("steps" | "sink") => Self::HoldsQueues,
             _ => Self::HoldsAll,

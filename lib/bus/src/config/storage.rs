@@ -10,7 +10,7 @@ use crate::{Bus, Fault, nats::Expect, store::Put};
 
 const KEY: &str = "config";
 const POLL: Duration = Duration::from_millis(500);
-/// The stored config must fit in one NATS message.
+/// The first release reads a config only if it fits in one message under NATS's default `max_payload`.
 const MAX_BYTES: usize = 1000 << 10;
 
 impl Bus {
@@ -160,7 +160,13 @@ impl Bus {
         {
             return Ok(());
         }
-        self.load().await.map(drop)
+        if self.load().await?.is_none()
+            && self.deployed().is_err()
+            && let Some(fault) = self.missing_config().await?
+        {
+            return Err(fault);
+        }
+        Ok(())
     }
 
     /// The outer error comes from NATS, and the inner one says why the revision cannot be used.

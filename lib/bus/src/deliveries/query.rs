@@ -49,7 +49,7 @@ impl Bus {
         let (client, mut joiner) = (&self.nats.client, Joiner::default());
         let inbox = client.new_inbox();
         let mut replies = client.subscribe(inbox.clone()).await.ok()?;
-        client.publish_with_reply(subject(process), inbox, query.encode_to_vec().into()).await.ok()?;
+        client.publish_with_reply(subject(self, process), inbox, query.encode_to_vec().into()).await.ok()?;
         loop {
             let reply = replies.next().await.filter(|reply| reply.status.is_none())?;
             if let Some(whole) = joiner.push(frame::read(reply.payload).ok()?).ok()? {
@@ -59,10 +59,10 @@ impl Bus {
     }
 
     pub(crate) async fn answer_about_attempts(self) {
-        let Ok(mut questions) = self.nats.client.subscribe(subject(&self.name)).await else { return };
+        let Ok(mut questions) = self.nats.client.subscribe(subject(&self, &self.name)).await else { return };
         while let Some(question) = questions.next().await {
             let (Some(reply), Ok(query)) = (question.reply, AttemptsQuery::decode(question.payload)) else { continue };
-            for frame in frame::cut(&self.own_attempts(&query)) {
+            for frame in frame::cut(&self.own_attempts(&query), self.nats.max_data()) {
                 drop(self.nats.client.publish(reply.clone(), frame.encode_to_vec().into()).await);
             }
         }
@@ -105,6 +105,6 @@ fn merge(mut attempts: Vec<(usize, Attempt)>) -> Vec<Attempt> {
     attempts.into_iter().map(renumber).collect()
 }
 
-fn subject(process: &str) -> String {
-    format!("opgate.attempts.{process}")
+fn subject(bus: &Bus, process: &str) -> String {
+    bus.nats.prefix.subject(&format!("attempts.{process}"))
 }

@@ -4,17 +4,15 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use opgate_event::Event;
+use opgate_proto::bus::Frame;
 use prost::Message;
 
 use super::{batch, frame};
 use crate::{
     Fault, Queue, backoff,
-    nats::{Expect, Published},
+    nats::{Expect, OVERHEAD_BYTES, Published},
     owner::Session,
 };
-
-/// More than NATS adds to a message.
-const OVERHEAD_BYTES: u64 = 256;
 
 pub(super) struct Appender {
     pub session: Session,
@@ -22,6 +20,9 @@ pub(super) struct Appender {
     /// Of the last message stored.
     pub sequence: u64,
     pub limit: u64,
+    /// The stream can take at least this many more bytes. The writer does not leave it to NATS to refuse a message: 2.9
+    /// takes one that fits only without its overhead, and then deletes the oldest messages to make up for it.
+    room: u64,
     /// The stream holds more than its limit, which was lowered.
     is_oversized: bool,
     /// An empty batch must go first. A NATS 2.9 cluster that was frozen can store a former writer's last message on one
@@ -35,13 +36,29 @@ impl Appender {
         let limit = session.deployed.queue_limit(queue);
         let is_oversized = session.bus.resize_queue(queue, limit, 0).await? > limit;
         let needs_spacer = session.deployed.plan.bus.replicas > 1;
-        Ok(Self { session: session.clone(), queue: queue.clone(), sequence, limit, is_oversized, needs_spacer })
+        Ok(Self {
+            session: session.clone(),
+            queue: queue.clone(),
+            sequence,
+            limit,
+            room: 0,
+            is_oversized,
+            needs_spacer,
+        })
     }
 
     /// The messages of one batch.
     pub fn encode(&self, events: Vec<Event>) -> Vec<Bytes> {
-        let frames = frame::cut(&batch::pack(self.session.revision, events));
-        frames.iter().map(|frame| frame.encode_to_vec().into()).collect()
+        messages(&frame::cut(&batch::pack(self.session.revision, events), self.session.bus.nats.max_data()))
+    }
+
+    /// The messages for a batch that another queue had in one, perhaps under a higher `max_payload`.
+    pub fn refit(&self, message: Bytes) -> Result<Vec<Bytes>, Fault> {
+        let max_data = self.session.bus.nats.max_data();
+        if message.len() <= max_data {
+            return Ok(vec![message]);
+        }
+        Ok(messages(&frame::refit(vec![frame::read(message)?], max_data)))
     }
 
     /// Stores a batch, waiting for room.
@@ -73,11 +90,18 @@ impl Appender {
 
     /// States the expected last sequence, which fences off a former owner and this writer's own late messages.
     async fn publish(&mut self, message: &Bytes) -> Result<bool, Fault> {
-        let Self { session: Session { bus, .. }, queue, sequence, limit, is_oversized, .. } = self;
+        let Self { session: Session { bus, .. }, queue, sequence, limit, room, is_oversized, .. } = self;
         if *is_oversized {
             *is_oversized = bus.resize_queue(queue, *limit, 0).await? > *limit;
+            *room = 0;
         }
-        match bus.nats.publish(queue.subject(), message.clone(), Expect::Stream(*sequence)).await? {
+        let size = stored_size(std::slice::from_ref(message));
+        if *room < size {
+            *room = bus.room_in(queue).await?;
+        }
+        let Some(rest) = room.checked_sub(size) else { return Ok(false) };
+        *room = rest;
+        match bus.nats.publish(queue.subject(&bus.nats.prefix), message.clone(), Expect::Stream(*sequence)).await? {
             Published::At(stored) => {
                 *sequence = stored;
                 Ok(true)
@@ -86,6 +110,10 @@ impl Appender {
             Published::Full => Ok(false),
         }
     }
+}
+
+fn messages(frames: &[Frame]) -> Vec<Bytes> {
+    frames.iter().map(|frame| frame.encode_to_vec().into()).collect()
 }
 
 pub(super) fn stored_size(messages: &[Bytes]) -> u64 {

@@ -10,10 +10,7 @@ use std::time::Duration;
 use async_nats::jetstream::{self, ErrorCode};
 use serde_json::{Value, json};
 
-use crate::{
-    Bus, Fault, Queue,
-    nats::{Nats, refused},
-};
+use crate::{Bus, Fault, Queue, nats::Nats, refusals::refused};
 
 const NAMES: [&str; 4] = ["reader-a", "reader-b", "reader-c", "reader-d"];
 /// Long enough never to expire: messages are redelivered only by creating a new consumer.
@@ -22,7 +19,7 @@ const ACK_WAIT: Duration = Duration::from_secs(30 * 24 * 3600);
 impl Bus {
     /// Only for the holder of the queue's lease.
     pub(crate) async fn delete_consumers(&self, queue: &Queue) -> Result<(), Fault> {
-        ConsumerSlot::delete_consumers(&self.nats, &queue.stream()).await.map(drop)
+        ConsumerSlot::delete_consumers(&self.nats, &queue.stream(&self.nats.prefix)).await.map(drop)
     }
 }
 

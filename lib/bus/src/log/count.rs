@@ -14,7 +14,7 @@ const READ_AT_ONCE: usize = 8;
 impl Bus {
     /// The events in the queue or parked, and whether it counted them all before the deadline.
     pub async fn count_events(&self, queue: &Queue, deadline: Instant) -> Result<(u64, bool), Fault> {
-        let (depth, name) = (self.depth(queue).await?, queue.stream());
+        let (depth, name) = (self.depth(queue).await?, queue.stream(&self.nats.prefix));
         let read = |sequence: u64| self.nats.message(&name, json!({"seq": sequence}));
         let mut messages = stream::iter(depth.settled + 1..=depth.written).map(read).buffered(READ_AT_ONCE);
         let (mut count, mut joiner) = (depth.parked_events, Joiner::default());

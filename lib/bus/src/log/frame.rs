@@ -9,7 +9,7 @@ use crate::Fault;
 /// Only a message with a deferred event has this format, since a build that knows just format 1 would deliver the event.
 const FORMAT: u32 = 2;
 
-/// NATS closes the connection on a message over 1 MiB, headers included.
+/// The most in a frame, however much the server allows.
 const MAX_DATA: usize = 512 << 10;
 
 /// A message that is sent as frames.
@@ -35,13 +35,27 @@ impl Framed for Answer {
     }
 }
 
-pub(crate) fn cut(message: &impl Framed) -> Vec<Frame> {
+/// `max_data` is what one NATS message can hold.
+pub(crate) fn cut(message: &impl Framed, max_data: usize) -> Vec<Frame> {
     let has_deferred = message.batch().is_some_and(|batch| batch.events.iter().any(|event| event.deferred));
     let format = if has_deferred { FORMAT } else { 1 };
-    let block = Bytes::from(lz4_flex::compress_prepend_size(&message.encode_to_vec()));
-    let parts = block.len().div_ceil(MAX_DATA) as u32;
+    split(format, lz4_flex::compress_prepend_size(&message.encode_to_vec()).into(), max_data)
+}
+
+/// The frames of one message, cut again if they were made for a higher `max_payload`.
+pub(crate) fn refit(frames: Vec<Frame>, max_data: usize) -> Vec<Frame> {
+    if frames.iter().all(|frame| frame.data.len() <= max_data) {
+        return frames;
+    }
+    let data: Vec<&[u8]> = frames.iter().map(|frame| &frame.data[..]).collect();
+    split(frames[0].format, data.concat().into(), max_data)
+}
+
+fn split(format: u32, block: Bytes, max_data: usize) -> Vec<Frame> {
+    let size = max_data.min(MAX_DATA);
+    let parts = block.len().div_ceil(size) as u32;
     let frame = |(part, data)| Frame { format, part, parts, data: block.slice_ref(data) };
-    (0..).zip(block.chunks(MAX_DATA)).map(frame).collect()
+    (0..).zip(block.chunks(size)).map(frame).collect()
 }
 
 pub(crate) fn read(payload: Bytes) -> Result<Frame, Fault> {
@@ -106,7 +120,7 @@ mod tests {
     fn only_a_deferred_event_needs_the_second_format() {
         for (deferred, format) in [(false, 1), (true, 2)] {
             let events = vec![Default::default(), opgate_proto::bus::Event { deferred, ..Default::default() }];
-            assert_eq!(cut(&Batch { events, ..Batch::default() })[0].format, format);
+            assert_eq!(cut(&Batch { events, ..Batch::default() }, MAX_DATA)[0].format, format);
         }
     }
 
@@ -118,7 +132,7 @@ mod tests {
     #[test]
     fn a_message_cut_short_by_a_crash_is_dropped_and_its_repeat_is_whole() {
         let message = noise(3 * MAX_DATA);
-        let frames = cut(&message);
+        let frames = cut(&message, usize::MAX);
         for sent in 0..frames.len() {
             let mut joiner = Joiner::default();
             let stream = frames[..sent].iter().chain(&frames).cloned();
@@ -128,9 +142,18 @@ mod tests {
     }
 
     #[test]
+    fn frames_are_cut_again_for_a_lower_limit() {
+        let (message, mut joiner) = (noise(600_000), Joiner::default());
+        let frames = refit(cut(&message, usize::MAX), 100_000);
+        assert!(frames == cut(&message, 100_000) && frames.iter().all(|frame| frame.data.len() <= 100_000));
+        let joined: Vec<Bytes> = frames.into_iter().filter_map(|frame| joiner.push(frame).unwrap()).collect();
+        assert!(joined == [message]);
+    }
+
+    #[test]
     fn a_size_is_refused_only_if_the_block_cannot_hold_it() {
         let zeros = Bytes::from(vec![0; 16 << 20]);
-        let frame = cut(&zeros).remove(0);
+        let frame = cut(&zeros, MAX_DATA).remove(0);
         assert!(Joiner::default().push(frame.clone()).unwrap() == Some(zeros));
         let frame = Frame { data: Bytes::from_static(&[255, 255, 255, 255, 16, 0]), ..frame };
         let fault = Joiner::default().push::<Bytes>(frame).unwrap_err();
@@ -139,7 +162,7 @@ mod tests {
 
     #[test]
     fn a_newer_format_stops_the_reader() {
-        let frame = Frame { format: FORMAT + 1, ..cut(&noise(10)).remove(0) };
+        let frame = Frame { format: FORMAT + 1, ..cut(&noise(10), MAX_DATA).remove(0) };
         let fault = Joiner::default().push::<Bytes>(frame).unwrap_err();
         assert!(fault.cause().contains("format 3"), "{fault}");
     }

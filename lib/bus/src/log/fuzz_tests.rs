@@ -32,7 +32,7 @@ fn fuzz_frames() {
     let (payload, recipients, location) = (key.clone().map(Payload), Some(Arc::default()), Some(Box::default()));
     let update = Event { op: Op::Update, changes: key, payload, recipients, location, ..insert.clone() };
     let plain = batch::pack(1, [insert, update]);
-    let whole = frame::cut(&plain).remove(0);
+    let whole = frame::cut(&plain, usize::MAX).remove(0);
     let part = |part, data| Frame { part, parts: 2, data, ..whole.clone() };
     let halves = [part(0, whole.data.slice(..9)), part(1, whole.data.slice(9..))];
     opgate_fuzz::bytes(&[write(&halves), write(&[whole]), plain.encode_to_vec()], |input| {
@@ -43,7 +43,7 @@ fn fuzz_frames() {
         };
         events.iter().for_each(|event| json::event(&mut Vec::new(), event, json::Format::Plain));
         let packed = batch::pack(1, events);
-        assert_eq!(batch::pack(1, read(write(&frame::cut(&packed)).into()).unwrap()), packed);
+        assert_eq!(batch::pack(1, read(write(&frame::cut(&packed, usize::MAX)).into()).unwrap()), packed);
         true
     });
 }

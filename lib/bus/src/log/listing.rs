@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use serde_json::{Value, json};
 
-use crate::{Bus, Deployed, Queue};
+use crate::{Bus, Deployed, Prefix, Queue};
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct ListedQueue {
@@ -15,7 +15,7 @@ pub(crate) struct ListedQueue {
 }
 
 impl ListedQueue {
-    fn read(info: &Value) -> Option<(String, Self)> {
+    fn read(info: &Value, prefix: &Prefix) -> Option<(String, Self)> {
         let (config, state) = (&info["config"], &info["state"]);
         let listed = Self {
             last_sequence: state["last_seq"].as_u64()?,
@@ -23,30 +23,40 @@ impl ListedQueue {
             max_bytes: config["max_bytes"].as_u64()?,
             replicas: config["num_replicas"].as_u64()?,
         };
-        Some((config["name"].as_str()?.strip_prefix("opgate~")?.to_owned(), listed))
+        Some((prefix.strip_stream(config["name"].as_str()?)?.to_owned(), listed))
     }
 }
 
 impl Bus {
-    /// The queues whose subjects match, by [`Queue::token`]. Any may be left out, for example one that has no leader
-    /// in a cluster, or all after an error. The caller must then ask about that queue alone.
-    pub(crate) async fn list_queues(&self, subjects: &str) -> HashMap<String, ListedQueue> {
-        let (mut queues, mut offset) = (HashMap::new(), 0);
+    /// The queues whose ids match, by [`Queue::token`]. Any may be left out, for example one that has no leader in a
+    /// cluster, or all after an error. The caller must then ask about that queue alone.
+    pub(crate) async fn list_queues(&self, ids: &str) -> HashMap<String, ListedQueue> {
+        let prefix = &self.nats.prefix;
+        self.list_streams(&prefix.subject(ids))
+            .await
+            .iter()
+            .filter_map(|info| ListedQueue::read(info, prefix))
+            .collect()
+    }
+
+    /// The config and state of each stream in the account whose subjects match. Any may be left out, as above.
+    pub(crate) async fn list_streams(&self, subjects: &str) -> Vec<Value> {
+        let mut streams = Vec::new();
         loop {
-            let query = json!({"subject": subjects, "offset": offset});
-            let Ok(Some(page)) = self.nats.call("STREAM.LIST".into(), query).await else { return queues };
-            let streams = page["streams"].as_array().map_or(&[][..], Vec::as_slice);
-            queues.extend(streams.iter().filter_map(ListedQueue::read));
-            offset += streams.len() as u64;
-            if streams.is_empty() || Some(offset) >= page["total"].as_u64() {
-                return queues;
+            let query = json!({"subject": subjects, "offset": streams.len()});
+            let Ok(Some(mut page)) = self.nats.call("STREAM.LIST".into(), query).await else { return streams };
+            let Value::Array(found) = page["streams"].take() else { return streams };
+            let is_empty = found.is_empty();
+            streams.extend(found);
+            if is_empty || Some(streams.len() as u64) >= page["total"].as_u64() {
+                return streams;
             }
         }
     }
 
     /// The config's queues that may have to be created or resized.
     pub async fn queues_to_provide<'d>(&self, deployed: &'d Deployed) -> Vec<&'d Queue> {
-        let listed = self.list_queues("opgate.>").await;
+        let listed = self.list_queues(">").await;
         let differs = |queue: &&Queue| {
             let wanted = (deployed.queue_limit(queue), deployed.plan.bus.replicas as u64);
             listed.get(&queue.token()).is_none_or(|it| (it.max_bytes, it.replicas) != wanted)

@@ -47,7 +47,7 @@ pub(crate) struct Reader {
 impl Reader {
     /// `host_script` identifies the script that chooses the events' hosts, or is 0.
     pub async fn open(session: &Session, queue: &Queue, host_script: u64) -> Result<(Self, Saved), Fault> {
-        let (nats, stream) = (&session.bus.nats, queue.stream());
+        let (nats, stream) = (&session.bus.nats, queue.stream(&session.bus.nats.prefix));
         // Delete consumers first, so that a former owner can ack nothing beyond the cursor that is loaded next.
         let slot = ConsumerSlot::delete_consumers(nats, &stream).await?;
         let mut saved = Saved::load(session).await?;
@@ -171,6 +171,7 @@ async fn beyond_loss(bus: &Bus, queue: &Queue, cursor: u64) -> Result<Option<u64
     if last == cursor || first == cursor + 1 {
         return Ok(None);
     }
-    let next = bus.nats.message(&queue.stream(), json!({"seq": cursor + 1, "next_by_subj": queue.subject()})).await?;
+    let query = json!({"seq": cursor + 1, "next_by_subj": queue.subject(&bus.nats.prefix)});
+    let next = bus.nats.message(&queue.stream(&bus.nats.prefix), query).await?;
     Ok(Some(next.map_or(last, |next| next.sequence - 1)).filter(|&resumed| resumed != cursor))
 }

@@ -62,8 +62,8 @@ impl Bus {
     pub async fn provide_queue(&self, queue: &Queue, deployed: &Deployed) -> Result<(), Fault> {
         let size = self.resize_queue(queue, deployed.queue_limit(queue), WRITER_MARGIN).await?;
         let config = Config {
-            name: queue.stream(),
-            subjects: vec![queue.subject()],
+            name: queue.stream(&self.nats.prefix),
+            subjects: vec![queue.subject(&self.nats.prefix)],
             retention: RetentionPolicy::WorkQueue,
             discard: DiscardPolicy::New,
             max_bytes: size as i64,
@@ -76,16 +76,25 @@ impl Bus {
     /// Brings the stream's size as near to `limit` as it can, and returns it. NATS deletes the messages that a smaller
     /// size leaves no room for, so it stays `margin` above what the stream holds. Only the writer may pass 0.
     pub(super) async fn resize_queue(&self, queue: &Queue, limit: u64, margin: u64) -> Result<u64, Fault> {
-        let info = self.nats.call(format!("STREAM.INFO.{}", queue.stream()), Value::Null).await?;
+        let stream = queue.stream(&self.nats.prefix);
+        let info = self.nats.call(format!("STREAM.INFO.{stream}"), Value::Null).await?;
         let Some(mut info) = info else { return Ok(limit) };
         let held = info["state"]["bytes"].as_u64().unwrap_or_default();
         let current = info["config"]["max_bytes"].as_u64().unwrap_or(u64::MAX);
         let size = limit.max(current.min(held + margin));
         if size != current {
             info["config"]["max_bytes"] = size.into();
-            self.nats.call(format!("STREAM.UPDATE.{}", queue.stream()), info["config"].take()).await?;
+            self.nats.call(format!("STREAM.UPDATE.{stream}"), info["config"].take()).await?;
         }
         Ok(size)
+    }
+
+    /// How many more bytes the stream can take.
+    pub(super) async fn room_in(&self, queue: &Queue) -> Result<u64, Fault> {
+        let info = self.nats.call(format!("STREAM.INFO.{}", queue.stream(&self.nats.prefix)), Value::Null).await?;
+        let info = info.ok_or_else(|| missing(queue))?;
+        let size = info["config"]["max_bytes"].as_u64().unwrap_or(u64::MAX);
+        Ok(size.saturating_sub(info["state"]["bytes"].as_u64().unwrap_or_default()))
     }
 
     /// Deletes the queue with its cursor, inbox, parked events and gaps. For a source's queue, also deletes its
@@ -99,15 +108,16 @@ impl Bus {
         }
         self.parked_events(queue).remove_all().await?;
         self.records().delete(&skips::record_name(queue)).await?;
-        self.nats.call(format!("STREAM.DELETE.{}", queue.stream()), Value::Null).await.map(drop)
+        self.nats.call(format!("STREAM.DELETE.{}", queue.stream(&self.nats.prefix)), Value::Null).await.map(drop)
     }
 
     /// Every queue that exists, whether or not the config has it.
     pub async fn queues(&self) -> Result<Vec<Queue>, Fault> {
-        Ok(self.stream_names("opgate.>").await?.iter().filter_map(|name| Queue::of_stream(name)).collect())
+        let names = self.stream_names(&self.nats.prefix.subject(">")).await?;
+        Ok(names.iter().filter_map(|name| Queue::of_stream(name, &self.nats.prefix)).collect())
     }
 
-    /// The streams whose subjects match the filter.
+    /// The streams whose subjects match the filter, which may include other deployments' streams.
     pub(crate) async fn stream_names(&self, filter: &str) -> Result<Vec<String>, Fault> {
         let mut names = Vec::new();
         loop {
@@ -122,7 +132,7 @@ impl Bus {
     }
 
     pub async fn depth(&self, queue: &Queue) -> Result<Depth, Fault> {
-        let Some(state) = self.nats.state(&queue.stream()).await? else { return Ok(Depth::default()) };
+        let Some(state) = self.nats.state(&queue.stream(&self.nats.prefix)).await? else { return Ok(Depth::default()) };
         let position = self.position(&UnitId::Queue(queue.clone())).await?.unwrap_or_default();
         let backlogs = || position.parked.values().chain(&position.requeued);
         Ok(Depth {
@@ -145,8 +155,8 @@ impl Bus {
     /// The time of the oldest change in the first whole batch after that sequence.
     pub(super) async fn oldest_queued(&self, queue: &Queue, mut after: u64) -> Result<Option<i64>, Fault> {
         let mut joiner = Joiner::default();
-        let next = |after: u64| json!({"seq": after + 1, "next_by_subj": queue.subject()});
-        while let Some(message) = self.nats.message(&queue.stream(), next(after)).await? {
+        let next = |after: u64| json!({"seq": after + 1, "next_by_subj": queue.subject(&self.nats.prefix)});
+        while let Some(message) = self.nats.message(&queue.stream(&self.nats.prefix), next(after)).await? {
             after = message.sequence;
             if let Some(batch) = joiner.push::<Batch>(frame::read(message.payload)?)?
                 && !batch.events.is_empty()
@@ -159,8 +169,7 @@ impl Bus {
 
     /// Where the stream ends, and whether that is short of `reached`, a sequence that it is known to have had.
     pub(crate) async fn last_sequence(&self, queue: &Queue, reached: u64) -> Result<Extent, Fault> {
-        let missing = || Fault::new(format!("the queue {queue} does not exist")).fix("run `opgate apply` to create it");
-        let state = async || self.nats.state(&queue.stream()).await?.ok_or_else(missing);
+        let state = async || self.nats.state(&queue.stream(&self.nats.prefix)).await?.ok_or_else(|| missing(queue));
         let mut state_now = state().await?;
         if state_now.last_sequence < reached {
             // A cluster's new leader can answer before it has caught up.
@@ -169,4 +178,8 @@ impl Bus {
         }
         Ok(Extent { lost_data: state_now.last_sequence < reached, state: state_now })
     }
+}
+
+fn missing(queue: &Queue) -> Fault {
+    Fault::new(format!("the queue {queue} does not exist")).fix("run `opgate apply` to create it")
 }

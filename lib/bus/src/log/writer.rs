@@ -120,7 +120,7 @@ impl Writer {
     async fn write(&mut self, next: Outgoing) -> Result<(), Fault> {
         let batch = match next {
             Outgoing::Events(batch) => batch,
-            Outgoing::Stored(message) => return self.store(vec![message]).await,
+            Outgoing::Stored(message) => return self.store(self.appender.refit(message)?).await,
         };
         let (sequence, now) = (self.appender.sequence, Instant::now());
         let must_store = self.overflow.as_ref().is_some_and(Overflow::may_skip);

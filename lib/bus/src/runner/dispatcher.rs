@@ -140,8 +140,9 @@ pub(super) async fn ask(
     let mut replies = client.subscribe(inbox.clone()).await.ok()?;
     let batch = Some(batch::pack(revision, events.iter().cloned()));
     let lease_ms = || session.lease_deadline.end().saturating_duration_since(Instant::now()).as_millis() as u64;
-    for frame in frame::cut(&Work { queue: queue.id(), batch, lease_ms: lease_ms() }) {
-        client.publish_with_reply(helper::subject(helper), inbox.clone(), frame.encode_to_vec().into()).await.ok()?;
+    let subject = helper::subject(&session.bus, helper);
+    for frame in frame::cut(&Work { queue: queue.id(), batch, lease_ms: lease_ms() }, session.bus.nats.max_data()) {
+        client.publish_with_reply(subject.clone(), inbox.clone(), frame.encode_to_vec().into()).await.ok()?;
     }
     let mut joiner = frame::Joiner::default();
     loop {

@@ -30,15 +30,15 @@ const HEARTBEAT: Duration = Duration::from_secs(1);
 /// The most partly received batches to keep. One is left behind when its owner dies between two frames.
 const MAX_UNFINISHED: usize = 64;
 
-pub(super) fn subject(member: &str) -> String {
-    format!("opgate.work.{member}")
+pub(super) fn subject(bus: &Bus, member: &str) -> String {
+    bus.nats.prefix.subject(&format!("work.{member}"))
 }
 
 type Opened<W> = (Arc<Traced<W>>, Counter);
 
 /// Returns on shutdown, once the batches in memory are answered.
 pub(super) async fn run<S: Stage>(stage: &S, bus: &Bus, member: &Member) {
-    let Ok(mut offers) = bus.nats.client.subscribe(subject(&member.id)).await else { return };
+    let Ok(mut offers) = bus.nats.client.subscribe(subject(bus, &member.id)).await else { return };
     let (mut unfinished, mut running) = (BTreeMap::<Subject, frame::Joiner>::new(), JoinSet::new());
     let mut workers = Workers { stage, bus, revision: 0, opened: HashMap::new() };
     while let Some(Some(offer)) = bus.shutdown().run_until_cancelled(offers.next()).await {
@@ -123,7 +123,7 @@ async fn reply_to<W: crate::Worker>(
         }
     };
     let answer: Option<Answer> = tokio::select! { answer = owner.guard(work) => answer, () = beat => None };
-    for frame in frame::cut(&answer.unwrap_or_default()) {
+    for frame in frame::cut(&answer.unwrap_or_default(), bus.nats.max_data()) {
         drop(client.publish(reply.clone(), frame.encode_to_vec().into()).await);
     }
 }

@@ -55,7 +55,7 @@ impl Letters {
 
     /// The letter is stored by the next [`Self::store`], if there is room.
     pub fn add(&mut self, queue: &Queue, route: &str, event: &Event, fault: &Fault) {
-        let letter = NewLetter::new(queue, route, event, fault);
+        let letter = NewLetter::new(queue, route, event, fault, self.session.bus.nats.max_data());
         self.session.reporter.note_error(fault);
         if event.replayed && self.replaying.values().any(|(id, of)| *id == event.id && of == route) {
             // It replaces its earlier letter, so it needs no room.

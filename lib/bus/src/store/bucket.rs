@@ -12,13 +12,14 @@ use async_nats::jetstream::{
 use bytes::Bytes;
 use opgate_proto::bus::Versioned;
 use prost::Message;
-use serde_json::json;
+use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::large::Pointer;
 pub(crate) use crate::nats::Published as Put;
 use crate::{
     Bus, Fault,
-    nats::{Expect, Nats},
+    nats::{Expect, Nats, OVERHEAD_BYTES},
     owner::LEASE,
 };
 
@@ -26,13 +27,14 @@ use crate::{
 /// misread it.
 const FORMAT: u32 = 2;
 
-/// As the first release set them. See `dead::legacy`.
+/// As the first release set it. See `dead::legacy`.
 const DEAD_MESSAGES: i64 = 100_000;
-const DEAD_BYTES: i64 = 256 << 20;
+/// How often a value in parts is read again, because it was replaced while it was being read.
+const READ_ATTEMPTS: usize = 20;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Bucket<'b> {
-    nats: &'b Nats,
+    pub(super) nats: &'b Nats,
     name: &'static str,
     format: u32,
 }
@@ -45,24 +47,24 @@ pub(crate) struct Entry<T> {
 impl Bus {
     /// The config, inboxes and records.
     pub(crate) fn state(&self) -> Bucket<'_> {
-        Bucket::new(&self.nats, "opgate-state")
+        Bucket::new(&self.nats, "state")
     }
 
     pub(crate) fn positions(&self) -> Bucket<'_> {
-        Bucket::new(&self.nats, "opgate-positions")
+        Bucket::new(&self.nats, "positions")
     }
 
     pub(crate) fn leases(&self) -> Bucket<'_> {
-        Bucket::new(&self.nats, "opgate-leases")
+        Bucket::new(&self.nats, "leases")
     }
 
     /// Where the first release kept dead letters.
     pub(crate) fn dead(&self) -> Bucket<'_> {
-        Bucket::new(&self.nats, "opgate-dead")
+        Bucket::new(&self.nats, "dead")
     }
 
     pub(crate) fn parked(&self) -> Bucket<'_> {
-        Bucket::new(&self.nats, "opgate-parked")
+        Bucket::new(&self.nats, "parked")
     }
 
     /// Creates the buckets, or changes their replicas.
@@ -71,20 +73,22 @@ impl Bus {
             name: bucket.stream(),
             subjects: vec![bucket.subject(">")],
             max_messages_per_subject: 1,
-            max_bytes: -1,
             discard: DiscardPolicy::New,
             num_replicas: replicas,
             ..Config::default()
         };
-        let configs = [
+        let mut configs = vec![
             Config { max_age: LEASE, duplicate_window: Duration::from_secs(1), ..base(self.leases()) },
-            Config { max_bytes: DEAD_BYTES, max_messages: DEAD_MESSAGES, ..base(self.dead()) },
             base(self.parked()),
             base(self.positions()),
             base(self.state()),
         ];
+        // The first release had no prefixes.
+        if !self.nats.prefix.is_set() {
+            configs.insert(0, Config { max_messages: DEAD_MESSAGES, ..base(self.dead()) });
+        }
         for config in configs {
-            self.nats.provide(config).await?;
+            self.nats.provide_growing(config).await?;
         }
         Ok(())
     }
@@ -101,14 +105,25 @@ impl<'b> Bucket<'b> {
     }
 
     pub async fn get<T: Message + Default>(self, key: &str) -> Result<Option<Entry<T>>, Fault> {
-        let found = self.nats.message(&self.stream(), json!({"last_by_subj": self.subject(key)})).await?;
-        found.map(entry).transpose()
+        self.read(json!({"last_by_subj": self.subject(key)})).await
     }
 
     /// The entry that was written first after revision `after`, among the keys that match.
     pub async fn next<T: Message + Default>(self, filter: &str, after: u64) -> Result<Option<Entry<T>>, Fault> {
-        let query = json!({"seq": after + 1, "next_by_subj": self.subject(filter)});
-        self.nats.message(&self.stream(), query).await?.map(entry).transpose()
+        self.read(json!({"seq": after + 1, "next_by_subj": self.subject(filter)})).await
+    }
+
+    async fn read<T: Message + Default>(self, query: Value) -> Result<Option<Entry<T>>, Fault> {
+        for _ in 0..READ_ATTEMPTS {
+            let Some(message) = self.nats.message(&self.stream(), query.clone()).await? else { return Ok(None) };
+            let Some(pointer) = Pointer::read(&message.payload) else { return entry(message).map(Some) };
+            if let Some(payload) = Box::pin(self.read_parts(&message.subject, pointer)).await? {
+                return entry(StreamMessage { payload, ..message }).map(Some);
+            }
+            // A lease's parts expire just before its key.
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+        Err(Fault::damaged(&format!("a large value in {}", self.stream()), "a part of it is missing"))
     }
 
     pub async fn keys(self, filter: &str) -> Result<Vec<String>, Fault> {
@@ -120,7 +135,11 @@ impl<'b> Bucket<'b> {
     }
 
     pub async fn put(self, key: &str, value: &impl Message, expect: Expect) -> Result<Put, Fault> {
-        self.nats.publish(self.subject(key), wrap(self.format, value), expect).await
+        let wrapped = wrap(self.format, value);
+        let messages = 1 + wrapped.len().div_ceil(self.nats.max_data()) as u64;
+        let bytes = wrapped.len() as u64 + messages * (OVERHEAD_BYTES + key.len() as u64);
+        let _room = Box::pin(self.nats.reserve(&self.stream(), bytes)).await?;
+        Box::pin(self.write(key, wrapped, expect)).await
     }
 
     /// Removes exactly that revision, so a later write to its key stays.
@@ -138,12 +157,12 @@ impl<'b> Bucket<'b> {
         self.nats.delete_matching(&self.stream(), &self.subject(filter), revision).await
     }
 
-    fn stream(self) -> String {
-        format!("KV_{}", self.name)
+    pub(super) fn stream(self) -> String {
+        self.nats.prefix.bucket_stream(self.name)
     }
 
-    fn subject(self, key: &str) -> String {
-        format!("$KV.{}.{key}", self.name)
+    pub(super) fn subject(self, key: &str) -> String {
+        format!("$KV.{}.{key}", self.nats.prefix.bucket(self.name))
     }
 }
 

@@ -3,6 +3,7 @@
 mod bucket;
 mod dead;
 mod inbox;
+mod large;
 mod parked;
 mod records;
 mod sweep;
@@ -12,6 +13,7 @@ pub(crate) use bucket::Put;
 pub use dead::DeadLetters;
 pub(crate) use dead::{LetterStream, NewLetter};
 pub(crate) use inbox::Inbox;
+pub(crate) use large::KnownPointers;
 pub(crate) use parked::{ParkedEvents, ParkedStore};
 pub use records::{Record, Records};
 pub use sweep::{Authorship, SweepDraft, SweepRecount, Sweeps};

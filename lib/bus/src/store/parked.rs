@@ -12,6 +12,9 @@ use crate::{
     nats::Expect,
 };
 
+/// Room for a frame's other fields, so that the bucket stores the frame as one message.
+const FRAME_FIELD_BYTES: usize = 64;
+
 /// The revisions of a message's frames, by which it is removed.
 type StoredAt = Vec<u64>;
 
@@ -61,7 +64,7 @@ impl ParkedStore for ParkedEvents {
         let provide = async || self.bus.provide_buckets(self.bus.deployed()?.plan.bus.replicas).await;
         self.provided.get_or_try_init(provide).await?;
         let (bucket, mut stored_at) = (self.bus.parked(), Vec::new());
-        for frame in frame::cut(&batch::pack(0, events)) {
+        for frame in frame::cut(&batch::pack(0, events), self.bus.nats.max_data() - FRAME_FIELD_BYTES) {
             // Written by compare-and-set, so that a former owner's late write cannot replace it. One that came first
             // was never recorded, and is replaced.
             let (key, mut known) = (self.key(number, frame.part), 0);

@@ -31,7 +31,7 @@ impl Found {
 }
 
 pub(super) async fn streams(bus: &Bus, role: Role, found: &watch::Sender<Found>) {
-    let subjects = if role == Role::Processor { "opgate.steps.>" } else { "opgate.sink.>" };
+    let subjects = if role == Role::Processor { "steps.>" } else { "sink.>" };
     loop {
         sleep(STREAM_POLL).await;
         if found.receiver_count() > 0 && bus.connected().is_ok() {

@@ -67,7 +67,8 @@ impl<T: UnitTask> WatchedQueue<T> {
 
     /// Subscribes before it looks at the queue, so that no write falls in between.
     async fn wait_for_work(&mut self) -> Result<(), Fault> {
-        let mut writes = self.owner.bus.nats.client.subscribe(self.queue.subject()).await.map_err(failed)?;
+        let nats = &self.owner.bus.nats;
+        let mut writes = nats.client.subscribe(self.queue.subject(&nats.prefix)).await.map_err(failed)?;
         tokio::select! { _ = writes.next() => Ok(()), ended = self.stay_idle() => ended }
     }
 
@@ -143,7 +144,7 @@ impl<T: UnitTask> WatchedQueue<T> {
             }
         }
         let position = bus.position(unit).await?.unwrap_or_default();
-        let written = bus.nats.state(&self.queue.stream()).await?.map(|state| state.last_sequence);
+        let written = bus.nats.state(&self.queue.stream(&bus.nats.prefix)).await?.map(|state| state.last_sequence);
         // A step that holds events releases them with no write to wake the queue.
         Ok((written == Some(position.sequence) && !position.has_parked() && position.hold.is_empty())
             .then_some(position))

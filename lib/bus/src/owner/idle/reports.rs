@@ -115,7 +115,7 @@ impl Bus {
         if reports.is_empty() {
             return Ok(HashSet::new());
         }
-        let streams = self.list_queues("opgate.>").await;
+        let streams = self.list_queues(">").await;
         let is_idle = |queue: &&Queue| {
             let token = queue.token();
             reports.get(&token).is_some_and(|report| report.state == Health::Running.name())

@@ -7,7 +7,11 @@ use futures::future::try_join_all;
 use opgate_proto::bus::{Frame, Letter};
 
 use super::{DeadLetters, LetterStream, NewLetter, PIPELINED};
-use crate::{Fault, nats::Expect, store::bucket::Entry};
+use crate::{
+    Fault,
+    nats::Expect,
+    store::bucket::{self, Entry},
+};
 
 /// Stands for the queue and the id in the key of a route's marker.
 const MOVED: &str = "moved";
@@ -45,7 +49,7 @@ impl DeadLetters {
             head_revisions.push(head.revision);
             part_revisions.extend(parts.iter().map(|part| part.revision));
             let frames: Vec<_> = parts.into_iter().map(|part| part.value).collect();
-            letters.push(NewLetter::with_frames(head.value.clone(), frames));
+            letters.push(NewLetter::with_frames(head.value.clone(), frames, self.0.nats.max_data()));
         }
         LetterStream::holding(&heads[0].value)?.store(&self.0, letters).await?;
         for revisions in [head_revisions, part_revisions] {
@@ -66,7 +70,11 @@ impl DeadLetters {
 
     /// Makes the first release refuse to list the route's letters. It would otherwise find none, and say so.
     pub(super) async fn mark_moved(&self, route: &str) -> Result<(), Fault> {
+        if self.0.nats.prefix.is_set() {
+            return Ok(());
+        }
+        // Written without reserving room, because a full bucket must not keep its letters from being moved out.
         let key = format!("head.{MOVED}.{route}.{MOVED}");
-        self.0.dead().in_format(2).put(&key, &Letter::default(), Expect::Anything).await.map(drop)
+        self.0.dead().write(&key, bucket::wrap(2, &Letter::default()), Expect::Anything).await.map(drop)
     }
 }

@@ -20,29 +20,38 @@ pub(crate) struct NewLetter {
 }
 
 impl NewLetter {
-    /// A repeat of the event gets the same id, so it makes no second dead letter. A rerun or a replay of history may
-    /// be for other sinks than the event's first letter, so it must not replace that one: its job is part of the id.
-    pub fn new(queue: &Queue, route: &str, event: &Event, fault: &Fault) -> Self {
-        let job = event.recipients.as_ref().filter(|_| event.replayed).map_or("", |to| &to.job);
+    /// `max_data` is what one NATS message can hold.
+    pub fn new(queue: &Queue, route: &str, event: &Event, fault: &Fault, max_data: usize) -> Self {
+        // A script can throw an error of any length.
+        let shortened = |text: &str| text[..text.floor_char_boundary(max_data / 4)].to_owned();
         let letter = Letter {
-            id: format!("{:016x}", xxh3_64(format!("{} {route} {}{job}", queue.id(), event.id).as_bytes())),
+            id: Self::id(queue, route, event),
             queue: queue.id(),
             route: route.to_owned(),
-            cause: fault.cause().to_owned(),
-            fix: fault.remedy().to_owned(),
+            cause: shortened(fault.cause()),
+            fix: shortened(fault.remedy()),
             time: now_ms(),
-            response: fault.response().to_owned(),
+            response: shortened(fault.response()),
             event_id: event.id.to_string(),
             op: Op::from(event.op).into(),
             namespace: Some(batch::pack_namespace(&event.namespace)),
             key: event.key.clone().map(|key| key.into_bytes()).filter(|key| key.len() < 4096).unwrap_or_default(),
             ..Letter::default()
         };
-        Self::with_frames(letter, frame::cut(&batch::pack(0, [event.clone()])))
+        Self::with_frames(letter, frame::cut(&batch::pack(0, [event.clone()]), max_data), max_data)
     }
 
-    pub(super) fn with_frames(letter: Letter, mut parts: Vec<Frame>) -> Self {
-        let event = if parts.len() == 1 { parts.pop() } else { None };
+    /// A repeat of the event gets the same id, so it makes no second dead letter. A rerun or a replay of history may
+    /// be for other sinks than the event's first letter, so it must not replace that one: its job is part of the id.
+    pub(super) fn id(queue: &Queue, route: &str, event: &Event) -> String {
+        let job = event.recipients.as_ref().filter(|_| event.replayed).map_or("", |to| &to.job);
+        format!("{:016x}", xxh3_64(format!("{} {route} {}{job}", queue.id(), event.id).as_bytes()))
+    }
+
+    pub(super) fn with_frames(letter: Letter, frames: Vec<Frame>, max_data: usize) -> Self {
+        let mut parts = frame::refit(frames, max_data);
+        let fits = matches!(&parts[..], [frame] if letter.encoded_len() + frame.encoded_len() <= max_data);
+        let event = if fits { parts.pop() } else { None };
         Self { letter: Letter { event, parts: parts.len() as u32, ..letter }, parts }
     }
 

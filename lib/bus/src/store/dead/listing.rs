@@ -24,7 +24,7 @@ impl DeadLetters {
     pub async fn list(&self, route: Option<&str>) -> Result<BoxStream<'static, Result<Letter, Fault>>, Fault> {
         let mut cursors = Vec::new();
         for stream in self.streams(route).await? {
-            if let Some(state) = self.0.nats.state(&stream.name(Content::Letters)).await?
+            if let Some(state) = self.0.nats.state(&stream.name(&self.0, Content::Letters)).await?
                 && state.messages > 0
             {
                 cursors.push(Cursor::new(stream, state.first_sequence, state.last_sequence));

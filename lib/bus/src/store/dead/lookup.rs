@@ -12,7 +12,7 @@ impl DeadLetters {
     pub async fn of_events(&self, route: &str, queue: &Queue, events: &[Event]) -> Result<Vec<Letter>, Fault> {
         let id = |event: &Event| {
             let bare = Event::new(event.id, event.op, event.namespace.clone());
-            NewLetter::new(queue, route, &bare, &Fault::new("")).letter.id
+            NewLetter::id(queue, route, &bare)
         };
         let ids: Vec<_> = events.iter().map(id).collect();
         self.get_many(&LetterStream::of(route, queue), &ids).await

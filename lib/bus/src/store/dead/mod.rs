@@ -58,7 +58,7 @@ impl DeadLetters {
         let states = try_join_all(streams.iter().map(|name| self.0.nats.state(name))).await?;
         let mut routes = HashMap::<_, LetterUsage>::new();
         for (name, state) in streams.iter().zip(states) {
-            let Some(((stream, content), state)) = LetterStream::parse(name).zip(state) else { continue };
+            let Some(((stream, content), state)) = LetterStream::parse(&self.0, name).zip(state) else { continue };
             let letters = if content == stream::Content::Letters { state.messages } else { 0 };
             let usage = routes.entry(stream.route).or_default();
             *usage.by_queue.entry(stream.queue).or_default() += letters;
@@ -101,7 +101,7 @@ impl DeadLetters {
     async fn streams(&self, route: Option<&str>) -> Result<Vec<LetterStream>, Fault> {
         self.migrate().await?;
         let names = self.stream_names(route).await?;
-        let parsed = names.iter().filter_map(|name| LetterStream::parse(name));
+        let parsed = names.iter().filter_map(|name| LetterStream::parse(&self.0, name));
         Ok(parsed.filter(|(_, content)| *content == stream::Content::Letters).map(|(stream, _)| stream).collect())
     }
 
@@ -109,6 +109,6 @@ impl DeadLetters {
         if route.is_some_and(|route| !is_token(route)) {
             return Ok(Vec::new());
         }
-        self.0.stream_names(&LetterStream::subjects_of(route)).await
+        self.0.stream_names(&LetterStream::subjects_of(&self.0, route)).await
     }
 }

@@ -10,7 +10,7 @@ impl DeadLetters {
     /// create one while a node is down, so there the streams that may be needed are created now.
     pub async fn provide(&self, deployed: &Deployed) -> Result<(), Fault> {
         let names = self.stream_names(None).await?;
-        let mut streams: Vec<_> = names.iter().filter_map(|name| LetterStream::parse(name)).collect();
+        let mut streams: Vec<_> = names.iter().filter_map(|name| LetterStream::parse(&self.0, name)).collect();
         let replicas = deployed.plan.bus.replicas;
         for queue in deployed.queues().filter(|_| replicas > 1) {
             if let Queue::Steps(route) | Queue::Sink(route, _) = queue {
