@@ -69,7 +69,12 @@ impl Opgate {
 
     /// One of [`STAGES`], not started yet.
     pub fn stage(stage: &str, nats: &Nats) -> Self {
-        Self::program(&format!("opgate-{stage}")).nats(nats)
+        Self::stage_at(stage, &nats.url())
+    }
+
+    /// The same for a NATS URL, which may hold credentials.
+    pub fn stage_at(stage: &str, url: &str) -> Self {
+        Self::program(&format!("opgate-{stage}")).arg("--nats").arg(url)
     }
 
     fn program(program: &str) -> Self {

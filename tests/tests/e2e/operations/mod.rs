@@ -18,6 +18,7 @@ mod queues;
 mod recovery;
 mod runbook;
 mod secrets;
+mod shared_nats;
 mod sharing;
 mod tls;
 mod traces;
