@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Context, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 use opgate_airbyte::Schema;
-use opgate_mongo::{CollectionInfo, CollectionKind, Mongo};
+use opgate_mongo::{CollectionInfo, CollectionKind, Mongo, unless_refused};
 
 use crate::operate::table::{plain, table};
 
@@ -55,7 +55,7 @@ impl Discover {
     async fn schema(&self, mongo: &Mongo, collection: &CollectionInfo) -> anyhow::Result<Schema> {
         let name = collection.name.as_str();
         let stored = match collection.kind {
-            CollectionKind::Collection => Some(mongo.collection(&self.database, name).count().await?),
+            CollectionKind::Collection => unless_refused(mongo.collection(&self.database, name).count().await)?,
             CollectionKind::View | CollectionKind::TimeSeries => None,
         };
         let total = stored.into_iter().chain(self.sample.map(u64::from)).min();

@@ -9,6 +9,7 @@ const UNAUTHORIZED: i32 = 13;
 const DUPLICATE_KEY: i32 = 11000;
 const VALIDATION_FAILED: i32 = 121;
 const TOO_LARGE_FOR_CACHE: i32 = 388;
+const ATLAS_ERROR: i32 = 8000;
 pub const NOT_IN_TRANSACTION: i32 = 263;
 
 /// Codes of conflicts, time limits and stale routing. A smaller transaction, or the same one again, may get through.
@@ -56,6 +57,10 @@ pub fn describe(target: &Target, code: i32, message: &str) -> Fault {
             .fix("write to an ordinary collection: not a view, and not a capped or time-series collection"),
         TOO_LARGE_FOR_CACHE => Fault::new(format!("the write to {target} is too large for one transaction"))
             .fix("narrow the filter, or give MongoDB a larger cache"),
+        ATLAS_ERROR => Fault::new(format!("Atlas refused a write to {target} (error {code})")).fix(format!(
+            "check the cluster's storage quota, and that the sink's user has `readWrite` on `{}`",
+            target.db
+        )),
         _ if CONFLICTS.contains(&code) => Fault::new(format!(
             "a write to {target} keeps conflicting with other writers, or is too slow (error {code})"
         ))

@@ -33,7 +33,7 @@ pub use disk::SmallDisk;
 pub use embedder::Embedder;
 pub use jetstream::JetStream;
 pub use kafka::{Kafka, KafkaConsumer};
-pub use mongo::{Mongo, MongoOptions};
+pub use mongo::{Mongo, MongoOptions, ServerRules, StandIn};
 pub use names::{fixture, free_port, repository, unique};
 pub use nats::Nats;
 pub use opgate::{Opgate, STAGES, binaries, opgate};

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use bson::{RawDocument, rawdoc};
 use opgate_config::NamespacePattern;
 
-use crate::{Mongo, Result};
+use crate::{Mongo, Result, deployment::unless_refused, error::UNAUTHORIZED};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CollectionInfo {
@@ -43,7 +43,7 @@ impl Mongo {
     /// The collections and views of a database that the user may read, sorted, without `system.*`.
     pub async fn collections(&self, db: &str) -> Result<Vec<CollectionInfo>> {
         let mut cursor = match self.cursor(db, rawdoc! {"listCollections": 1}, None).await {
-            Err(denied) if denied.code == Some(13) => {
+            Err(denied) if denied.code == Some(UNAUTHORIZED) => {
                 let names = rawdoc! {"listCollections": 1, "nameOnly": true, "authorizedCollections": true};
                 self.cursor(db, names, None)
                     .await
@@ -78,12 +78,13 @@ impl Mongo {
         Ok(found)
     }
 
-    /// Whether some index of a collection begins with this field. None for a view or a missing collection.
+    /// Whether some index of a collection begins with this field. None for a view or a missing collection, and if
+    /// the server does not list indexes.
     pub async fn is_indexed(&self, db: &str, collection: &str, field: &str) -> Result<Option<bool>> {
-        let indexes = match self.cursor(db, rawdoc! {"listIndexes": collection}, None).await {
-            Err(error) if matches!(error.code, Some(26 | 166)) => return Ok(None),
-            cursor => cursor?.collect(usize::MAX).await?,
+        let Some(cursor) = unless_refused(self.cursor(db, rawdoc! {"listIndexes": collection}, None).await)? else {
+            return Ok(None);
         };
+        let indexes = cursor.collect(usize::MAX).await?;
         let mut first_fields = indexes.iter().filter_map(|index| index.get_document("key").ok()?.iter().next()?.ok());
         let serves = |key: &str| key == field || key.strip_suffix("$**").is_some_and(|stem| field.starts_with(stem));
         Ok(Some(field == "_id" || first_fields.any(|(key, _)| serves(key.as_str()))))

@@ -19,10 +19,12 @@ use mongodb::{
 use tokio::{runtime, time::Instant};
 
 use crate::{
-    Error, ErrorKind, Result,
+    Result,
     deadline::{Misses, Tag},
     error::{FOREIGN_CLUSTER_TIME, NoAnswer},
+    optional::{Attempts, RefusedFields},
     time_limit::TimeLimits,
+    uri,
 };
 
 /// A deployment. Cloning it shares its connections.
@@ -35,6 +37,7 @@ struct Shared {
     client: Mutex<(Client, u64)>,
     misses: Misses,
     time_limits: TimeLimits,
+    refused_fields: RefusedFields,
     last_read_time: AtomicU64,
 }
 
@@ -66,38 +69,21 @@ pub(crate) async fn connect_pool(uri: &str, pool: Pool) -> Result<Mongo> {
     if let Some(mongo) = clients().get(&key) {
         return Ok(mongo.clone());
     }
-    let mut options = ClientOptions::parse(uri.trim()).await.map_err(bad_uri)?;
+    let mut options = uri::client_options(uri).await?;
     options.app_name.get_or_insert_with(|| "opgate".to_owned());
     // Callers report an outage and retry, which is more useful than the driver's default of waiting silently for 30 s.
     options.server_selection_timeout.get_or_insert(Duration::from_secs(5));
     options.max_pool_size.get_or_insert(if pool == Pool::Searches { 128 } else { 64 });
-    let client = Mutex::new((Client::with_options(options.clone()).map_err(bad_uri)?, 0));
+    let client = Mutex::new((Client::with_options(options.clone()).map_err(uri::unusable)?, 0));
     let mongo = Mongo(Arc::new(Shared {
         options,
         client,
         misses: Misses::default(),
         time_limits: TimeLimits::default(),
+        refused_fields: RefusedFields::default(),
         last_read_time: AtomicU64::new(0),
     }));
     Ok(clients().entry(key).or_insert(mongo).clone())
-}
-
-/// Hides the driver's own message, which may quote part of a password that it mistook for a port or an option.
-fn bad_uri(error: mongodb::error::Error) -> Error {
-    match &*error.kind {
-        Driver::InvalidArgument { .. } => Error::new(
-            ErrorKind::Unsupported,
-            "the MongoDB URI is malformed, or has an unknown option",
-            "write it as mongodb://user:password@host:27017/?option=value, with `:/?#[]@%` in the password \
-             percent-encoded",
-        ),
-        Driver::Io(io) => Error::new(
-            ErrorKind::Unsupported,
-            format!("cannot read a file that the MongoDB URI names: {io}"),
-            "check `tlsCAFile` and `tlsCertificateKeyFile` in the URI",
-        ),
-        _ => error.into(),
-    }
 }
 
 impl Mongo {
@@ -131,11 +117,17 @@ impl Mongo {
     ) -> DriverResult<RawDocumentBuf> {
         let (database, tag) = (self.client().database(db), Tag::new(false));
         command.append(cstr!("comment"), tag.comment.as_str());
-        let mut action = database.run_raw_command(command);
-        if let Some(server) = server {
-            action = action.selection_criteria(server);
+        let mut attempts = self.attempts();
+        loop {
+            let mut action = database.run_raw_command(attempts.command(&command));
+            if let Some(server) = server.clone().filter(|_| !attempts.needs_primary()) {
+                action = action.selection_criteria(server);
+            }
+            let result = self.wait_for(Some(&tag), action.as_raw()).await;
+            if !attempts.should_repeat(&result) {
+                return result;
+            }
         }
-        self.wait_for(Some(&tag), action.as_raw()).await
     }
 
     /// Waits for a short request that was made with [`Self::client`], under a deadline.
@@ -164,6 +156,10 @@ impl Mongo {
             }
         };
         result.inspect_err(|error| self.reconnect_if_needed(generation, error))
+    }
+
+    pub(crate) fn attempts(&self) -> Attempts<'_> {
+        self.0.refused_fields.attempts()
     }
 
     pub(crate) fn time_limits(&self) -> &TimeLimits {
@@ -208,18 +204,5 @@ impl Mongo {
 
     fn current(&self) -> MutexGuard<'_, (Client, u64)> {
         self.0.client.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[tokio::test]
-    async fn a_malformed_uri_is_not_quoted() {
-        for uri in ["mongodb://me:hunter2/x@localhost", "mongodb://me:hunter2?x@localhost", "hunter2"] {
-            let error = connect(uri).await.err().expect(uri);
-            assert!(!error.to_string().contains("hunter2"), "{error}");
-        }
     }
 }

@@ -52,16 +52,26 @@ impl Mongo {
         &self,
         db: &str,
         mut command: RawDocumentBuf,
-        mut options: RunCursorCommandOptions,
+        options: RunCursorCommandOptions,
     ) -> Result<Cursor> {
         let database = self.client().database(db);
         // Only a tailing cursor sets `max_time`, which is how long MongoDB waits for new data.
         let tag = Tag::new(options.max_time.is_some());
         let limit = options.max_time.is_none().then(|| self.time_limits().impose(db, &mut command));
         command.append(cstr!("comment"), tag.comment.as_str());
-        options.comment = Some(tag.comment.as_str().into());
-        let first = database.run_raw_cursor_command(command).with_options(options).batch();
-        let batches = self.wait_for(Some(&tag), first).await.map_err(|error| self.failure(limit.as_ref(), error))?;
+        let mut attempts = self.attempts();
+        let batches = loop {
+            let mut options = options.clone();
+            options.comment = (!attempts.omits_comment()).then(|| tag.comment.as_str().into());
+            if attempts.needs_primary() {
+                options.selection_criteria = None;
+            }
+            let first = database.run_raw_cursor_command(attempts.command(&command)).with_options(options).batch();
+            let result = self.wait_for(Some(&tag), first).await;
+            if !attempts.should_repeat(&result) {
+                break result.map_err(|error| self.failure(limit.as_ref(), error))?;
+            }
+        };
         Ok(Cursor { mongo: self.clone(), tag, limit, batches, is_over: false })
     }
 

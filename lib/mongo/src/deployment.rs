@@ -2,7 +2,7 @@
 
 use bson::{RawDocument, Timestamp, oid::ObjectId, rawdoc};
 
-use crate::{Error, ErrorKind, Mongo, Result};
+use crate::{Error, ErrorKind, Mongo, Result, error::UNAUTHORIZED};
 
 #[derive(Clone, Debug, Default)]
 pub struct Deployment {
@@ -140,10 +140,12 @@ fn term(hello: &RawDocument) -> Option<Term> {
     Some(Term { number, primary: hello.get_document("topologyVersion").ok()?.get_object_id("processId").ok()? })
 }
 
-/// Turns a refusal, such as a missing privilege, into None. An outage or lost history stays an error.
-pub(crate) fn unless_refused<T>(result: Result<T>) -> Result<Option<T>> {
+/// Turns a refusal, such as a missing privilege, into None. An outage, a failure to authenticate and lost
+/// history stay errors.
+pub fn unless_refused<T>(result: Result<T>) -> Result<Option<T>> {
     match result {
         Err(error) if matches!(error.kind, ErrorKind::Unavailable | ErrorKind::HistoryLost) => Err(error),
+        Err(error) if error.kind == ErrorKind::Denied && error.code != Some(UNAUTHORIZED) => Err(error),
         result => Ok(result.ok()),
     }
 }

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use mongodb::error::{CommandError, ErrorKind as Driver, WriteFailure};
 
+use crate::hosted;
+
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -52,6 +54,7 @@ pub enum ErrorKind {
     Refused,
 }
 
+pub(crate) const UNAUTHORIZED: i32 = 13;
 pub(crate) const TIME_LIMIT_REACHED: i32 = 50;
 
 /// Codes of elections, shutdowns, stale routing, time-outs and lost cursors.
@@ -87,7 +90,7 @@ impl Error {
 
     /// Names the privilege that a denied request needed.
     pub(crate) fn needing(mut self, privilege: &str) -> Self {
-        if self.code == Some(13) {
+        if self.code == Some(UNAUTHORIZED) {
             self.fix = format!("give the URI a user that has {privilege}");
         }
         self
@@ -133,16 +136,20 @@ impl Error {
 
     fn from_command(error: &CommandError) -> Self {
         let CommandError { code, code_name, message, .. } = error;
+        let code = &hosted::usual_code(*code, message);
+        if let Some(known) = hosted::describe(*code, message) {
+            return Self { code: Some(*code), ..known };
+        }
         let name = format!("error {code} {code_name}");
         let name = name.trim_end();
         let mut known = match code {
             // The rest of the message repeats the command, with its values.
-            13 => Self::new(
+            &UNAUTHORIZED => Self::new(
                 ErrorKind::Denied,
                 format!("MongoDB denied access: {}", message.split(" to execute command").next().unwrap_or(name)),
                 "give the URI a user that has the role `read` on the database, or `readWrite` on the state database",
             ),
-            18 => Self::wrong_credentials(),
+            18 => Self::not_authenticated(""),
             &TIME_LIMIT_REACHED => Self::new(
                 ErrorKind::Unavailable,
                 "a query ran for longer than its `maxTimeMS`",
@@ -170,9 +177,27 @@ impl Error {
         known
     }
 
-    fn wrong_credentials() -> Self {
-        let fix = "check the user, the password and `authSource` in the URI";
-        Self::new(ErrorKind::Denied, "MongoDB refused the credentials", fix)
+    /// The driver's `message` begins with the mechanism. It is not quoted, since a server's part of it may hold a token.
+    fn not_authenticated(message: &str) -> Self {
+        const REFUSED: &str = "MongoDB refused the credentials";
+        let (cause, fix) = match message.split(' ').next().unwrap_or_default() {
+            "MONGODB-AWS" if message.contains("failed to get creds") => (
+                "cannot get AWS credentials for MONGODB-AWS",
+                "give this service a role, a profile, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY",
+            ),
+            _ if message.contains("not enabled") || message.contains("Unsupported mechanism") => (
+                "the server does not offer this authentication mechanism",
+                "check `authMechanism` in the URI; MONGODB-AWS, MONGODB-OIDC and PLAIN need a server that is set up \
+                 for them, and MongoDB's Community edition has none of them",
+            ),
+            "MONGODB-AWS" => {
+                (REFUSED, "check the AWS keys, and that `$external` has a user for their IAM user or role")
+            }
+            "MONGODB-X509" => (REFUSED, "check that `$external` has a user named after the certificate's subject"),
+            "MONGODB-OIDC" => (REFUSED, "check the token's issuer, audience and expiry against the server's settings"),
+            _ => (REFUSED, "check the user, the password and `authSource` in the URI"),
+        };
+        Self::new(ErrorKind::Denied, cause, fix)
     }
 
     /// `topology` is the driver's description of every server that it knows.
@@ -180,6 +205,8 @@ impl Error {
         let servers: Vec<String> = topology.split("{ Address: ").skip(1).map(describe_server).collect();
         let fix = if topology.contains("stale due to electionId") {
             "it is tried again; the primary is from an earlier election than one before it, as after a restore"
+        } else if topology.contains("not valid for name") {
+            "connect by a name that its certificate holds; `tlsAllowInvalidHostnames` has no effect in Opgate"
         } else if topology.contains("certificate") {
             "if its certificate comes from a private authority, add `tlsCAFile=/path/to/ca.pem` to the URI; the \
              certificate must name the host"
@@ -215,6 +242,10 @@ impl From<mongodb::error::Error> for Error {
         if let Some(missed) = error.get_custom() {
             return Self::no_answer(missed);
         }
+        // The callback for OIDC tokens passes its errors through the driver.
+        if let Some(own) = error.get_custom::<Self>() {
+            return own.clone();
+        }
         match &*error.kind {
             Driver::Command(command) => {
                 let mut known = Self::from_command(command);
@@ -223,14 +254,17 @@ impl From<mongodb::error::Error> for Error {
                 }
                 known
             }
-            Driver::Authentication { .. } => Self::wrong_credentials(),
+            Driver::Authentication { message, .. } => Self::not_authenticated(message),
             Driver::ServerSelection { message, .. } => Self::unreachable(message),
             Driver::DnsResolve { message, .. } => {
                 Self::new(Unavailable, format!("cannot resolve MongoDB's host: {message}"), "check the URI's host")
             }
-            Driver::InvalidTlsConfig { message, .. } => {
-                Self::new(Unsupported, message.clone(), "check `tlsCAFile` and `tlsCertificateKeyFile` in the URI")
-            }
+            Driver::InvalidTlsConfig { message, .. } => Self::new(
+                Unsupported,
+                message.clone(),
+                "check `tlsCAFile` and `tlsCertificateKeyFile` in the URI; give `tlsCertificateKeyFilePassword` if, and \
+                 only if, the key is encrypted, which must be as PKCS #8",
+            ),
             Driver::IncompatibleServer { message, .. } => {
                 Self::new(Unsupported, message.clone(), "use MongoDB 5.0 or later")
             }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use bson::rawdoc;
 use tokio::time::Instant;
 
-use crate::{Mongo, Result};
+use crate::{Error, Mongo, Result, deployment::unless_refused};
 
 /// A read is about 1 MiB for each such part of the round trip.
 const ROUND_TRIP_STEP: Duration = Duration::from_millis(2);
@@ -29,7 +29,9 @@ impl Mongo {
         let mut quickest = Duration::MAX;
         for _ in 0..PINGS {
             let began = Instant::now();
-            self.run("admin", rawdoc! {"ping": 1}, self.preference().filter(|_| !primary)).await?;
+            let reply = self.run("admin", rawdoc! {"ping": 1}, self.preference().filter(|_| !primary)).await;
+            // A refusal has made the round trip too.
+            unless_refused(reply.map_err(Error::from))?;
             quickest = quickest.min(began.elapsed());
             if ReadScale::of(quickest) == ReadScale::NEAR {
                 break;

@@ -6,7 +6,7 @@ use bson::{RawArrayBuf, RawDocumentBuf, rawdoc};
 use bytes::Bytes;
 use opgate_config::{NamespacePattern, Route};
 use opgate_event::{Doc, Op, Purpose};
-use opgate_mongo::{CollectionKind, Page, ReadScale, Result};
+use opgate_mongo::{CollectionKind, Page, ReadScale, Result, unless_refused};
 use opgate_proto::bus::ScanJob;
 
 use super::{
@@ -71,7 +71,9 @@ impl Scan {
         if !cursor.started {
             let mut total = 0;
             for found in collections.iter().filter(|found| !found.is_view) {
-                total += reads.context.mongo.collection(&found.db, &found.collection).count().await?;
+                // Only the progress in status needs the count.
+                let count = reads.context.mongo.collection(&found.db, &found.collection).count().await;
+                total += unless_refused(count)?.unwrap_or(0);
             }
             (cursor.started, cursor.total) = (true, total);
             return Ok(Chunk::Read(vec![reads.marker(Op::ScanStarted, details(collections))]));

@@ -3,12 +3,14 @@
 mod launch;
 mod proxy;
 mod restore;
+mod stand_in;
 
 use bson::{Document, Timestamp, doc};
 use mongodb::{Client, Database};
 use tempfile::TempDir;
 
 pub use launch::MongoOptions;
+pub use stand_in::{ServerRules, StandIn};
 
 use crate::process::Process;
 use crate::{eventually, unique, until};

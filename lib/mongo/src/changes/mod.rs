@@ -12,6 +12,7 @@ mod position;
 mod probe;
 mod read_ahead;
 mod reader;
+mod refusal;
 mod scope;
 mod sessions;
 mod stream;

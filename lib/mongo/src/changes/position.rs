@@ -10,6 +10,10 @@ use opgate_event::{Doc, Value};
 
 use crate::Deployment;
 
+/// The first byte of a resume token, in hex. The cluster time follows it.
+const MONGODB_TAG: &[u8] = b"82";
+const DOCUMENTDB_TAG: &[u8] = b"01";
+
 /// Everything before a cluster time has been read, and none, some or all of the events that share it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Position {
@@ -23,7 +27,7 @@ enum Read {
     Nothing,
     /// Those of this second whose wall clock time is before this millisecond of it.
     Millis(u16),
-    /// Up to this resume token, in hex. Tokens sort in stream order.
+    /// Up to this resume token, in hex. MongoDB's tokens sort in stream order.
     Token(Bytes),
     /// This many operations of the oplog entry or transaction.
     Operations(u64),
@@ -63,13 +67,18 @@ impl Position {
 
     /// Just after the event with this resume token, which begins with a tag and the cluster time.
     pub(crate) fn at_token(token: Bytes) -> Option<Self> {
-        let time = u64::from_str_radix(str::from_utf8(token.strip_prefix(b"82")?.get(..16)?).ok()?, 16).ok()?;
+        let rest = token.strip_prefix(MONGODB_TAG).or_else(|| token.strip_prefix(DOCUMENTDB_TAG))?;
+        let time = u64::from_str_radix(str::from_utf8(rest.get(..16)?).ok()?, 16).ok()?;
         Some(Self { time, read: Read::Token(token) })
     }
 
     /// As [`Self::at_token`], for MongoDB's `{_data: …}`, which lies inside `holder`.
     pub(crate) fn of_token(holder: &Doc, token: Value<'_>) -> Option<Self> {
         Self::at_token(holder.clone().into_bytes().slice_ref(token.get("_data")?.as_raw_str()?))
+    }
+
+    pub(crate) fn is_from_documentdb(&self) -> bool {
+        matches!(&self.read, Read::Token(token) if token.starts_with(DOCUMENTDB_TAG))
     }
 
     pub(crate) fn at_operation(time: u64, count: u64) -> Self {
@@ -116,6 +125,8 @@ impl Position {
         }
         match (&self.read, &other.read) {
             (Read::All, _) => true,
+            // Nothing says how these sort within one cluster time, so the others of that time are read again.
+            (Read::Token(mine), Read::Token(theirs)) if self.is_from_documentdb() => mine.eq_ignore_ascii_case(theirs),
             (Read::Token(mine), Read::Token(theirs)) => mine >= theirs,
             _ => self.ordinal().zip(other.ordinal()).is_some_and(|(mine, theirs)| mine >= theirs),
         }
@@ -230,6 +241,16 @@ mod tests {
             assert!(token.includes(&operations(count)) && !token.includes(&operations(count + 1)));
             assert!(operations(count).includes(&token) && !operations(count - 1).includes(&token));
         }
+    }
+
+    #[test]
+    fn a_documentdb_token_includes_only_itself_and_earlier_times() {
+        let token = |text: &'static str| Position::at_token(text.into()).unwrap();
+        let own = token("015daf94f600000002010000000200009025");
+        assert_eq!(own.time(), 1_571_788_022 << 32 | 2);
+        assert!(own.to_string().parse::<Position>().unwrap().includes(&own));
+        assert!(own.includes(&token("015daf94f600000001010000000900009025")));
+        assert!(!own.includes(&token("015daf94f600000002010000000100009025")));
     }
 
     #[test]

@@ -8,7 +8,7 @@ use opgate_config::Read;
 use opgate_event::Value;
 use tokio::time::timeout;
 
-use super::{Position, Watch, scope::Scope};
+use super::{Position, Watch, refusal::explain, scope::Scope};
 use crate::{
     Cursor, Deployment, Error, ErrorKind, Mongo, Result,
     cursor::Reply,
@@ -110,7 +110,7 @@ async fn open(mongo: &Mongo, deployment: &Deployment, scope: &Scope<'_>, time: u
     };
     let mut options = mongo.options(Some(1), false);
     options.max_time = Some(Duration::from_millis(100));
-    mongo.open(scope.db(), command, options).await
+    mongo.open(scope.db(), command, options).await.map_err(|error| explain(error, scope))
 }
 
 fn time_of(reply: &Reply, token: Value<'_>) -> Option<u64> {

@@ -7,6 +7,7 @@ use super::{
     Change, Position, images,
     read_ahead::ReadAhead,
     reader::Reader,
+    refusal::explain,
     scope::{self, Scope},
 };
 use crate::{Error, ErrorKind, Result, cursor::Reply, deployment::timestamp, exactly_once::session_id};
@@ -18,6 +19,7 @@ const EMPTY: &[u8] = &[5, 0, 0, 0, 0];
 struct Parts<'a> {
     token: Option<Value<'a>>,
     operation: Option<Value<'a>>,
+    cluster_time: Option<Value<'a>>,
     wall_time: Option<Value<'a>>,
     namespace: Option<Value<'a>>,
     to: Option<Value<'a>>,
@@ -84,24 +86,6 @@ fn note_progress(reader: &mut Reader, reply: &Reply, count: usize) {
     }
 }
 
-fn explain(error: Error, scope: &Scope<'_>) -> Error {
-    match (error.code, scope) {
-        (Some(166), Scope::Collection(db, collection)) => Error::new(
-            ErrorKind::Unsupported,
-            format!(
-                "{db}.{collection} is a view or a time-series collection, and MongoDB reports no changes for those"
-            ),
-            "watch an ordinary collection",
-        ),
-        (Some(40324), _) if error.cause.contains("$changeStreamSplitLargeEvent") => Error::new(
-            ErrorKind::Unsupported,
-            "a change is over 16 MB, and this MongoDB cannot split it",
-            "upgrade to MongoDB 6.0.9 or later, or use `read: oplog`",
-        ),
-        _ => error.needing(&scope.privilege()),
-    }
-}
-
 /// Collects the fragments of a split event, each of which holds some of its fields, and gives it whole at the last.
 fn assemble(fragments: &mut Option<DocBuilder>, event: Doc) -> Option<Doc> {
     let Some(split) = event.value().get("splitEvent") else { return Some(event) };
@@ -117,7 +101,9 @@ fn assemble(fragments: &mut Option<DocBuilder>, event: Doc) -> Option<Doc> {
 
 fn decode(reader: &mut Reader, raw: Doc) -> Result<()> {
     let parts = Parts::of(&raw);
-    let position = parts.token.and_then(|token| Position::of_token(&raw, token)).ok_or_else(|| missing("_id"))?;
+    let token = parts.token.ok_or_else(|| missing("_id"))?;
+    let position = Position::of_token(&raw, token).filter(|position| parts.agrees_with(position));
+    let position = position.ok_or_else(unknown_token)?;
     if reader.position.includes(&position) {
         return Ok(());
     }
@@ -155,6 +141,7 @@ impl<'a> Parts<'a> {
             *match name {
                 b"_id" => &mut parts.token,
                 b"operationType" => &mut parts.operation,
+                b"clusterTime" => &mut parts.cluster_time,
                 b"wallTime" => &mut parts.wall_time,
                 b"ns" => &mut parts.namespace,
                 b"to" => &mut parts.to,
@@ -168,6 +155,12 @@ impl<'a> Parts<'a> {
             } = Some(value);
         }
         parts
+    }
+
+    /// DocumentDB does not document the layout of its tokens, so the time in each is checked against the event's own.
+    fn agrees_with(&self, position: &Position) -> bool {
+        !position.is_from_documentdb()
+            || self.cluster_time.is_none_or(|time| time.bytes() == position.time().to_le_bytes())
     }
 
     fn event(&self, reader: &mut Reader, op: Op, raw: &Doc, position: &Position) -> Result<Option<Event>> {
@@ -215,6 +208,11 @@ fn changes(update: Value<'_>) -> Doc {
 fn names(namespace: Value<'_>) -> Option<(String, String)> {
     let collection = namespace.get("coll").and_then(Value::as_str).unwrap_or_default();
     Some((namespace.get("db")?.as_str()?.into_owned(), collection.into_owned()))
+}
+
+fn unknown_token() -> Error {
+    let cause = "a change event's `_id` is not a resume token that Opgate can read, so it could not resume safely";
+    Error::new(ErrorKind::Unsupported, cause, "use MongoDB 5.0 or later, and let the source's `pipeline` keep `_id`")
 }
 
 fn missing(field: &str) -> Error {

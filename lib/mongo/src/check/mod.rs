@@ -9,6 +9,7 @@ use opgate_config::{Documents, Plan, Source, Start};
 
 use crate::{
     Changes, CollectionInfo, CollectionKind, Error, ErrorKind, Finding, Mongo, Position, Result, Watch, connect,
+    unless_refused,
 };
 
 /// The result of inspecting the collections that a source names.
@@ -71,7 +72,8 @@ pub async fn first_position(mongo: &Mongo, source: &Source) -> Result<Position> 
 
 /// Looks at every collection that the source's routes, look-ups and relations name without a wildcard.
 pub async fn survey(mongo: &Mongo, plan: &Plan, source: &Source) -> Result<Survey> {
-    let (mut survey, mut catalog) = (Survey::default(), Catalog { mongo, databases: HashMap::new() });
+    let mut survey = Survey::default();
+    let mut catalog = Catalog { mongo, databases: HashMap::new(), is_needed: !source.relate.is_empty() };
     for route in plan.routes_of(&source.name) {
         for (db, name) in route.matcher.listed().filter_map(|pattern| pattern.db().zip(pattern.collection())) {
             let Some(found) = catalog.find(db, name).await? else { continue };
@@ -112,6 +114,10 @@ pub async fn survey(mongo: &Mongo, plan: &Plan, source: &Source) -> Result<Surve
                 format!("when a document of {from} is deleted or its `{field}` changes, the old value is unknown");
             survey.add(false, cause, format!("set `before: true`, so that {to} is read again for that value too"));
         }
+    }
+    for (db, _) in catalog.databases.iter().filter(|(_, listed)| listed.is_none()) {
+        let cause = format!("the server does not list the collections of `{db}`, so they are not checked");
+        survey.add(false, cause, "a backfill needs that list, so allow `listCollections` on the database".to_owned());
     }
     Ok(survey)
 }
@@ -154,15 +160,21 @@ impl Survey {
 
 struct Catalog<'m> {
     mongo: &'m Mongo,
-    databases: HashMap<String, Vec<CollectionInfo>>,
+    /// None for a database whose list the server refused.
+    databases: HashMap<String, Option<Vec<CollectionInfo>>>,
+    /// A stream needs no list, but a relation must know whether it reads a view.
+    is_needed: bool,
 }
 
 impl Catalog<'_> {
     async fn find(&mut self, db: &str, name: &str) -> Result<Option<CollectionInfo>> {
         let collections = match self.databases.entry(db.to_owned()) {
             Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(unknown) => unknown.insert(self.mongo.collections(db).await?),
+            Entry::Vacant(unknown) => {
+                let listed = self.mongo.collections(db).await;
+                unknown.insert(if self.is_needed { Some(listed?) } else { unless_refused(listed)? })
+            }
         };
-        Ok(collections.iter().find(|collection| collection.name == name).cloned())
+        Ok(collections.iter().flatten().find(|collection| collection.name == name).cloned())
     }
 }

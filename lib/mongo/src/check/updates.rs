@@ -2,7 +2,7 @@
 
 use opgate_config::{Documents, Matcher, Read, Route};
 
-use crate::{CollectionKind, Deployment, Finding, Mongo, Result, Watch, is_internal};
+use crate::{CollectionKind, Deployment, Finding, Mongo, Result, Watch, is_internal, unless_refused};
 
 /// A warning names no more collections than this.
 const MOST_NAMED: usize = 10;
@@ -25,7 +25,7 @@ pub(super) async fn warning(
         }
         _ => None,
     };
-    let mut lacking = without_images(mongo, &route.matcher).await?;
+    let mut lacking = unless_refused(without_images(mongo, &route.matcher).await)?.unwrap_or_default();
     lacking.retain(|(db, name)| *db != watch.state_database && !is_internal(db, name));
     let named = &lacking[..lacking.len().min(MOST_NAMED)];
     let (mut causes, mut fixes) = (Vec::new(), Vec::new());

@@ -53,7 +53,8 @@ impl<S: SinkStore> Session<S> {
         // An empty list would mean every session of the user.
         if !others.is_empty() {
             let admin = self.store.mongo().client().database("admin");
-            self.store.mongo().wait(admin.run_command(doc! {"killSessions": others})).await?;
+            let killed = self.store.mongo().wait(admin.run_command(doc! {"killSessions": others})).await;
+            crate::unless_refused(killed.map_err(crate::Error::from))?;
         }
         Ok(())
     }

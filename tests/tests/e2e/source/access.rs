@@ -7,14 +7,14 @@ use opgate_tests::{Authority, Mongo, Opgate};
 use super::{Shop, problem};
 
 /// What `validate --connect` finds, a line each.
-async fn findings(config: &str) -> String {
+pub(super) async fn findings(config: &str) -> String {
     let plan = Plan::check(&ConfigSource::from_text("opgate.yaml", config)).unwrap();
     let found = opgate_mongo::check_source(&plan, &plan.sources[0]).await;
     let kind = |is_error| if is_error { "error" } else { "warning" };
     found.iter().map(|found| format!("{}: {}; {}\n", kind(found.is_error), found.cause, found.fix)).collect()
 }
 
-async fn check(config: &str, expected: &[&str]) {
+pub(super) async fn check(config: &str, expected: &[&str]) {
     let found = findings(config).await;
     assert!(expected.iter().all(|text| found.contains(text)), "{expected:?} is not in {found:?}");
     assert!(!found.contains("secret"), "{found}");

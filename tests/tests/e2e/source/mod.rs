@@ -5,6 +5,8 @@ mod backfill;
 mod blocked;
 mod distance;
 mod documents;
+mod hosted;
+mod identity;
 mod readers;
 mod relate;
 mod restore;
@@ -12,6 +14,7 @@ mod resume;
 mod shards;
 mod silence;
 mod slow;
+mod uris;
 mod workload;
 
 use bson::Document;
