@@ -80,7 +80,7 @@ impl<'f> Follower<'f> {
             if self.take_requests().await? {
                 continue;
             }
-            if self.clock.start_runs(&self.context, &mut self.checkpoint) {
+            if self.clock.start_runs(self.writer.bus(), &self.context, &mut self.checkpoint) {
                 self.send(Vec::new()).await?;
                 self.writer.flush().await?;
             }

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use opgate_bus::now_ms;
+use opgate_bus::{Bus, now_ms};
 use opgate_config::Schedule;
 use opgate_proto::bus::ScheduleState;
 use tokio::time::Instant;
@@ -14,6 +14,9 @@ use crate::{checkpoint::Checkpoint, context::Context};
 
 /// The longest wait between two looks at the clock, which may jump.
 const LOOK_EVERY: Duration = Duration::from_secs(1);
+/// A clock that is set back by less than this many milliseconds repeats no run. One that was further ahead was wrong, and
+/// waiting for that time to come again would stop the schedule.
+const LONGEST_SETBACK: i64 = 24 * 3600 * 1000;
 
 /// A schedule that is new or changed begins now.
 pub(crate) fn update(context: &Context, checkpoint: &mut Checkpoint) {
@@ -35,8 +38,8 @@ impl Clock {
     }
 
     /// True if it added a run, which must be saved before it sends anything: its time is part of its event ids. All that
-    /// came due during an outage, or during the route's previous run, make one run.
-    pub(crate) fn start_runs(&mut self, context: &Context, checkpoint: &mut Checkpoint) -> bool {
+    /// came due during an outage, a pause or the route's previous run make one run.
+    pub(crate) fn start_runs(&mut self, bus: &Bus, context: &Context, checkpoint: &mut Checkpoint) -> bool {
         if self.0.is_none_or(|next| Instant::now() < next) {
             return false;
         }
@@ -48,7 +51,18 @@ impl Clock {
                 .jobs
                 .scans()
                 .any(|(_, to, _)| to.due > 0 && context.routes_of(to).any(|its| its.id == route.id));
-            if !is_running && let Some(due) = schedule.last_between(state.started_until, now) {
+            if state.started_until > now + LONGEST_SETBACK {
+                tracing::warn!(
+                    route = route.name,
+                    "the clock went back by over a day, so the schedule begins again now"
+                );
+                state.started_until = now;
+            }
+            let is_paused = bus.deployed().is_ok_and(|deployed| deployed.is_paused(route));
+            if !is_running
+                && !is_paused
+                && let Some(due) = schedule.last_between(state.started_until, now)
+            {
                 checkpoint.jobs.add_scan(route.scheduled_run(due));
                 (state.started_until, has_started) = (due, true);
             }

@@ -81,3 +81,21 @@ routes:
     opgate.cli(&["backfill", "yearly"]).await.success();
     opgate.until("a run on request", async || runs(&hook, "yearly").range(restarted..).count() == 1).await;
 }
+
+#[tokio::test]
+async fn the_runs_that_a_pause_has_missed_are_made_up_once() {
+    let (mongo, hook) = (Mongo::shared().await, Webhook::start().await);
+    let (uri, url) = (mongo.uri(), hook.url());
+    let route = |name| {
+        format!("  - {{name: {name}, schedule: {{cron: '* * * * * *'}}, sinks: [rest: {{url: '{url}/{name}'}}]}}\n")
+    };
+    let opgate =
+        Opgate::run(&format!("sources: {{s: {{uri: '{uri}'}}}}\nroutes:\n{}{}", route("paused"), route("other"))).await;
+    opgate.cli(&["pause", "paused"]).await.success();
+    let paused = Timestamp::now().as_second();
+    opgate.until("runs during the pause", async || runs(&hook, "other").range(paused + 1..).count() > 2).await;
+    let resumed = Timestamp::now().as_second();
+    opgate.cli(&["resume", "paused"]).await.success();
+    opgate.until("a later run", async || runs(&hook, "paused").range(resumed..).count() > 0).await;
+    assert_eq!(runs(&hook, "paused").range(paused + 2..resumed).count(), 0);
+}
