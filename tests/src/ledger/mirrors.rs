@@ -30,16 +30,27 @@ impl Ledger {
         }
     }
 
-    /// Once the writer has finished: waits until control's one `stats` sink has counted each change but the deletes
-    /// exactly once.
-    pub async fn counted(&self, control: &str, token: &str) {
-        let (now, day) = (bson::DateTime::now().timestamp_millis(), 86_400_000);
-        let query = serde_json::json!({"lowerTime": now - 2 * day, "upperTime": now + day, "size": "1d"});
-        let total = async || {
-            let reply = crate::http().post(format!("{control}/statistics")).bearer_auth(token).json(&query).send();
-            let rows: Vec<serde_json::Value> = reply.await.ok()?.json().await.ok()?;
-            rows.iter().map(|row| row["count"].as_u64()).sum()
-        };
+    /// Once the writer has finished: waits until a `stats` sink has counted each change but the deletes exactly once.
+    /// `route` may be left out if there is only one such sink.
+    pub async fn counted(&self, control: &str, token: &str, route: Option<&str>) {
+        let total = async || total(control, token, route, "/count").await;
         crate::eventually_eq("the statistics", Some(self.written() - self.deletes()), total).await;
     }
+
+    /// The same for a sink that gets only inserts, and has `sum: {ids: _id}`.
+    pub async fn summed(&self, control: &str, token: &str, route: &str) {
+        let expected: u64 = (0..self.books().written.len() as u64).sum();
+        let total = async || total(control, token, Some(route), "/sums/ids").await;
+        crate::eventually_eq("the sum of the ids", Some(expected), total).await;
+    }
+}
+
+/// One field of a sink's rows, added up over the last days.
+async fn total(control: &str, token: &str, route: Option<&str>, field: &str) -> Option<u64> {
+    let (now, day) = (bson::DateTime::now().timestamp_millis(), 86_400_000);
+    let query = serde_json::json!({"lowerTime": now - 2 * day, "upperTime": now + day, "size": "1d"});
+    let url = format!("{control}/statistics{}", route.map(|route| format!("?route={route}")).unwrap_or_default());
+    let reply = crate::http().post(url).bearer_auth(token).json(&query).send();
+    let rows: Vec<serde_json::Value> = reply.await.ok()?.json().await.ok()?;
+    rows.iter().map(|row| row.pointer(field)?.as_u64()).sum()
 }

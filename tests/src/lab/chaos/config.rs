@@ -33,6 +33,10 @@ routes:
   - {{name: stream, source: stream, match: {changes}, steps: [{{transform: {{script: 'e => e'}}}}], sinks: [{}]}}
   - {{name: oplog, source: oplog, match: {changes}, steps: [{steps}], sinks: [{}]}}
   - {{name: counts, source: oplog, match: {changes}, sinks: [{{stats: {{}}}}]}}
+  - name: sums
+    source: oplog
+    match: {{namespace: shop.orders, ops: insert}}
+    sinks: [stats: {{sum: {{ids: _id}}, sizes: [1d], timezone: Asia/Kolkata, keep_for: 7d}}]
   - {{name: {KAFKA}, source: stream, match: {changes}, sinks: [{{kafka: {{brokers: '${{KAFKA}}', topic: {KAFKA}}}}}]}}
   - {{name: {NATS}, source: oplog, match: {changes}, sinks: [{{nats: {{url: '${{EVENTS_NATS}}', subject: '{NATS}.{{op}}'}}}}]}}
   - name: {TOTAL}

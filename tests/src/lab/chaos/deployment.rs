@@ -143,7 +143,8 @@ impl Deployment {
             self.ledger.mirrored(&self.search, index).await;
         }
         self.joins_refreshed().await;
-        self.ledger.counted(&self.control.url(""), "none").await;
+        self.ledger.counted(&self.control.url(""), "none", Some("counts")).await;
+        self.ledger.summed(&self.control.url(""), "none", "sums").await;
         let counters = self.mongo.client().database(TOTAL).collection::<Document>(TOTAL);
         let total = async || {
             let counters: Vec<_> = counters.find(doc! {}).await.ok()?.try_collect().await.ok()?;

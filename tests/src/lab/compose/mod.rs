@@ -101,7 +101,7 @@ async fn exercise(stack: &Stack, ledger: &Ledger) -> Result<()> {
     writer.finish().await;
     ledger.settled().await;
     ledger.mirrored(&Search::at(&format!("http://{}", stack.address("SEARCH_PORT"))), "orders").await;
-    ledger.counted(&format!("http://{}", stack.address("CONTROL_PORT")), stack.variable("OPGATE_TOKEN")).await;
+    ledger.counted(&format!("http://{}", stack.address("CONTROL_PORT")), stack.variable("OPGATE_TOKEN"), None).await;
     let traces = stack.run(&["logs", "jaeger"]).await;
     for stage in ["tailer", "router", "processor", "publisher-rest"] {
         ensure!(traces.contains(stage), "the collector got no span from the {stage}");

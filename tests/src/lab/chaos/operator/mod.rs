@@ -77,7 +77,7 @@ async fn play(
     }
     ensure!(site.gaps.0.is_empty(), "nothing was skipped, yet status shows {:#?}", site.gaps.0);
     ledger.mirrored(search, &index).await;
-    ledger.counted(&site.replicas[0].url(""), "none").await;
+    ledger.counted(&site.replicas[0].url(""), "none", None).await;
 
     site.work_through(lossy, random).await;
     let mut missed = 0;
