@@ -9,7 +9,7 @@ use std::{
 use bson::rawdoc;
 use bytes::Bytes;
 use opgate_bus::{Bus, Fault};
-use opgate_config::{Collection, Route};
+use opgate_config::{Collection, Route, Sink};
 use opgate_event::{Doc, Event, Namespace, Op, Recipients};
 use opgate_proto::bus::{Backfilled, IndexJobs, MatchJob};
 use xxhash_rust::xxh3::xxh3_64;
@@ -21,7 +21,8 @@ use crate::{
 
 const REFILLED_WITHIN_MILLIS: i64 = 24 * 3600 * 1000;
 
-/// Queues the scans that `backfill: true` asks for: for each new sink, and for a mirror whose scan key has changed.
+/// Queues the scans that `backfill: true` asks for: for each new sink, and for a mirror or a timer whose scan key has
+/// changed.
 pub(crate) async fn queue_backfills(bus: &Bus, context: &Context, checkpoint: &mut Checkpoint) -> Result<(), Fault> {
     checkpoint.backfilled.retain(|sink, _| context.has_sink(sink));
     for route in context.plan.routes.iter().filter(|route| route.backfill && route.source == context.source.name) {
@@ -38,7 +39,7 @@ pub(crate) async fn queue_backfills(bus: &Bus, context: &Context, checkpoint: &m
             let is_moved = before.placement != 0 && before.placement != placement;
             // A route with both a new name and a new selection is treated as a new route.
             let is_new = before.selection != selection && before.route_name != route_name;
-            if is_new || (route.rescans(sink) && (is_moved || before.selection != selection)) {
+            if is_new || (needs_rescans(route, sink) && (is_moved || before.selection != selection)) {
                 // After `apply --reindex`, the reindex does the scan.
                 let jobs: IndexJobs = bus.records().read(&IndexJobs::name(&route.id, &sink.id)).await?;
                 if !jobs.reshape.is_some_and(|reshape| reshape.scan_keys.contains(&key.combined())) {
@@ -65,7 +66,11 @@ fn recorded_fields(context: &Context, route: &Route) -> u64 {
 }
 
 pub(crate) fn rescan(route: &Route, checkpoint: &mut Checkpoint) {
-    checkpoint.jobs.add_rescan(job_name("rescan", route, checkpoint), sinks(route, |sink| route.rescans(sink)));
+    checkpoint.jobs.add_rescan(job_name("rescan", route, checkpoint), sinks(route, |sink| needs_rescans(route, sink)));
+}
+
+fn needs_rescans(route: &Route, sink: &Sink) -> bool {
+    route.rescans(sink) || route.scans_for_timers()
 }
 
 pub(crate) fn job_name(kind: &str, route: &Route, checkpoint: &Checkpoint) -> String {

@@ -35,6 +35,7 @@ pub(super) async fn between(old: &Plan, new: &Plan, reindexed: &[String]) -> Res
             let said = of_sink(old, new, route, sink, is_reindexed);
             lines.extend(said.into_iter().map(|text| format!("{}/{} {text}", route.name, sink.name)));
         }
+        lines.extend(left_waiting(old, new, route));
         let Some(before) = old.route_by_id(&route.id).filter(|_| route.is_mirrored()) else { continue };
         if (&before.matcher.query, &before.matcher.ids) != (&route.matcher.query, &route.matcher.ids) {
             let estimate = timeout_at(deadline, turned_away((old, before), (new, route))).await;
@@ -66,6 +67,18 @@ pub(super) async fn between(old: &Plan, new: &Plan, reindexed: &[String]) -> Res
     Ok(lines)
 }
 
+/// What a route's `debounce` or `timer` leaves in a former state database.
+fn left_waiting(old: &Plan, new: &Plan, route: &Route) -> Option<String> {
+    let before = old.route_by_id(&route.id).filter(|before| before.holding_step().is_some())?;
+    let (name, database, has_new_uri) = (&route.name, &old.state.database, old.state.uri != new.state.uri);
+    let has_new_database = *database != new.state.database;
+    let condition = if has_new_database { "" } else { "if the new `state.uri` is another deployment, " };
+    let what = if before.has_timer() { "timers" } else { "debounced changes" };
+    (has_new_uri || (has_new_database && before.has_timer())).then(|| {
+        format!("{name}: {condition}its {what} stay behind in the former `{database}`; run `opgate backfill {name}`")
+    })
+}
+
 fn of_sink(old: &Plan, new: &Plan, route: &Route, sink: &Sink, is_reindexed: bool) -> Vec<String> {
     let (before, mut said) = (old.sink_at(&route.address(sink)), Vec::new());
     let is_changed =
@@ -75,7 +88,7 @@ fn of_sink(old: &Plan, new: &Plan, route: &Route, sink: &Sink, is_reindexed: boo
         said.push("is reindexed".to_owned());
     } else if route.backfill && is_first {
         said.push("is backfilled".to_owned());
-    } else if is_changed && route.rescans(sink) {
+    } else if is_changed && (route.rescans(sink) || route.scans_for_timers()) {
         said.push(match route.backfill {
             true => "is scanned again".to_owned(),
             false => {

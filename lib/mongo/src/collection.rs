@@ -239,11 +239,14 @@ enum Id<'a> {
 
 impl<'a> Id<'a> {
     fn of(id: Value<'a>) -> Self {
-        let whole = id.as_i64().or_else(|| match id.is_number().then(|| id.to_raw_bson())? {
-            RawBson::Double(n) if n.fract() == 0.0 && n.abs() < 2f64.powi(63) => Some(n as i64),
-            RawBson::Decimal128(n) => n.to_string().parse().ok(),
-            _ => None,
-        });
-        whole.map_or(Self::Other(id.kind() as u8, id.bytes()), Self::Whole)
+        whole_number(id).map_or(Self::Other(id.kind() as u8, id.bytes()), Self::Whole)
     }
+}
+
+pub(crate) fn whole_number(id: Value<'_>) -> Option<i64> {
+    id.as_i64().or_else(|| match id.is_number().then(|| id.to_raw_bson())? {
+        RawBson::Double(n) if n.fract() == 0.0 && n.abs() < 2f64.powi(63) => Some(n as i64),
+        RawBson::Decimal128(n) => n.to_string().parse().ok(),
+        _ => None,
+    })
 }

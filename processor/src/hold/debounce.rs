@@ -40,6 +40,13 @@ pub fn take(options: &Debounce, held: &mut Option<Held>, event: &Event, now: i64
     has_released
 }
 
+/// Sends an event of a released batch again. If a crash left its document's record as it was, that is now in the batch.
+pub fn recover(held: &mut Option<Held>, event: &Event, output: &mut HoldOutput) {
+    let released = Held::new(event.clone(), None);
+    held.take_if(|held| !event.replayed && released.includes(&held.event));
+    output.events.push(released.event);
+}
+
 /// One event that says what both do. None if there is no such event.
 fn merge(first: &Event, last: &Event) -> Option<Event> {
     if (first.excluded, &first.recipients, &first.key) != (last.excluded, &last.recipients, &last.key) {

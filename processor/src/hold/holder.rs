@@ -8,7 +8,7 @@ use std::{collections::HashMap, time::Duration};
 use opgate_bus::{Fault, HoldOutput, pack_events, unpack_events};
 use opgate_config::{Debounce, Plan, Route, Step, Timer};
 use opgate_event::{Event, Op};
-use opgate_mongo::state::{Key, Write};
+use opgate_mongo::state::{Key, Removed, Write};
 
 use super::{debounce, held::Held, store::Store, timer::Timers};
 
@@ -77,22 +77,23 @@ impl<S: Store> Holder<S> {
     /// The next batch after `last_batch` that an earlier run released. Call it until it gives None, before anything else.
     pub async fn recover(&mut self) -> Result<Option<HoldOutput>, Fault> {
         let Some((batch, packed)) = self.store.released_after(self.last_batch).await? else { return Ok(None) };
-        let events = unpack_events(packed)?;
+        let (events, mut output) = (unpack_events(packed)?, HoldOutput { batch, ..HoldOutput::default() });
         let mut rest = &events[..];
         while !rest.is_empty() {
             let (count, mut entries) = self.load(&keys_of(rest)).await?;
             for event in &rest[..count] {
-                let Some(Entry { held, .. }) = Key::of(event).and_then(|key| entries.get_mut(&key)) else { continue };
+                let Some(key) = Key::by_value(event) else { continue };
+                let held = &mut entries.entry(key).or_default().held;
                 match &self.rule {
-                    Rule::Debounce(_) => drop(held.take_if(|held| held.event.id == event.id)),
-                    Rule::Timer(timers) => held.iter_mut().for_each(|held| timers.note_fired(held, event.id)),
+                    Rule::Debounce(_) => debounce::recover(held, event, &mut output),
+                    Rule::Timer(timers) => timers.recover(held, event, &mut output),
                 }
             }
             self.save(entries).await?;
             rest = &rest[count..];
         }
         self.last_batch = batch;
-        Ok(Some(HoldOutput { events, batch, ..HoldOutput::default() }))
+        Ok(Some(output))
     }
 
     /// Takes the first of the events, and says how many. That is none while earlier events must be released first.
@@ -117,11 +118,14 @@ impl<S: Store> Holder<S> {
         Ok((count, output))
     }
 
-    /// Before a collection goes, its held events are released, and its timers cancelled.
+    /// Before a collection goes, its held events are released, and its timers cancelled. The timers of a collection that
+    /// a rename replaces stay, and the new documents decide them when they are due.
     async fn take_other(&mut self, event: &Event, now: i64) -> Result<(usize, HoldOutput), Fault> {
         if matches!(event.op, Op::Drop | Op::Rename) && !event.replayed {
-            let names = [Some(event.namespace.to_string()), event.renamed_to().map(|to| to.to_string())];
-            let mut entries = self.load_waiting(i64::MAX, &Vec::from_iter(names.into_iter().flatten())).await?;
+            let replaced = event.renamed_to().filter(|_| matches!(self.rule, Rule::Debounce(_)));
+            let namespaces = [&*event.namespace].into_iter().chain(&replaced).map(ToString::to_string).collect();
+            let removed = Removed { namespaces, version: event.version };
+            let mut entries = self.load_waiting(i64::MAX, Some(&removed)).await?;
             if !entries.is_empty() {
                 if matches!(self.rule, Rule::Timer(_)) {
                     entries.iter_mut().for_each(|(_, entry)| entry.held = None);
@@ -134,7 +138,7 @@ impl<S: Store> Holder<S> {
 
     /// One batch of what is due by `until`.
     pub async fn release(&mut self, until: i64, now: i64) -> Result<HoldOutput, Fault> {
-        let entries = self.load_waiting(until.saturating_sub(self.rule.delay()), &[]).await?;
+        let entries = self.load_waiting(until.saturating_sub(self.rule.delay()), None).await?;
         if entries.is_empty() {
             // Something else has removed records.
             self.waiting = self.store.count_waiting().await?;
@@ -168,7 +172,7 @@ impl<S: Store> Holder<S> {
                 }
             }
         }
-        if !output.events.is_empty() {
+        if !output.events.is_empty() || !output.rejected.is_empty() {
             self.store_released(&mut output, now).await?;
         }
         self.save(entries).await?;
@@ -179,13 +183,16 @@ impl<S: Store> Holder<S> {
         // Going by the clock keeps the number apart from that of a write which a former owner left in flight.
         self.last_batch = (self.last_batch + 1).max(now.max(0) as u64 * 1000);
         output.batch = self.last_batch;
-        self.store.store_released(output.batch, &pack_events(output.events.iter().cloned())).await
+        // A timer that failed when it was due is stored too, since nothing else would bring its dead letter back.
+        let events = output.events.iter().chain(output.rejected.iter().map(|(event, _)| event));
+        let packed = pack_events(events.cloned());
+        self.store.store_released(output.batch, &packed).await
     }
 
     /// One batch of the records whose time is at most `until`, in order.
-    async fn load_waiting(&self, until: i64, namespaces: &[String]) -> Result<Vec<(Key, Entry)>, Fault> {
+    async fn load_waiting(&self, until: i64, only: Option<&Removed>) -> Result<Vec<(Key, Entry)>, Fault> {
         let (mut keys, mut bytes) = (Vec::new(), 0);
-        for (key, _, size) in self.store.waiting(until, namespaces, MAX_EVENTS).await? {
+        for (key, _, size) in self.store.waiting(until, only, MAX_EVENTS).await? {
             keys.extend((bytes < MAX_RELEASED_BYTES).then_some(key));
             bytes += size;
         }
@@ -234,12 +241,12 @@ impl<S: Store> Holder<S> {
     }
 
     async fn find_first(&mut self) -> Result<(), Fault> {
-        self.first = self.store.waiting(i64::MAX, &[], 1).await?.pop().map(|(_, time, _)| time);
+        self.first = self.store.waiting(i64::MAX, None, 1).await?.pop().map(|(_, time, _)| time);
         Ok(())
     }
 }
 
 /// The keys of the first events, up to one that concerns no document.
 fn keys_of(events: &[Event]) -> Vec<Key> {
-    events.iter().take(MAX_EVENTS).map_while(|event| Key::of(event).filter(|_| event.op.is_document())).collect()
+    events.iter().take(MAX_EVENTS).map_while(|event| Key::by_value(event).filter(|_| event.op.is_document())).collect()
 }

@@ -8,7 +8,7 @@ use std::{
 use opgate_bus::{Fault, HoldOutput};
 use opgate_config::{Plan, Route};
 use opgate_event::{Doc, Event, Op, apply_changes};
-use opgate_mongo::state::{Key, Record, Write};
+use opgate_mongo::state::{Key, Record, Removed, Write};
 
 use super::{
     holder::{Holder, Rule},
@@ -101,11 +101,11 @@ impl Store for MemoryStore {
         Ok(())
     }
 
-    async fn waiting(&self, until: i64, namespaces: &[String], limit: usize) -> Result<Vec<(Key, i64, usize)>, Fault> {
-        let entry = |(key, Record { value, .. }): (&Key, &Record)| {
-            let is_listed = namespaces.iter().any(|name| value.get_str("ns").is_ok_and(|own| own == name));
-            let time =
-                value.get_i64("time").ok().filter(|time| *time <= until && (is_listed || namespaces.is_empty()))?;
+    async fn waiting(&self, until: i64, only: Option<&Removed>, limit: usize) -> Result<Vec<(Key, i64, usize)>, Fault> {
+        let entry = |(key, Record { value, version, .. }): (&Key, &Record)| {
+            let is_own = |name: &String| value.get_str("ns").is_ok_and(|own| own == name);
+            let is_listed = only.is_none_or(|only| *version <= only.version && only.namespaces.iter().any(is_own));
+            let time = value.get_i64("time").ok().filter(|time| *time <= until && is_listed)?;
             Some((key.clone(), time, 0))
         };
         let mut found: Vec<_> = lock(&self.records).iter().filter_map(entry).collect();
@@ -115,7 +115,7 @@ impl Store for MemoryStore {
     }
 
     async fn count_waiting(&self) -> Result<u64, Fault> {
-        Ok(self.waiting(i64::MAX, &[], usize::MAX).await?.len() as u64)
+        Ok(self.waiting(i64::MAX, None, usize::MAX).await?.len() as u64)
     }
 
     async fn store_released(&self, number: u64, batch: &[u8]) -> Result<(), Fault> {

@@ -7,7 +7,7 @@ use opgate_config::{Plan, Source};
 use opgate_event::{Doc, Event, Namespace};
 use opgate_mongo::{
     document_key, read_stages,
-    state::{HeldTables, Key, Record, StateError, Write},
+    state::{HeldTables, Key, Record, Removed, StateError, Write},
 };
 
 /// The records that are read at once, and the documents.
@@ -23,7 +23,7 @@ pub trait Store: Send + Sync {
     fn waiting(
         &self,
         until: i64,
-        namespaces: &[String],
+        only: Option<&Removed>,
         limit: usize,
     ) -> impl Future<Output = Result<Vec<(Key, i64, usize)>, Fault>> + Send;
 
@@ -66,8 +66,8 @@ impl Store for MongoStore {
         self.tables.write(writes).await.map_err(fault)
     }
 
-    async fn waiting(&self, until: i64, namespaces: &[String], limit: usize) -> Result<Vec<(Key, i64, usize)>, Fault> {
-        self.tables.waiting(until, namespaces, limit).await.map_err(fault)
+    async fn waiting(&self, until: i64, only: Option<&Removed>, limit: usize) -> Result<Vec<(Key, i64, usize)>, Fault> {
+        self.tables.waiting(until, only, limit).await.map_err(fault)
     }
 
     async fn count_waiting(&self) -> Result<u64, Fault> {

@@ -13,7 +13,7 @@ use fastrand::Rng;
 use opgate_bus::{Fault, HoldOutput};
 use opgate_config::{ConfigSource, Plan};
 use opgate_event::{Doc, Event, EventId, Namespace, Op, apply_changes};
-use opgate_mongo::state::{Key, Record, Write};
+use opgate_mongo::state::{Key, Record, Removed, Write};
 
 use super::{
     holder::{Holder, Rule},
@@ -54,8 +54,8 @@ impl Store for Crashing {
         self.is_alive()
     }
 
-    async fn waiting(&self, until: i64, namespaces: &[String], limit: usize) -> Result<Vec<(Key, i64, usize)>, Fault> {
-        self.0.0.waiting(until, namespaces, limit).await
+    async fn waiting(&self, until: i64, only: Option<&Removed>, limit: usize) -> Result<Vec<(Key, i64, usize)>, Fault> {
+        self.0.0.waiting(until, only, limit).await
     }
 
     async fn count_waiting(&self) -> Result<u64, Fault> {
@@ -125,13 +125,21 @@ fn history(rng: &mut Rng, is_matched: bool) -> Vec<Event> {
     events
 }
 
-/// What goes on, and at which tick. With `crashes`, the holder is often killed, and goes back to a position saved earlier.
-async fn run(step: &str, events: &[Event], mut crashes: Option<Rng>) -> Vec<(i64, Event)> {
+fn plan(step: &str) -> Plan {
     let config = format!(
         "sources: {{s: {{uri: 'mongodb://localhost'}}}}\n\
          routes: [{{name: r, match: {{namespace: a.b, query: {{open: true}}}}, steps: [{step}], sinks: [log]}}]"
     );
-    let plan = Plan::check(&ConfigSource::from_text("opgate.yaml", config)).unwrap();
+    Plan::check(&ConfigSource::from_text("opgate.yaml", config)).unwrap()
+}
+
+fn rule(plan: &Plan) -> Rule {
+    Rule::of(plan, &plan.routes[0]).unwrap()
+}
+
+/// What goes on, and at which tick. With `crashes`, the holder is often killed, and goes back to a position saved earlier.
+async fn run(step: &str, events: &[Event], mut crashes: Option<Rng>) -> Vec<(i64, Event)> {
+    let plan = plan(step);
     let (store, mut sent, mut holder) = (Crashing::default(), Vec::new(), None);
     // How many events are taken, and the last batch that is finished.
     let (mut position, mut saved) = ((0, 0), (0, 0));
@@ -152,7 +160,7 @@ async fn run(step: &str, events: &[Event], mut crashes: Option<Rng>) -> Vec<(i64
                 let mut running = match holder.take() {
                     Some(running) => running,
                     None => {
-                        let mut opened = Holder::open(store.clone(), Rule::of(&plan, &plan.routes[0]).unwrap()).await?;
+                        let mut opened = Holder::open(store.clone(), rule(&plan)).await?;
                         (position, opened.last_batch) = (saved, saved.1);
                         while let Some(output) = opened.recover().await? {
                             send(output, &mut position);
@@ -294,5 +302,62 @@ async fn timers_fire_as_the_reference_does_and_a_repeat_is_the_same_event() {
         }
         fired.sort_unstable();
         assert_eq!(fired, firings(&events, is_dated, delay), "seed {seed}: {step}");
+    }
+}
+
+/// A change of one open document with this date.
+fn change(op: Op, version: u64, shard: i32, at: Bson) -> Event {
+    let namespace = Arc::new(Namespace { source: "s".into(), db: "a".into(), collection: "b".into() });
+    let key = Some(raw(&doc! {"shard": shard, "_id": 1}));
+    let document = (op != Op::Delete).then(|| raw(&doc! {"_id": 1, "open": true, "at": at}));
+    let id = EventId(u128::from(version) << 8 | shard as u128);
+    Event { key, document, version, time: version as i64, ordinal: 1, ..Event::new(id, op, namespace) }
+}
+
+/// A new holder on the store, which fails after this many writes.
+async fn reopen(store: &Crashing, step: &str, writes: usize) -> Holder<Crashing> {
+    store.0.1.store(writes, Ordering::Relaxed);
+    Holder::open(store.clone(), rule(&plan(step))).await.unwrap()
+}
+
+#[tokio::test]
+async fn what_was_merged_into_a_released_event_is_not_sent_after_it() {
+    let (store, step) = (Crashing::default(), debounce());
+    let events = [(Op::Replace, 1), (Op::Delete, 2), (Op::Insert, 3)].map(|(op, at)| change(op, at, 0, Bson::Null));
+    reopen(&store, &step, usize::MAX).await.take(&events[..1], 1).await.unwrap();
+    assert!(reopen(&store, &step, 1).await.take(&events[1..], 2).await.is_err());
+    let mut holder = reopen(&store, &step, usize::MAX).await;
+    assert_eq!(holder.recover().await.unwrap().unwrap().events[0].op, Op::Delete);
+    assert_eq!(holder.next_due(), None);
+}
+
+#[tokio::test]
+async fn the_dead_letter_of_a_timer_that_is_due_comes_again_after_a_crash() {
+    let (store, step) = (Crashing::default(), "timer: {at: at}");
+    let mut holder = reopen(&store, step, usize::MAX).await;
+    holder.take(&[change(Op::Insert, 1, 0, DateTime::from_millis(5).into())], 1).await.unwrap();
+    store.0.0.documents.apply(&change(Op::Replace, 2, 0, "soon".into()));
+    let first = holder.release(5, 5).await.unwrap().rejected;
+    let again = reopen(&store, step, usize::MAX).await.recover().await.unwrap().unwrap();
+    assert_eq!((first.len(), again.events.len(), again.rejected.len()), (1, 0, 1));
+    assert_eq!(first[0].0.id, again.rejected[0].0.id);
+}
+
+#[tokio::test]
+async fn a_move_between_shards_neither_cancels_a_timer_nor_fires_it_again() {
+    let on = |shard, op, version| change(op, version, shard, DateTime::from_millis(20).into());
+    for (version, is_delete_last) in [(10, false), (10, true), (30, false), (30, true)] {
+        let mut events = [on(1, Op::Insert, 1), on(1, Op::Delete, version), on(2, Op::Insert, version)];
+        events[1..].rotate_left(usize::from(is_delete_last));
+        let store = Crashing::default();
+        store.0.0.documents.apply(&events[0]);
+        let (mut holder, mut fired) = (reopen(&store, "timer: {at: at}", usize::MAX).await, 0);
+        for now in 0..40 {
+            for event in events.iter().filter(|event| event.time == now) {
+                holder.take(std::slice::from_ref(event), now).await.unwrap();
+            }
+            fired += holder.release(now, now).await.unwrap().events.len();
+        }
+        assert_eq!(fired, 1, "at {version}, {is_delete_last}");
     }
 }

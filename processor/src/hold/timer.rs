@@ -31,7 +31,7 @@ impl Timers {
     /// Sets, moves or cancels the timer.
     pub fn take(&self, held: &mut Option<Held>, event: &Event, output: &mut HoldOutput) {
         // The dead letter of a timer that has fired.
-        if event.replayed && event.details.as_ref().is_some_and(|details| details.value().get("due").is_some()) {
+        if event.replayed && has_fired(event) {
             return output.events.push(event.clone());
         }
         let document =
@@ -46,11 +46,18 @@ impl Timers {
             return;
         }
         let old = held.as_ref();
+        // A move between shards is an insert and a delete under two keys in one transaction, and the delete may come last.
+        let has_moved = |old: &Held| old.event.op != Op::Read && is_move(&old.event, event);
+        if event.op == Op::Delete && old.is_some_and(has_moved) {
+            return;
+        }
         let cause =
             Event { document: None, before: None, changes: None, details: None, recipients: None, ..event.clone() };
         let mut new = Held { is_retired: time.is_none(), ..Held::new(cause, time) };
-        if let Some(old) = old.filter(|_| !matches!(event.op, Op::Insert | Op::Delete)) {
-            (new.fired, new.skipped) = (old.fired, old.skipped);
+        if let Some(old) = old.filter(|old| is_same_document(&old.event, event)) {
+            // A scan may have read the document just before its insert arrives.
+            let is_new = (old.event.op, event.op) == (Op::Read, Op::Insert);
+            (new.fired, new.skipped) = (old.fired, old.skipped.filter(|_| !is_new));
         }
         let waits = old.and_then(|old| old.time);
         if self.options.at.is_none() {
@@ -68,7 +75,9 @@ impl Timers {
                 (new.time, new.skipped) = (None, Some(date));
             }
         }
-        let state = |held: &Held| (held.time, held.fired, held.skipped, held.is_retired);
+        let state = |Held { time, fired, skipped, is_retired, event, .. }: &Held| {
+            (*time, *fired, *skipped, *is_retired, event.key.clone(), event.op == Op::Delete)
+        };
         // With `after`, a change at the same time as the last is recorded too, or its repeat would set the timer again.
         let is_restarted = self.options.at.is_none() && time.is_some();
         if is_restarted || old.map_or(time.is_some(), |old| state(old) != state(&new)) {
@@ -103,17 +112,25 @@ impl Timers {
         });
         if current == Some(time) {
             let details = rawdoc! {"due": DateTime::from_millis(self.due(time))};
-            self.note_fired(held, event.id);
+            held.fired = held.time.take();
             output.events.push(Event { details: Some(details.into()), ..event });
         } else {
             (held.time, held.is_retired) = (current.filter(|date| held.fired != Some(*date)), current.is_none());
         }
     }
 
-    /// Records that the timer has fired, if the event with this id was its own.
-    pub fn note_fired(&self, held: &mut Held, id: EventId) {
-        if held.time.is_some() && id_of(held) == id {
-            (held.fired, held.is_retired) = (held.time.take(), self.options.at.is_none());
+    /// Sends an event of a released batch again, and brings its record up to date if a crash came before that.
+    pub fn recover(&self, held: &mut Option<Held>, event: &Event, output: &mut HoldOutput) {
+        let own = held.as_mut().filter(|held| held.time.is_some() && id_of(held) == event.id);
+        if has_fired(event) {
+            own.into_iter().for_each(|held| held.fired = held.time.take());
+            output.events.push(event.clone());
+        } else if let Err(fault) = self.current(event, event.time) {
+            own.into_iter().for_each(|held| (held.time, held.is_retired) = (None, true));
+            output.rejected.push((event.clone(), fault));
+        } else {
+            // It failed when it was due, and the config has been corrected since.
+            self.take(held, event, output);
         }
     }
 
@@ -139,6 +156,23 @@ impl Timers {
         let cause = || format!("`{path}` is not a date: its type is {}", type_name(value.kind()));
         let fix = "store a BSON date there, or null for no timer; the document's next change then sets it";
         value.as_date().map(Some).ok_or_else(|| step_fault(STEP, cause(), fix))
+    }
+}
+
+fn has_fired(event: &Event) -> bool {
+    event.details.as_ref().is_some_and(|details| details.value().get("due").is_some())
+}
+
+fn is_move(first: &Event, second: &Event) -> bool {
+    first.version == second.version && first.key != second.key
+}
+
+/// False if the `_id` was deleted, or its collection dropped, and then used again.
+fn is_same_document(last: &Event, event: &Event) -> bool {
+    match (last.op, event.op) {
+        (Op::Delete, op) => op == Op::Insert && is_move(last, event),
+        (_, Op::Insert) => last.key != event.key,
+        _ => true,
     }
 }
 

@@ -6,6 +6,7 @@ use opgate_config::{Plan, Route, Step};
 use opgate_event::Event;
 use opgate_proto::bus::Position;
 use tokio::{sync::mpsc, task::JoinSet};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::outputs::Boundary;
 use crate::{Fault, HoldInput, HoldLink, HoldOutput, Queue, Revision, Stage, owner::Session};
@@ -69,10 +70,17 @@ impl Holding {
             return Ok(Self(None));
         }
         // What a former step still holds is older than anything in the queue, so that step is closed first.
-        let is_former = !position.hold.is_empty() && position.hold != own;
+        // So is one in a former state database, unless the `uri` is new too: that database may then be out of reach.
+        let uri = xxh3_64(plan.state.uri.as_ref().map_or("", |uri| uri.written()).as_bytes());
+        let has_moved = position.hold_uri == uri && position.hold_database != plan.state.database;
+        let is_former = !position.hold.is_empty() && (position.hold != own || has_moved);
         let step = if is_former { position.hold.clone() } else { own.to_owned() };
-        let start = stage.open_hold(bus, plan, queue, &step).await?;
-        position.hold = step;
+        let mut plan = plan.clone();
+        if is_former && has_moved {
+            Arc::make_mut(&mut plan).state.database.clone_from(&position.hold_database);
+        }
+        let start = stage.open_hold(bus, &plan, queue, &step).await?;
+        (position.hold, position.hold_database, position.hold_uri) = (step, plan.state.database.clone(), uri);
         let ((inputs, received), (sender, outputs)) = (mpsc::unbounded_channel(), mpsc::channel(1));
         let mut input_end = JoinSet::new();
         if closes && !is_former {

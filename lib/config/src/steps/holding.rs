@@ -1,6 +1,6 @@
 //! What `debounce` and `timer` share. Each holds documents in the state database, before the route's other steps.
 
-use opgate_event::Op;
+use opgate_event::{Op, Transition, touches};
 
 use crate::{Route, component::*};
 
@@ -12,6 +12,20 @@ impl Route {
 
     pub fn has_timer(&self) -> bool {
         matches!(self.steps.first(), Some(Step::Timer(_)))
+    }
+
+    /// Whether its documents are scanned for timers whenever changes alone would leave some without one.
+    pub fn scans_for_timers(&self) -> bool {
+        self.backfill && self.has_timer()
+    }
+
+    /// Whether the event may have written the date of the route's timer, which needs it whatever `when`, `ops` and
+    /// `changed` say.
+    pub fn may_change_date(&self, event: &Event) -> bool {
+        let Some(Step::Timer(timer)) = self.steps.first() else { return false };
+        let is_written = |path: &String| event.changes.as_ref().is_none_or(|changes| touches(changes, path));
+        let is_edit = matches!(event.op, Op::Update | Op::Replace) && event.document.is_some();
+        is_edit && self.schedule.is_none() && timer.at.as_ref().is_some_and(is_written)
     }
 
     /// Whether the route's steps need the event even if it is excluded, because it may cancel a timer.
@@ -50,6 +64,10 @@ pub(crate) fn check_holding_step(fields: &Fields, route: &Route, lacks_documents
         };
         let message = format!("sink `{}` {reason}, so it cannot follow `{}`", sink.name, step.name());
         steps.report(message, "move the sink to a route without that step");
+    }
+    if route.has_timer() && route.matcher.when == [Transition::Leave] {
+        let help = "write a `query` for the state that the document leaves to, with `when: enter`";
+        steps.report("a `leave` cancels a timer, so with `when: leave` alone none is ever set", help);
     }
     if route.has_timer() && lacks_documents {
         let message =

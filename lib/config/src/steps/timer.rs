@@ -37,6 +37,11 @@ impl StepType for Timer {
         let fires_overdue = fields.choice("overdue", &[false, true]);
         Some(Self { at: at?, delay: offset?.or(after?).unwrap_or(0), fires_overdue: fires_overdue? })
     }
+
+    /// The delay is left out, since stored timers follow it.
+    fn rescan_key(&self) -> Option<Vec<String>> {
+        Some(vec![self.at.clone().unwrap_or_default(), self.fires_overdue.to_string()])
+    }
 }
 
 fn offset(field: &Field) -> Option<i64> {

@@ -10,6 +10,7 @@ fn a_mistake_is_named_once() {
         (format!("match: {{namespace: a.b, when: entr}}, {log}"), "did you mean `enter`?"),
         (format!("match: {{namespace: a.b, when: enter, follow: true}}, {log}"), "together with `follow`"),
         ("match: {namespace: a.b, when: enter}, sinks: [stats: {count: documents}]".to_owned(), "keeps documents"),
+        (format!("match: {{namespace: a.b, when: leave}}, steps: [timer: {{after: 1h}}], {log}"), "none is ever set"),
         (format!("schedule: {{cron: '0 9 * *'}}, {log}"), "is not a valid `cron`"),
         (format!("schedule: {{cron: '0 25 * * *'}}, {log}"), "is not a valid `cron`"),
         (format!("schedule: {{cron: '0 0 30 2 *'}}, {log}"), "is not a time that ever comes"),

@@ -21,6 +21,12 @@ pub struct HeldTables {
     released: String,
 }
 
+/// The records of collections that were dropped or renamed at this version. A repeat of that event must spare later ones.
+pub struct Removed {
+    pub namespaces: Vec<String>,
+    pub version: u64,
+}
+
 impl HeldTables {
     /// Creates the index, which also shows that the user may write. `name` is as for [`Table::new`].
     pub async fn open(mongo: &Mongo, database: &str, name: &str) -> Result<Self, StateError> {
@@ -41,16 +47,15 @@ impl HeldTables {
         self.records.write(writes).await
     }
 
-    /// The first `limit` waiting documents whose time is at most `until`, each with its time and weight. If there are
-    /// `namespaces`, only theirs.
+    /// The first `limit` waiting documents whose time is at most `until`, each with its time and weight.
     pub async fn waiting(
         &self,
         until: i64,
-        namespaces: &[String],
+        only: Option<&Removed>,
         limit: usize,
     ) -> Result<Vec<(Key, i64, usize)>, StateError> {
         let find = rawdoc! {
-            "find": self.name.as_str(), "filter": filter(until, namespaces), "sort": {"value.time": 1}, "hint": {"value.time": 1},
+            "find": self.name.as_str(), "filter": filter(until, only), "sort": {"value.time": 1}, "hint": {"value.time": 1},
             "projection": {"value.time": 1, "value.bytes": 1}, "limit": limit as i64,
         };
         let entry = |raw: &Doc| {
@@ -63,7 +68,7 @@ impl HeldTables {
 
     pub async fn count_waiting(&self) -> Result<u64, StateError> {
         // Through mongos, `count` fails if its hint is the name of an index.
-        let count = rawdoc! {"count": self.name.as_str(), "query": filter(i64::MAX, &[]), "hint": {"value.time": 1}};
+        let count = rawdoc! {"count": self.name.as_str(), "query": filter(i64::MAX, None), "hint": {"value.time": 1}};
         let reply = self.mongo.command(&self.database, count).await.map_err(|error| self.records.error(error))?;
         Ok(opgate_event::get(&reply, "n").and_then(|count| count.as_i64()).unwrap_or(0) as u64)
     }
@@ -128,9 +133,10 @@ impl HeldTables {
     }
 }
 
-fn filter(until: i64, namespaces: &[String]) -> RawDocumentBuf {
+fn filter(until: i64, only: Option<&Removed>) -> RawDocumentBuf {
     let mut filter = rawdoc! {"value.time": {"$lte": until}};
-    if !namespaces.is_empty() {
+    if let Some(Removed { namespaces, version }) = only {
+        filter.append(cstr!("version"), rawdoc! {"$lte": *version as i64});
         filter
             .append(cstr!("value.ns"), rawdoc! {"$in": RawArrayBuf::from_iter(namespaces.iter().map(String::as_str))});
     }

@@ -1,7 +1,9 @@
 //! The key of a record: one document of one collection.
 
-use bson::{RawBsonRef, RawDocument, raw::RawBinaryRef, spec::BinarySubtype};
+use bson::{RawBsonRef, RawDocument, raw::RawBinaryRef, rawdoc, spec::BinarySubtype};
 use opgate_event::Event;
+
+use crate::collection::whole_number;
 
 /// `db`, `collection` and the BSON `{_id: …}`, joined by NUL, which no name can hold. It is stored as binary, so that
 /// MongoDB neither interprets an id nor treats two different ones as equal.
@@ -17,6 +19,12 @@ impl Key {
     /// The same for all events of a document, whatever its shard key. None for a collection event.
     pub fn of(event: &Event) -> Option<Self> {
         event.id_key().map(|id| Self::new(&event.namespace.db, &event.namespace.collection, &id))
+    }
+
+    /// As [`Self::of`], but the same for the ids `5`, `5.0` and `Long(5)`, since a replace can turn one into another.
+    pub fn by_value(event: &Event) -> Option<Self> {
+        let Some(number) = whole_number(event.document_id()?) else { return Self::of(event) };
+        Some(Self::new(&event.namespace.db, &event.namespace.collection, &rawdoc! {"_id": number}))
     }
 
     /// The key of a stored record.
@@ -42,8 +50,6 @@ impl Key {
 
 #[cfg(test)]
 mod tests {
-    use bson::rawdoc;
-
     use super::*;
 
     #[test]

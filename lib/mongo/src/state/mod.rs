@@ -12,7 +12,7 @@ mod table;
 use std::time::Duration;
 
 use bson::RawDocumentBuf;
-pub use held::HeldTables;
+pub use held::{HeldTables, Removed};
 pub use joined::{JoinRecords, Link, Links, last_search_time};
 pub use key::Key;
 pub use table::Table;

@@ -1,5 +1,7 @@
 //! `debounce` and `timer`. A wait that must not end is an hour long, and a test ends it by changing the config or a date.
 
+mod edits;
+
 use bson::{DateTime, Document, doc};
 use opgate_tests::ledger::{Ledger, Writer};
 use opgate_tests::{Nats, Opgate, Process, Reply, Webhook, eventually_eq, opgate, output, repository};
