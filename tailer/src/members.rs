@@ -20,11 +20,14 @@ use crate::{
     mirrors::job_name,
 };
 
-/// Starts a scan for each route that is new or has new conditions. Call it after the backfills are queued.
+/// Starts a scan for each route that is new, or has new conditions or another state database. Call it after the backfills
+/// are queued.
 pub(crate) fn queue(context: &Context, checkpoint: &mut Checkpoint) {
-    let mut known = std::mem::take(&mut checkpoint.member_scans);
+    let (mut known, state) = (std::mem::take(&mut checkpoint.member_scans), &context.plan.state);
+    let place =
+        xxh3_64(format!("{}\0{}", state.uri.as_ref().map_or("", |uri| uri.written()), state.database).as_bytes());
     for route in context.routes().filter(|route| route.matcher.has_transitions()) {
-        let (selection, all) = (context.plan.members_key(route), sinks(route, |_| true));
+        let (selection, all) = (context.plan.members_key(route) ^ place, sinks(route, |_| true));
         let before = known.iter().position(|scan| scan.route == route.id).map(|at| known.remove(at));
         let mut scan = before.unwrap_or_else(|| MemberScan { route: route.id.clone(), ..MemberScan::default() });
         if scan.selection != selection {

@@ -17,6 +17,8 @@ pub struct Rule {
     pub(crate) searches: Option<Searches>,
     /// Whether it has `follow`, and a condition that a document could stop meeting.
     pub follows: bool,
+    /// With `when`, its [`Plan::members_key`].
+    pub(crate) conditions: u64,
     mirrored: bool,
 }
 
@@ -51,6 +53,7 @@ impl Rule {
             selection: Arc::new(plan.selection(route)),
             searches: matcher.query.as_ref().is_some_and(Query::may_be_slow).then(Searches::new),
             follows: matcher.follow && (matcher.query.is_some() || matcher.script.is_some()),
+            conditions: if matcher.has_transitions() { plan.members_key(route) } else { 0 },
             mirrored: route.is_mirrored() || route.has_timer() || route.unwinds(),
             route: route.clone(),
         }
@@ -97,10 +100,8 @@ impl Rule {
     pub(crate) fn wants(&self, event: &Event) -> bool {
         match &event.recipients {
             _ if event.op != Op::Read => self.route.matcher.wants(event),
-            // Another route's run or scan for members, or a scan for members that delivers none.
-            Some(to) if to.due > 0 || to.members_at > 0 => {
-                self.is_addressed(event) && (to.due > 0 || to.delivers_members) && self.route.matcher.wants(event)
-            }
+            Some(to) if to.due > 0 => self.is_addressed(event) && self.route.matcher.wants(event),
+            Some(to) if to.members_at > 0 && !to.delivers_members => false,
             Some(to) if to.is_requested && self.is_addressed(event) => true,
             Some(to) if self.route.schedule.is_some() => !to.job.is_empty() && self.is_addressed(event),
             _ => self.route.schedule.is_none() && self.route.matcher.wants(event),
@@ -150,7 +151,7 @@ impl Rule {
 
     /// Adds the event for each queue that it goes to.
     pub fn send(&self, event: &Event, decision: Decision, to: &mut Vec<(Target, Event)>) {
-        if let Some(excluded) = decision.excludes(event) {
+        if let Some(excluded) = self.excludes(decision, event) {
             let copy = || Event { excluded, transition: decision.transition(), ..event.clone() };
             self.add(event, |sink| sink.gets(event.op, excluded), copy, to);
         }
@@ -186,7 +187,17 @@ impl Rule {
     /// The event as the route passes it on, if it does.
     pub(crate) fn passed(&self, event: &Event, decision: Decision) -> Option<Event> {
         let transition = decision.transition();
-        decision.excludes(event).map(|excluded| Event { excluded, deferred: false, transition, ..event.clone() })
+        self.excludes(decision, event).map(|excluded| Event { excluded, deferred: false, transition, ..event.clone() })
+    }
+
+    /// Whether the event goes on as an excluded one. None if it does not go on.
+    fn excludes(&self, decision: Decision, event: &Event) -> Option<bool> {
+        match decision {
+            Decision::Matched | Decision::Transition(_) | Decision::NoDocument => Some(false),
+            Decision::Ignored if self.route.may_change_date(event) => Some(false),
+            Decision::Ignored if !event.op.is_removal() => None,
+            Decision::Ignored | Decision::Excluded => Some(true),
+        }
     }
 
     pub fn failed(&self, event: &Event, fault: Fault) -> Conclusion {
@@ -210,14 +221,5 @@ impl Decision {
 
     fn transition(self) -> Option<Transition> {
         if let Self::Transition(transition) = self { Some(transition) } else { None }
-    }
-
-    /// Whether the event goes on as an excluded one. None if it does not go on.
-    fn excludes(self, event: &Event) -> Option<bool> {
-        match self {
-            Self::Matched | Self::Transition(_) | Self::NoDocument => Some(false),
-            Self::Ignored if !event.op.is_removal() => None,
-            Self::Ignored | Self::Excluded => Some(true),
-        }
     }
 }

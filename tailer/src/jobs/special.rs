@@ -26,7 +26,8 @@ impl Reads<'_> {
     /// What a scan does in place of reading, if anything.
     pub(super) fn chunk_without_reading(&self) -> Option<Chunk> {
         let to = self.recipients.as_ref()?;
-        if self.snapshot.is_some_and(|time| time < to.members_at) {
+        // An earlier run may have got further than its checkpoint, and the scan must not be behind what that has judged.
+        if self.snapshot.is_some_and(|time| time < to.members_at.max(self.context.deployment.time)) {
             return Some(Chunk::Wait(POLL));
         }
         self.context.routes_of(to).any(|route| route.matcher.is_empty()).then(|| {

@@ -6,6 +6,7 @@
 
 use std::collections::HashMap;
 
+use opgate_config::Matcher;
 use opgate_event::{Event, Op, Purpose};
 use opgate_mongo::state::Key;
 
@@ -48,7 +49,7 @@ impl Followed {
     /// transition.
     pub fn apply(&mut self, rule: &Rule, event: &Event, state: State, is_stopped: bool) -> State {
         if rule.tracks_members(event) {
-            let Some(key) = Key::of(event) else { return State::Decided(Decision::Excluded) };
+            let Some(key) = key_of(&rule.route.matcher, event) else { return State::Decided(Decision::Excluded) };
             let entry = self.0.entry(rule.index).or_default().entries.entry(key).or_default();
             let state = transitions::apply(rule, &mut entry.membership, event, state, is_stopped);
             entry.edited |= entry.membership.edited;
@@ -71,14 +72,21 @@ impl Followed {
         if (marks.is_empty() && !is_open) || rule.route.sinks.is_empty() || !rule.observes(event) {
             return false;
         }
-        let Some(key) = Key::of(event).filter(|key| is_open || marks.contains_key(key)) else { return false };
-        marks.insert(key, Mark::New(event.id.to_string()));
+        let Some(key) = key_of(&rule.route.matcher, event).filter(|key| is_open || marks.contains_key(key)) else {
+            return false;
+        };
+        // A replay has the id of an earlier event, which may still be in the queue, and would remove the mark too soon.
+        if !event.replayed || !marks.contains_key(&key) {
+            marks.insert(key, Mark::New(event.id.to_string()));
+        }
         true
     }
 
     /// Gives the document back to the router, if this was its last deferred event.
     pub(crate) fn note_finished(&mut self, rule: &Rule, event: &Event) {
-        let Some((documents, key)) = self.0.get_mut(&rule.index).zip(Key::of(event)) else { return };
+        let Some((documents, key)) = self.0.get_mut(&rule.index).zip(key_of(&rule.route.matcher, event)) else {
+            return;
+        };
         let id = event.id.to_string();
         if matches!(documents.marks.get(&key), Some(Mark::Stored(marked)) if *marked == id) {
             // A mark keeps a record from expiring, so the record is written again.
@@ -91,7 +99,7 @@ impl Followed {
 
     /// Records an event, and whether it `matched` the route by itself. True if its document was already being followed.
     fn observe(&mut self, rule: &Rule, event: &Event, matched: bool) -> bool {
-        let Some(key) = Key::of(event) else { return false };
+        let Some(key) = key_of(&rule.route.matcher, event) else { return false };
         let entries = &mut self.0.entry(rule.index).or_default().entries;
         let entry = if matched { Some(entries.entry(key).or_default()) } else { entries.get_mut(&key) };
         let Some(entry) = entry else { return false };
@@ -102,4 +110,9 @@ impl Followed {
         }
         followed
     }
+}
+
+/// The key of the event's record. Those of `follow` keep the form that releases have stored.
+pub(super) fn key_of(matcher: &Matcher, event: &Event) -> Option<Key> {
+    if matcher.has_transitions() { Key::by_value(event) } else { Key::of(event) }
 }

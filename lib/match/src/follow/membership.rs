@@ -4,7 +4,7 @@
 //! it lists each change of membership with the event that caused it, and a repeat gets the transition that it got first.
 
 use bson::{Binary, RawDocument, RawDocumentBuf, raw::cstr, spec::BinarySubtype};
-use opgate_event::{Event, Op, Transition};
+use opgate_event::{Event, Op, Recipients, Transition};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 /// Past this many entries the oldest is forgotten. A repeat from before the rest may then fire more than it did first.
@@ -15,6 +15,8 @@ const ENTRY_BYTES: usize = 23;
 #[derive(Debug, Default, PartialEq)]
 pub(super) struct Membership {
     entries: Vec<Entry>,
+    /// The `Plan::members_key` under which the last entry was judged.
+    conditions: u64,
     /// It differs from the stored record.
     pub edited: bool,
 }
@@ -22,6 +24,8 @@ pub(super) struct Membership {
 /// What the route's conditions say of a document after a change.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Evidence {
+    /// The `Plan::members_key` of those conditions.
+    pub conditions: u64,
     pub answer: Answer,
     /// The change wrote nothing that the conditions read.
     pub is_unrelated: bool,
@@ -71,6 +75,11 @@ impl Membership {
         self.entries.last().is_some_and(|last| last.is_member)
     }
 
+    /// Whether its last change is a dead letter, whose replay needs the record however late it comes.
+    pub fn is_in_doubt(&self) -> bool {
+        self.entries.last().is_some_and(|last| last.cause == Cause::Failure)
+    }
+
     pub fn is_empty(&self) -> bool {
         self.entries.is_empty()
     }
@@ -83,7 +92,7 @@ impl Membership {
     /// The transition of a change. A change that is not `live` may be out of order, and is only looked up.
     pub fn change(&mut self, event: &Event, evidence: Evidence, is_live: bool) -> Option<Transition> {
         let place = Place::of(event);
-        let is_in_doubt = self.entries.last().is_some_and(|last| last.cause == Cause::Failure);
+        let is_in_doubt = self.is_in_doubt();
         match self.entries.iter().rposition(|entry| entry.place == place) {
             // A dead letter is judged again, unless a later change has settled the membership.
             Some(at) if is_in_doubt && at + 1 == self.entries.len() => {
@@ -91,7 +100,7 @@ impl Membership {
                 self.edited = true;
             }
             Some(at) => return self.entries[at].fired,
-            None if !is_live || self.entries.last().is_some_and(|last| last.is_after(place, event.op)) => {
+            None if !is_live || self.entries.iter().any(|entry| entry.is_after(place, event.op)) => {
                 return self.past_change(event, evidence, is_live);
             }
             None => {}
@@ -110,7 +119,7 @@ impl Membership {
         // A repeat of a `stay` must not become a `leave`, which a receiver would discard for its id.
         let may_be_misjudged = is_member && (is_insert || evidence.may_differ);
         if is_member != was_stored || may_be_misjudged || is_in_doubt || cause == Cause::Failure {
-            self.push(Entry { place, cause, is_member, fired });
+            self.push(Entry { place, cause, is_member, fired }, evidence.conditions);
         }
         fired
     }
@@ -119,7 +128,15 @@ impl Membership {
     fn past_change(&self, event: &Event, evidence: Evidence, is_live: bool) -> Option<Transition> {
         let place = Place::of(event);
         let is_edit = matches!(event.op, Op::Update | Op::Replace);
-        match (self.entries.iter().rfind(|entry| !entry.is_after(place, event.op)), evidence.answer) {
+        let first_later = self.entries.iter().position(|entry| entry.is_after(place, event.op));
+        let (earlier, later) = self.entries.split_at(first_later.unwrap_or(self.entries.len()));
+        match (earlier.last(), evidence.answer) {
+            // If a move to another shard also ended the match, its insert fired nothing, so its delete is the `leave`.
+            (Some(before), _) if event.op == Op::Delete && event.ordinal > 0 => {
+                let mut moved = later.iter().take_while(|entry| entry.place.version == place.version).peekable();
+                let is_move = moved.peek().is_some_and(|entry| entry.cause == Cause::Insert);
+                (before.is_member && is_move && moved.all(|entry| !entry.is_member)).then_some(Transition::Leave)
+            }
             (Some(before), _) => (before.is_member && is_edit).then_some(Transition::Stay),
             (None, _) if self.entries.len() < MOST || !is_live => None,
             (None, Answer::Matches(true)) if !evidence.is_unrelated => Some(Transition::Enter),
@@ -130,21 +147,29 @@ impl Membership {
         }
     }
 
-    /// Records what a scan's `read` found as of the version `at`, unless something later is known. A document may be read
-    /// many times. If the scan `delivers`, only the first read of a member enters, and each repeat of that read.
-    pub fn found(&mut self, read: &Event, at: u64, matches: bool, delivers: bool) -> Option<Transition> {
+    /// Records what a `read` of a scan for members found, unless something later is known. A document may be read many
+    /// times. If the scan delivers, only the first read of a member enters, and each repeat of that read.
+    pub fn found(&mut self, read: &Event, scan: &Recipients, matches: bool, conditions: u64) -> Option<Transition> {
         let stamp = xxh3_64_with_seed(&read.id.0.to_le_bytes(), read.version ^ read.time as u64);
-        let place = Place { version: at, ordinal: u32::MAX, stamp };
-        if let Some(own) = self.entries.iter().rfind(|entry| entry.place == place) {
+        if let Some(own) = self.entries.iter().rfind(|entry| entry.cause == Cause::Scan && entry.place.stamp == stamp) {
             return own.fired;
         }
-        let fired = (matches && delivers).then_some(Transition::Enter);
-        let is_known =
-            self.entries.last().is_some_and(|last| (last.place.version, last.place.ordinal) >= (at, u32::MAX));
-        if is_known || (matches == self.is_member() && fired.is_none()) {
-            return None;
+        // After a crash or a seek, the conditions before an edit may have judged changes from after the scan's start. A
+        // read that is as new as those overrules them. A deferred read may itself be from before an edit.
+        let is_outdated = |last: &Place| {
+            self.conditions != conditions
+                && (last.version < read.version || (last.version == read.version && !read.deferred))
+        };
+        let version = match self.entries.last().map(|last| last.place) {
+            Some(last) if is_outdated(&last) => last.version.max(scan.members_at),
+            Some(last) if (last.version, last.ordinal) >= (scan.members_at, u32::MAX) => return None,
+            _ => scan.members_at,
+        };
+        let fired = (matches && scan.delivers_members).then_some(Transition::Enter);
+        if matches != self.is_member() || fired.is_some() {
+            let place = Place { version, ordinal: u32::MAX, stamp };
+            self.push(Entry { place, cause: Cause::Scan, is_member: matches, fired }, conditions);
         }
-        self.push(Entry { place, cause: Cause::Scan, is_member: matches, fired });
         fired
     }
 
@@ -152,14 +177,14 @@ impl Membership {
     pub fn end(&mut self, version: u64) {
         if self.is_member() {
             let place = Place { version, ordinal: u32::MAX, stamp: 0 };
-            self.push(Entry { place, cause: Cause::Scan, is_member: false, fired: None });
+            self.push(Entry { place, cause: Cause::Scan, is_member: false, fired: None }, self.conditions);
         }
     }
 
-    fn push(&mut self, entry: Entry) {
+    fn push(&mut self, entry: Entry, conditions: u64) {
         self.entries.drain(..self.entries.len().saturating_sub(MOST - 1));
         self.entries.push(entry);
-        self.edited = true;
+        (self.conditions, self.edited) = (conditions, true);
     }
 
     pub fn add_to(&self, record: &mut RawDocumentBuf) {
@@ -172,6 +197,7 @@ impl Membership {
         }
         if !bytes.is_empty() {
             record.append(cstr!("transitions"), Binary { subtype: BinarySubtype::Generic, bytes });
+            record.append(cstr!("conditions"), self.conditions as i64);
         }
     }
 
@@ -188,7 +214,8 @@ impl Membership {
             let fired = Transition::PUBLIC.get(usize::from(bytes[2])).copied();
             Some(Entry { place, cause: *CAUSES.get(usize::from(bytes[0]))?, is_member: bytes[1] != 0, fired })
         };
-        Some(Self { entries: entries.iter().map(entry).collect::<Option<_>>()?, edited: false })
+        let conditions = record.get_i64("conditions").unwrap_or(0) as u64;
+        Some(Self { entries: entries.iter().map(entry).collect::<Option<_>>()?, conditions, edited: false })
     }
 }
 

@@ -7,7 +7,10 @@ use fastrand::Rng;
 use opgate_config::{ConfigSource, Plan};
 use opgate_event::{Event, EventId, Namespace, Op, Recipients, Transition, overlay};
 
-use super::membership::{MOST, Membership};
+use super::{
+    followed::Mark,
+    membership::{MOST, Membership},
+};
 use crate::{Decision, Followed, Rule, State};
 
 /// The fields `a` and `b`, or None while the document does not exist.
@@ -254,4 +257,52 @@ fn a_move_between_shards_leaves_a_member_in_either_order() {
         let fired = [on(1, Op::Insert, 1)].iter().chain(&moved).fold(None, |last, event| route.take(event).or(last));
         assert_eq!((fired, route.take(&on(2, Op::Delete, 3))), (Some(Transition::Enter), Some(Transition::Leave)));
     }
+}
+
+#[test]
+fn a_move_between_shards_that_ends_the_match_is_one_leave_in_either_order() {
+    let on = |shard: i32, op, version, fields| {
+        let key = Some(rawdoc! {"shard": shard, "_id": 1}.into());
+        Event { key, version, ordinal: 1, ..event(0, op, 1, fields) }
+    };
+    let (delete, insert) = (on(1, Op::Delete, 2, None), on(2, Op::Insert, 2, Some([false, false])));
+    for moved in [[&delete, &insert], [&insert, &delete]] {
+        let mut route = Route::new(true);
+        route.take(&on(1, Op::Insert, 1, Some([true, true])));
+        for round in ["first", "repeat"] {
+            let fired = Vec::from_iter(moved.into_iter().filter_map(|event| route.take(event)));
+            assert_eq!(fired, [Transition::Leave], "{round}");
+        }
+    }
+}
+
+#[test]
+fn a_scan_overrules_only_what_other_conditions_have_judged() {
+    let scan = Recipients { sinks: vec!["r/log".to_owned()], members_at: START, ..Recipients::default() };
+    let read =
+        Event { version: START + 1, recipients: Some(scan.into()), ..event(2, Op::Read, 1, Some([false, false])) };
+    let insert = Event { version: START + 1, ordinal: 1, ..event(1, Op::Insert, 1, Some([true, true])) };
+    let delete = Event { version: START + 2, ordinal: 1, ..event(3, Op::Delete, 1, None) };
+    // An excluded read would cancel the document's timer.
+    for (is_edited, decision, last) in
+        [(false, Decision::Ignored, Some(Transition::Leave)), (true, Decision::Excluded, None)]
+    {
+        let mut route = Route::new(false);
+        route.take(&insert);
+        route.restart();
+        route.rule = Route::new(is_edited).rule;
+        let state = route.followed.apply(&route.rule, &read, route.rule.begin(&read, false), false);
+        assert_eq!((state, route.take(&delete)), (State::Decided(decision), last));
+    }
+}
+
+#[test]
+fn a_replay_does_not_give_a_deferred_document_back_to_the_router() {
+    let Route { rule, mut followed, .. } = Route::new(false);
+    let [first, second] = [1, 2].map(|number| event(number, Op::Replace, 1, Some([true, true])));
+    for event in [&first, &second, &Event { replayed: true, ..first.clone() }] {
+        assert!(followed.defers(&rule, event, true));
+    }
+    let mark = followed.0[&rule.index].marks.values().next();
+    assert!(matches!(mark, Some(Mark::New(id)) if *id == second.id.to_string()));
 }

@@ -12,7 +12,7 @@ use opgate_event::{Event, Namespace, Op};
 use opgate_mongo::state::{Key, Record, StateError, Table, Write};
 
 use super::{
-    followed::{Documents, Entry, Followed, Mark},
+    followed::{Documents, Entry, Followed, Mark, key_of},
     membership::Membership,
     spans::Spans,
 };
@@ -78,7 +78,8 @@ impl Follower {
     }
 
     async fn load(&self, events: &[Event]) -> Result<Documents, StateError> {
-        let keys: Vec<_> = events.iter().filter(|event| self.covers(&event.namespace)).filter_map(Key::of).collect();
+        let covered = events.iter().filter(|event| self.covers(&event.namespace));
+        let keys: Vec<_> = covered.filter_map(|event| key_of(&self.matcher, event)).collect();
         let mut documents = Documents::default();
         for (key, record) in self.table.get(&keys).await? {
             let entry = self.entry(&record)?;
@@ -141,7 +142,7 @@ impl Entry {
     fn write(&self, key: Key) -> Write {
         let (version, mut value) = (self.version, self.spans.to_record());
         self.membership.add_to(&mut value);
-        match self.spans.is_open() || self.membership.is_member() {
+        match self.spans.is_open() || self.membership.is_member() || self.membership.is_in_doubt() {
             true => Write::Put { key, version, value },
             false => Write::Retire { key, version, value },
         }

@@ -19,6 +19,7 @@ pub(super) fn apply(rule: &Rule, membership: &mut Membership, event: &Event, sta
         State::Failed(_) => Answer::Failed,
         _ => Answer::Matches(false),
     };
+    let was_member = membership.is_member();
     let transition = match event.transition {
         // The router decided this event under another match, which was changed during a pause.
         None | Some(Transition::Enter | Transition::Stay) if event.deferred && answer == Answer::Matches(false) => None,
@@ -28,8 +29,11 @@ pub(super) fn apply(rule: &Rule, membership: &mut Membership, event: &Event, sta
         Some(decided) if decided != Transition::Pending => Some(decided),
         _ => find(rule, membership, event, answer),
     };
+    let is_scanned = event.op == Op::Read && event.recipients.as_ref().is_some_and(|to| to.members_at > 0);
     State::Decided(match transition {
         None if answer == Answer::Failed => return state,
+        // The scan's snapshot may be older than a change that has gone on, so it must not cancel that change's timer.
+        None if is_scanned && was_member == membership.is_member() => Decision::Ignored,
         _ if is_stopped => Decision::Excluded,
         Some(found) if rule.route.matcher.when.contains(&found) && rule.wants(event) => Decision::Transition(found),
         _ if answer == Answer::Matches(false) => Decision::Excluded,
@@ -48,14 +52,14 @@ fn find(rule: &Rule, membership: &mut Membership, event: &Event, answer: Answer)
         let is_reread = event.op == Op::Delete && event.ordinal == 0 && event.recipients.is_some();
         return membership.change(
             event,
-            Evidence { answer, is_unrelated, may_differ },
+            Evidence { conditions: rule.conditions, answer, is_unrelated, may_differ },
             is_own && !event.replayed && !is_reread,
         );
     }
     match (event.recipients.as_deref(), answer) {
         (Some(_), _) if !is_own => None,
         (Some(scan), Answer::Matches(matches)) if scan.members_at > 0 => {
-            membership.found(event, scan.members_at, matches, scan.delivers_members)
+            membership.found(event, scan, matches, rule.conditions)
         }
         // Any other read may show a later state than the changes so far, so it leaves the membership as it is.
         (to, Answer::Matches(true)) if membership.is_member_at(event.version) => {

@@ -189,7 +189,10 @@ impl Unwind {
 
     fn emit(&self, Work { slot, items, mut before, effect, .. }: Work<'_>) {
         let (parent, mut events) = (&slot.event, Vec::with_capacity(items.len() + effect.deletes.len()));
-        for Delete { id, cause, .. } in effect.deletes.iter().filter(|_| self.route.matcher.has_op(Op::Delete)) {
+        // With `when`, a change that is no delivered transition only updates the record.
+        let matcher = &self.route.matcher;
+        let sends_deletes = matcher.has_op(Op::Delete) && (parent.transition.is_some() || !matcher.has_transitions());
+        for Delete { id, cause, .. } in effect.deletes.iter().filter(|_| sends_deletes) {
             let mut delete = split::delete(parent, id, *cause, before.remove(id));
             if parent.op == Op::Read {
                 // Mirrors take this for a document that was turned away, so that a scan leaves it to the sweep.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use bson::{Document, doc};
 use mongodb::Collection;
-use opgate_tests::{Mongo, Opgate, Process, Reply, Webhook, eventually_eq, opgate};
+use opgate_tests::{Mongo, Opgate, Process, Reply, Webhook, eventually, eventually_eq, opgate};
 use serde_json::Value;
 
 /// The events of each document, such as `enter update`.
@@ -185,6 +185,64 @@ async fn changes_during_the_first_scan_are_judged_as_if_it_had_finished() {
         };
         eventually_eq(route, Vec::new(), differences).await;
     }
+}
+
+#[tokio::test]
+async fn members_are_found_again_in_a_new_state_database() {
+    let shop = Shop::new().await;
+    let config = shop.config(&[("paid", "query: {status: paid}, when: [enter, leave]", "")]);
+    let opgate = Opgate::run(&config).await;
+    shop.set(1, doc! {"status": "paid"}).await;
+    shop.expect("paid", &[(1, "enter insert")]).await;
+    opgate.write("next.yaml", &config.replace("database: ", "database: next_"));
+    opgate.cli(&["apply", "-c", "next.yaml"]).await.success();
+    shop.delete(1).await;
+    shop.expect("paid", &[(1, "enter insert, leave delete")]).await;
+}
+
+/// A new source with a `start` repeats changes under the new query, as a restart with an edited file does after a crash.
+#[tokio::test]
+async fn a_new_query_overrules_what_the_old_one_found_in_changes_that_are_repeated() {
+    let shop = Shop::new().await;
+    let config = |status| shop.config(&[("all", &format!("query: {{status: {status}}}, when: [enter, stay]"), "")]);
+    shop.set(1, doc! {"status": "new"}).await;
+    let opgate = Opgate::run(&config("paid")).await;
+    let since = jiff::Timestamp::now();
+    shop.set(1, doc! {"status": "paid"}).await;
+    shop.expect("all", &[(1, "enter update")]).await;
+
+    opgate.write("next.yaml", &config("shipped").replace("{shop: {", &format!("{{next: {{start: '{since}', ")));
+    opgate.cli(&["apply", "-c", "next.yaml"]).await.success();
+    shop.set(2, doc! {"status": "shipped"}).await;
+    opgate.until("the repeats", async || shop.summary("all").contains_key(&2)).await;
+    shop.hook.take();
+    shop.set(1, doc! {"status": "shipped"}).await;
+    let own = async || shop.summary("all").remove(&1).and_then(|mut events| events.pop());
+    assert_eq!(eventually("the last change", own).await, "enter update");
+}
+
+#[tokio::test]
+async fn a_replace_that_changes_the_type_of_an_id_keeps_its_member() {
+    let shop = Shop::new().await;
+    let _opgate = Opgate::run(&shop.config(&[("all", "query: {status: paid}, when: [enter, stay, leave]", "")])).await;
+    shop.set(1, doc! {"status": "paid"}).await;
+    shop.expect("all", &[(1, "enter insert")]).await;
+    shop.orders.replace_one(doc! {"_id": 1}, doc! {"_id": 1_i64, "status": "paid"}).await.unwrap();
+    shop.expect("all", &[(1, "enter insert, stay replace")]).await;
+    shop.delete(1).await;
+    shop.expect("all", &[(1, "enter insert, stay replace, leave delete")]).await;
+}
+
+#[tokio::test]
+async fn an_earlier_stop_applies_to_the_backfill_of_members() {
+    let shop = Shop::new().await;
+    for id in [1, 2] {
+        shop.set(id, doc! {"status": "paid"}).await;
+    }
+    let routes =
+        [("first", "ids: [1]", "stop: true"), ("paid", "query: {status: paid}, when: enter", "backfill: true")];
+    let _opgate = Opgate::run(&shop.config(&routes)).await;
+    shop.expect("paid", &[(2, "enter read")]).await;
 }
 
 #[tokio::test]

@@ -21,6 +21,7 @@ async fn two_shards_lose_and_confuse_nothing() {
     updates_that_share_a_drops_time_arrive(&mongo).await;
     documents_that_share_an_id_are_told_apart(&mongo).await;
     the_full_document_step_uses_the_whole_key(&mongo).await;
+    a_move_loses_no_leave_and_no_timer(&mongo).await;
 
     let shop = sharded_orders(&mongo).await;
     let route = "{name: orders, match: {namespace: DB.orders, ops: [insert, drop]}, sinks: [{HOOK}]}";
@@ -127,4 +128,34 @@ async fn the_full_document_step_uses_the_whole_key(mongo: &Mongo) {
     until("three updates", async || shop.events().len() == 3).await;
     let regions: Value = shop.events().iter().map(|event| event["document"]["to"]["region"].clone()).collect();
     assert_eq!(regions, json!(["a", "z", null]));
+}
+
+async fn a_move_loses_no_leave_and_no_timer(mongo: &Mongo) {
+    let shop = sharded_orders(mongo).await;
+    let orders = shop.collection("orders");
+    let routes = "{name: timed, match: {namespace: DB.orders}, steps: [timer: {at: at}], sinks: [{HOOK}]}, \
+                  {name: near, match: {namespace: DB.orders, query: {to.region: a}, when: [enter, leave]}, sinks: [{HOOK}]}";
+    let opgate = Opgate::run(&shop.config("", routes)).await;
+    let now = bson::DateTime::now();
+    let later = now.saturating_add_millis(3_600_000);
+    orders.insert_many([1, 2].map(|id| doc! {"_id": id, "to": {"region": "a"}, "at": later})).await.unwrap();
+    shop.until("insert 2").await;
+
+    // The write before it on the first shard makes the move's delete come after its insert.
+    let mut session = mongo.client().start_session().await.unwrap();
+    session.start_transaction().await.unwrap();
+    for (id, fields) in [(1, doc! {"n": 1}), (2, doc! {"to.region": "z"})] {
+        orders
+            .update_one(doc! {"_id": id, "to.region": "a"}, doc! {"$set": fields})
+            .session(&mut session)
+            .await
+            .unwrap();
+    }
+    session.commit_transaction().await.unwrap();
+    orders.insert_one(doc! {"_id": 3, "to": {"region": "z"}, "at": now}).await.unwrap();
+    shop.until("read 3").await;
+    let waiting =
+        async || opgate.cli(&["status", "--json"]).await.json()["routes"][0]["steps"]["waiting_documents"].take();
+    opgate_tests::eventually_eq("the timers", json!(2), waiting).await;
+    shop.until("delete 2").await;
 }
