@@ -21,6 +21,13 @@ const PAUSE: Duration = Duration::from_millis(250);
 /// A longer wait shows in status. An idle shard tells its position every 10 s.
 const PATIENCE: Duration = Duration::from_secs(15);
 
+/// The latest due time that may fire, if every change up to `reached` has arrived. A source that is further behind than
+/// [`SLACK`] gets none of it, since the changes that it holds back may be the ones that restart or cancel those timers.
+pub fn may_fire_until(reached: i64, now: i64) -> i64 {
+    let ahead = reached.saturating_add(SLACK);
+    if ahead >= now { ahead } else { reached }
+}
+
 pub struct CatchUp {
     source: Name,
     uri: EnvString,
@@ -66,5 +73,15 @@ impl CatchUp {
             .fix("see the state of the source and its router");
         let _shown = link.wait(&reason);
         arrival.await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn after_an_outage_only_timers_from_before_it_fire() {
+        assert_eq!([1000, 60_000].map(|now| may_fire_until(0, now)), [SLACK, 0]);
     }
 }

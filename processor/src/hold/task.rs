@@ -10,7 +10,7 @@ use tokio::{
 };
 
 use super::{
-    catch_up::{CatchUp, SLACK},
+    catch_up::{CatchUp, SLACK, may_fire_until},
     deferred::Deferred,
     holder::Holder,
     store::MongoStore,
@@ -94,8 +94,8 @@ impl Task {
                 }
                 None => {}
             }
-            let known = if may_fire { news.borrow_and_update().saturating_add(SLACK) } else { i64::MIN };
             let now = now_ms();
+            let known = if may_fire { may_fire_until(*news.borrow_and_update(), now) } else { i64::MIN };
             // What was due at the last release did not fit in its batch, and needs no pause.
             let wake = |holder: &Holder<MongoStore>, released_at: i64| {
                 let due = holder.next_due().filter(|due| *due <= known)?;
