@@ -1,12 +1,13 @@
 //! Runs the `kafka` and `nats` sinks.
 //!
 //! Each takes one call at a time, on the queue's owner, and so gets its events in the queue's order. It sends a call's
-//! events together, as far as that order allows. Its only failures are outages and dead letters, which keep that order.
+//! events together, in as few `rounds` as that order allows. Its only failures are outages and dead letters, which keep that order.
 
 mod content;
 mod kafka;
 mod nats;
 mod preview;
+mod rounds;
 
 use std::sync::Arc;
 

@@ -32,7 +32,7 @@ impl Kafka {
         kafka
     }
 
-    /// One broker that requires TLS and a login, with PLAIN or SCRAM.
+    /// One broker that requires TLS and a login, with PLAIN or SCRAM. It takes no request over 1 MiB.
     pub async fn secured(authority: &Authority, user: &str, password: &str) -> Self {
         let mut kafka = Self::start(1).await;
         kafka.settings = json!({
@@ -72,6 +72,11 @@ impl Kafka {
     /// mock does not. Fails on any other batch that is out of sequence. The first broker must lead the partition.
     pub fn duplicates(&self, topic: &str, partition: usize) -> Vec<Value> {
         serde_json::from_str(&self.ask(&json!(["duplicates", topic, partition]))).unwrap()
+    }
+
+    /// The producer's id and epoch in each stored batch. The first broker must lead the partition.
+    pub fn producers(&self, topic: &str, partition: usize) -> Vec<(i64, i16)> {
+        serde_json::from_str(&self.ask(&json!(["producers", topic, partition]))).unwrap()
     }
 
     pub fn consumer(&self, topic: &str, partitions: usize) -> KafkaConsumer {

@@ -1,54 +1,43 @@
 //! The `kafka` sink.
 //!
-//! `message` turns an event into records, `producer` numbers them and sends them in batches, and `errors` says what a
-//! broker's answer means. `cluster` knows the brokers and the partitions' leaders, and `connection` talks to one broker.
+//! `message` turns an event into records, `producer` sends them in batches with the numbers that `partition` keeps, and
+//! `errors` says what a broker's answer means. `cluster` knows the brokers and the partitions' leaders, and `connection`
+//! talks to one broker.
 
 mod cluster;
 mod connection;
 mod errors;
 mod message;
+mod partition;
 mod producer;
 mod sasl;
-
-use std::collections::HashSet;
 
 pub use message::Message;
 use opgate_bus::{Failure, Fault, Outcome};
 use opgate_config::Kafka;
-use opgate_event::{Event, EventId};
+use opgate_event::Event;
 use tokio::sync::Mutex;
 
 use self::{cluster::Cluster, producer::Producer};
-use crate::content::Content;
+use crate::{content::Content, rounds::rounds};
 
 pub struct KafkaSink {
     options: Kafka,
     content: Content,
-    state: Mutex<State>,
-}
-
-struct State {
-    producer: Producer,
-    /// The events of the last call that Kafka confirmed, and that come again because an earlier event of their document
-    /// failed in another partition. To write them again would put them after later records with their key.
-    confirmed: Vec<EventId>,
+    producer: Mutex<Producer>,
 }
 
 impl KafkaSink {
     pub fn open(options: &Kafka) -> Result<Self, Fault> {
-        let state = State { producer: Producer::new(Cluster::new(options)?, options), confirmed: Vec::new() };
+        let producer = Mutex::new(Producer::new(Cluster::new(options)?, options));
         let content = Content::open(&options.message, &options.topic)?;
-        Ok(Self { options: options.clone(), content, state: Mutex::new(state) })
+        Ok(Self { options: options.clone(), content, producer })
     }
 
     pub async fn deliver(&self, events: &[Event]) -> Vec<Outcome> {
-        let state = &mut *self.state.lock().await;
-        let (mut outcomes, mut messages, mut places) = (vec![Outcome::Done; events.len()], Vec::new(), Vec::new());
+        let mut outcomes = vec![Outcome::Done; events.len()];
+        let (mut messages, mut places) = (Vec::<Message>::new(), Vec::<usize>::new());
         for (at, event) in events.iter().enumerate() {
-            if let Some(found) = state.confirmed.iter().position(|id| *id == event.id) {
-                state.confirmed.swap_remove(found);
-                continue;
-            }
             match Message::of(event, &self.options, &self.content) {
                 Ok(Some(message)) => {
                     messages.push(message);
@@ -58,24 +47,14 @@ impl KafkaSink {
                 Err(fault) => outcomes[at] = Failure::DeadLetter(fault).into(),
             }
         }
-        for (at, outcome) in places.into_iter().zip(state.producer.send(&messages).await) {
+        let channels = messages.iter().map(|message| (message.topic.as_str(), message.key.as_deref()));
+        let rounds = rounds(places.iter().map(|at| &events[*at]).zip(channels), self.options.message.order_by.as_ref());
+        let sent = self.producer.lock().await.send(&messages, rounds).await;
+        for (at, outcome) in places.into_iter().zip(sent) {
             outcomes[at] = outcome;
         }
-        state.confirmed = confirmed_after_failures(events, &outcomes);
         outcomes
     }
-}
-
-fn confirmed_after_failures(events: &[Event], outcomes: &[Outcome]) -> Vec<EventId> {
-    let (mut failed, mut confirmed) = (HashSet::new(), Vec::new());
-    for (event, outcome) in events.iter().zip(outcomes) {
-        match outcome {
-            Outcome::Failed(Failure::Outage(_) | Failure::Denied(_)) => _ = failed.insert(event.document_hash()),
-            Outcome::Done if !failed.is_empty() && failed.contains(&event.document_hash()) => confirmed.push(event.id),
-            _ => {}
-        }
-    }
-    confirmed
 }
 
 /// Logs in, and looks the topic up if its name is fixed. It creates none.

@@ -17,17 +17,20 @@ use kafka_protocol::{
 };
 use opgate_bus::{Failure, Outcome};
 use opgate_config::{Compression, Kafka};
-use opgate_event::EventId;
 use tokio::time::Instant;
 
 use super::{
     cluster::{Cluster, topic_name},
     errors,
     message::{Message, Sequence, encode_batch},
+    partition::Partition,
 };
 
-/// A little under a broker's default limit.
+/// A little under a broker's default limit for a batch. It is the limit for a request too, as in the Java client, since a
+/// broker that finds a request too large only closes the connection.
 const BATCH_BYTES: usize = 1_000_000;
+/// The most that a batch adds to a request, apart from its records and its topic's name.
+const BATCH_OVERHEAD: usize = 100;
 /// The pauses between a call's attempts. They cover a change of leader, so that it does not show as an outage.
 const PAUSES_MS: [u64; 5] = [0, 50, 100, 200, 400];
 /// Beyond this, the producer starts afresh with a new id.
@@ -43,25 +46,24 @@ pub struct Producer {
     partitions: HashMap<(String, usize), Partition>,
 }
 
-struct Partition {
-    sequence: Sequence,
-    /// The events of the batch that was sent last, unless it was confirmed or refused.
-    in_doubt: Vec<EventId>,
-    /// Lowered if the topic allows less.
-    batch_bytes: usize,
-}
-
 /// What one attempt has left to send to one partition, as indexes into the call's messages.
 struct Backlog {
     partition: (String, usize),
     leader: i32,
     messages: Vec<usize>,
-    /// How many of them the batch in flight holds.
+    /// How many of them the batch in flight holds. 0 if the leader's request had no room for one.
     sent: usize,
     /// Whether that batch was sent before, and so may be stored whatever the answer is now.
     is_repeat: bool,
     /// Lowered while a refused record is looked for.
     batch_bytes: usize,
+}
+
+/// The request for one broker, and at least its size.
+#[derive(Default)]
+struct Pending {
+    request: ProduceRequest,
+    bytes: usize,
 }
 
 impl Producer {
@@ -70,13 +72,27 @@ impl Producer {
         Self { cluster, compression, timeout, start: None, partitions: HashMap::new() }
     }
 
-    /// Returns one outcome for each message. After one that is an outage, the later ones of its partition are too.
-    pub async fn send(&mut self, messages: &[Message]) -> Vec<Outcome> {
-        let (mut outcomes, mut open) = (vec![Outcome::Done; messages.len()], Vec::from_iter(0..messages.len()));
+    /// Returns one outcome for each message. After one that is an outage, the later ones of its partition are too, and so
+    /// are all in later rounds.
+    pub async fn send(&mut self, messages: &[Message], rounds: Vec<Vec<usize>>) -> Vec<Outcome> {
+        let (mut outcomes, mut outage) = (vec![Outcome::Done; messages.len()], None::<Outcome>);
+        for round in rounds {
+            if let Some(outage) = &outage {
+                round.into_iter().for_each(|at| outcomes[at] = outage.clone());
+                continue;
+            }
+            self.send_round(messages, round.clone(), &mut outcomes).await;
+            let is_over = |at: &usize| matches!(outcomes[*at], Outcome::Done | Outcome::Failed(Failure::DeadLetter(_)));
+            outage = round.into_iter().find(|at| !is_over(at)).map(|at| outcomes[at].clone());
+        }
+        outcomes
+    }
+
+    async fn send_round(&mut self, messages: &[Message], mut open: Vec<usize>, outcomes: &mut [Outcome]) {
         let (started, mut pauses) = (Instant::now(), PAUSES_MS.into_iter());
         while !open.is_empty() {
-            match self.backlogs(messages, &open, &mut outcomes).await {
-                Ok(backlogs) => self.drain(backlogs, messages, &mut outcomes).await,
+            match self.backlogs(messages, &open, outcomes).await {
+                Ok(backlogs) => self.drain(backlogs, messages, outcomes).await,
                 Err(failure) => open.iter().for_each(|at| outcomes[*at] = failure.clone().into()),
             }
             open.retain(|at| matches!(outcomes[*at], Outcome::Failed(Failure::Outage(_))));
@@ -88,7 +104,6 @@ impl Producer {
         if !open.is_empty() {
             self.cluster.ask_another();
         }
-        outcomes
     }
 
     /// Sorts the `open` messages by partition. Those whose topic cannot be written to get their outcome.
@@ -115,11 +130,9 @@ impl Producer {
             (self.partitions, self.start) = (HashMap::new(), None);
         }
         let mut backlogs = Vec::with_capacity(sorted.len());
-        for ((topic, index, leader), own) in sorted {
+        for ((topic, index, leader), mut own) in sorted {
             let partition = (topic.to_owned(), index);
-            // After `opgate skip`, or with more partitions, the batch in doubt cannot be made again.
-            let is_next = |ids: &[EventId]| own.iter().map(|at| &messages[*at].id).take(ids.len()).eq(ids);
-            if self.partitions.get(&partition).is_some_and(|state| !is_next(&state.in_doubt)) {
+            if self.partitions.get(&partition).is_some_and(|state| !state.arrange(&mut own, |at| messages[at].id)) {
                 self.restart(&partition);
             }
             if !self.partitions.contains_key(&partition) {
@@ -152,16 +165,22 @@ impl Producer {
         Ok(*self.start.insert(start))
     }
 
-    /// The partition's next batch has a new producer id, since a broker may take its numbers for those of an earlier one.
+    /// The partition's numbers start again, in a new epoch if there is one.
     fn restart(&mut self, partition: &(String, usize)) {
+        if !self.partitions.get_mut(partition).is_some_and(Partition::begin_epoch) {
+            self.replace_id(partition);
+        }
+    }
+
+    fn replace_id(&mut self, partition: &(String, usize)) {
         self.partitions.remove(partition);
         self.start = None;
     }
 
-    /// Sends rounds of one batch for each partition, until each has sent all its messages or has failed.
+    /// Sends one request at a time to each leader, until each partition has sent all its messages or has failed.
     async fn drain(&mut self, mut backlogs: Vec<Backlog>, messages: &[Message], outcomes: &mut [Outcome]) {
         while !backlogs.is_empty() {
-            let mut requests = HashMap::new();
+            let mut requests = HashMap::<i32, Pending>::new();
             backlogs.retain_mut(|backlog| match self.add_batch(&mut requests, backlog, messages) {
                 Ok(()) => true,
                 Err(failure) => {
@@ -169,9 +188,11 @@ impl Producer {
                     false
                 }
             });
+            let requests = HashMap::from_iter(requests.into_iter().map(|(id, pending)| (id, pending.request)));
             let responses = self.cluster.produce(requests).await;
             for backlog in &mut backlogs {
                 let result = match &responses[&backlog.leader] {
+                    Ok(_) if backlog.sent == 0 => Ok(()),
                     Ok(response) => self.record(backlog, error_in(response, &backlog.partition), messages, outcomes),
                     Err(failure) => Err(failure.clone()),
                 };
@@ -184,32 +205,43 @@ impl Producer {
         }
     }
 
+    /// Adds the backlog's next batch to its leader's request, if that has room.
     fn add_batch(
         &mut self,
-        requests: &mut HashMap<i32, ProduceRequest>,
+        requests: &mut HashMap<i32, Pending>,
         backlog: &mut Backlog,
         messages: &[Message],
     ) -> Result<(), Failure> {
         let state = self.partitions.get_mut(&backlog.partition).expect("each backlog has its partition");
         let own = backlog.messages.iter().map(|at| &messages[*at]);
         backlog.is_repeat = !state.in_doubt.is_empty();
-        if !backlog.is_repeat {
+        let count = if backlog.is_repeat {
+            state.in_doubt.len()
+        } else {
             let (limit, mut bytes) = (backlog.batch_bytes.min(state.batch_bytes), 0);
             let fitting = own.clone().take_while(|message| {
                 let is_first = bytes == 0;
                 bytes += message.bytes();
                 is_first || bytes <= limit
             });
-            state.in_doubt = fitting.map(|message| message.id).collect();
+            fitting.count()
+        };
+        let (own, (topic, index)) = (own.take(count), &backlog.partition);
+        let bytes = BATCH_OVERHEAD + topic.len() + own.clone().map(Message::bytes).sum::<usize>();
+        if requests.get(&backlog.leader).is_some_and(|pending| pending.bytes + bytes > BATCH_BYTES) {
+            backlog.sent = 0;
+            return Ok(());
         }
-        backlog.sent = state.in_doubt.len();
-        let batch = encode_batch(own.take(backlog.sent), state.sequence, self.compression, opgate_bus::now_ms())?;
+        let batch = encode_batch(own.clone(), state.sequence, self.compression, opgate_bus::now_ms())?;
+        state.in_doubt = own.map(|message| message.id).collect();
+        backlog.sent = count;
 
+        let pending = requests.entry(backlog.leader).or_default();
+        pending.bytes += bytes;
+        pending.request.acks = ALL_REPLICAS;
         // The broker gives up on its replicas a little before this client gives up on the broker.
-        let timeout_ms = i32::try_from(self.timeout.as_millis() * 9 / 10).unwrap_or(i32::MAX);
-        let empty = || ProduceRequest::default().with_acks(ALL_REPLICAS).with_timeout_ms(timeout_ms);
-        let (topics, (topic, index)) =
-            (&mut requests.entry(backlog.leader).or_insert_with(empty).topic_data, &backlog.partition);
+        pending.request.timeout_ms = i32::try_from(self.timeout.as_millis() * 9 / 10).unwrap_or(i32::MAX);
+        let topics = &mut pending.request.topic_data;
         let data = PartitionProduceData::default().with_index(*index as i32).with_records(Some(batch));
         // Backlogs are sorted by topic.
         match topics.last_mut().filter(|last| last.name.0.as_str() == topic) {
@@ -231,15 +263,15 @@ impl Producer {
     ) -> Result<(), Failure> {
         let state = self.partitions.get_mut(&backlog.partition).expect("each backlog has its partition");
         let batch = backlog.messages[..backlog.sent].iter().map(|at| &messages[*at]);
-        let Some(error) = error.filter(|error| *error != ResponseError::DuplicateSequenceNumber) else {
-            let records: usize = batch.map(Message::records).sum();
-            // After the largest number comes 0.
-            state.sequence.next = state.sequence.next.wrapping_add(records as i32) & i32::MAX;
-            state.in_doubt.clear();
+        // A batch that is sent for the first time can only be the duplicate of another.
+        let is_stored = |error: &ResponseError| *error == ResponseError::DuplicateSequenceNumber && backlog.is_repeat;
+        let Some(error) = error.filter(|error| !is_stored(error)) else {
+            state.confirm(batch.map(Message::records).sum());
             backlog.settle(backlog.sent, &Outcome::Done, outcomes);
             return Ok(());
         };
-        let fault = match errors::of_topic(&backlog.partition.0, error) {
+        let lacks_key = batch.clone().any(|message| message.key.is_none());
+        let fault = match errors::of_batch(&backlog.partition.0, error, lacks_key) {
             // A broker checks a batch's size before it looks for a repeat. If the first copy is stored, it would take the
             // next batch with these numbers for another repeat, and confirm it without storing it.
             Failure::SplitBatch(fault) if backlog.is_repeat => {
@@ -248,7 +280,10 @@ impl Producer {
             }
             Failure::SplitBatch(fault) => fault,
             failure => {
-                if errors::breaks_sequence(error) {
+                // If it refuses even the first number of an epoch, another epoch will not help.
+                if errors::breaks_id(error) || (errors::breaks_sequence(error) && state.sequence.next == 0) {
+                    self.replace_id(&backlog.partition);
+                } else if errors::breaks_sequence(error) {
                     self.restart(&backlog.partition);
                 }
                 return Err(failure);
@@ -262,7 +297,7 @@ impl Producer {
             return Ok(());
         }
         backlog.batch_bytes = batch.map(Message::bytes).sum::<usize>() / 2;
-        if error != ResponseError::InvalidRecord {
+        if matches!(error, ResponseError::MessageTooLarge | ResponseError::RecordListTooLarge) {
             state.batch_bytes = backlog.batch_bytes;
         }
         Ok(())

@@ -8,11 +8,11 @@ use serde_json::{Value, json};
 
 use super::{beside, config, expect_dead_letters, shows_in_status};
 
-const PRODUCE: i32 = 0;
-const UNKNOWN_TOPIC: i32 = 3;
+pub const PRODUCE: i32 = 0;
+pub const UNKNOWN_TOPIC: i32 = 3;
 const MESSAGE_TOO_LARGE: i32 = 10;
 const NOT_ENOUGH_REPLICAS: i32 = 19;
-const OUT_OF_ORDER_SEQUENCE: i32 = 45;
+pub const OUT_OF_ORDER_SEQUENCE: i32 = 45;
 
 #[tokio::test]
 async fn records_have_their_keys_partitions_and_formats_and_bad_ones_are_dead_letters() {

@@ -1,6 +1,7 @@
 //! The `kafka` and `nats` sinks, and `order_by`.
 
 mod kafka;
+mod kafka_brokers;
 mod nats;
 mod order_by;
 
