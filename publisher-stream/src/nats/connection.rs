@@ -6,6 +6,7 @@ use async_nats::{
     Client, ConnectErrorKind, ConnectOptions, Event, HeaderMap, PublishErrorKind, Request, RequestErrorKind,
     ServerAddr, connection::State,
 };
+use bytes::Bytes;
 use opgate_bus::{Failure, Fault};
 use opgate_config::Nats;
 use serde_json::{Value, json};
@@ -21,12 +22,14 @@ pub struct Connection {
     client: Client,
     /// The first failure that the server reported or the connection had. NATS does not say which message it concerns.
     trouble: watch::Receiver<Option<Fault>>,
+    /// Changes each time that the client reports a full subscription.
+    overflows: watch::Receiver<()>,
     timeout: Duration,
 }
 
 pub struct Ack {
     pub stream: String,
-    /// For a duplicate, that of the message that the stream has.
+    /// For a duplicate, that of the message that the stream has, or 0 if it has only the id.
     pub sequence: u64,
     pub is_duplicate: bool,
 }
@@ -37,11 +40,16 @@ impl Connection {
         let servers: Result<Vec<ServerAddr>, _> = urls.split(',').map(|url| url.trim().parse()).collect();
         let servers = servers.map_err(|_| Fault::new("`url` is not a NATS URL").fix("write it as nats://host:4222"))?;
         let (report, trouble) = watch::channel(None);
+        let (overflow, overflows) = watch::channel(());
         // A client that went on reconnecting could send what it had buffered after its successor's later messages.
         let connect = with_credentials(ConnectOptions::new(), &servers[0], options)?
             .name("opgate")
             .max_reconnects(servers.len())
+            .subscription_capacity(1)
             .event_callback(move |event| {
+                if matches!(event, Event::SlowConsumer(_)) {
+                    overflow.send_replace(());
+                }
                 if let Some(fault) = trouble_in(&event) {
                     report.send_modify(|first| _ = first.get_or_insert(fault));
                 }
@@ -58,7 +66,7 @@ impl Connection {
                 _ => Failure::Outage(fault.fix(CHECK_SERVER)),
             }
         })?;
-        Ok(Self { client, trouble, timeout: options.timeout })
+        Ok(Self { client, trouble, overflows, timeout: options.timeout })
     }
 
     pub fn is_usable(&self) -> bool {
@@ -118,13 +126,19 @@ impl Connection {
         })
     }
 
-    /// Returns once the server has read all that was published. The client's `flush` only writes to the socket, so this
-    /// sends a request that nobody listens for, which the server answers itself.
+    /// Returns once the server has read all that was published, and has refused none of it.
+    ///
+    /// The client reports a refusal or a lost connection as an event, from a task of its own, so the reply to a request can
+    /// overtake it. Only another event cannot. So this causes one, by sending two messages to a subscription that holds one.
     pub async fn confirm(&self) -> Result<(), Fault> {
-        match self.client.send_request(self.client.new_inbox(), Request::new().timeout(None)).await {
-            Err(error) if error.kind() != RequestErrorKind::NoResponders => Err(lost()),
-            _ => Ok(()),
+        let (inbox, mut overflows) = (self.client.new_inbox(), self.overflows.clone());
+        overflows.mark_unchanged();
+        let _unread = self.client.subscribe(inbox.clone()).await.map_err(|_| lost())?;
+        for _ in 0..2 {
+            self.client.publish(inbox.clone(), Bytes::new()).await.map_err(|_| lost())?;
         }
+        overflows.changed().await.map_err(|_| lost())?;
+        self.trouble.borrow().clone().map_or(Ok(()), Err)
     }
 
     /// Whether some stream has a subject that the pattern matches. None if the user may not ask.

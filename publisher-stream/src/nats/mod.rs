@@ -7,17 +7,18 @@ mod connection;
 mod message;
 mod repeats;
 
-use std::collections::HashMap;
-
 use futures::{StreamExt, stream};
 pub use message::{Message, Subject};
 use opgate_bus::{Failure, Fault, Outcome};
-use opgate_config::{Nats, OrderBy, Plan, Route, Sink, SinkKind};
+use opgate_config::{Nats, Plan, Route, Sink, SinkKind};
 use opgate_event::Event;
 use tokio::sync::Mutex;
 
-use self::{connection::Connection, repeats::Repeats};
-use crate::content::Content;
+use self::{
+    connection::{Ack, Connection},
+    repeats::Repeats,
+};
+use crate::{content::Content, rounds::rounds};
 
 /// The most messages that wait for their acks.
 const IN_FLIGHT: usize = 512;
@@ -58,7 +59,7 @@ impl NatsSink {
                 Err(fault) => outcomes[at] = Some(Failure::DeadLetter(fault).into()),
             }
         }
-        let sent = if messages.is_empty() { Ok(()) } else { self.send(events, messages, &mut outcomes).await };
+        let sent = if messages.is_empty() { Ok(()) } else { self.send(events, &messages, &mut outcomes).await };
         let rest = sent.map_or_else(Outcome::Failed, |()| Outcome::Done);
         outcomes.into_iter().map(|outcome| outcome.unwrap_or_else(|| rest.clone())).collect()
     }
@@ -67,21 +68,31 @@ impl NatsSink {
     async fn send(
         &self,
         events: &[Event],
-        messages: Vec<Numbered>,
+        messages: &[Numbered],
         outcomes: &mut [Option<Outcome>],
     ) -> Result<(), Failure> {
         let mut kept = self.connection.lock().await;
-        let connection = match kept.take().filter(Connection::is_usable) {
-            Some(connection) => connection,
-            None => Connection::open(&self.options).await?,
+        let (connection, is_new) = match kept.take().filter(Connection::is_usable) {
+            Some(connection) => (connection, false),
+            None => (Connection::open(&self.options).await?, true),
         };
         if self.options.jetstream {
             self.repeats.lock().await.begin_call();
-            for round in rounds(events, messages, self.options.message.order_by.as_ref()) {
-                connection.guard(self.store(&connection, events, round, outcomes)).await??;
+            // Each message is a channel of its own.
+            let rounds =
+                rounds(messages.iter().map(|(at, _)| (&events[*at], *at)), self.options.message.order_by.as_ref());
+            for round in rounds {
+                connection.guard(self.store(&connection, events, messages, round, outcomes)).await??;
             }
         } else {
-            connection.guard(self.publish(&connection, events, messages, outcomes)).await??;
+            // NATS does not say which message it refused, so all since the last confirmation are sent again. After a
+            // failure they begin one at a time, so that subscribers do not get the others again with each retry.
+            let (mut rest, mut count) = (messages, if is_new { 1 } else { messages.len() });
+            while !rest.is_empty() {
+                let (next, later) = rest.split_at(count.min(rest.len()));
+                connection.guard(self.publish(&connection, events, next, outcomes)).await??;
+                (rest, count) = (later, count * 2);
+            }
         }
         *kept = Some(connection);
         Ok(())
@@ -91,11 +102,14 @@ impl NatsSink {
         &self,
         connection: &Connection,
         events: &[Event],
-        round: Vec<Numbered>,
+        messages: &[Numbered],
+        round: Vec<usize>,
         outcomes: &mut [Option<Outcome>],
     ) -> Result<(), Failure> {
-        let store =
-            |(at, message): Numbered| async move { (at, self.store_one(connection, &events[at], &message).await) };
+        let store = |index: usize| async move {
+            let (at, message) = &messages[index];
+            (*at, self.store_one(connection, &events[*at], message).await)
+        };
         let (mut acks, mut result) = (stream::iter(round).map(store).buffer_unordered(IN_FLIGHT), Ok(()));
         while let Some((at, ack)) = acks.next().await {
             match ack {
@@ -108,10 +122,10 @@ impl NatsSink {
     }
 
     async fn store_one(&self, connection: &Connection, event: &Event, message: &Message) -> Result<(), Failure> {
-        let ack = connection.store(message, self.id(event)).await?;
+        let ack = store_as(connection, message, self.id(event)).await?;
         let overtaken_at = self.repeats.lock().await.overtaken_at(event, ack);
         if let Some(sequence) = overtaken_at {
-            connection.store(message, format!("{}:after:{sequence}", self.id(event))).await?;
+            store_as(connection, message, format!("{}:after:{sequence}", self.id(event))).await?;
         }
         Ok(())
     }
@@ -121,16 +135,20 @@ impl NatsSink {
         &self,
         connection: &Connection,
         events: &[Event],
-        messages: Vec<Numbered>,
+        messages: &[Numbered],
         outcomes: &mut [Option<Outcome>],
     ) -> Result<(), Failure> {
         for (at, message) in messages {
-            match connection.publish(&message, self.id(&events[at])).await {
-                Err(failure @ Failure::DeadLetter(_)) => outcomes[at] = Some(failure.into()),
+            match connection.publish(message, self.id(&events[*at])).await {
+                Err(failure @ Failure::DeadLetter(_)) => outcomes[*at] = Some(failure.into()),
                 other => other?,
             }
         }
-        Ok(connection.confirm().await?)
+        connection.confirm().await?;
+        for (at, _) in messages {
+            outcomes[*at].get_or_insert(Outcome::Done);
+        }
+        Ok(())
     }
 
     fn id(&self, event: &Event) -> String {
@@ -138,22 +156,18 @@ impl NatsSink {
     }
 }
 
-/// Puts each message in the round after the last one that holds its document or its value of `order_by`.
-fn rounds<M>(events: &[Event], messages: Vec<(usize, M)>, order_by: Option<&OrderBy>) -> Vec<Vec<(usize, M)>> {
-    let (mut rounds, mut documents, mut values) = (Vec::new(), HashMap::new(), HashMap::new());
-    for (at, message) in messages {
-        let of_document = documents.entry(events[at].document_hash()).or_insert(0);
-        let of_value =
-            order_by.and_then(|order_by| order_by.value(&events[at])).map(|value| values.entry(value).or_insert(0));
-        let round: usize = (*of_document).max(of_value.as_deref().copied().unwrap_or(0));
-        *of_document = round + 1;
-        if let Some(of_value) = of_value {
-            *of_value = round + 1;
-        }
-        rounds.resize_with(rounds.len().max(round + 1), Vec::new);
-        rounds[round].push((at, message));
+/// A replicated stream on NATS 2.10 remembers an id before it has stored the message, and even if it then refuses it. It
+/// calls each retry a duplicate of sequence 0, so only another id gets the message stored.
+async fn store_as(connection: &Connection, message: &Message, id: String) -> Result<Ack, Failure> {
+    let mut ack = connection.store(message, id.clone()).await?;
+    if ack.sequence == 0 {
+        ack = connection.store(message, format!("{id}:retry:{}", opgate_bus::now_ms())).await?;
     }
-    rounds
+    if ack.sequence == 0 {
+        let fault = Fault::new(format!("the stream `{}` answered without storing the message", ack.stream));
+        return Err(fault.fix("see the server's log").into());
+    }
+    Ok(ack)
 }
 
 /// What follows the event's id in `Nats-Msg-Id`. A stream drops a message whose id it has seen, whatever its subject.
@@ -173,34 +187,4 @@ pub async fn probe(options: &Nats) -> Result<(), Fault> {
         return Err(Fault::new(cause).fix("create a stream for it, or set `jetstream: false`"));
     }
     Ok(())
-}
-
-#[cfg(test)]
-mod tests {
-    use bson::rawdoc;
-    use opgate_event::{EventId, Op, Template};
-
-    use super::*;
-
-    #[test]
-    fn a_message_goes_in_the_first_round_after_those_of_its_document_and_its_value() {
-        let (mut random, order_by) = (fastrand::Rng::with_seed(1), OrderBy(Template::parse("{document.v}").unwrap()));
-        let changes = Vec::from_iter((0..300).map(|_| (random.i32(0..40), random.i32(0..20))));
-        let event = |&(id, v): &(i32, i32)| Event {
-            key: Some(rawdoc! {"_id": id}.into()),
-            document: Some(rawdoc! {"v": v}.into()),
-            ..Event::new(EventId(1), Op::Replace, Default::default())
-        };
-        let events = Vec::from_iter(changes.iter().map(event));
-        let mut round_of = vec![usize::MAX; events.len()];
-        for (round, messages) in
-            rounds(&events, (0..300).map(|at| (at, ())).collect(), Some(&order_by)).iter().enumerate()
-        {
-            messages.iter().for_each(|(at, ())| round_of[*at] = round);
-        }
-        for (at, (id, v)) in changes.iter().enumerate() {
-            let earlier = (0..at).filter(|other| changes[*other].0 == *id || changes[*other].1 == *v);
-            assert_eq!(round_of[at], earlier.map(|other| round_of[other] + 1).max().unwrap_or(0));
-        }
-    }
 }

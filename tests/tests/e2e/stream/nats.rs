@@ -1,10 +1,15 @@
 //! The `nats` sink on a server that is not Opgate's.
 
-use async_nats::{Message, jetstream::stream::Config};
+use async_nats::{
+    Message,
+    jetstream::stream::{Config, DiscardPolicy},
+};
 use bson::doc;
 use futures::StreamExt;
-use opgate_tests::{Authority, JetStream, Mongo, Nats, Opgate, eventually};
+use opgate_tests::{Authority, JetStream, Mongo, Nats, Opgate, eventually, until};
+use rustix::process::Signal;
 use serde_json::Value;
+use tempfile::NamedTempFile;
 
 use super::{beside, config, expect_dead_letters, shows_in_status};
 
@@ -83,4 +88,64 @@ async fn a_login_works_over_tls_and_a_refused_one_is_named_without_its_password(
     check("hush%2F7c1e").await.success();
     let refused = format!("{:?}", check("hush0000").await);
     assert!(refused.contains("check the login") && !refused.contains("hush"), "{refused}");
+}
+
+#[tokio::test]
+async fn a_plain_message_waits_for_its_permission_whoever_subscribes() {
+    let (mongo, settings) = (Mongo::shared().await, NamedTempFile::new().unwrap());
+    let deny = |subject: &str| {
+        let user = format!("{{user: ann, password: hush, permissions: {{publish: {{deny: [{subject}]}}}}}}");
+        // A reload fails unless the file has the server's name too.
+        let text = format!("server_name: nats0\nno_auth_user: ann\nauthorization {{users: [{user}]}}\n");
+        std::fs::write(&settings, text).unwrap();
+    };
+    deny("news.secret");
+    let server = Nats::with_arguments(&["-c", settings.path().to_str().unwrap()]).await;
+    let (db, client) = (mongo.database(), JetStream::connect(&server.url()).await);
+    // It also gets the sink's own requests, which therefore have a responder.
+    let mut all = client.subscribe(">").await.unwrap();
+    let sink = format!("nats: {{url: '{}', subject: 'news.{{key._id}}', jetstream: false}}", server.url());
+    let opgate = Opgate::run(&config(&mongo, &db, &[("news", sink)])).await;
+
+    db.collection("news").insert_many(["first", "secret", "last"].map(|id| doc! {"_id": id})).await.unwrap();
+    shows_in_status(&opgate, "allow the user to publish").await;
+    deny("nothing");
+    server.node(0).signal(Signal::HUP);
+    db.collection("news").insert_one(doc! {"_id": "end"}).await.unwrap();
+
+    let mut heard = Vec::<String>::new();
+    until("the last message", async || {
+        while let Some(Some(message)) = futures::FutureExt::now_or_never(all.next()) {
+            heard.extend(message.subject.as_str().strip_prefix("news.").map(str::to_owned));
+        }
+        heard.iter().any(|id| id == "end")
+    })
+    .await;
+    assert!(heard.ends_with(&["secret", "last", "end"].map(str::to_owned)), "{heard:?}");
+    assert_eq!(heard.iter().filter(|id| *id == "first").count(), 1, "{heard:?}");
+}
+
+#[tokio::test]
+async fn a_message_that_a_full_replicated_stream_refused_is_stored_once_it_has_room() {
+    let (mongo, cluster) = (Mongo::shared().await, Nats::cluster().await);
+    let (db, url) = (mongo.database(), cluster.url());
+    let context = async_nats::jetstream::new(JetStream::connect(url.split(',').next().unwrap()).await);
+    let holding = |max_messages: i64| Config {
+        max_messages,
+        discard: DiscardPolicy::New,
+        num_replicas: 3,
+        ..JetStream::config("shop")
+    };
+    let stream = eventually("the stream", async || context.create_stream(holding(1)).await.ok()).await;
+    let sink = format!("nats: {{url: '{url}', subject: 'shop.{{key._id}}', order_by: '{{db}}'}}");
+    let opgate = Opgate::run(&config(&mongo, &db, &[("orders", sink)])).await;
+
+    db.collection("orders").insert_many((1..=3).map(|id| doc! {"_id": id})).await.unwrap();
+    shows_in_status(&opgate, "maximum messages exceeded").await;
+    eventually("room", async || context.update_stream(holding(10)).await.ok()).await;
+
+    for id in 1..=3 {
+        let stored = eventually("a stored message", async || stream.get_raw_message(id).await.ok()).await;
+        assert_eq!(stored.subject.as_str(), format!("shop.{id}"));
+    }
 }
