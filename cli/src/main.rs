@@ -8,6 +8,7 @@ mod operate;
 mod output;
 mod repair;
 mod run;
+mod service;
 mod test;
 
 use std::process::ExitCode;
@@ -38,6 +39,9 @@ enum Command {
     /// Act as an Airbyte source, speaking its protocol on stdout.
     #[command(subcommand)]
     Airbyte(opgate_airbyte::Airbyte),
+    /// Install or remove `opgate run` as a Windows service
+    #[command(subcommand)]
+    Service(service::Command),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
 }
@@ -45,6 +49,14 @@ enum Command {
 fn main() -> ExitCode {
     opgate_script::host_workers();
     let command = Command::parse();
+    #[cfg(windows)]
+    if let Command::Service(service::Command::Host(flags)) = command {
+        return service::host::run(flags);
+    }
+    execute(command)
+}
+
+fn execute(command: Command) -> ExitCode {
     let threads = if let Command::Run(flags) = &command { flags.service.threads } else { None };
     if !matches!(command, Command::Run(_)) {
         opgate_mongo::allow_long_queries();
@@ -60,6 +72,7 @@ fn main() -> ExitCode {
             Command::Repair(command) => command.run().await,
             Command::Discover(command) => command.run().await,
             Command::Airbyte(command) => command.run().await,
+            Command::Service(command) => command.run(),
             Command::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Command::command(), "opgate", &mut script);

@@ -102,9 +102,18 @@ impl Space {
         Some(Self { free, total: disk.f_blocks.saturating_mul(disk.f_frsize) })
     }
 
-    #[cfg(not(unix))]
-    fn of(_: &Path) -> Option<Self> {
-        None
+    #[cfg(windows)]
+    fn of(directory: &Path) -> Option<Self> {
+        use std::os::windows::ffi::OsStrExt;
+
+        use windows_sys::Win32::Storage::FileSystem::GetDiskFreeSpaceExW;
+
+        // The path of a network share must end in a backslash, which `join` adds.
+        let path: Vec<u16> = directory.join("").as_os_str().encode_wide().chain([0]).collect();
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: the path ends in a zero, two pointers are to live numbers, and the last may be null.
+        let done = unsafe { GetDiskFreeSpaceExW(path.as_ptr(), &mut free, &mut total, std::ptr::null_mut()) };
+        (done != 0 && total > 0).then_some(Self { free, total })
     }
 
     fn reserve(self) -> u64 {
@@ -123,6 +132,12 @@ impl Space {
 #[cfg(test)]
 mod tests {
     use super::{Shortage::*, *};
+
+    #[test]
+    fn this_system_measures_a_disk() {
+        let space = Space::of(Path::new(".")).unwrap();
+        assert!(space.total > 0 && space.free <= space.total);
+    }
 
     #[test]
     fn a_shortage_grows_as_the_disk_fills_and_ends_with_a_margin() {

@@ -2,7 +2,7 @@
 //! while its disk is full.
 
 use std::{
-    fs::{self, File, TryLockError},
+    fs::{self, File},
     path::Path,
     pin::pin,
     time::Duration,
@@ -14,6 +14,7 @@ use tokio::time::{sleep, timeout};
 
 use super::{
     disk::Disk,
+    lock::try_lock,
     server::{HANG_SECONDS, Server, Settings},
 };
 
@@ -35,11 +36,9 @@ impl PrivateNats {
         #[cfg(unix)]
         std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
         builder.recursive(true).create(directory).with_context(unusable)?;
-        let lock = File::create(directory.join("opgate.lock")).with_context(unusable)?;
-        match lock.try_lock() {
-            Err(TryLockError::WouldBlock) => bail!("another `opgate run` is using {}", directory.display()),
-            locked => locked.with_context(unusable)?,
-        }
+        let Some(lock) = try_lock(&directory.join("opgate.lock")).with_context(unusable)? else {
+            bail!("another `opgate run` is using {}", directory.display());
+        };
         let (settings, disk) = (Settings::choose(directory).await?, Disk::of(directory));
         Ok(Self { server: launch(&settings, &disk).await?, settings, disk, _lock: lock })
     }

@@ -16,6 +16,8 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
+use super::lock::try_lock;
+
 const POLL: Duration = Duration::from_millis(10);
 const EXIT_TIME: Duration = Duration::from_secs(10);
 /// How long a server may be silent before it is replaced.
@@ -39,6 +41,7 @@ impl Server {
         drop(self.process.wait().await);
     }
 
+    /// Windows has no signal for a process without our console, so there the server is killed.
     pub async fn stop(mut self) {
         if let Some(watchdog) = &mut self.watchdog {
             drop(watchdog.stdin.take());
@@ -128,14 +131,16 @@ impl Settings {
 
     /// Locks the store. The server holds this lock as its stdin, so a new server waits until the old one has exited.
     async fn lock_store(&self) -> anyhow::Result<File> {
-        let (lock, deadline) = (File::create(self.directory.join("nats.lock"))?, Instant::now() + EXIT_TIME);
-        while lock.try_lock().is_err() {
+        let (path, deadline) = (self.directory.join("nats.lock"), Instant::now() + EXIT_TIME);
+        loop {
+            if let Some(lock) = try_lock(&path)? {
+                return Ok(lock);
+            }
             if Instant::now() > deadline {
                 bail!("an earlier nats-server is still using {}; end it first", self.directory.display());
             }
             sleep(POLL).await;
         }
-        Ok(lock)
     }
 
     fn spawn(&self, lock: &File, log: &File) -> anyhow::Result<Child> {
@@ -147,6 +152,11 @@ impl Settings {
         // Ctrl-C must not reach the server before the stages have saved their positions.
         #[cfg(unix)]
         command.process_group(0);
+        #[cfg(windows)]
+        command.creation_flags(windows_sys::Win32::System::Threading::CREATE_NO_WINDOW);
+        // Without this, a server that a Windows service starts may take itself for a service, and exit.
+        #[cfg(windows)]
+        command.env("NATS_DOCKERIZED", "1");
         command.spawn().with_context(|| format!("cannot start {}", program.display()))
     }
 }
@@ -161,7 +171,8 @@ fn watch(server: &Child) -> std::io::Result<Option<Child>> {
     command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).process_group(0).spawn().map(Some)
 }
 
-#[cfg(not(unix))]
+/// Windows needs no watchdog: the server is in the job that `opgate_service::start` makes, and ends with this process.
+#[cfg(windows)]
 fn watch(_: &Child) -> std::io::Result<Option<Child>> {
     Ok(None)
 }

@@ -1,13 +1,7 @@
 //! One worker, as its parent sees it.
 
 use std::{
-    io,
-    os::{
-        fd::OwnedFd,
-        unix::{net::UnixStream as StdStream, process::CommandExt},
-    },
-    path::PathBuf,
-    process::{self, Command, Stdio},
+    io, process,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -17,11 +11,12 @@ use std::{
 
 use bson::RawDocumentBuf;
 use opgate_event::Doc;
-use tokio::{io::AsyncWriteExt, net::UnixStream, runtime};
 
 use crate::{
+    channel::{self, ParentEnd},
     error::ScriptError,
     finder::{FindError, Finder, Search},
+    system,
     wire::{self, Answer, Answers, Envelope, Reply, SearchRequest, SearchResult, Turn},
     worker,
 };
@@ -47,9 +42,7 @@ pub fn host_workers() {
 
 /// Dropping it ends the worker.
 pub struct Child {
-    socket: UnixStream,
-    /// The runtime that polls the socket.
-    runtime: runtime::Id,
+    channel: ParentEnd,
     process: Option<Process>,
     /// When it stops being usable, if that is known.
     ends: Option<Instant>,
@@ -75,34 +68,25 @@ impl Child {
     }
 
     async fn start_process() -> io::Result<Self> {
-        let (own, theirs) = StdStream::pair()?;
-        // On Linux this is the running program even after its file has been replaced.
-        let program =
-            if cfg!(target_os = "linux") { PathBuf::from("/proc/self/exe") } else { std::env::current_exe()? };
-        let process = Command::new(program)
-            .arg0("opgate")
-            .arg(WORKER_FLAG)
-            .stdin(OwnedFd::from(theirs))
-            .stdout(Stdio::null())
-            // Ctrl-C must reach only the parent, which finishes its calls before it stops.
-            .process_group(0)
-            .spawn()?;
+        let (own, theirs) = channel::pair()?;
+        // Ctrl-C reaches only the parent, which finishes its calls before it stops.
+        let mut command = system::worker_command()?;
+        theirs.pass_to(command.arg(WORKER_FLAG));
+        let process = command.spawn()?;
+        // The command holds the worker's end open, which would hide the worker's exit.
+        drop(command);
         Self::greet(own, Some(Process(process))).await
     }
 
     async fn start_thread() -> io::Result<Self> {
-        let (own, theirs) = StdStream::pair()?;
+        let (own, theirs) = channel::pair()?;
         worker::start_as_thread(theirs)?;
         Self::greet(own, None).await
     }
 
-    async fn greet(socket: StdStream, process: Option<Process>) -> io::Result<Self> {
-        socket.set_nonblocking(true)?;
-        let mut socket = UnixStream::from_std(socket)?;
-        match wire::read::<Envelope>(&mut socket).await?.reply {
-            Some(Reply::Ready(version)) if version == wire::VERSION => {
-                Ok(Self { socket, runtime: runtime::Handle::current().id(), process, ends: None })
-            }
+    async fn greet(mut channel: ParentEnd, process: Option<Process>) -> io::Result<Self> {
+        match channel.receive::<Envelope>().await?.reply {
+            Some(Reply::Ready(version)) if version == wire::VERSION => Ok(Self { channel, process, ends: None }),
             _ => Err(io::Error::other("the program's file is now another release")),
         }
     }
@@ -113,12 +97,7 @@ impl Child {
         if has_exited || self.is_spent() {
             return None;
         }
-        let runtime = runtime::Handle::current().id();
-        if runtime == self.runtime {
-            return Some(self);
-        }
-        let socket = self.socket.into_std().and_then(UnixStream::from_std).ok()?;
-        Some(Self { socket, runtime, ..self })
+        Some(Self { channel: self.channel.move_to_current_runtime().ok()?, ..self })
     }
 
     pub fn is_spent(&self) -> bool {
@@ -127,10 +106,10 @@ impl Child {
 
     /// The answers to the first of the turn's calls, and at least one. An error means that the worker has died.
     pub async fn run(&mut self, turn: &Turn, finder: Option<&Arc<dyn Finder>>) -> io::Result<Vec<Answer>> {
-        self.socket.write_all(&wire::frame(turn)).await?;
+        self.channel.send(turn).await?;
         let mut outage = None;
         loop {
-            match wire::read::<Envelope>(&mut self.socket).await?.reply {
+            match self.channel.receive::<Envelope>().await?.reply {
                 Some(Reply::Log(line)) => tracing::info!("console: {line}"),
                 Some(Reply::Search(request)) => {
                     let result = match search(request, finder).await {
@@ -145,7 +124,7 @@ impl Child {
                         }
                     };
                     // The watchdog may have ended the worker meanwhile. Its answers can still be read.
-                    let _ = self.socket.write_all(&wire::frame(&result)).await;
+                    let _ = self.channel.send(&result).await;
                 }
                 Some(Reply::Answers(Answers { mut answers, is_last })) => {
                     let last = answers.last_mut().ok_or(io::ErrorKind::InvalidData)?;
@@ -181,9 +160,7 @@ async fn search(request: SearchRequest, finder: Option<&Arc<dyn Finder>>) -> Res
 impl Process {
     /// It cannot get its priority back, so it must serve no further call.
     fn has_lowered_priority(&self) -> bool {
-        let priority = rustix::process::getpriority_process;
-        priority(Some(rustix::process::Pid::from_child(&self.0)))
-            .is_ok_and(|own| priority(None).is_ok_and(|ours| own > ours))
+        system::has_lowered_priority(&self.0)
     }
 
     fn end(&mut self) -> io::Result<process::ExitStatus> {

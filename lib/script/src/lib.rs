@@ -5,14 +5,15 @@
 //! files, network or environment: only a [`Finder`] reaches outside.
 
 mod call;
+mod channel;
 mod child;
-mod cpu;
 mod error;
 mod finder;
 mod limits;
 mod pool;
 mod script;
 mod share;
+mod system;
 #[cfg(test)]
 mod tests;
 mod wire;
@@ -20,11 +21,13 @@ mod worker;
 
 pub use call::{Call, event_document};
 pub use child::host_workers;
-pub use cpu::{low_priority, thread_cpu_time};
 pub use error::{CompileError, ScriptError};
 pub use finder::{FindError, Finder, Found, Search};
 pub use limits::Limits;
 pub use script::Script;
+#[cfg(unix)]
+pub use system::low_priority;
+pub use system::thread_cpu_time;
 
 /// See [`Script::evaluate_query`].
 pub const DATA: &[u8] = b"\x01data";

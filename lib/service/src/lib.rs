@@ -7,6 +7,8 @@ mod process;
 mod server;
 pub mod spans;
 mod tls;
+#[cfg(windows)]
+pub mod windows;
 
 pub use health::Readiness;
 pub use logs::{BARS, LogFlags, print_warnings};

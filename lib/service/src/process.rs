@@ -2,14 +2,24 @@
 
 use std::{fmt, num::NonZeroUsize, process::ExitCode};
 
+#[cfg(unix)]
+use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio_util::sync::CancellationToken;
+
+#[cfg(windows)]
+use crate::windows::StopRequests;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// Runs `main` on a runtime of `threads` threads, by default one a core, and prints its error.
 pub fn start(threads: Option<NonZeroUsize>, main: impl Future<Output = anyhow::Result<ExitCode>>) -> ExitCode {
+    #[cfg(unix)]
     raise_open_files_limit();
+    #[cfg(windows)]
+    if let Err(error) = crate::windows::end_children_with_this_process() {
+        crate::print_warnings([format!("cannot join a job object, so child processes may outlive this one: {error}")]);
+    }
     let mut builder = tokio::runtime::Builder::new_multi_thread();
     if let Some(threads) = threads {
         builder.worker_threads(threads.get());
@@ -29,15 +39,13 @@ pub fn start(threads: Option<NonZeroUsize>, main: impl Future<Output = anyhow::R
 }
 
 /// Raises the soft limit as far as the hard limit. macOS allows less than its hard limit says, so less is tried too.
+#[cfg(unix)]
 fn raise_open_files_limit() {
-    #[cfg(unix)]
-    {
-        use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-        let Rlimit { current: Some(current), maximum } = getrlimit(Resource::Nofile) else { return };
-        let mut wanted = maximum.unwrap_or(1 << 20);
-        while wanted > current && setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), maximum }).is_err() {
-            wanted /= 2;
-        }
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let Rlimit { current: Some(current), maximum } = getrlimit(Resource::Nofile) else { return };
+    let mut wanted = maximum.unwrap_or(1 << 20);
+    while wanted > current && setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), maximum }).is_err() {
+        wanted /= 2;
     }
 }
 
@@ -59,24 +67,14 @@ impl fmt::Display for Usage {
 
 impl std::error::Error for Usage {}
 
-/// Cancelled by the first SIGINT or SIGTERM. A second one ends the process at once, which loses nothing.
+/// Cancelled by the first request to stop. A second one ends the process at once, which loses nothing.
 pub fn shutdown_signal() -> std::io::Result<CancellationToken> {
-    #[cfg(unix)]
-    let [mut interrupt, mut terminate] = {
-        use tokio::signal::unix::{SignalKind, signal};
-        [signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?]
-    };
-    #[cfg(windows)]
-    let (mut interrupt, mut terminate) = (tokio::signal::windows::ctrl_c()?, tokio::signal::windows::ctrl_close()?);
-
+    let mut requests = StopRequests::listen()?;
     let shutdown = CancellationToken::new();
     let token = shutdown.clone();
     tokio::spawn(async move {
         loop {
-            tokio::select! {
-                _ = interrupt.recv() => {}
-                _ = terminate.recv() => {}
-            }
+            requests.next().await;
             if token.is_cancelled() {
                 std::process::exit(1);
             }
@@ -85,4 +83,24 @@ pub fn shutdown_signal() -> std::io::Result<CancellationToken> {
         }
     });
     Ok(shutdown)
+}
+
+#[cfg(unix)]
+struct StopRequests {
+    interrupt: Signal,
+    terminate: Signal,
+}
+
+#[cfg(unix)]
+impl StopRequests {
+    fn listen() -> std::io::Result<Self> {
+        Ok(Self { interrupt: signal(SignalKind::interrupt())?, terminate: signal(SignalKind::terminate())? })
+    }
+
+    async fn next(&mut self) {
+        tokio::select! {
+            _ = self.interrupt.recv() => {}
+            _ = self.terminate.recv() => {}
+        }
+    }
 }

@@ -9,7 +9,7 @@ use std::{
 
 use rquickjs::allocator::{Allocator, RustAllocator};
 
-use crate::{cpu::thread_cpu_time, error::ScriptError, limits::Limits};
+use crate::{error::ScriptError, limits::Limits, system::thread_cpu_time};
 
 /// Reading the CPU clock is a system call, so calls that follow each other this closely share one reading.
 const CLOCK_SLACK: Duration = Duration::from_millis(1);

@@ -11,7 +11,6 @@ mod watchdog;
 use std::{
     collections::HashMap,
     io,
-    os::{fd::AsFd, unix::net::UnixStream},
     sync::Arc,
     thread::{self, JoinHandle, Thread},
     time::{Duration, Instant},
@@ -19,6 +18,7 @@ use std::{
 
 use self::{engine::Engine, parent::Parent};
 use crate::{
+    channel::WorkerEnd,
     error::ScriptError,
     wire::{self, Arguments, Reply, Source, Turn, Wanted},
 };
@@ -28,16 +28,16 @@ const TURN: Duration = Duration::from_millis(50);
 /// Well above QuickJS's own stack limit, to leave room for converting the deepest value.
 const STACK: usize = 8 << 20;
 
-/// Serves the socket that is this process's standard input, until the parent closes it.
+/// Serves the channel that this process has inherited, until the parent closes it.
 pub fn run_as_process() -> io::Result<()> {
-    let parent = Arc::new(Parent::new(io::stdin().as_fd().try_clone_to_owned()?.into()));
+    let parent = Arc::new(Parent::new(WorkerEnd::inherited()?));
     start(parent.clone(), Some(thread::current()))?;
     watchdog::run(&parent)
 }
 
-/// Serves the socket on a thread. With no process to end, nothing stops a call that is stuck in a built-in.
-pub fn start_as_thread(socket: UnixStream) -> io::Result<()> {
-    start(Arc::new(Parent::new(socket)), None).map(drop)
+/// Serves the channel on a thread. With no process to end, nothing stops a call that is stuck in a built-in.
+pub fn start_as_thread(channel: WorkerEnd) -> io::Result<()> {
+    start(Arc::new(Parent::new(channel)), None).map(drop)
 }
 
 fn start(parent: Arc<Parent>, watchdog: Option<Thread>) -> io::Result<JoinHandle<()>> {

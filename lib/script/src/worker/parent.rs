@@ -1,8 +1,7 @@
-//! A worker's socket to its parent, and the state of the current turn. The engine and the watchdog share both.
+//! A worker's channel to its parent, and the state of the current turn. The engine and the watchdog share both.
 
 use std::{
-    io::{self, Write},
-    os::unix::net::UnixStream,
+    io,
     sync::{
         Mutex, MutexGuard, PoisonError,
         atomic::{AtomicU64, Ordering},
@@ -13,13 +12,14 @@ use std::{
 use prost::Message;
 
 use crate::{
+    channel::WorkerEnd,
     error::ScriptError,
     wire::{self, Answer, Answers, Envelope, Reply},
 };
 
 pub struct Parent {
-    socket: UnixStream,
-    /// Also held while writing to the socket.
+    channel: WorkerEnd,
+    /// Also held while writing to the channel.
     turn: Mutex<Progress>,
     /// Rises when a script's code is entered and when it is left, so it is odd while that code runs.
     crossings: AtomicU64,
@@ -33,12 +33,12 @@ pub struct Progress {
 }
 
 impl Parent {
-    pub fn new(socket: UnixStream) -> Self {
-        Self { socket, turn: Mutex::default(), crossings: AtomicU64::new(0) }
+    pub fn new(channel: WorkerEnd) -> Self {
+        Self { channel, turn: Mutex::default(), crossings: AtomicU64::new(0) }
     }
 
     pub fn receive<M: Message + Default>(&self) -> io::Result<M> {
-        wire::read_blocking(&self.socket)
+        self.channel.receive()
     }
 
     pub fn send(&self, reply: Reply) -> io::Result<()> {
@@ -86,7 +86,7 @@ impl Parent {
     }
 
     fn write(&self, reply: Reply) -> io::Result<()> {
-        (&self.socket).write_all(&wire::frame(&Envelope { reply: Some(reply) }))
+        self.channel.send(&Envelope { reply: Some(reply) })
     }
 }
 

@@ -3,12 +3,13 @@
 //! QuickJS can be interrupted only between the steps of a script and in a few built-ins. Others, such as `sort` on a
 //! huge sparse array or `indexOf` on a long string, run for minutes or days. Only the end of the process stops those.
 
-use std::{os::unix::process::parent_id, thread, time::Duration};
-
-use rustix::time::{ClockId, clock_gettime};
+use std::{thread, time::Duration};
 
 use super::parent::Parent;
-use crate::error::ScriptError;
+use crate::{
+    error::ScriptError,
+    system::{WorkerProcess, process_cpu_time},
+};
 
 const CHECK_EVERY: Duration = Duration::from_millis(20);
 /// CPU time in which QuickJS may still stop the call by itself, which keeps the worker and its other scripts.
@@ -19,13 +20,12 @@ const SLOW: Duration = Duration::from_millis(30);
 
 /// The engine's thread must unpark this one when a turn begins.
 pub fn run(parent: &Parent) -> ! {
-    let low_priority = crate::low_priority();
-    let started_by = parent_id();
+    let process = WorkerProcess::current();
     // The code that ran at the last check, and the CPU time when it was first seen.
     let mut seen = None;
     loop {
         thread::sleep(CHECK_EVERY);
-        if parent_id() != started_by {
+        if process.has_lost_parent() {
             std::process::exit(0);
         }
         // With this lock held no answer is added, so the running call is the one that comes after the answers.
@@ -35,12 +35,11 @@ pub fn run(parent: &Parent) -> ! {
             thread::park();
             continue;
         };
-        let now = Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap_or_default();
+        let now = process_cpu_time();
         match (parent.running(), seen) {
             (Some(running), Some((earlier, since))) if running == earlier => {
                 if now.saturating_sub(since) > SLOW {
-                    // The worker is alone in its group, and this reaches all its threads.
-                    let _ = rustix::process::setpriority_pgrp(None, low_priority);
+                    process.lower_priority();
                 }
                 if now.saturating_sub(since) > timeout.saturating_add(GRACE) {
                     parent.exit_with(progress, &ScriptError::Timeout(timeout));
