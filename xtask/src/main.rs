@@ -13,6 +13,7 @@ Usage: cargo xtask <TASK> [ARGUMENTS]
   test            Get the servers, and run every check
   e2e [FILTER]    Run the end-to-end tests whose names hold FILTER
   lint            Check formatting, lints and types
+  cross           Type-check the product for Windows and macOS
   servers         Start the servers that the tests share, and print their variables
   interface       List the flags, config keys, metrics, routes and fields that a release must keep
   bench           Measure Opgate beside its peers
@@ -38,6 +39,7 @@ fn main() -> ExitCode {
     let outcome = match arguments[..] {
         ["test"] => test(),
         ["lint"] => lint(),
+        ["cross"] => build_for_tests().and_then(|()| run(&mut lab(false, &["cross"]))),
         ["e2e", ref filter @ ..] => run_tests(&["--test", "e2e"], filter),
         ["demo" | "servers" | "interface", ..] => hand_over(false, &arguments),
         ["bench" | "chaos" | "compose" | "dist" | "install-check", ..] => {
@@ -67,9 +69,14 @@ fn test() -> Outcome {
         lint().and(downloads.join().expect("running a command does not panic"))
     })?;
     run_tests(&[], &[])?;
-    [&["demo", "--once"][..], &["dist"], &["chaos", "--short", "--seed", "1"]]
-        .iter()
-        .try_for_each(|task| run(&mut lab(false, task)))
+    // These tasks mostly wait and need no Cargo, so `cross` can have the idle CPU and the target directory.
+    std::thread::scope(|scope| {
+        let cross = scope.spawn(|| run(&mut lab(false, &["cross"])));
+        [&["demo", "--once"][..], &["dist"], &["chaos", "--short", "--seed", "1"]]
+            .iter()
+            .try_for_each(|task| run(&mut lab(false, task)))
+            .and(cross.join().expect("running a command does not panic"))
+    })
 }
 
 fn lint() -> Outcome {

@@ -7,6 +7,7 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 use opgate_tests::{Mongo, Release, interface, programs, repository};
 
+const ACTIONLINT_VERSION: &str = "1.7";
 const CARGO_DENY_VERSION: &str = "0.19";
 
 pub fn prepare() -> Result<()> {
@@ -44,6 +45,8 @@ pub async fn print_interface() -> Result<()> {
 
 pub fn lint() -> Result<()> {
     check_dependencies()?;
+    let actionlint = programs::conda("actionlint", ACTIONLINT_VERSION).join("bin/actionlint");
+    check(Command::new(actionlint).args(tracked(".github/workflows/*.yml")))?;
     let linters = programs::python("xtask/linters.txt");
     let all = tracked("*.js");
     // Fixtures are scripts as users write them, without types.

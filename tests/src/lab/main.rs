@@ -4,6 +4,7 @@ mod bench;
 mod chaos;
 mod checks;
 mod compose;
+mod cross;
 mod demo;
 mod dist;
 mod servers;
@@ -23,6 +24,8 @@ enum Task {
     Interface,
     /// Lint and type-check what is not Rust
     Lint,
+    /// Type-check the product for Windows and macOS
+    Cross,
     Servers(servers::Options),
     Demo(demo::Options),
     Bench(bench::Options),
@@ -43,6 +46,7 @@ async fn main() -> ExitCode {
             Task::BuildReleases => checks::build_releases(),
             Task::Interface => checks::print_interface().await,
             Task::Lint => checks::lint(),
+            Task::Cross => cross::check(),
             Task::Bench(options) => bench::run(options).await,
             Task::Demo(options) => demo::run(options).await,
             Task::Chaos(options) => chaos::run(options).await,
