@@ -41,7 +41,7 @@ async fn large_configs_events_letters_and_parked_events_fit_a_small_max_payload(
     let (shop, account) = (Shop::open().await, Account::start(str::to_owned).await);
     let options = "/orders', concurrency: 2, retry: {for: 1h, statuses: [409]}";
     let config = shop.config(&[("orders", IDENTITY)]).replace("/orders'", options) + "bus: {max_queue_size: 16MiB}\n";
-    let padded = || format!("{config}# {}\n", noise(LARGE));
+    let padded = || format!("{config}# {}\n", noise(400_000));
     let opgate = account.run(&padded());
     opgate.ready().await;
     apply(&opgate, &padded().replace("16MiB", "20MiB"), &[]).await.success();
@@ -123,4 +123,24 @@ async fn a_limit_or_a_missing_permission_is_named_with_what_to_change() {
 
     let denied = Opgate::stage_at("router", &account.url()).spawn();
     denied.wait_for_log("allow that subject for Opgate's user, or check --nats-prefix").await;
+}
+
+/// NATS 2.9 takes a message that fits only without its overhead, and then deletes the oldest.
+#[tokio::test]
+async fn a_queue_that_is_a_few_bytes_too_small_loses_nothing() {
+    let (shop, text) = (Shop::open().await, noise(LARGE));
+    let (config, orders) = (shop.config(&[("orders", "")]), shop.database.collection::<Document>("orders"));
+    let opgate = Opgate::run(&config).await;
+    opgate.cli(&["pause", "orders"]).await.success();
+    shows(&opgate, &format!("{SINK}/state"), "paused").await;
+    orders.insert_one(doc! {"_id": 1, "text": &text}).await.unwrap();
+    let queued = async || status(&opgate).await.pointer(SINK).unwrap()["queue_bytes"].as_u64().unwrap();
+    until("the first event in the queue", async || queued().await > LARGE as u64).await;
+
+    let size = format!("/orders', max_queue_size: {}B", 2 * queued().await - 25);
+    apply(&opgate, &config.replace("/orders'", &size), &[]).await.success();
+    orders.insert_one(doc! {"_id": 2, "text": &text}).await.unwrap();
+    until("a full queue", async || status(&opgate).await.to_string().contains("orders.rest is full")).await;
+    opgate.cli(&["resume", "orders"]).await.success();
+    shop.expect_delivered("orders", 1..3).await;
 }
