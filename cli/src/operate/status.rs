@@ -75,6 +75,9 @@ fn notes(activity: &Activity) -> impl Iterator<Item = String> {
     let scans = activity.scans.iter().map(|scan| {
         let left = scan.seconds_left.map(|seconds| format!(", {} left", span(seconds))).unwrap_or_default();
         let (namespace, sinks) = (plain(&scan.namespace), scan.sinks.join(", "));
+        if namespace.is_empty() {
+            return format!("about to read the collections for {sinks}");
+        }
         format!("reading {namespace} for {sinks}: {} of about {}, {:.0}/s{left}", scan.done, scan.total, scan.rate)
     });
     let now = activity.problem.iter().map(|problem| explain("", problem));
