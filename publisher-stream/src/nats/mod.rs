@@ -123,7 +123,8 @@ impl NatsSink {
 
     async fn store_one(&self, connection: &Connection, event: &Event, message: &Message) -> Result<(), Failure> {
         let ack = store_as(connection, message, self.id(event)).await?;
-        let overtaken_at = self.repeats.lock().await.overtaken_at(event, ack);
+        let value = self.options.message.order_by.as_ref().and_then(|order_by| order_by.value(event));
+        let overtaken_at = self.repeats.lock().await.overtaken_at(event, value, ack);
         if let Some(sequence) = overtaken_at {
             store_as(connection, message, format!("{}:after:{sequence}", self.id(event))).await?;
         }
