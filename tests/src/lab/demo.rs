@@ -25,6 +25,9 @@ pub struct Options {
 
 pub async fn run(options: Options) -> Result<()> {
     programs::debian("nats-server", "nats-server");
+    // First, since a slow download would use up the time that the other server has to start.
+    programs::conda("mongodb", programs::MONGODB_VERSION);
+    programs::conda("opensearch", programs::OPENSEARCH_VERSION);
     println!("Starting MongoDB and OpenSearch");
     let (mongo, search, hook) = tokio::join!(Mongo::private().start(), Search::private(), Webhook::start());
     let orders = mongo.client().database("shop").collection("orders");
