@@ -70,7 +70,7 @@ fn placement(options: &Stats, event: &Event) -> Result<Placement, Fault> {
     let document = event.document.as_ref().map(|document| document.value());
     let time = match (&options.time, document) {
         (Some(path), Some(document)) => time(document.at(path), path)?,
-        // An update whose document is gone still counts once.
+        // An update whose document is gone still counts once, unless the sink has sums.
         _ => event.time,
     };
     let mut group = RawDocumentBuf::new();
@@ -79,7 +79,7 @@ fn placement(options: &Stats, event: &Event) -> Result<Placement, Fault> {
     }
     let mut totals = Totals { count: 1, sums: Vec::with_capacity(options.sums.len()) };
     for (name, path) in &options.sums {
-        totals.sums.push((name.as_str().into(), amount(document.and_then(|document| document.at(path)), path)?));
+        totals.sums.push((name.as_str().into(), amount(summed(document, path)?, path)?));
     }
     let kept = document.filter(|_| !options.keep.is_empty()).map(|document| kept(options, document)).transpose()?;
     Ok(Placement { time, group, totals, kept })
@@ -107,6 +107,20 @@ fn movement(options: &Stats, event: &Event) -> Result<Move, Fault> {
     }
     let sums = options.sums.iter().map(|(_, path)| written(path)?.map(|value| amount(value, path)).transpose());
     Ok(Move { time, group, sums: sums.collect::<Result<_, Fault>>()? })
+}
+
+/// The value to add. It fails if there may be one that cannot be read, so that no sum is too low without a dead letter.
+fn summed<'d>(document: Option<Value<'d>>, path: &str) -> Result<Option<Value<'d>>, Fault> {
+    let Some(document) = document else {
+        let cause = format!("the update has no document to read `{path}` of `sum` from, so it is not counted");
+        return Err(Fault::new(cause).fix("set `documents: exact` on the source, so that later updates have theirs"));
+    };
+    let value = document.at(path);
+    if value.is_none() && document.is_in_items(path) {
+        let cause = format!("the field `{path}` of `sum` is inside an array");
+        return Err(Fault::new(cause).fix("add up the items in a `map` step"));
+    }
+    Ok(value)
 }
 
 /// A field that is missing or null adds nothing. A double counts as the shortest decimal that stands for it.
@@ -217,6 +231,14 @@ mod tests {
         for value in Value::from(&*unusable).items().map(Some).chain([None]) {
             assert!(time(value, "at").is_err(), "{value:?}");
         }
+    }
+
+    #[test]
+    fn a_sum_that_cannot_be_read_fails() {
+        let document = rawdoc! {"lines": [{"price": 1}]};
+        let has_value = |path| summed(Some(Value::from(&*document)), path).ok().map(|value| value.is_some());
+        assert_eq!(["lines.0.price", "lines.other", "lines.price"].map(has_value), [Some(true), Some(false), None]);
+        assert!(summed(None, "total").is_err());
     }
 
     #[test]

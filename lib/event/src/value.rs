@@ -85,6 +85,16 @@ impl<'a> Value<'a> {
         path.split('.').try_fold(self, Self::get)
     }
 
+    /// Whether the path names a field of an array's items. A query finds such a field, and [`Self::at`] does not.
+    pub fn is_in_items(self, path: &str) -> bool {
+        path.match_indices('.').any(|(dot, _)| {
+            let array = self.at(&path[..dot]).filter(|value| value.is_array());
+            array.is_some_and(|array| {
+                array.items().any(|item| item.is_document() && item.at(&path[dot + 1..]).is_some())
+            })
+        })
+    }
+
     /// `{_id: …}` with the ObjectId that this string spells, or with this ObjectId's hex string.
     pub fn other_id_form(self) -> Option<crate::Doc> {
         let other = match self.kind {

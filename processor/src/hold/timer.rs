@@ -152,6 +152,10 @@ impl Timers {
     /// None if the document's date is missing or null.
     fn start_of(&self, document: &Doc, changed_at: i64) -> Result<Option<i64>, Fault> {
         let Some(path) = &self.options.at else { return Ok(Some(changed_at)) };
+        if document.value().at(path).is_none() && document.value().is_in_items(path) {
+            let fix = "name one item, as in `dates.0.at`, or store the next date in a field of its own";
+            return Err(step_fault(STEP, format!("`{path}` is inside an array, and a document has one timer"), fix));
+        }
         let Some(value) = document.value().at(path).filter(|value| !value.is_null()) else { return Ok(None) };
         let cause = || format!("`{path}` is not a date: its type is {}", type_name(value.kind()));
         let fix = "store a BSON date there, or null for no timer; the document's next change then sets it";
