@@ -32,7 +32,9 @@ async fn try_source(plan: &Plan, source: &Source, findings: &mut Vec<Finding>, o
     let named = named_namespaces(source, &routes);
     let bounds = routes.iter().flat_map(|route| route.matcher.bounds()).chain(named.iter().cloned());
     let catalog = Catalog::read(&mongo, &bounds.collect::<Vec<_>>(), &plan.state.database).await?;
-    findings.extend(named.iter().filter_map(|pattern| catalog.lacks(pattern)));
+    // The catalog leaves out the state database. A route that names it has a warning already.
+    let is_state = |pattern: &NamespacePattern| pattern.db() == Some(plan.state.database.as_str());
+    findings.extend(named.iter().filter(|pattern| !is_state(pattern)).filter_map(|pattern| catalog.lacks(pattern)));
 
     let mut samples: Vec<_> = routes.iter().map(|route| plan.warnings.new_sample(&route.name)).collect();
     // Each collection is read once, for all the routes that cover it.
@@ -41,6 +43,7 @@ async fn try_source(plan: &Plan, source: &Source, findings: &mut Vec<Finding>, o
         let covered: Vec<_> = catalog.collections.iter().filter(|(db, name)| route.matcher.covers(db, name)).collect();
         if covered.is_empty()
             && !route.matcher.is_empty()
+            && !route.matcher.bounds().iter().any(is_state)
             && route.matcher.listed().all(|pattern| catalog.lacks(pattern).is_none())
         {
             let cause = format!("route {} covers no collection that exists", route.name);

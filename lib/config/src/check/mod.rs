@@ -2,6 +2,7 @@
 //! remaining keys before it returns None too, so that one pass finds every problem.
 
 mod checker;
+mod combinations;
 pub(crate) mod field;
 pub(crate) mod literal;
 mod loops;
@@ -122,17 +123,20 @@ fn whole(config: &Fields) -> Option<Plan> {
     let tests = config.list("tests", |item| test::test(item, &names));
     let state = config.section_or_defaults("state", &root::STATE).and_then(|fields| state(&fields));
     let bus = config.section_or_defaults("bus", &root::BUS).and_then(|fields| bus(&fields));
-    let warnings = config.whole.checker.take_warnings();
     let route_positions = RoutePositions::of(routes.as_ref()?);
-    Some(Plan {
+    let plan = Plan {
         sources: sources?,
         routes: routes?,
         state: state?,
         bus: bus?,
         tests: tests?,
-        warnings,
+        warnings: Warnings::default(),
         route_positions,
-    })
+    };
+    if let Some(list) = config.given("routes") {
+        combinations::check(list, &plan);
+    }
+    Some(Plan { warnings: config.whole.checker.take_warnings(), ..plan })
 }
 
 /// An import lists what it could not carry over, so that the config cannot run until someone has decided.

@@ -87,7 +87,7 @@ impl SinkType for Kafka {
         let is_debezium = message.as_ref().is_some_and(|message| message.debezium.is_some());
         // Debezium's format replaces the characters that Kafka refuses.
         let topic = fields.read("topic", if is_debezium { message::template } else { topic });
-        let (key, tombstones) = (fields.optional("key", message::template), fields.optional("tombstones", Field::flag));
+        let (key, tombstones) = (fields.optional("key", record_key), fields.optional("tombstones", Field::flag));
         let codecs = [Compression::None, Compression::Gzip, Compression::Snappy, Compression::Lz4, Compression::Zstd];
         let (compression, max_record_size) =
             (fields.choice("compression", &codecs), fields.read("max_record_size", Field::size));
@@ -154,6 +154,16 @@ fn topic(field: &Field) -> Option<Template> {
     let template = message::template(field)?;
     let shortest: String = template.parts().map(|part| if let Part::Literal(text) = part { text } else { "x" }).collect();
     if is_topic(&shortest) { Some(template) } else { field.invalid("a valid topic", TOPIC_RULE) }
+}
+
+fn record_key(field: &Field) -> Option<Template> {
+    match message::template(field)? {
+        template if template.as_literal().is_some() => field.fail(
+            "`key` has no placeholder, so every record would have the same key",
+            "write it as in \"{document.customerId}\", with the quotes, or \"{source}\" for one key",
+        ),
+        template => Some(template),
+    }
 }
 
 fn sasl(field: &Field) -> Option<Sasl> {

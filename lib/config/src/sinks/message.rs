@@ -29,7 +29,7 @@ impl MessageOptions {
     /// `header_name` checks a header's name.
     pub(super) fn read(fields: &Fields, header_name: impl Fn(&Field) -> Option<String>) -> Option<Self> {
         fields.exclusive("format", "value");
-        let value = fields.optional("value", template);
+        let value = fields.optional("value", value);
         let entries = fields.optional("headers", Field::entries).map(Option::unwrap_or_default);
         let header = |(name, value): &(Field, Field)| Some((header_name(name)?, value.template()?));
         let headers = entries.and_then(|entries| all(entries.iter().map(header)));
@@ -50,6 +50,19 @@ impl MessageOptions {
             ..Needs::default()
         }
     }
+}
+
+fn value(field: &Field) -> Option<Template> {
+    let template = template(field)?;
+    let is_path = |text: &&str| {
+        *text == "document"
+            || text.split_once('.').is_some_and(|(first, _)| Template::roots().any(|root| root == first))
+    };
+    if let Some(text) = template.as_literal().filter(is_path) {
+        let help = format!("write \"{{{text}}}\", with the braces and the quotes");
+        return field.fail("`value` has no placeholder, so every message would be this text", help);
+    }
+    Some(template)
 }
 
 /// A template that is no secret, so its variables are resolved while the config is checked.

@@ -58,6 +58,9 @@ impl SinkType for Stats {
             Some(dimensions)
         });
         let sums = fields.optional("sum", |field| {
+            if field.node.text().is_some() && !field.node.is_null() {
+                return field.fail("`sum` must be a mapping", "give each sum a name, as in `sum: {revenue: total}`");
+            }
             let sums = all(field.entries()?.iter().map(|(name, path)| name.name().zip(path.path())))?;
             if sums.len() > MAX_SUMS {
                 return field.fail("a `stats` sink has at most eight sums", "move some to a second sink");
@@ -78,6 +81,13 @@ impl SinkType for Stats {
         let mut sizes: Vec<Duration> = sizes?;
         sizes.sort();
         sizes.dedup();
+        if let Some((kept, largest)) = keep_for.flatten().zip(sizes.last().copied()).filter(|(kept, largest)| kept < largest) {
+            let [kept, largest] = [kept, largest].map(humantime::format_duration);
+            return fields.get("keep_for")?.fail(
+                format!("`keep_for` is {kept}, which is shorter than the largest bucket, {largest}"),
+                "`m` means minutes: for six months, write `6months` or `180d`. Or choose smaller `sizes`",
+            );
+        }
         Some(Stats { count: count?, time: time?, dimensions: dimensions?.unwrap_or_default(), sums: sums?.unwrap_or_default(), zone: zone?, keep_for: keep_for?, sizes, keep: keep? })
     }
 
@@ -97,10 +107,10 @@ impl SinkType for Stats {
                     step.name()
                 )
             }
+            (Count::Events, _) if !self.sums.is_empty() => "an update has nothing to sum, and is a dead letter".to_owned(),
             (Count::Events, _) if reads_fields => {
                 "an update counts at its own time, with every dimension null".to_owned()
             }
-            (Count::Events, _) if !self.sums.is_empty() => "an update adds nothing to the sums".to_owned(),
             _ if !self.keep.is_empty() => "an update leaves the fields of `keep` as they were".to_owned(),
             _ => return None,
         })

@@ -31,7 +31,7 @@ impl StepType for Timer {
         if !fields.has("at") && !fields.has("after") {
             return fields.lacks("at", "after");
         }
-        let at = fields.optional("at", Field::path);
+        let at = fields.optional("at", date_path);
         let offset = fields.optional("offset", offset);
         let after = fields.optional("after", |field| Some(field.duration()?.as_millis() as i64));
         let fires_overdue = fields.choice("overdue", &[false, true]);
@@ -42,6 +42,18 @@ impl StepType for Timer {
     fn rescan_key(&self) -> Option<Vec<String>> {
         Some(vec![self.at.clone().unwrap_or_default(), self.fires_overdue.to_string()])
     }
+}
+
+fn date_path(field: &Field) -> Option<String> {
+    let path = field.path()?;
+    if path.contains('-') && (path.parse::<jiff::Timestamp>().is_ok() || path.parse::<jiff::civil::Date>().is_ok()) {
+        let help = "name the field, such as `startsAt`; to run at a set time, use `schedule`";
+        return field.fail("`at` is the path of a date in the document, and not a date itself", help);
+    }
+    if let Some(rest) = path.strip_prefix("document.") {
+        field.warn("`at` starts inside the document, so this reads a field named `document`", format!("write `{rest}`"));
+    }
+    Some(path)
 }
 
 fn offset(field: &Field) -> Option<i64> {

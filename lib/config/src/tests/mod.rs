@@ -1,3 +1,4 @@
+mod combinations;
 mod joins;
 mod plans;
 mod problems;
