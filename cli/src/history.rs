@@ -27,7 +27,7 @@ pub enum Command {
         /// Only show what would change
         #[arg(long)]
         dry_run: bool,
-        /// Drop the events that removed sinks still hold, and record a gap
+        /// Drop the events that removed sinks still hold, and record a gap. Also accept the loss of timers or counts
         #[arg(long)]
         force: bool,
         /// Rebuild the indexes whose mappings or documents change, and keep the new shape out of the old ones

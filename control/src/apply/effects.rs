@@ -35,7 +35,6 @@ pub(super) async fn between(old: &Plan, new: &Plan, reindexed: &[String]) -> Res
             let said = of_sink(old, new, route, sink, is_reindexed);
             lines.extend(said.into_iter().map(|text| format!("{}/{} {text}", route.name, sink.name)));
         }
-        lines.extend(left_waiting(old, new, route));
         let Some(before) = old.route_by_id(&route.id).filter(|_| route.is_mirrored()) else { continue };
         if (&before.matcher.query, &before.matcher.ids) != (&route.matcher.query, &route.matcher.ids) {
             let estimate = timeout_at(deadline, turned_away((old, before), (new, route))).await;
@@ -65,18 +64,6 @@ pub(super) async fn between(old: &Plan, new: &Plan, reindexed: &[String]) -> Res
         }
     }
     Ok(lines)
-}
-
-/// What a route's `debounce` or `timer` leaves in a former state database.
-fn left_waiting(old: &Plan, new: &Plan, route: &Route) -> Option<String> {
-    let before = old.route_by_id(&route.id).filter(|before| before.holding_step().is_some())?;
-    let (name, database, has_new_uri) = (&route.name, &old.state.database, old.state.uri != new.state.uri);
-    let has_new_database = *database != new.state.database;
-    let condition = if has_new_database { "" } else { "if the new `state.uri` is another deployment, " };
-    let what = if before.has_timer() { "timers" } else { "debounced changes" };
-    (has_new_uri || (has_new_database && before.has_timer())).then(|| {
-        format!("{name}: {condition}its {what} stay behind in the former `{database}`; run `opgate backfill {name}`")
-    })
 }
 
 fn of_sink(old: &Plan, new: &Plan, route: &Route, sink: &Sink, is_reindexed: bool) -> Vec<String> {
@@ -128,9 +115,6 @@ fn of_sink(old: &Plan, new: &Plan, route: &Route, sink: &Sink, is_reindexed: boo
                 );
                 let has_new_sum = after.sums.iter().any(|sum| !before.sums.contains(sum));
                 said.extend(has_new_sum.then(|| "starts its new sums now".to_owned()));
-                let keeps_less =
-                    after.keep_for.is_some_and(|time| before.keep_for.is_none_or(|earlier| time < earlier));
-                said.extend(keeps_less.then(|| "deletes the counts that are older than `keep_for`".to_owned()));
             }
             Some(_) => said.push("starts its counts again, because `count` has changed".to_owned()),
             None => said.push("starts counts of its own".to_owned()),

@@ -4,6 +4,7 @@ mod changes;
 mod earlier;
 mod effects;
 mod file;
+mod losses;
 mod options;
 mod prefix;
 mod removal;
@@ -153,6 +154,16 @@ impl Control {
                 }
                 response.effects = effects::between(&old.plan, &new.plan, &reindexing.routes).await?;
                 response.reindexes = reindexing.routes.iter().map(|route| (route.clone(), String::new())).collect();
+            }
+            if let Some(old) = old.filter(|_| kept.is_none()) {
+                let losses = losses::between(&old.plan, &new.plan).await;
+                let needs_force = !losses.is_empty() && !options.force;
+                if needs_force && !options.dry_run {
+                    let losses = losses.join(". ");
+                    return Err(Status::failed_precondition(format!("{losses}. To accept this, use --force")));
+                }
+                response.effects.extend(losses);
+                response.effects.extend(needs_force.then(|| "this config needs --force".to_owned()));
             }
             if options.dry_run {
                 return Ok(response);

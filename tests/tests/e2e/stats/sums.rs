@@ -57,6 +57,7 @@ async fn sums_are_exact_by_local_day_and_old_buckets_expire() {
 
     opgate.kill();
     orders.update_one(doc! {"_id": 1}, doc! {"$set": {"total": decimal("1.50"), "at": date(next_day)}}).await.unwrap();
+    orders.update_one(doc! {"_id": 0}, doc! {"$set": {"paid": true}}).await.unwrap();
     orders.delete_one(doc! {"_id": 0}).await.unwrap();
     opgate.restart().await;
     eventually_eq("the documents", expected(&[(short_day, 2, "0.2"), (next_day, 2, "-5.5")]), async || {
@@ -67,6 +68,11 @@ async fn sums_are_exact_by_local_day_and_old_buckets_expire() {
     eventually_eq("the changes", changes, async || rows("changes").await).await;
     let letters = opgate.cli(&["dead-letters", "list", "--json"]).await.success().stdout;
     assert!(letters.contains("the field `total` of `sum` is of type string"), "{letters}");
+    opgate
+        .until("the dead letter of the update whose document is gone", async || {
+            opgate.cli(&["dead-letters", "list", "--json"]).await.stdout.contains("no document to read `total`")
+        })
+        .await;
 
     let range = "from=2026-03-28T23:00:00Z&to=2026-04-02T00:00:00Z";
     browser.open(&opgate.url(&format!("/#/statistics?sink=orders/now&sum=revenue&{range}"))).await;
@@ -83,9 +89,13 @@ async fn sums_are_exact_by_local_day_and_old_buckets_expire() {
     eventually_eq("the recent buckets", Some(2), buckets).await;
     let state = mongo.client().database(&format!("{}_state", database.name()));
     let pages = state.collection::<Document>("stats.visits.stats.events.counts");
-    for keep_for in ["10d", "1y"] {
+    opgate.write("next.yaml", &routes("10d"));
+    let refused = opgate.cli(&["apply", "-c", "next.yaml"]).await;
+    assert!(refused.code != 0 && refused.stderr.contains("deletes any counts from before 20"), "{refused:?}");
+    assert_eq!(buckets().await, Some(2));
+    for (keep_for, flags) in [("10d", &["--force"][..]), ("1y", &[][..])] {
         opgate.write("next.yaml", &routes(keep_for));
-        opgate.cli(&["apply", "-c", "next.yaml"]).await.success();
+        opgate.cli(&[&["apply", "-c", "next.yaml"][..], flags].concat()).await.success();
         eventually_eq("the pages", 1, async || pages.count_documents(doc! {}).await.unwrap()).await;
         assert_eq!(buckets().await, Some(1));
     }

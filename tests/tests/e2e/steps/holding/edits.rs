@@ -15,11 +15,20 @@ async fn a_new_state_database_loses_no_debounced_change() {
     let opgate = Opgate::run(&config).await;
     shop.collection("drafts").insert_one(doc! {"_id": 1}).await.unwrap();
     await_waiting(&opgate, 0, 1).await;
+    await_waiting(&opgate, 1, 1).await;
 
+    let renamed = config
+        .replace("name: timed", "name: later")
+        .replace("after: 1h}], sinks: [log]", "after: 2h}], sinks: [rest: {url: 'http://localhost:1'}]");
+    for edited in [renamed, config.replace("timer: {after", "debounce: {period"), config.replace("_state}", "_next}")] {
+        opgate.write("opgate.yaml", &edited);
+        let refused = opgate.cli(&["apply", "-c", "opgate.yaml"]).await;
+        assert!(refused.code != 0 && refused.stderr.contains("timed: its timers (waiting: 1)"), "{refused:?}");
+    }
     opgate.write("opgate.yaml", &config.replace("_state}", "_next}"));
-    let said = opgate.cli(&["apply", "-c", "opgate.yaml"]).await.success().stdout;
+    let said = opgate.cli(&["apply", "-c", "opgate.yaml", "--force"]).await.success().stdout;
     shop.await_ids("/drafts", &[1]).await;
-    assert!(said.contains("timed: its timers stay behind") && !said.contains("debounced"), "{said}");
+    assert!(said.contains("timed: its timers (waiting: 1) stay behind") && !said.contains("debounced"), "{said}");
     shop.collection("drafts").insert_many([2, 3].map(|id| doc! {"_id": id})).await.unwrap();
     await_waiting(&opgate, 0, 2).await;
 }
