@@ -26,14 +26,17 @@ impl Test {
         }
         let mut failed = 0;
         for test in &plan.tests {
-            let results = dry_run::run(&plan.with_answers(&test.answers)?, test).await?;
-            let differences = compare::differences(&test.expect, &results);
+            let dry_run::Results { actions, waiting } = dry_run::run(&plan.with_answers(&test.answers)?, test).await?;
+            let differences = compare::differences(&test.expect, &actions);
             failed += usize::from(!differences.is_empty());
             match differences.is_empty() {
                 true => print(&format!("ok      {}\n", test.name))?,
-                false => {
-                    print(&format!("FAILED  {} ({}:{})\n{differences}", test.name, self.config.display(), test.line))?
-                }
+                false => print(&format!(
+                    "FAILED  {} ({}:{})\n{differences}{waiting}",
+                    test.name,
+                    self.config.display(),
+                    test.line
+                ))?,
             }
         }
         print(&format!("{} passed, {failed} failed\n", plan.tests.len() - failed))?;

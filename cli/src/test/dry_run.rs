@@ -33,17 +33,34 @@ struct RouteRun {
     actions: Vec<Vec<Action>>,
 }
 
-/// What each sink of the plan would do, by `route/sink`.
-pub async fn run(plan: &Plan, test: &Test) -> Result<Vec<(String, Vec<Action>)>, Fault> {
+pub struct Results {
+    /// What each sink of the plan would do, by `route/sink`.
+    pub actions: Vec<(String, Vec<Action>)>,
+    /// A line for each route whose `timer` or `debounce` still holds a document at the end.
+    pub waiting: String,
+}
+
+pub async fn run(plan: &Plan, test: &Test) -> Result<Results, Fault> {
     let mut run = DryRun::new(plan, test).await?;
     for event in std::iter::once(&test.event).chain(&test.later) {
         run.pass_time(event.time).await?;
         run.take(event).await?;
     }
     run.pass_time(test.ends_at).await?;
+    let show =
+        |time: i64| bson::DateTime::from_millis(time).try_to_rfc3339_string().unwrap_or_else(|_| time.to_string());
+    let mut waiting = String::new();
+    for (route, state) in plan.routes.iter().zip(&run.routes) {
+        if let Some(due) = state.hold.as_ref().and_then(OfflineHold::next_due) {
+            let (name, due, end) = (&route.name, show(due), show(test.ends_at));
+            waiting += &format!(
+                "  {name}: a document waits until {due}, and the clock ended at {end}; add a `wait` to `events`\n"
+            );
+        }
+    }
     let names =
         plan.routes.iter().flat_map(|route| route.sinks.iter().map(|sink| format!("{}/{}", route.name, sink.name)));
-    Ok(names.zip(run.routes.into_iter().flat_map(|route| route.actions)).collect())
+    Ok(Results { actions: names.zip(run.routes.into_iter().flat_map(|route| route.actions)).collect(), waiting })
 }
 
 impl<'p> DryRun<'p> {

@@ -77,6 +77,10 @@ pub enum StateError {
     Newer { table: String, found: i32 },
     #[error("`{table}` in the state database holds a record that Opgate did not write")]
     Damaged { table: String },
+    #[error(
+        "MongoDB answered BadValue for `{table}` in the state database, as it does if that was dropped while in use"
+    )]
+    Dropped { table: String },
 }
 
 impl StateError {
@@ -86,6 +90,7 @@ impl StateError {
                 "grant it `readWrite` there, or point `state.uri` at a deployment it can write to"
             }
             Self::Unavailable(_) => "check that the deployment of `state.uri` (by default the source) has a primary",
+            Self::Dropped { .. } => "if it was, what it held is lost; run `opgate backfill` for the route",
             Self::Newer { .. } => "upgrade Opgate",
             Self::Damaged { .. } => "give Opgate a database of its own with `state.database`",
         }

@@ -227,6 +227,7 @@ impl Table {
     pub(super) fn error(&self, error: Error) -> StateError {
         match (error.code, error.kind) {
             (Some(UNAUTHORIZED), _) => StateError::Forbidden { database: self.database.clone() },
+            (Some(NO_SUCH_HINT), _) => StateError::Dropped { table: self.name.clone() },
             // MongoDB's own message may quote a record's key.
             (Some(code), ErrorKind::Refused) => StateError::Unavailable(format!("MongoDB answered with error {code}")),
             _ => StateError::Unavailable(error.cause),
