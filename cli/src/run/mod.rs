@@ -1,6 +1,7 @@
 //! `opgate run`: control and every stage in one process.
 
 mod disk;
+mod downgrade;
 mod lock;
 mod nats;
 mod once;

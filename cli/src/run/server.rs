@@ -95,13 +95,15 @@ impl Settings {
     /// suspended meanwhile, and so was killed.
     pub async fn launch(&self) -> anyhow::Result<Option<Server>> {
         let (lock, log) = (self.lock_store().await?, self.directory.join("nats.log"));
+        let program = super::program::find()?;
+        super::downgrade::check(&self.directory, &program).await?;
         // Each queue reserves its whole limit, so the store's own limit is set very high. The token comes through the
         // environment, which other users cannot read.
         let config = "authorization { token: $OPGATE_NATS_TOKEN }\njetstream { store_dir: \".\", max_file_store: 1000000000000000 }\n";
         fs::write(self.directory.join("nats.conf"), config)?;
         // The former server's log may say why it was replaced.
         drop(fs::rename(&log, self.directory.join("nats.log.1")));
-        let process = self.spawn(&lock, &File::create(&log)?)?;
+        let process = self.spawn(&program, &lock, &File::create(&log)?)?;
         let watchdog = watch(&process).context("cannot start `sh`, which ends nats-server with this process")?;
         let mut server = Server { process, watchdog };
         // Polls are counted, not timed, so that a freeze of this process adds nothing.
@@ -143,9 +145,8 @@ impl Settings {
         }
     }
 
-    fn spawn(&self, lock: &File, log: &File) -> anyhow::Result<Child> {
-        let program = super::program::find()?;
-        let mut command = Command::new(&program);
+    fn spawn(&self, program: &Path, lock: &File, log: &File) -> anyhow::Result<Child> {
+        let mut command = Command::new(program);
         command.args(["--config", "nats.conf", "--addr", "127.0.0.1", "--port", &self.port.to_string()]);
         command.current_dir(&self.directory).env("OPGATE_NATS_TOKEN", &self.token);
         command.stdin(lock.try_clone()?).stdout(Stdio::null()).stderr(log.try_clone()?);

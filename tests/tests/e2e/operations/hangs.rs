@@ -13,7 +13,8 @@ const LONG: Duration = Duration::from_secs(14);
 /// `opgate run` with a `nats-server` that notes its start in `starts`, and runs `script` before the real server.
 fn with_server_script(shop: &Shop, script: &str) -> Opgate {
     let real = programs::on_path("nats-server").unwrap();
-    let script = format!("#!/bin/sh\necho >> ../starts\n{script}\nexec {} \"$@\"\n", real.display());
+    let real = format!("exec {} \"$@\"", real.display());
+    let script = format!("#!/bin/sh\n[ \"$1\" = -v ] && {real}\necho >> ../starts\n{script}\n{real}\n");
     let opgate = Opgate::new(&shop.config(&[("orders", "")])).file("nats-server", &script);
     fs::set_permissions(opgate.directory().join("nats-server"), fs::Permissions::from_mode(0o755)).unwrap();
     let path = format!("{}:{}", opgate.directory().display(), std::env::var("PATH").unwrap());
