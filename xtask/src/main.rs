@@ -38,9 +38,9 @@ fn main() -> ExitCode {
     }
     let outcome = match arguments[..] {
         ["test"] => test(),
-        ["lint"] => lint(),
+        ["lint"] => build_for_tests().and_then(|()| lint()),
         ["cross"] => build_for_tests().and_then(|()| run(&mut lab(false, &["cross"]))),
-        ["e2e", ref filter @ ..] => run_tests(&["--test", "e2e"], filter),
+        ["e2e", ref filter @ ..] => prepare_tests().and_then(|()| run_tests(&["--test", "e2e"], filter)),
         ["demo" | "servers" | "interface", ..] => hand_over(false, &arguments),
         ["bench" | "chaos" | "compose" | "dist" | "install-check", ..] => {
             let rest: Vec<_> = arguments.iter().copied().filter(|&argument| argument != "--debug").collect();
@@ -62,28 +62,31 @@ fn main() -> ExitCode {
 }
 
 fn test() -> Outcome {
-    build_for_tests()?;
-    // Downloads and lints need not wait for each other.
-    std::thread::scope(|scope| {
-        let downloads = scope.spawn(|| run(&mut lab(false, &["prepare"])));
-        lint().and(downloads.join().expect("running a command does not panic"))
-    })?;
-    run_tests(&[], &[])?;
-    // These tasks mostly wait and need no Cargo, so `cross` can have the idle CPU and the target directory.
-    std::thread::scope(|scope| {
-        let cross = scope.spawn(|| run(&mut lab(false, &["cross"])));
-        [&["demo", "--once"][..], &["dist"], &["chaos", "--short", "--seed", "1"]]
-            .iter()
-            .try_for_each(|task| run(&mut lab(false, task)))
-            .and(cross.join().expect("running a command does not panic"))
+    prepare_tests()?;
+    // Tests often wait for a server. The checks that only compile get that idle time.
+    let checks = || lint().and_then(|()| run(&mut lab(false, &["cross"])));
+    let tasks = [&["demo", "--once"][..], &["dist"], &["chaos", "--short", "--seed", "1"]];
+    side_by_side(checks, || {
+        run_tests(&[], &[])?;
+        tasks.iter().try_for_each(|task| run(&mut lab(false, task)))
     })
 }
 
+/// At the lowest priority, since tests that have deadlines may be running.
 fn lint() -> Outcome {
-    build_for_tests()?;
-    run(&mut cargo(&["fmt", "--all", "--check"]))?;
-    run(&mut cargo(&["clippy", "--workspace", "--all-targets", "--locked", "--", "-D", "warnings"]))?;
-    run(&mut lab(false, &["lint"]))
+    let clippy = cargo(&["clippy", "--workspace", "--all-targets", "--locked", "--", "-D", "warnings"]);
+    [lab(false, &["lint"]), cargo(&["fmt", "--all", "--check"]), clippy].iter().try_for_each(|command| {
+        let mut nice = Command::new("nice");
+        nice.args(["-n", "19"]).arg(command.get_program()).args(command.get_args()).current_dir(repository());
+        run(nice.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?)))))
+    })
+}
+
+fn side_by_side(first: impl FnOnce() -> Outcome + Send, second: impl FnOnce() -> Outcome) -> Outcome {
+    std::thread::scope(|scope| {
+        let first = scope.spawn(first);
+        second().and(first.join().expect("running a command does not panic"))
+    })
 }
 
 /// With `--tests`, so that features are those of `cargo test` and nothing is built twice.
@@ -91,10 +94,12 @@ fn build_for_tests() -> Outcome {
     run(&mut cargo(&["build", "--workspace", "--bins", "--tests", "--locked"]))
 }
 
-fn run_tests(targets: &[&str], filter: &[&str]) -> Outcome {
+fn prepare_tests() -> Outcome {
     build_for_tests()?;
-    run(&mut lab(false, &["prepare"]))?;
-    run(&mut lab(false, &["build-releases"]))?;
+    side_by_side(|| run(&mut lab(false, &["prepare"])), || run(&mut lab(false, &["build-releases"])))
+}
+
+fn run_tests(targets: &[&str], filter: &[&str]) -> Outcome {
     let mut command =
         lab(false, &["servers", "--", env!("CARGO"), "test", "--workspace", "--locked", "--no-fail-fast"]);
     if std::env::var_os("RUST_TEST_THREADS").is_none() {

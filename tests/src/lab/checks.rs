@@ -27,7 +27,7 @@ pub fn prepare() -> Result<()> {
     Ok(())
 }
 
-/// Apart from [`prepare`], which runs beside Clippy. This reads the target directory, so nothing may be building.
+/// This reads the target directory, so nothing may be building there.
 pub fn build_releases() -> Result<()> {
     for release in Release::all() {
         release.binaries();
