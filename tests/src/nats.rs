@@ -2,11 +2,12 @@
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::{Duration, Instant};
 
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::{Process, free_port, http, programs};
+use crate::{Process, free_port, http, programs, until};
 
 pub struct Nats {
     nodes: Vec<Node>,
@@ -66,10 +67,39 @@ impl Nats {
             Node { process: Process::spawn(&name, command), url, monitor }
         };
         let nats = Self { nodes: arguments.into_iter().enumerate().map(node).collect(), _store: store };
+        if nats.nodes.len() > 1 {
+            let monitored = nats.nodes.iter().map(|node| (&node.process, node.monitor.clone()));
+            Self::restart_until_all_have_joined(&Vec::from_iter(monitored)).await;
+        }
         for index in 0..nats.nodes.len() {
             nats.ready(index).await;
         }
         nats
+    }
+
+    /// A new cluster sometimes leaves one node out until that is restarted. Takes each node and its monitoring URL.
+    pub async fn restart_until_all_have_joined(nodes: &[(&Process, String)]) {
+        let leads_two = async |monitor: &str| {
+            let page: Value = http().get(format!("{monitor}/jsz")).send().await.ok()?.json().await.ok()?;
+            let group = &page["meta_cluster"];
+            Some(group["cluster_size"] == 3 && group["replicas"].as_array()?.len() == 2)
+        };
+        let (mut turn, mut restarted) = (0, Instant::now());
+        until("three members of the NATS cluster", async || {
+            for (_, monitor) in nodes {
+                if leads_two(monitor).await == Some(true) {
+                    return true;
+                }
+            }
+            if restarted.elapsed() > Duration::from_secs(12) {
+                let node = nodes[turn % nodes.len()].0;
+                node.stop().await;
+                node.restart();
+                (turn, restarted) = (turn + 1, Instant::now());
+            }
+            false
+        })
+        .await;
     }
 
     /// Every node's URL, separated by commas.

@@ -1,11 +1,10 @@
 //! Each shape of the chart, run as real processes and upgraded.
 
 use std::collections::BTreeSet;
-use std::time::{Duration, Instant};
 
 use bson::doc;
-use opgate_tests::{Authority, Chart, Mongo, STAGES, Webhook, eventually_eq, http, opgate, output, until};
-use serde_json::{Value, json};
+use opgate_tests::{Authority, Chart, Mongo, STAGES, Webhook, eventually_eq, opgate, output, until};
+use serde_json::json;
 
 use super::{cluster::Cluster, items, name, pod::Pod};
 
@@ -88,7 +87,8 @@ async fn separate_stages_miss_nothing_while_every_pod_is_replaced_for_a_new_rout
     let mut nodes = Vec::from([0, 1, 2].map(|ordinal| cluster.start_member("shop-opgate-nats", ordinal)));
     let services = ["control", "control"].iter().chain(&STAGES);
     let mut pods: Vec<_> = services.map(|service| cluster.start(&format!("shop-opgate-{service}"))).collect();
-    restart_until_all_have_joined(&nodes).await;
+    let monitored = nodes.iter().map(|node| (&node.process, format!("http://127.0.0.1:{}", node.ports["monitor"])));
+    opgate_tests::Nats::restart_until_all_have_joined(&Vec::from_iter(monitored)).await;
     for pod in nodes.iter().chain(&pods) {
         pod.ready().await;
     }
@@ -121,31 +121,6 @@ async fn separate_stages_miss_nothing_while_every_pod_is_replaced_for_a_new_rout
     until("the last write at the new route", async || ids(&audit).contains(&last)).await;
     let audited = ids(&audit);
     assert_eq!(audited, (*audited.first().unwrap()..=last).collect::<BTreeSet<_>>());
-}
-
-/// A new NATS cluster sometimes leaves one node out for good. This is the guide's remedy.
-async fn restart_until_all_have_joined(nodes: &[Pod]) {
-    let leads_two = async |node: &Pod| {
-        let page = http().get(format!("http://127.0.0.1:{}/jsz", node.ports["monitor"])).send().await.ok()?;
-        let group = &page.json::<Value>().await.ok()?["meta_cluster"];
-        Some(group["cluster_size"] == 3 && items(&group["replicas"]).len() == 2)
-    };
-    let (mut turns, mut restarted) = (nodes.iter().cycle(), Instant::now());
-    until("three members of the NATS cluster", async || {
-        for node in nodes {
-            if leads_two(node).await == Some(true) {
-                return true;
-            }
-        }
-        if restarted.elapsed() > Duration::from_secs(12) {
-            let node = &turns.next().unwrap().process;
-            node.stop().await;
-            node.restart();
-            restarted = Instant::now();
-        }
-        false
-    })
-    .await;
 }
 
 /// Waits until `opgate status --check` passes at each control behind the Service, with this many routes in force.
