@@ -21,7 +21,7 @@ COMPLETIONS = {
     "fish": "share/fish/vendor_completions.d/opgate.fish",
     "zsh": "share/zsh/site-functions/_opgate",
 }
-DOCUMENTS = ["README.md", "LICENSE-APACHE", "LICENSE-MIT", "docs", "examples"]
+DOCUMENTS = ["README.md", "LICENSE-APACHE", "LICENSE-MIT", "docs", "examples", "deploy/helm"]
 
 
 def output(*command: str | Path) -> str:

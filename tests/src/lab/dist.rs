@@ -17,7 +17,7 @@ const COMPLETIONS: [(&str, &str); 3] = [
     ("fish", "share/fish/vendor_completions.d/opgate.fish"),
     ("zsh", "share/zsh/site-functions/_opgate"),
 ];
-const DOCUMENTS: [&str; 5] = ["README.md", "LICENSE-APACHE", "LICENSE-MIT", "docs", "examples"];
+const DOCUMENTS: [&str; 6] = ["README.md", "LICENSE-APACHE", "LICENSE-MIT", "docs", "examples", "deploy/helm"];
 const EXAMPLE: &str = "examples/post-inserts.yaml";
 
 /// Make the release archive in target/dist, unpack it elsewhere, and deliver a change with it
