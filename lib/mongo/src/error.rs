@@ -207,6 +207,8 @@ impl Error {
             "it is tried again; the primary is from an earlier election than one before it, as after a restore"
         } else if topology.contains("not valid for name") {
             "connect by a name that its certificate holds; `tlsAllowInvalidHostnames` has no effect in Opgate"
+        } else if topology.contains("CaUsedAsEndEntity") {
+            "its certificate is marked `CA:TRUE`, which the driver refuses; give the server one with `CA:FALSE`"
         } else if topology.contains("certificate") {
             "if its certificate comes from a private authority, add `tlsCAFile=/path/to/ca.pem` to the URI; the \
              certificate must name the host"
