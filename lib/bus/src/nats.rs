@@ -120,6 +120,20 @@ impl Nats {
         }
     }
 
+    /// Replaces a stream's config with an edited one that was asked for at `read_at`. NATS has no compare-and-set for
+    /// it, and deletes messages to fit a smaller size. So a process that was paused must not send what it read before.
+    pub async fn update_stream(
+        &self,
+        config: Value,
+        read_at: std::time::Instant,
+    ) -> Result<Result<Value, jetstream::Error>, Fault> {
+        let stream = config["name"].as_str().unwrap_or_default().to_owned();
+        if read_at.elapsed() > crate::LEASE {
+            return Err(Fault::new(format!("reading the NATS stream {stream} took too long")).fix("try again"));
+        }
+        self.ask(format!("STREAM.UPDATE.{stream}"), config).await
+    }
+
     /// Like [`Self::call`], but returns the server's error for the caller to inspect.
     pub async fn ask(&self, method: String, body: Value) -> Result<Result<Value, jetstream::Error>, Fault> {
         if let Some(stream) = created::stream_used_by(&method, &body)

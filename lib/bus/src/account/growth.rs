@@ -11,6 +11,7 @@ use std::{
         Arc, Mutex, PoisonError,
         atomic::{AtomicU64, Ordering},
     },
+    time::Instant,
 };
 
 use async_nats::jetstream::stream::Config;
@@ -76,6 +77,7 @@ impl Nats {
 
     /// Makes room for `more` bytes, and returns the allowance beyond them.
     async fn make_room(&self, stream: &str, more: u64) -> Result<u64, Fault> {
+        let read_at = Instant::now();
         let Some(info) = self.call(format!("STREAM.INFO.{stream}"), Value::Null).await? else { return Ok(0) };
         let Some(size) = size_in(&info["config"]) else { return Ok(UNSIZED_ALLOWANCE) };
         let needed = info["state"]["bytes"].as_u64().unwrap_or_default() + more;
@@ -86,7 +88,7 @@ impl Nats {
         let resize = |size: u64| {
             let mut config = info["config"].clone();
             config["max_bytes"] = size.into();
-            self.ask(format!("STREAM.UPDATE.{stream}"), config)
+            self.update_stream(config, read_at)
         };
         if matches!(resize(ample).await, Ok(Ok(_))) || needed * 4 / 3 <= size {
             return Ok(size / SHARES);

@@ -82,11 +82,11 @@ impl Bus {
         }
         let ids = deployed.record.applied_files.iter().rev().take(LISTED_FILES);
         let description = ids.fold(FILES.to_owned(), |text, id| format!("{text} {id:x}"));
-        let stream = self.nats.prefix.bucket_stream("state");
+        let (stream, read_at) = (self.nats.prefix.bucket_stream("state"), std::time::Instant::now());
         let Some(mut info) = self.nats.call(format!("STREAM.INFO.{stream}"), Value::Null).await? else { return Ok(()) };
         if info["config"]["description"] != description {
             info["config"]["description"] = description.into();
-            self.nats.call(format!("STREAM.UPDATE.{stream}"), info["config"].take()).await?;
+            self.nats.update_stream(info["config"].take(), read_at).await?.map_err(crate::refusals::refused)?;
         }
         Ok(())
     }

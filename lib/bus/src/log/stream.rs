@@ -76,7 +76,7 @@ impl Bus {
     /// Brings the stream's size as near to `limit` as it can, and returns it. NATS deletes the messages that a smaller
     /// size leaves no room for, so it stays `margin` above what the stream holds. Only the writer may pass 0.
     pub(super) async fn resize_queue(&self, queue: &Queue, limit: u64, margin: u64) -> Result<u64, Fault> {
-        let stream = queue.stream(&self.nats.prefix);
+        let (stream, read_at) = (queue.stream(&self.nats.prefix), std::time::Instant::now());
         let info = self.nats.call(format!("STREAM.INFO.{stream}"), Value::Null).await?;
         let Some(mut info) = info else { return Ok(limit) };
         let held = info["state"]["bytes"].as_u64().unwrap_or_default();
@@ -84,17 +84,17 @@ impl Bus {
         let size = limit.max(current.min(held + margin));
         if size != current {
             info["config"]["max_bytes"] = size.into();
-            self.nats.call(format!("STREAM.UPDATE.{stream}"), info["config"].take()).await?;
+            self.nats.update_stream(info["config"].take(), read_at).await?.map_err(crate::refusals::refused)?;
         }
         Ok(size)
     }
 
-    /// How many more bytes the stream can take.
+    /// How many more bytes the stream can take, even if another process lowers its limit meanwhile.
     pub(super) async fn room_in(&self, queue: &Queue) -> Result<u64, Fault> {
         let info = self.nats.call(format!("STREAM.INFO.{}", queue.stream(&self.nats.prefix)), Value::Null).await?;
         let info = info.ok_or_else(|| missing(queue))?;
         let size = info["config"]["max_bytes"].as_u64().unwrap_or(u64::MAX);
-        Ok(size.saturating_sub(info["state"]["bytes"].as_u64().unwrap_or_default()))
+        Ok(size.saturating_sub(info["state"]["bytes"].as_u64().unwrap_or_default()).min(WRITER_MARGIN / 2))
     }
 
     /// Deletes the queue with its cursor, inbox, parked events and gaps. For a source's queue, also deletes its
