@@ -32,6 +32,8 @@ pub struct Counter {
     options: Stats,
     /// Whether updates come without a document, so that a document's new bucket is computed from the changes.
     by_changes: bool,
+    /// Whether the documents are the items of `unwind`.
+    counts_items: bool,
     /// In milliseconds.
     sizes: Vec<i64>,
     /// When expired counts were last deleted.
@@ -44,6 +46,7 @@ impl Counter {
         source: SourceName,
         options: Stats,
         by_changes: bool,
+        counts_items: bool,
     ) -> opgate_mongo::Result<Self> {
         let sizes = options.sizes.iter().map(|size| size.as_millis().try_into().unwrap_or(i64::MAX)).collect();
         store.expire().await?;
@@ -52,6 +55,7 @@ impl Counter {
             source,
             options,
             by_changes,
+            counts_items,
             sizes,
             expired_at: Instant::now(),
         })
@@ -145,7 +149,11 @@ impl Counter {
             let utc_offset = utc_offset(&self.options.zone, time);
             self.mirrors().then(|| Counted { group, sizes: self.sizes.clone(), utc_offset, totals })
         };
+        // A repeated update is looked up again, so it can be the first to lack an item, and no later change repeats its
+        // delete. The record goes back to that point, and the later changes, which are repeated too, apply again.
+        let goes_back = self.counts_items && event.op == Op::Delete && !event.replayed;
         match effect {
+            Effect::Remove if goes_back && old.is_some() => Some(Member::gone(Order::of(event), stamp)),
             _ if old.is_some_and(is_newer) => None,
             Effect::Place(placement) if self.mirrors() || placement.kept.is_some() => {
                 // With no time field, a document counts at the time of its last change. A read is not a change.

@@ -51,8 +51,8 @@ impl Stage for Publisher {
         let store = Store::open(plan, route, &sink.id, options).await.map_err(fault)?;
         let source = plan.source(&route.source).ok_or_else(unknown)?;
         let name = SourceName { name: source.id.clone(), origin: source.uri.origin() };
-        let counter =
-            Counter::open(store, name, options.clone(), route.has_only_changes(source)).await.map_err(fault)?;
+        let by_changes = route.has_only_changes(source);
+        let counter = Counter::open(store, name, options.clone(), by_changes, route.unwinds()).await.map_err(fault)?;
         Ok(SinkWorker(Mutex::new(counter)))
     }
 }

@@ -1,11 +1,11 @@
 //! `unwind`: an index and a webhook follow the items of an array.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, process::Command, time::Duration};
 
 use bson::{Document, doc};
 use fastrand::Rng;
 use futures::TryStreamExt;
-use opgate_tests::{Opgate, Reply, Webhook, eventually, eventually_eq, http};
+use opgate_tests::{Opgate, Reply, Webhook, eventually, eventually_eq, http, programs};
 use serde_json::{Value, json};
 
 use super::{Shop, apply, dead_letter, dead_letters, held::held, sorted};
@@ -256,6 +256,34 @@ async fn random_run(source: &str, seed: u64) {
         eventually_eq("the counts", skus, async || counted(&opgate).await).await;
     }
     opgate.cli(&["verify", "products"]).await.success();
+}
+
+#[tokio::test]
+async fn an_item_that_a_repeated_update_no_longer_finds_is_not_counted() {
+    let shop = Shop::new().await;
+    shop.insert("products", [product(1, &["a", "b"])]).await;
+    let stats = "stats: {count: documents, dimensions: {sku: variant.sku}, sizes: 1d}";
+    let opgate = Opgate::run(&shop.config("read: oplog", &[&route("{listed: true}", stats)])).await;
+    let counts = async |skus: &[&str]| {
+        let skus = Vec::from_iter(skus.iter().map(ToString::to_string));
+        eventually_eq("the counts", skus, async || counted(&opgate).await).await;
+    };
+    counts(&["a", "b"]).await;
+    let (data, saved) = (opgate.directory().join("opgate-data"), opgate.directory().join("saved"));
+    opgate.stop().await;
+    programs::run(Command::new("cp").arg("-a").args([&data, &saved]));
+    opgate.restart().await;
+    shop.set("products", 1, doc! {"price": 1}).await;
+    shop.edit(1, "$push", "c").await;
+    counts(&["a", "b", "c"]).await;
+
+    // With the saved positions, both updates come again, as after a crash.
+    opgate.stop().await;
+    shop.edit(1, "$pull", "b").await;
+    std::fs::remove_dir_all(&data).unwrap();
+    std::fs::rename(&saved, &data).unwrap();
+    opgate.restart().await;
+    counts(&["a", "c"]).await;
 }
 
 async fn copied(shop: &Shop) -> Vec<(String, Value)> {
