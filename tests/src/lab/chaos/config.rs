@@ -47,7 +47,7 @@ routes:
           uri: '${{MONGO_URI}}'
           collection: {TOTAL}.{TOTAL}
           mode: update
-          script: 'e => ({{filter: {{_id: e.id[0]}}, update: {{$inc: {{n: 1}}}}, upsert: true}})'
+          script: 'e => ({{filter: {{_id: e.id.slice(0, 3)}}, update: {{$inc: {{n: 1}}}}, upsert: true}})'
   - name: {MIRROR}
     source: oplog
     match: {{namespace: shop.orders}}
