@@ -43,11 +43,13 @@ jobs:
           docker run --rm opgate nats-server --version
           docker run --rm --volume "$PWD/examples:/examples:ro" opgate opgate test -c /examples/post-inserts.yaml
       - name: Push the image
+        if: vars.IMAGE_REGISTRY != ''
         env:
-          TOKEN: ${{ github.token }}
+          REGISTRY: ${{ vars.IMAGE_REGISTRY }}
+          TOKEN: ${{ secrets.IMAGE_REGISTRY_TOKEN || github.token }}
         run: |
-          docker login ghcr.io --username "$GITHUB_ACTOR" --password-stdin <<< "$TOKEN"
-          image="ghcr.io/${GITHUB_REPOSITORY,,}:${GITHUB_REF_NAME#v}"
+          docker login "$REGISTRY" --username "$GITHUB_ACTOR" --password-stdin <<< "$TOKEN"
+          image="$REGISTRY/${GITHUB_REPOSITORY,,}:${GITHUB_REF_NAME#v}"
           docker tag opgate "$image"
           docker push "$image"
 
