@@ -6,6 +6,7 @@ use std::{
 };
 
 use async_nats::{ConnectError, ConnectErrorKind, ConnectOptions, Event, ServerAddr, ServerError};
+use opgate_tls::{Identity, Trust};
 use percent_encoding::percent_decode_str;
 use tokio::sync::watch;
 
@@ -117,24 +118,44 @@ impl NatsFlags {
             Some((token, None)) => options = options.token(decoded(token)),
             None => {}
         }
-        if let Some(ca) = &self.nats_ca {
-            options = options.add_root_certificates(ca.clone()).require_tls(true);
-        }
-        if let Some(certificate) = &self.nats_cert {
-            let key = self.nats_key.as_ref().unwrap_or(certificate);
-            check_pem(certificate, "CERTIFICATE", "give the client certificate with --nats-cert")?;
-            check_pem(key, "PRIVATE KEY", "give the certificate's key, unencrypted, with --nats-key")?;
-            // The client reads both files again at each connection, so a renewed certificate needs no restart.
-            options = options.add_client_certificate(certificate.clone(), key.clone()).require_tls(true);
-        }
+        let options = self.with_tls(options)?;
         let Some(file) = &self.nats_creds else { return Ok(options) };
         let options = options.credentials_file(file).await;
         options.map_err(|error| Fault::new(format!("cannot read --nats-creds {}: {error}", file.display())))
     }
+
+    /// Every file is read again at each connection, so a renewed certificate needs no restart.
+    fn with_tls(&self, mut options: ConnectOptions) -> Result<ConnectOptions, Fault> {
+        let mut identity = None;
+        if let Some(certificate) = &self.nats_cert {
+            let key = self.nats_key.as_ref().unwrap_or(certificate);
+            check_pem(certificate, "CERTIFICATE", "give the client certificate with --nats-cert")?;
+            check_pem(key, "PRIVATE KEY", "give the certificate's key, unencrypted, with --nats-key")?;
+            identity = Some(Identity::read(certificate, key, ["--nats-cert", "--nats-key"])?);
+            options = options.add_client_certificate(certificate.clone(), key.clone()).require_tls(true);
+        }
+        let Some(ca) = &self.nats_ca else { return Ok(options) };
+        let fix = "give the server's certificate, or that of its authority, with --nats-ca";
+        check_pem(ca, "CERTIFICATE", fix)?;
+        let options = options.require_tls(true);
+        // Given a config of ours, the client still loads the system's authorities, and fails if one is unreadable.
+        if let Some(error) = rustls_native_certs::load_native_certs().errors.first() {
+            tracing::warn!(
+                "a NATS server's certificate that is marked `CA:TRUE` will be refused, because the system's \
+                 authorities cannot be read: {error}"
+            );
+            return Ok(options.add_root_certificates(ca.clone()));
+        }
+        let config = opgate_tls::client_config(Trust::OnlyFile(ca), identity);
+        Ok(options.tls_client_config(config.map_err(|error| Fault::new(error).fix(fix))?))
+    }
 }
 
-/// Finds a wrong file at once, even while the server is down.
+/// Finds a wrong file at once, even while the server is down. A key that is given as its path is not quoted.
 fn check_pem(file: &Path, label: &str, fix: &str) -> Result<(), Fault> {
+    if file.to_string_lossy().contains("-----BEGIN ") {
+        return Err(Fault::new("a NATS flag holds PEM text in place of a file's path").fix(fix));
+    }
     let unreadable = |error| Fault::new(format!("cannot read {}: {error}", file.display())).fix(fix);
     let bytes = std::fs::read(file).map_err(unreadable)?;
     let text = String::from_utf8_lossy(&bytes);

@@ -1,11 +1,15 @@
 //! Which servers a client trusts, and the certificate that control serves.
 
+mod client;
+mod identity;
 mod pinned;
 mod server;
 mod trust;
 
 use std::sync::Arc;
 
+pub use client::client_config;
+pub use identity::Identity;
 use rustls::crypto::CryptoProvider;
 pub use server::server_config;
 pub use trust::Trust;

@@ -1,6 +1,7 @@
 //! Decides whether a server's certificate is trusted.
 
 use std::{
+    path::{Path, PathBuf},
     sync::{Arc, Mutex, PoisonError},
     time::{Duration, Instant},
 };
@@ -26,18 +27,19 @@ pub enum Trust<'a> {
     System,
     SystemAnd(&'a [u8]),
     Only(&'a [u8]),
+    /// Like `Only`, with a file that is read again for each connection.
+    OnlyFile(&'a Path),
     /// Checks only that the server holds the key of the certificate that it shows.
     Anyone,
 }
 
 impl Trust<'_> {
     pub fn verifier(self) -> Result<Arc<dyn ServerCertVerifier>, Error> {
-        let unusable = |cause: &dyn std::fmt::Display| Error::General(format!("the CA file is not usable: {cause}"));
         let listed: Vec<CertificateDer<'static>> = match self {
             Self::SystemAnd(pem) | Self::Only(pem) => {
                 CertificateDer::pem_slice_iter(pem).collect::<Result<_, _>>().map_err(|_| unusable(&"it is not PEM"))?
             }
-            Self::System | Self::Anyone => Vec::new(),
+            Self::System | Self::OnlyFile(_) | Self::Anyone => Vec::new(),
         };
         let others = match self {
             Self::System => Others::SignedBy(system_verifier()?),
@@ -50,10 +52,20 @@ impl Trust<'_> {
                 let built = WebPkiServerVerifier::builder_with_provider(Arc::new(roots), provider()).build();
                 Others::SignedBy(built.map_err(|_| unusable(&"it holds no certificate"))?)
             }
+            Self::OnlyFile(path) => file_verifier(path).map(|_| Others::TrustedBy(path.to_owned()))?,
             Self::Anyone => Others::Accepted,
         };
         Ok(Arc::new(Verifier { listed, others, algorithms: provider().signature_verification_algorithms }))
     }
+}
+
+fn file_verifier(path: &Path) -> Result<Arc<dyn ServerCertVerifier>, Error> {
+    let pem = std::fs::read(path).map_err(|error| unusable(&error))?;
+    Trust::Only(&pem).verifier()
+}
+
+fn unusable(cause: &dyn std::fmt::Display) -> Error {
+    Error::General(format!("the CA file is not usable: {cause}"))
 }
 
 /// Reading the system's authorities is slow, so the clients that start at about the same time share them.
@@ -78,6 +90,7 @@ struct Verifier {
 #[derive(Debug)]
 enum Others {
     SignedBy(Arc<dyn ServerCertVerifier>),
+    TrustedBy(PathBuf),
     Accepted,
 }
 
@@ -96,6 +109,9 @@ impl ServerCertVerifier for Verifier {
         match &self.others {
             Others::SignedBy(authorities) => {
                 authorities.verify_server_cert(certificate, intermediates, name, ocsp, now)
+            }
+            Others::TrustedBy(path) => {
+                file_verifier(path)?.verify_server_cert(certificate, intermediates, name, ocsp, now)
             }
             Others::Accepted => Ok(ServerCertVerified::assertion()),
         }

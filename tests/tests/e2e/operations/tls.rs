@@ -32,7 +32,7 @@ async fn control_serves_tls_takes_a_renewed_certificate_and_answers_only_probes_
 
     running.write("tls.crt", &text(&renewed, "server.crt"));
     status(&own).await.success();
-    running.wait_for_log("still serving the earlier certificate").await;
+    running.wait_for_log("still using the earlier certificate").await;
     let mut mismatched = opgate(&["run", "--listen=127.0.0.1:0", "--tls-cert=tls.crt", "--tls-key=tls.key"]);
     mismatched.current_dir(running.directory());
     let refused = output(mismatched).await;
