@@ -29,6 +29,12 @@ pub async fn run(path: &Path, connect: bool, strict: bool) -> anyhow::Result<Exi
     }
     opgate_service::print_warnings(of_config.iter());
     let (mut failed, mut warnings) = (false, of_config.len());
+    if !connect {
+        for warning in uri_warnings(&plan) {
+            eprintln!("warning: {warning}");
+            warnings += 1;
+        }
+    }
     for (subject, findings) in subjects.iter().zip(results) {
         for Finding { is_error, cause, fix } in &findings {
             let (level, before_fix) = if *is_error { ("error", "\n  help: ") } else { ("warning", "; ") };
@@ -53,6 +59,23 @@ pub async fn run(path: &Path, connect: bool, strict: bool) -> anyhow::Result<Exi
     let (sources, routes) = (count(plan.sources.len(), "source"), count(plan.routes.len(), "route"));
     crate::print(&format!("{} is valid: {sources}, {routes}\n", path.display()))?;
     Ok(ExitCode::SUCCESS)
+}
+
+/// Skips a connection string whose variables are not set.
+fn uri_warnings(plan: &Plan) -> Vec<String> {
+    let mut uris: Vec<_> = plan.sources.iter().map(|source| (format!("source {}", source.name), &source.uri)).collect();
+    uris.extend(plan.state.uri.iter().map(|uri| ("the state database".to_owned(), uri)));
+    for route in &plan.routes {
+        for sink in &route.sinks {
+            let subject = format!("sink {}/{}", route.name, sink.name);
+            uris.extend(sink.kind.mongo_writes().map(|writes| (subject, &writes.uri)));
+        }
+    }
+    let warning = |(subject, uri): (String, &EnvString)| {
+        let error = opgate_mongo::check_uri(&uri.resolve().ok()?).err()?;
+        Some(format!("{subject}: {error}"))
+    };
+    uris.into_iter().filter_map(warning).collect()
 }
 
 fn checks(plan: &Plan) -> Vec<Check<'_>> {

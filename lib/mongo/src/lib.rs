@@ -37,3 +37,4 @@ pub use finder::{finder, source_finder};
 pub use pipeline::read_stages;
 pub use read_scale::ReadScale;
 pub use time_limit::allow_long_queries;
+pub use uri::check_uri;

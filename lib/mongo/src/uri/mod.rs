@@ -14,20 +14,30 @@ use mongodb::{
     options::{ClientOptions, ConnectionString},
 };
 
-use self::parts::Uri;
+use self::{oidc::TokenSource, parts::Uri};
 use crate::{Error, ErrorKind, Result};
 
 /// Resolves `mongodb+srv://` names, and does no other I/O.
 pub(crate) async fn client_options(text: &str) -> Result<ClientOptions> {
-    let mut uri = Uri::parse(text.trim())?;
-    options::adapt(&mut uri);
-    let tokens = auth::adapt(&mut uri)?;
-    let parsed = ConnectionString::parse(uri.with_options(uri.options.len())).map_err(|error| locate(&uri, &error))?;
+    let (parsed, tokens) = parse(text)?;
     let mut options = ClientOptions::parse(parsed).await.map_err(unusable)?;
     if let Some(credential) = &mut options.credential {
         auth::complete(credential, tokens);
     }
     Ok(options)
+}
+
+/// Finds what is wrong with the string itself. It does no I/O, so it reads no file and resolves no name.
+pub fn check_uri(text: &str) -> Result<()> {
+    parse(text).map(drop)
+}
+
+fn parse(text: &str) -> Result<(ConnectionString, Option<TokenSource>)> {
+    let mut uri = Uri::parse(text.trim())?;
+    options::adapt(&mut uri)?;
+    let tokens = auth::adapt(&mut uri)?;
+    let parsed = ConnectionString::parse(uri.with_options(uri.options.len())).map_err(|error| locate(&uri, &error))?;
+    Ok((parsed, tokens))
 }
 
 /// Finds the option at fault: the first one with which the driver gives the same error as for the whole string.

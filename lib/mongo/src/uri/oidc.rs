@@ -56,6 +56,8 @@ impl TokenSource {
     }
 
     /// On Azure, `user` is the client id of a managed identity.
+    ///
+    /// The token goes to any host. MongoDB's specification applies `ALLOWED_HOSTS` only to interactive logins.
     pub(super) fn into_callback(self, user: Option<String>) -> Callback {
         Callback::machine(move |_| self.clone().respond(user.clone()).boxed())
     }

@@ -2,7 +2,8 @@
 
 use percent_encoding::percent_decode_str;
 
-use super::parts::Uri;
+use super::{bad_option, parts::Uri};
+use crate::Result;
 
 #[derive(Clone, Copy)]
 pub(super) enum Rule {
@@ -101,6 +102,8 @@ const ALIASES: [(&str, &str); 9] = [
 /// These turn off checks that the driver either never makes or cannot turn off alone.
 const CHECKS: [&str; 3] =
     ["tlsAllowInvalidHostnames", "tlsDisableCertificateRevocationCheck", "tlsDisableOCSPEndpointCheck"];
+/// These show that the user expects TLS. The other settings only say how strict it is to be.
+const CERTIFICATES: [&str; 3] = ["tlsCAFile", "tlsCertificateKeyFile", "tlsCertificateKeyFilePassword"];
 const COMPRESSORS: [&str; 3] = ["snappy", "zlib", "zstd"];
 const MIN_HEARTBEAT_MILLIS: u64 = 500;
 
@@ -125,8 +128,8 @@ pub(super) fn find(written: &str) -> Option<(&'static str, Rule)> {
 }
 
 /// Rewrites the values that other drivers take and this one does not.
-pub(super) fn adapt(uri: &mut Uri) {
-    adapt_tls(uri);
+pub(super) fn adapt(uri: &mut Uri) -> Result<()> {
+    adapt_tls(uri)?;
     // 0 is a pool with no limit, and a write with no answer. Opgate needs both a limit and the answer.
     uri.options.retain(|(name, value)| !(matches!(*name, "maxPoolSize" | "w") && value == "0"));
     let heartbeat = uri.get("heartbeatFrequencyMS").and_then(|millis| millis.parse::<u64>().ok());
@@ -141,9 +144,10 @@ pub(super) fn adapt(uri: &mut Uri) {
             uri.set("compressors", &known.join(","));
         }
     }
+    Ok(())
 }
 
-fn adapt_tls(uri: &mut Uri) {
+fn adapt_tls(uri: &mut Uri) -> Result<()> {
     let (validates, requires) = (uri.remove("sslValidate"), uri.remove("ssl_cert_reqs"));
     if validates.as_deref() == Some("false") || matches!(requires.as_deref(), Some("CERT_NONE" | "0")) {
         uri.remove("tlsInsecure");
@@ -152,10 +156,18 @@ fn adapt_tls(uri: &mut Uri) {
     let is_tls_setting = |name: &str| name.starts_with("tls") && name != "tls";
     let has_settings = uri.options.iter().any(|(name, _)| is_tls_setting(name));
     match uri.get("tls").or(uri.get("ssl")) {
-        Some("false") => uri.options.retain(|(name, _)| !is_tls_setting(name)),
+        Some("false") => {
+            // Python refuses this too. Node and Java connect in plain text.
+            if let Some(name) = CERTIFICATES.into_iter().find(|name| uri.get(name).is_some_and(|it| !it.is_empty())) {
+                let fix = "write `tls=true`, or remove this option to connect in plain text";
+                return Err(bad_option(name, "`tls=false` or `ssl=false` turns TLS off", fix));
+            }
+            uri.options.retain(|(name, _)| !is_tls_setting(name));
+        }
         // A setting implies TLS, and leaving the setting out must not turn TLS off.
         None if has_settings || validates.is_some() || requires.is_some() => uri.set("tls", "true"),
         _ => {}
     }
     uri.options.retain(|(name, _)| !CHECKS.contains(name));
+    Ok(())
 }

@@ -38,6 +38,10 @@ impl Uri {
             follows_secret |= MAY_HOLD_SECRETS.contains(&name);
             match rule {
                 Rule::Text => uri.set(name, value),
+                // MongoDB's specification forbids this, since the last value could turn TLS off unnoticed.
+                Rule::Flag if matches!(name, "tls" | "ssl") && uri.get(name).is_some_and(|it| it != flag(value)) => {
+                    return Err(bad_option(name, "it is given twice, with different values", "remove one of them"));
+                }
                 Rule::Flag => uri.set(name, flag(value)),
                 Rule::Ignored => {}
                 Rule::Refused { reason, fix } => return Err(bad_option(name, reason, fix)),

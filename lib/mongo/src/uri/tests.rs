@@ -6,7 +6,7 @@ use super::*;
 async fn check(query: &str, expected: &str) {
     let text = format!("mongodb://me:hunter2@h/?{query}");
     let mut uri = Uri::parse(&text).expect(query);
-    options::adapt(&mut uri);
+    options::adapt(&mut uri).expect(query);
     auth::adapt(&mut uri).expect(query);
     assert_eq!(uri.with_options(uri.options.len()), format!("mongodb://me:hunter2@h/?{expected}"));
     client_options(&text).await.expect(query);
@@ -33,7 +33,8 @@ async fn other_drivers_options_are_rewritten_or_left_out() {
         ("authMechanism=aws&authSource=admin", "authSource=$external&authMechanism=MONGODB-AWS"),
         ("ssl=true&ssl_ca_certs=a.pem&sslInvalidHostnameAllowed=true", "ssl=true&tlsCAFile=a.pem"),
         ("ssl=true&ssl_cert_reqs=CERT_NONE", "ssl=true&tlsAllowInvalidCertificates=true"),
-        ("tls=false&tlsAllowInvalidCertificates=false&tlsCAFile=a.pem", "tls=false"),
+        ("tls=false&tlsAllowInvalidCertificates=false&tlsCAFile=", "tls=false"),
+        ("tls=true&tls=1", "tls=true"),
         (
             "readPreference=nearest&readPreferenceTags=dc:a&readPreferenceTags=",
             "readPreference=nearest&readPreferenceTags=dc:a&readPreferenceTags=",
@@ -74,6 +75,10 @@ async fn the_option_at_fault_is_named() {
         ("tls=hunter2", "`tls` cannot be used"),
         ("tls=true&ssl=false", "`ssl` cannot be used"),
         ("ssl=true&tls=false", "`tls` cannot be used"),
+        ("tls=true&tls=false", "`tls` cannot be used: it is given twice"),
+        ("tls=false&tlsCAFile=hunter2", "`tlsCAFile` cannot be used: `tls=false`"),
+        ("ssl_certfile=hunter2&ssl=0", "`tlsCertificateKeyFile` cannot be used: `tls=false`"),
+        ("tls=false&tlsCertificateKeyFilePassword=hunter2", "`tlsCertificateKeyFilePassword` cannot be used"),
         ("readPreferenceTags=dc:hunter2", "`readPreferenceTags` cannot be used"),
         ("readPreference=secondary&maxStalenessSeconds=5", "`maxStalenessSeconds`"),
         ("proxyHost=h&proxyPort=hunter2", "`proxyPort` cannot be used"),
@@ -81,6 +86,7 @@ async fn the_option_at_fault_is_named() {
         ("authMechanism=GSSAPI", "Kerberos"),
         ("authMechanism=hunter2", "`authMechanism` cannot be used"),
         ("authMechanism=MONGODB-X509", "tlsCertificateKeyFile"),
+        ("authMechanism=MONGODB-OIDC&authMechanismProperties=ALLOWED_HOSTS:hunter2", "takes only `ENVIRONMENT`"),
         ("authMechanism=MONGODB-OIDC", "password must not be set"),
         ("authMechanism=MONGODB-OIDC&authMechanismProperties=ENVIRONMENT:hunter2", "`authMechanismProperties`"),
         ("authMechanism=MONGODB-OIDC&authMechanismProperties=ENVIRONMENT:azure", "TOKEN_RESOURCE"),

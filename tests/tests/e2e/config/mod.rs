@@ -1,6 +1,7 @@
 //! `opgate init`, `validate`, `schema` and `import`, and every config that the repository shows.
 
 mod commands;
+mod connection_strings;
 mod examples;
 mod monstache;
 mod monstache_shapes;
