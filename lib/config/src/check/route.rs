@@ -56,6 +56,7 @@ pub fn route(item: &Field, names: &mut Names) -> Option<Route> {
         route.check_unwind(steps, names.without_documents.contains(&route.source));
         super::step_paths::check(steps, &route);
     }
+    super::step_paths::check_sinks(&fields.get("sinks")?, &route);
     if names.without_documents.contains(&route.source) {
         needs_documents(&fields, &route);
         warn_without_documents(&fields.get("sinks")?, &route);

@@ -1,4 +1,4 @@
-//! Warns of a path in a step that can find nothing. Such a path sends a private field, or empties an index, with no error.
+//! Warns of a path in a step or a sink that can find nothing. Such a path sends a private field, or empties an index, with no error.
 //!
 //! Each path is traced back through the earlier steps. If it leads to the stored document, a sample can check it.
 
@@ -6,7 +6,12 @@ use bson::rawdoc;
 use opgate_event::{Part, Template};
 
 use super::Field;
-use crate::{Route, Step, characters::shown, grammar::route::STEP, warning::Assumption};
+use crate::{
+    Route, Step,
+    characters::shown,
+    grammar::route::{SINK, STEP},
+    warning::Assumption,
+};
 
 /// The message and the help of a warning.
 type Mistake = (String, String);
@@ -22,8 +27,41 @@ pub fn check(list: &Field, route: &Route) -> Option<()> {
                 (Step::PrivateFields(fields), "key") if fields.key.as_ref()?.written().is_empty() => {
                     value.report("`key` is empty", "give it a long random secret, as in `${HASH_KEY}`");
                 }
-                (Step::JoinStep(_), "local_field") | (Step::Unwind(_), "path") => _ = each_path(&value),
+                (Step::JoinStep(_), "local_field") | (Step::Unwind(_), "path") | (Step::Timer(_), "at") => {
+                    _ = each_path(&value)
+                }
                 (Step::Embed(embed), "text") => paths(&embed.text).for_each(|path| trace(&value, route, at, path)),
+                _ => {}
+            }
+        }
+    }
+    Some(())
+}
+
+/// Lets a sample check the fields that sinks read, since a missing one is no error. All sinks in `list` are valid.
+pub fn check_sinks(list: &Field, route: &Route) -> Option<()> {
+    let read = |field: &Field, path: &str| {
+        if !route.steps.iter().any(|step| step.unwinds() || step.may_set(path)) {
+            assume(field, route, path.to_owned());
+        }
+    };
+    for item in list.items()? {
+        let options = item.kind(&SINK)?.0;
+        if options.node.text().is_some() {
+            continue;
+        }
+        for (key, value) in options.entries()?.into_iter().filter(|(_, value)| !value.node.is_null()) {
+            match (options.key.as_str(), key.key.as_str()) {
+                ("stats", "time") => read(&value, &value.path()?),
+                ("stats", "sum" | "dimensions") => {
+                    for (_, field) in value.entries()? {
+                        read(&field, &field.path()?);
+                    }
+                }
+                (_, "order_by") => {
+                    let template = Template::parse(&value.string()?).ok()?;
+                    paths(&template).for_each(|path| read(&value, path));
+                }
                 _ => {}
             }
         }
@@ -54,16 +92,20 @@ fn trace(field: &Field, route: &Route, at: usize, path: &str) {
     match misspelling.map_or_else(|| stored_path(path, earlier, &own[0]), Err) {
         Err((message, help)) => field.warn(message, help),
         Ok(None) => {}
-        Ok(Some(path)) => field.checker.assumptions.borrow_mut().push(Assumption {
-            route: route.name.clone(),
-            position: field.problem("", ""),
-            path,
-            value: None,
-            written: None,
-            warning: None,
-            is_guess: false,
-        }),
+        Ok(Some(path)) => assume(field, route, path),
     }
+}
+
+fn assume(field: &Field, route: &Route, path: String) {
+    field.checker.assumptions.borrow_mut().push(Assumption {
+        route: route.name.clone(),
+        position: field.problem("", ""),
+        path,
+        value: None,
+        written: None,
+        warning: None,
+        is_guess: false,
+    });
 }
 
 /// For a path of a `fields` step. `later` begins with that step.

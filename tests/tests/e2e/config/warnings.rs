@@ -134,3 +134,26 @@ async fn connect_compares_namespaces_fields_and_types_with_what_exists() {
         assert_eq!(strict.code, i32::from(!expected.is_empty()), "{strict:?}");
     }
 }
+
+#[tokio::test]
+async fn connect_finds_a_misspelt_field_of_a_timer_a_sum_or_order_by() {
+    let mongo = Mongo::shared().await;
+    let db = mongo.database();
+    db.collection("orders").insert_one(order()).await.unwrap();
+    let (uri, name) = (mongo.uri(), db.name());
+    let config = format!(
+        "sources: {{shop: {{uri: '{uri}'}}}}
+routes:
+  - {{name: a, match: {{namespace: {name}.orders}}, steps: [timer: {{at: creatdAt}}], sinks: [log]}}
+  - {{name: b, match: {{namespace: {name}.orders}}, sinks: [stats: {{sum: {{x: totl}}, dimensions: {{y: status}}}}]}}
+  - name: c
+    match: {{namespace: {name}.orders}}
+    sinks: [rest: {{url: 'URL', order_by: '{{document.usrId}}'}}]"
+    );
+    let hook = Webhook::start().await;
+    let output = opgate_on("opgate.yaml", &config.replace("URL", &hook.url()), &["validate", "--connect"]).await;
+    for field in ["createdAt", "total", "userId"] {
+        assert!(output.stderr.contains(&format!("did you mean `{field}`?")), "{output:?}");
+    }
+    assert_eq!(output.stderr.matches("no sampled document").count(), 3, "{output:?}");
+}
