@@ -42,7 +42,7 @@ struct Publisher;
 
 enum SinkWorker {
     Once { planner: Box<Planner>, finder: Arc<dyn Finder>, writer: Box<Mutex<Writer<Applied>>> },
-    Mirror { mirror: Arc<Mirror>, _sweeper: AbortOnDropHandle<()> },
+    Mirror { mirror: Arc<Mirror>, _tasks: [AbortOnDropHandle<()>; 2] },
 }
 
 impl Stage for Publisher {
@@ -58,7 +58,9 @@ impl Stage for Publisher {
         if options.is_mirror() {
             let mirror = Arc::new(Mirror::open(bus, plan, (source, route, sink), planner, session).await?);
             let sweeper = AbortOnDropHandle::new(tokio::spawn(mirror.clone().keep_sweeping()));
-            return Ok(SinkWorker::Mirror { mirror, _sweeper: sweeper });
+            let watched = mirror.clone();
+            let refiller = AbortOnDropHandle::new(tokio::spawn(async move { watched.keep_refilling().await }));
+            return Ok(SinkWorker::Mirror { mirror, _tasks: [sweeper, refiller] });
         }
         let arrival = if route.holding_step().is_some() { Arrival::Delayed } else { Arrival::InOrder };
         let applied = Applied::new(SourceName { name: source.id.clone(), origin: source.uri.origin() }, arrival);

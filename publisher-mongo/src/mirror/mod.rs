@@ -5,6 +5,7 @@
 
 mod extras;
 mod journal;
+mod refill;
 mod sweep;
 mod verify;
 
@@ -15,7 +16,10 @@ pub use journal::{JOURNAL, LISTED};
 use opgate_bus::{Bus, Fault, Name, Outcome, Request, UnitId};
 use opgate_config::{Documents, MongoMode, Plan, Route, Sink, Source};
 use opgate_event::{Doc, Event, Namespace, Op, Purpose, Recipients};
-use opgate_mongo::{Mongo, exactly_once::SinkStore};
+use opgate_mongo::{
+    Mongo,
+    exactly_once::{POSITION, SinkStore},
+};
 use opgate_proto::bus::{IndexJobs, Reread, request::Action};
 use tokio::sync::Mutex;
 
@@ -43,6 +47,7 @@ pub struct Mirror {
     mongo: Mongo,
     journal_name: String,
     list_name: String,
+    position_name: String,
     writer: Mutex<Writer<Journal>>,
     /// Held while a sweep is drafted or carried out.
     sweeping: Mutex<()>,
@@ -58,7 +63,8 @@ impl Mirror {
         session: Session,
     ) -> Result<Self, Fault> {
         let mongo = session.store.mongo().clone();
-        let [journal_name, list_name] = [JOURNAL, LISTED].map(|part| session.store.collection(part));
+        let [journal_name, list_name, position_name] =
+            [JOURNAL, LISTED, POSITION].map(|part| session.store.collection(part));
         let is_at_source = route.may_see_own_writes() && is_same_deployment(&mongo, source).await?;
         let mut writer = Writer::new(bus, route, session, Journal::default());
         writer.save().await?;
@@ -83,6 +89,7 @@ impl Mirror {
             mongo,
             journal_name,
             list_name,
+            position_name,
             writer: Mutex::new(writer),
             sweeping: Mutex::default(),
             comparison: Mutex::default(),

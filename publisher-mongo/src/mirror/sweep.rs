@@ -203,7 +203,7 @@ impl Mirror {
         self.write_state(rawdoc! {"delete": collection, "deletes": [{"q": filter, "limit": 0}]}).await
     }
 
-    async fn write_state(&self, command: RawDocumentBuf) -> Result<(), Fault> {
+    pub(super) async fn write_state(&self, command: RawDocumentBuf) -> Result<(), Fault> {
         journal::check(&self.mongo.command(&self.plan.state.database, command).await.map_err(outage)?).map_err(outage)
     }
 }

@@ -85,3 +85,28 @@ routes:
     eventually_eq("the rename", (vec![], odd), async || (bytes(&copy, "odd").await, bytes(&copy, "even").await)).await;
     assert!(dead_letters(&opgate).await.is_empty());
 }
+
+#[tokio::test]
+async fn a_dropped_copy_is_filled_again_even_if_a_write_has_brought_its_collection_back() {
+    let mongo = Mongo::shared().await;
+    let (db, copy, state) = (mongo.database(), mongo.database(), mongo.database());
+    let (uri, name, copy_name, state_name) = (mongo.uri(), db.name(), copy.name(), state.name());
+    let config = format!(
+        "sources: {{shop: {{uri: '{uri}'}}}}\nstate: {{database: {state_name}}}
+routes:
+  - name: r
+    match: {{namespace: {name}.items}}
+    sinks: [mongo: {{uri: '{uri}', collection: {copy_name}.items, mode: mirror}}]"
+    );
+    let opgate = Opgate::run(&config).await;
+    let items = db.collection::<Document>("items");
+    items.insert_one(doc! {"_id": 1}).await.unwrap();
+    let position = state.collection::<Document>("mongo.r.mongo.position");
+    until("the copy's record", async || position.find_one(doc! {"_id": "targets"}).await.unwrap().is_some()).await;
+    assert!(!opgate.stderr().contains("filling it again"));
+
+    copy.drop().await.unwrap();
+    items.insert_one(doc! {"_id": 2}).await.unwrap();
+    expect(&copy, "items", [doc! {"_id": 1}, doc! {"_id": 2}]).await;
+    opgate.wait_for_log("filling it again").await;
+}
