@@ -31,6 +31,7 @@ pub(crate) struct Checkpoint {
     pub(crate) member_scans: Vec<stored::MemberScan>,
     pub(crate) schedules: Vec<stored::ScheduleState>,
     pub(crate) linked: Vec<u64>,
+    pub(crate) state_mark: stored::StateMark,
 }
 
 #[derive(Debug, PartialEq)]
@@ -57,6 +58,7 @@ impl Checkpoint {
             member_scans: Vec::new(),
             schedules: Vec::new(),
             linked: Vec::new(),
+            state_mark: stored::StateMark::default(),
         }
     }
 
@@ -95,6 +97,7 @@ impl Checkpoint {
             member_scans: stored.member_scans,
             schedules: stored.schedules,
             linked: stored.linked,
+            state_mark: stored.state_mark.unwrap_or_default(),
         })
     }
 
@@ -119,6 +122,7 @@ impl Checkpoint {
             member_scans: self.member_scans.clone(),
             schedules: self.schedules.clone(),
             linked: self.linked.clone(),
+            state_mark: (!self.state_mark.id.is_empty()).then(|| self.state_mark.clone()),
         };
         stored.encode_to_vec().into()
     }

@@ -20,6 +20,7 @@ use crate::{
     progress::Progress,
     relate, reloads, requests,
     schedules::Clock,
+    state_mark::MarkWatch,
     undecided::Auditor,
 };
 
@@ -43,11 +44,14 @@ pub(crate) struct Follower<'f> {
     progress: Progress,
     auditor: Auditor,
     clock: Clock,
+    mark: MarkWatch,
     oplog_window: Option<OplogWindow>,
 }
 
 impl<'f> Follower<'f> {
-    pub(crate) fn new(writer: &'f mut SourceWriter, Opened { context, checkpoint, watch, changes }: Opened) -> Self {
+    pub(crate) fn new(writer: &'f mut SourceWriter, opened: Opened) -> Self {
+        let Opened { context, mut checkpoint, watch, changes } = opened;
+        let mark = MarkWatch::start(&context, &mut checkpoint.state_mark);
         let report = writer.oplog_window_gauge();
         let watch_oplog = || OplogWindow::watch(context.mongo.clone(), checkpoint.position.time(), report);
         Self {
@@ -58,6 +62,7 @@ impl<'f> Follower<'f> {
             auditor: Auditor::new(&context),
             clock: Clock::new(&checkpoint),
             oplog_window: (!context.deployment.sharded).then(watch_oplog),
+            mark,
             writer,
             context,
             watch,
@@ -79,6 +84,11 @@ impl<'f> Follower<'f> {
             }
             if self.take_requests().await? {
                 continue;
+            }
+            if self.mark.update(&self.context, &mut self.checkpoint) {
+                self.send(Vec::new()).await?;
+                self.writer.flush().await?;
+                self.mark = MarkWatch::start(&self.context, &mut self.checkpoint.state_mark);
             }
             if self.clock.start_runs(self.writer.bus(), &self.context, &mut self.checkpoint) {
                 self.send(Vec::new()).await?;

@@ -22,6 +22,7 @@ mod reloads;
 mod requests;
 mod schedules;
 mod starts;
+mod state_mark;
 mod undecided;
 
 use opgate_bus::{Bus, Fault, Serving, SourceReader, SourceWriter};

@@ -38,11 +38,16 @@ pub(crate) fn queue(context: &Context, checkpoint: &mut Checkpoint) {
 pub(crate) fn after_collection_event(context: &Context, checkpoint: &mut Checkpoint, event: &Event) {
     let Some(to) = event.renamed_to() else { return };
     for route in context.routes_covering(&to.db, &to.collection) {
-        if let Some(key) = context.plan.links_key(route) {
-            checkpoint.linked.retain(|linked| *linked != key);
-            checkpoint.jobs.cancel(&job(key));
-            start(route, key, checkpoint);
-        }
+        find_again(context, checkpoint, route);
+    }
+}
+
+/// Records the route's links again. Call it after the route's mirrors are rescanned.
+pub(crate) fn find_again(context: &Context, checkpoint: &mut Checkpoint, route: &Route) {
+    if let Some(key) = context.plan.links_key(route) {
+        checkpoint.linked.retain(|linked| *linked != key);
+        checkpoint.jobs.cancel(&job(key));
+        start(route, key, checkpoint);
     }
 }
 

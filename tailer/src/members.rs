@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use opgate_bus::{Fault, SourceWriter};
-use opgate_config::Route;
+use opgate_config::{Plan, Route};
 use opgate_event::{Doc, Event, EventId, Namespace, Op, Purpose, Recipients};
 use opgate_mongo::{EarlierStates, Position, read_stages};
 use opgate_proto::bus::{MemberScan, Missed};
@@ -23,9 +23,7 @@ use crate::{
 /// Starts a scan for each route that is new, or has new conditions or another state database. Call it after the backfills
 /// are queued.
 pub(crate) fn queue(context: &Context, checkpoint: &mut Checkpoint) {
-    let (mut known, state) = (std::mem::take(&mut checkpoint.member_scans), &context.plan.state);
-    let place =
-        xxh3_64(format!("{}\0{}", state.uri.as_ref().map_or("", |uri| uri.written()), state.database).as_bytes());
+    let (mut known, place) = (std::mem::take(&mut checkpoint.member_scans), state_place(&context.plan));
     for route in context.routes().filter(|route| route.matcher.has_transitions()) {
         let (selection, all) = (context.plan.members_key(route) ^ place, sinks(route, |_| true));
         let before = known.iter().position(|scan| scan.route == route.id).map(|at| known.remove(at));
@@ -48,6 +46,12 @@ pub(crate) fn queue(context: &Context, checkpoint: &mut Checkpoint) {
         checkpoint.member_scans.push(scan);
     }
     known.iter().filter_map(|scan| scan.running.as_ref()).for_each(|running| checkpoint.jobs.cancel(&running.job));
+}
+
+/// A hash of where the config puts the state database. It is stored.
+pub(crate) fn state_place(plan: &Plan) -> u64 {
+    let state = &plan.state;
+    xxh3_64(format!("{}\0{}", state.uri.as_ref().map_or("", |uri| uri.written()), state.database).as_bytes())
 }
 
 /// Finds the members of the `chosen` routes again, since documents have changed with no event.

@@ -7,6 +7,7 @@ mod held;
 pub mod items;
 mod joined;
 mod key;
+mod mark;
 mod table;
 
 use std::time::Duration;
@@ -15,6 +16,7 @@ use bson::RawDocumentBuf;
 pub use held::{HeldTables, Removed};
 pub use joined::{JoinRecords, Link, Links, last_search_time};
 pub use key::Key;
+pub use mark::raise_mark;
 pub use table::Table;
 
 /// The layout of a record. It is stored in each, and a higher one stops the reader. Only a marked record has this one,

@@ -200,6 +200,40 @@ async fn members_are_found_again_in_a_new_state_database() {
     shop.expect("paid", &[(1, "enter insert, leave delete")]).await;
 }
 
+#[tokio::test]
+async fn a_dropped_or_restored_state_database_is_a_gap_and_members_are_found_again() {
+    let mut shop = Shop::new().await;
+    let mongo = Mongo::shared().await;
+    let state = mongo.database();
+    shop.head = format!("sources: {{shop: {{uri: '{}'}}}}\nstate: {{database: {}}}\n", mongo.uri(), state.name());
+    let opgate = Opgate::run(&shop.config(&[("paid", "query: {status: paid}, when: [enter, leave]", "")])).await;
+    shop.set(1, doc! {"status": "paid"}).await;
+    shop.expect("paid", &[(1, "enter insert")]).await;
+    let gaps = async || {
+        let status = opgate.cli(&["status", "--json"]).await.json();
+        status["sources"][0]["tailer"]["gaps"].to_string().matches("was dropped or restored").count()
+    };
+    let marks = state.collection::<Document>("marks");
+    opgate.kill();
+    let killed = bson::DateTime::now().timestamp_millis();
+    let mark = async || marks.find_one(doc! {"number": {"$gt": killed}}).await.unwrap();
+    opgate.restart().await;
+    eventually("the mark", mark).await;
+    assert_eq!(gaps().await, 0);
+
+    state.drop().await.unwrap();
+    eventually_eq("a gap for the drop", 1, gaps).await;
+    let members = state.collection::<Document>("follow.paid");
+    eventually("the member", async || members.find_one(doc! {}).await.unwrap()).await;
+    shop.delete(1).await;
+    shop.expect("paid", &[(1, "enter insert, leave delete")]).await;
+
+    // An older copy of the database has a lower mark.
+    eventually("a new mark", mark).await;
+    marks.update_many(doc! {}, doc! {"$set": {"number": 1_i64}}).await.unwrap();
+    eventually_eq("a gap for the restore", 2, gaps).await;
+}
+
 /// A new source with a `start` repeats changes under the new query, as a restart with an edited file does after a crash.
 #[tokio::test]
 async fn a_new_query_overrules_what_the_old_one_found_in_changes_that_are_repeated() {
