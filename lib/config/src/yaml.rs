@@ -45,6 +45,9 @@ impl Builder<'_> {
                 let help = match line.trim_start_matches(' ').starts_with('\t') {
                     true => "indent with spaces, not tabs".to_owned(),
                     false if line.starts_with("```") => "remove the lines of Markdown's code fence".to_owned(),
+                    false if text.trim_start().starts_with("//") || line.trim_start().starts_with("//") => {
+                        "begin a comment with `#`, not `//`".to_owned()
+                    }
                     false if line.contains("query:") || self.is_in_query() => query_help(text, error.marker()),
                     false => format!("check the indentation and the brackets; {QUOTING}"),
                 };

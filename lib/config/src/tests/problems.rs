@@ -195,6 +195,7 @@ fn input_past_a_limit_is_refused() {
     refused(&format!("a0: &a0 ha\n{}", tower.collect::<String>()), "limit of 64 levels");
     refused("a: &a [*a]", "inside its own anchor");
     refused(&format!("```yaml\n{SOURCE}routes: []\n```"), "code fence");
+    refused("// shop\n{\"routes\": []}", "begin a comment with `#`");
     refused("# nothing\n", "is empty");
     refused(&format!("{SOURCE}routes: []\n---\nroutes: []"), "second YAML document");
     refused(&format!("{SOURCE}routes: []\nroutes: []"), "duplicate key");
