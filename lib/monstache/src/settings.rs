@@ -154,11 +154,17 @@ impl Settings {
                 return Err(problem(message, "give each exactly one of the two"));
             }
             if entry.script.is_empty() {
-                let beside = path.with_file_name(&entry.path);
-                entry.script = read_text(Path::new(&entry.path)).or_else(|_| read_text(&beside)).map_err(|cause| {
+                let (given, beside) = (Path::new(&entry.path), path.with_file_name(&entry.path));
+                entry.script = read_text(if given.exists() { given } else { &beside }).map_err(|cause| {
                     let help = "run the import in monstache's working directory, or put the script beside the TOML";
                     problem(format!("cannot read the script {}: {cause}", entry.path), help)
                 })?;
+                if entry.script.trim().is_empty() {
+                    return Err(problem(
+                        format!("the script {} is empty", entry.path),
+                        "restore it, or remove its entry",
+                    ));
+                }
             }
             entry.script = entry.script.replace("\r\n", "\n").replace(VARIABLE, "${").trim().to_owned() + "\n";
         }

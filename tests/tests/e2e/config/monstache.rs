@@ -255,3 +255,15 @@ async fn a_file_that_monstache_would_refuse_exits_2_with_the_place() {
         assert!(output.code == 2 && output.stderr.contains(saying) && !output.stderr.contains("hunter2"), "{output:?}");
     }
 }
+
+#[tokio::test]
+async fn a_script_file_that_cannot_be_used_is_named_with_its_cause() {
+    let directory = tempfile::tempdir().unwrap();
+    std::fs::create_dir(directory.path().join("conf")).unwrap();
+    std::fs::write(directory.path().join("conf/m.toml"), "[[script]]\npath = \"a.js\"").unwrap();
+    for (script, saying) in [(&b"\r\n"[..], "a.js is empty"), (&b"// caf\xe9"[..], "a.js: line 1 is not UTF-8")] {
+        std::fs::write(directory.path().join("a.js"), script).unwrap();
+        let output = opgate_in(directory.path(), &["import", "monstache", "conf/m.toml"]).await;
+        assert!(output.code == 2 && output.stderr.contains(saying), "{output:?}");
+    }
+}
