@@ -4,9 +4,6 @@ mod variables;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    fs::File,
-    io::{self, Read},
-    path::Path,
     sync::{Arc, Mutex, PoisonError},
 };
 
@@ -93,31 +90,4 @@ impl std::fmt::Debug for ConfigSource {
             .field("files", &self.files.keys())
             .finish_non_exhaustive()
     }
-}
-
-/// Reads a text file of at most 512 KiB: UTF-8, or UTF-16 with a byte order mark, with any line ending.
-pub fn read_text(path: &Path) -> io::Result<String> {
-    let mut bytes = Vec::new();
-    File::open(path)?.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;
-    if bytes.len() > MAX_BYTES {
-        return Err(io::Error::other("it is larger than the limit of 512KiB"));
-    }
-    decode_text(bytes)
-}
-
-/// As [`read_text`], for bytes of any length.
-pub fn decode_text(bytes: Vec<u8>) -> io::Result<String> {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<_> = rest.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16(&units).map_err(io::Error::other)
-    };
-    let text = match bytes.as_slice() {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes)?,
-        _ => String::from_utf8(bytes).map_err(|error| {
-            let before = &error.as_bytes()[..error.utf8_error().valid_up_to()];
-            io::Error::other(format!("line {} is not UTF-8", before.split(|byte| *byte == b'\n').count()))
-        })?,
-    };
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
 }

@@ -22,13 +22,14 @@ mod sinks;
 mod steps;
 #[cfg(test)]
 mod tests;
+mod text_file;
 mod tls;
 mod tree;
 mod warning;
 mod yaml;
 
 pub use check::{read_id, read_query};
-pub use config_source::{ConfigSource, decode_text, read_text};
+pub use config_source::ConfigSource;
 pub use endpoint::{AllowedHost, METHODS, RESERVED_HEADERS, UrlError, check_url, signing_keys};
 pub use env_string::{EnvString, EnvTemplate, ResolveError};
 pub use grammar::{reference, schema};
@@ -38,5 +39,6 @@ pub use redact::{HIDDEN, redact_url};
 pub use request::{Auth, Body, Encoding, EndpointOptions, OAuth2, Rate, Retry, TestAnswer};
 pub use sample::Sample;
 pub use sink_client::{Pending, Preview, PreviewInput, SinkClient};
+pub use text_file::{decode_text, read_pem, read_text};
 pub use tls::{Pem, Tls, TlsError};
 pub use warning::{Warning, Warnings};

@@ -1,6 +1,8 @@
 //! The `tls` options that every HTTP client shares.
 
-use crate::{EnvString, ResolveError};
+use std::path::Path;
+
+use crate::{EnvString, ResolveError, read_pem};
 
 /// Paths on the machine of the service that connects. `cert_file` and `key_file` come together or not at all.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -42,8 +44,8 @@ fn read(key: &'static str, path: &Option<EnvString>) -> Result<Option<Vec<u8>>, 
     let Some(text) = path else { return Ok(None) };
     // A key may be given in place of its file.
     let path = if text.written().contains("-----BEGIN ") { "(not a path)" } else { text.written() }.to_owned();
-    match std::fs::read(text.resolve()?) {
-        Ok(pem) if String::from_utf8_lossy(&pem).contains("-----BEGIN ") => Ok(Some(pem)),
+    match read_pem(Path::new(&text.resolve()?)) {
+        Ok(pem) if pem.contains("-----BEGIN ") => Ok(Some(pem.into_bytes())),
         Ok(_) => Err(TlsError::NotPem { key, path }),
         Err(cause) => Err(TlsError::Read { key, path, cause }),
     }

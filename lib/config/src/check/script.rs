@@ -3,7 +3,7 @@
 use opgate_script::{Limits, Script};
 
 use super::{Field, Fields};
-use crate::{config_source::read_text, problem::QUOTING};
+use crate::{problem::QUOTING, read_text};
 
 impl Fields<'_> {
     pub fn has_script(&self) -> bool {
