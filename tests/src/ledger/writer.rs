@@ -10,7 +10,7 @@ use anyhow::Result;
 use bson::{Document, doc};
 use mongodb::options::{Acknowledgment, WriteConcern};
 use mongodb::{ClientSession, Database};
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, MutexGuard};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, MissedTickBehavior};
 
@@ -36,6 +36,15 @@ pub struct Writer {
 impl Writer {
     /// About `rate` changes a second.
     pub fn start(ledger: &Ledger, database: Database, seed: u64, rate: u32) -> Self {
+        Self::spawn(ledger, database, seed, rate, SINGLY)
+    }
+
+    /// The same at less cost to MongoDB, with few deletes and replaces.
+    pub fn mostly_sweeps(ledger: &Ledger, database: Database, seed: u64, rate: u32) -> Self {
+        Self::spawn(ledger, database, seed, rate, SINGLY / 10)
+    }
+
+    fn spawn(ledger: &Ledger, database: Database, seed: u64, rate: u32, singly: u32) -> Self {
         let finishing = Arc::new(AtomicBool::new(false));
         let mut dealer = Dealer {
             ledger: ledger.clone(),
@@ -55,13 +64,13 @@ impl Writer {
                 // Slow commits make larger commands, not a lower rate. An outage is not made up for.
                 let since = std::mem::replace(&mut last, Instant::now()).elapsed().min(Duration::from_millis(500));
                 let count = (f64::from(rate) * since.as_secs_f64()).round() as u32;
-                let (updates, deletes) = dealer.deal(count.min(SINGLY));
+                let (updates, deletes) = dealer.deal(count.min(singly));
                 for (verb, field, statements) in [("update", "updates", updates), ("delete", "deletes", deletes)] {
                     if !statements.is_empty() {
                         commit(&database, doc! {verb: "orders", field: statements}, None).await;
                     }
                 }
-                let swept = if may_sweep.try_lock().is_ok() { count.saturating_sub(SINGLY) } else { 0 };
+                let swept = if may_sweep.try_lock().is_ok() { count.saturating_sub(singly) } else { 0 };
                 let cohorts = 0..swept as usize / COHORT;
                 let sweeps: Vec<_> = cohorts.flat_map(|cohort| dealer.sweep(cohort)).collect();
                 if !sweeps.is_empty() {
@@ -72,10 +81,9 @@ impl Writer {
         Self { finishing, sweeping, task }
     }
 
-    /// Writes no sweeps while `work` runs. A member that is behind would otherwise never catch up on a busy machine.
-    pub async fn easing_for(&self, work: impl Future<Output = ()>) {
-        let _held = self.sweeping.lock().await;
-        work.await;
+    /// Writes no sweeps until the result is dropped.
+    pub async fn pause_sweeps(&self) -> MutexGuard<'_, ()> {
+        self.sweeping.lock().await
     }
 
     /// Returns once everything in the ledger is committed.

@@ -69,6 +69,7 @@ routes:
     );
     config += &super::holding::routes(number);
     config += super::triggers::ROUTES;
+    config += super::bulk::ROUTES;
     if odd {
         let extra = sink("extra");
         config += &format!(

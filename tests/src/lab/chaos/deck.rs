@@ -73,13 +73,27 @@ impl Fault {
     }
 }
 
-/// A short deck has fewer and fuller rounds, and spares the search server its slow start.
-pub fn deal(random: &mut fastrand::Rng, short: bool, one_process: bool) -> Vec<Round> {
+pub struct Deck {
+    /// The most faults in one round.
+    together: usize,
+    /// How many killed owners get a round to themselves, in which the takeover is timed.
+    timed: usize,
+    /// The search server is slow to start.
+    kills_search: bool,
+}
+
+impl Deck {
+    pub const FULL: Self = Self { together: 4, timed: 4, kills_search: true };
+    pub const SHORT: Self = Self { together: 6, timed: 1, kills_search: false };
+    pub const DENSE: Self = Self { together: 12, timed: 0, kills_search: false };
+}
+
+pub fn deal(random: &mut fastrand::Rng, deck: &Deck, one_process: bool) -> Vec<Round> {
     use Fault::*;
     // The ledger sees the deliveries of the first four stages as they happen.
     let mut timed = STAGES[..4].to_vec();
     random.shuffle(&mut timed);
-    let untimed = [&timed.split_off(if short { 1 } else { 4 }), &STAGES[4..]].concat();
+    let untimed = [&timed.split_off(deck.timed), &STAGES[4..]].concat();
     let mut faults = vec![KillControl, KillNats, FreezeNats, HangNats, StepDown, KillMember, Rollback];
     faults.extend([
         WebhookDown,
@@ -90,13 +104,13 @@ pub fn deal(random: &mut fastrand::Rng, short: bool, one_process: bool) -> Vec<R
         Apply,
         Stop(STAGES[random.usize(..STAGES.len())]),
     ]);
-    faults.extend(untimed.into_iter().map(Kill).chain(STAGES.map(Freeze)).chain((!short).then_some(KillSearch)));
+    faults.extend(untimed.into_iter().map(Kill).chain(STAGES.map(Freeze)).chain(deck.kills_search.then_some(KillSearch)));
     random.shuffle(&mut faults);
 
-    let (most, mut rounds) = (if short { 6 } else { 4 }, Vec::<Round>::new());
+    let mut rounds = Vec::<Round>::new();
     for fault in faults {
         let fits = |round: &&mut Round| {
-            round.faults.len() < most
+            round.faults.len() < deck.together
                 && round.faults.iter().all(|other| other.target(one_process) != fault.target(one_process))
         };
         match rounds.iter_mut().find(fits) {

@@ -11,12 +11,14 @@ use opgate_tests::{Mongo, Nats, Opgate, Output, Process, STAGES, Search, Webhook
 use serde_json::Value;
 
 use super::bad_documents::BadDocuments;
+use super::bulk::Bulk;
 use super::config::{self, JOINED, JUDGED, MIRROR, PICKY, TOTAL};
 use super::streams::{KAFKA, NATS, Streams};
 use super::triggers::Triggers;
 
 pub struct Deployment {
     pub ledger: Ledger,
+    pub bulk: Bulk,
     pub bad: BadDocuments,
     pub triggers: Triggers,
     pub control: Opgate,
@@ -44,11 +46,12 @@ impl Deployment {
         let ledger = Ledger::default();
         JUDGED.iter().for_each(|route| ledger.open(route));
         ledger.watch(&hook);
-        let streams = Streams::start(&ledger).await;
+        let (streams, bulk) = tokio::join!(Streams::start(&ledger), Bulk::start());
         let spawn = |service: Opgate| {
             service
                 .env("MONGO_URI", mongo.uri())
                 .env("WEBHOOK_URL", &hook.url())
+                .env("BULK_URL", &bulk.hook.url())
                 .env("TRIGGERS_URL", &triggers.hook.url())
                 .env("PICKY_URL", &bad.hook.url())
                 .env("SEARCH_URL", search.url())
@@ -64,6 +67,7 @@ impl Deployment {
         control.ready().await;
         Self {
             ledger,
+            bulk,
             bad,
             triggers,
             control,
@@ -138,6 +142,7 @@ impl Deployment {
 
     /// Once the writer has finished and the webhooks have settled.
     pub async fn audit(&self) -> Result<()> {
+        self.bulk.audit(&self.control.url("")).await;
         self.finish_reindex().await;
         for index in [MIRROR, JOINED] {
             self.ledger.mirrored(&self.search, index).await;

@@ -3,8 +3,9 @@
 use std::time::{Duration, Instant};
 
 use bson::{Document, doc};
+use futures::future::join_all;
 use mongodb::options::{Acknowledgment, WriteConcern};
-use opgate_tests::ledger::Writer;
+use opgate_tests::ledger::{Ledger, Writer};
 use opgate_tests::{Reply, until};
 use serde_json::json;
 use tokio::time::sleep;
@@ -25,7 +26,7 @@ impl Deployment {
         times
     }
 
-    pub async fn suffer(&self, fault: Fault, writer: &Writer, mut random: fastrand::Rng) {
+    pub async fn suffer(&self, fault: Fault, writers: &[Writer], mut random: fastrand::Rng) {
         // Asked before the round's first fault can make `status` fail.
         let owner = match fault {
             Fault::TimedKill(stage) | Fault::Kill(stage) | Fault::Freeze(stage) | Fault::Stop(stage) => {
@@ -35,6 +36,7 @@ impl Deployment {
         };
         sleep(Duration::from_millis(random.u64(300..1500))).await;
         let (one_of_three, outage) = (random.usize(..3), Duration::from_millis(random.u64(500..5000)));
+        let (hook, ledger) = [(&self.hook, &self.ledger), (&self.bulk.hook, &self.bulk.ledger)][random.usize(..2)];
         match fault {
             Fault::TimedKill(_) | Fault::Kill(_) | Fault::KillControl => {
                 owner.kill();
@@ -45,8 +47,7 @@ impl Deployment {
                 owner.freeze();
                 sleep(Duration::from_secs(6) + outage / 4).await;
                 if matches!(stage, "publisher-rest" | "publisher-stream") || self.one_process {
-                    self.ledger.expect_late_requests();
-                    self.bad.ledger.expect_late_requests();
+                    [&self.ledger, &self.bulk.ledger, &self.bad.ledger].into_iter().for_each(Ledger::expect_late_requests);
                 }
                 owner.thaw();
             }
@@ -78,18 +79,18 @@ impl Deployment {
             Fault::KillMember => {
                 self.mongo.member(one_of_three).kill();
                 sleep(outage).await;
-                writer.easing_for(self.rejoin(one_of_three)).await;
+                self.rejoin(one_of_three, writers).await;
             }
-            Fault::Rollback => self.roll_back_a_write(writer).await,
+            Fault::Rollback => self.roll_back_a_write(writers).await,
             Fault::WebhookDown => {
-                self.hook.close();
+                hook.close();
                 sleep(outage).await;
-                self.hook.reopen().await;
+                hook.reopen().await;
             }
             Fault::WebhookFailing => {
-                self.hook.reply_with(|_| Reply::status(503));
+                hook.reply_with(|_| Reply::status(503));
                 sleep(outage).await;
-                self.ledger.watch(&self.hook);
+                ledger.watch(hook);
             }
             Fault::StreamsFailing => self.streams.fail(outage, &mut random).await,
             Fault::IndexBlocked => {
@@ -110,7 +111,7 @@ impl Deployment {
     }
 
     /// The ledger knows no negative id, so it fails the run if this write is ever delivered.
-    async fn roll_back_a_write(&self, writer: &Writer) {
+    async fn roll_back_a_write(&self, writers: &[Writer]) {
         let primary = self.mongo.primary().await;
         let replication = async |mode| {
             for secondary in (0..3).filter(|&member| member != primary) {
@@ -128,13 +129,15 @@ impl Deployment {
         self.mongo.member(primary).kill();
         replication("off").await;
         until("another primary", async || self.mongo.primary().await != primary).await;
-        writer.easing_for(self.rejoin(primary)).await;
+        self.rejoin(primary, writers).await;
         let survivor = self.shop().collection::<Document>("orders").find_one(doc! {"_id": -1}).await.unwrap();
         assert_eq!(survivor, None, "MongoDB was meant to roll this back");
     }
 
     /// Starts a member again, and waits until it holds a new write.
-    async fn rejoin(&self, member: usize) {
+    async fn rejoin(&self, member: usize, writers: &[Writer]) {
+        // On a busy machine it would otherwise never catch up.
+        let _paused = join_all(writers.iter().map(Writer::pause_sweeps)).await;
         self.mongo.member(member).restart();
         let marks = self.mongo.client().database("chaos").collection("marks");
         let all = WriteConcern::builder().w(Acknowledgment::Nodes(3)).w_timeout(Duration::from_secs(30)).build();

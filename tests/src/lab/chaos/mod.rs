@@ -2,6 +2,7 @@
 //! machine, and then the operator test. The ledger judges them all.
 
 mod bad_documents;
+mod bulk;
 mod config;
 mod deck;
 mod deployment;
@@ -21,10 +22,12 @@ use futures::future::join_all;
 use opgate_tests::ledger::Writer;
 use opgate_tests::{Search, programs};
 
-use deck::Fault;
+use deck::{Deck, Fault};
 use deployment::Deployment;
 
 const RESUME_TARGET: Duration = Duration::from_secs(10);
+/// In a long run, one deck of this many is a full one.
+const FULL_DECK_EVERY: usize = 16;
 
 /// Inject faults and operators' actions under load, and check that nothing is lost
 #[derive(clap::Args)]
@@ -32,6 +35,9 @@ pub struct Options {
     /// Each kind of fault once, at a low rate, with no limit on times
     #[arg(long)]
     short: bool,
+    /// 1,000 faults and ten million changes, with up to twelve faults at a time
+    #[arg(long, conflicts_with = "short")]
+    long: bool,
     /// Run one of the parts
     #[arg(long, value_enum)]
     only: Option<Part>,
@@ -42,15 +48,19 @@ pub struct Options {
     #[arg(long)]
     seed: Option<u64>,
     /// Go on until this many faults were injected
-    #[arg(long, default_value_t = 100, default_value_if("short", "true", "1"))]
+    #[arg(long, default_value_t = 100, default_value_ifs([("short", "true", "1"), ("long", "true", "1000")]))]
     faults: usize,
     /// And until this many changes were written
-    #[arg(long, default_value_t = 1_000_000, default_value_if("short", "true", "1"))]
+    #[arg(long, default_value_t = 1_000_000, default_value_ifs([("short", "true", "1"), ("long", "true", "10000000")]))]
     changes: u64,
-    /// Changes a second, at most
-    #[arg(long, default_value_t = 10_000, default_value_if("short", "true", "100"))]
+    /// Changes a second, at most, that take every kind of route
+    #[arg(long, default_value_t = 500, default_value_ifs([("short", "true", "100"), ("long", "true", "100")]))]
     #[arg(value_parser = clap::value_parser!(u32).range(20..=100_000))]
     rate: u32,
+    /// Further changes a second, at most, that go only to two webhooks and a count
+    #[arg(long, default_value_t = 3000, default_value_ifs([("short", "true", "20"), ("long", "true", "8000")]))]
+    #[arg(value_parser = clap::value_parser!(u32).range(20..=100_000))]
+    bulk_rate: u32,
     /// How often the operator test plays each action on each kind of MongoDB. With 0 it plays each once in all
     #[arg(long, default_value_t = 3, default_value_if("short", "true", "0"))]
     decks: usize,
@@ -83,26 +93,37 @@ pub async fn run(options: Options) -> Result<()> {
 async fn inject_faults(options: &Options, seed: u64) -> Result<()> {
     eprintln!("Starting three MongoDB members, three NATS nodes, OpenSearch, and two of each stage");
     let (deployment, mut random) = (Deployment::start(options.one_process).await, fastrand::Rng::with_seed(seed));
-    let ledger = &deployment.ledger;
+    let (ledger, bulk) = (&deployment.ledger, &deployment.bulk.ledger);
+    let written = || ledger.written() + bulk.written();
     holding::open(ledger);
-    let writer = Writer::start(ledger, deployment.shop(), seed, options.rate);
-    let bad_writer = deployment.bad.write(deployment.picky(), seed);
-    let trigger_writer = deployment.triggers.write(deployment.mongo.client().database(triggers::SOURCE), seed);
+    let database = |name| deployment.mongo.client().database(name);
+    let writers = [
+        Writer::start(ledger, deployment.shop(), seed, options.rate),
+        deployment.bulk.write(database(bulk::DATABASE), seed, options.bulk_rate),
+        deployment.bad.write(deployment.picky(), seed),
+        deployment.triggers.write(database(triggers::SOURCE), seed),
+    ];
     ledger.flowing("the start").await;
 
     let (started, mut injected, mut takeovers) = (Instant::now(), BTreeMap::<_, usize>::new(), Vec::new());
     let enough = |injected: &BTreeMap<_, _>| {
-        injected.values().sum::<usize>() >= options.faults && ledger.written() >= options.changes
+        injected.values().sum::<usize>() >= options.faults && written() >= options.changes
     };
-    'decks: for deck in 0.. {
-        for round in deck::deal(&mut random, options.short, options.one_process) {
+    'decks: for number in 0.. {
+        let deck = match options {
+            Options { short: true, .. } => Deck::SHORT,
+            Options { long: true, .. } if number % FULL_DECK_EVERY != 0 => Deck::DENSE,
+            _ => Deck::FULL,
+        };
+        for round in deck::deal(&mut random, &deck, options.one_process) {
             // The first deck is played out, so that every kind of fault occurs.
-            if deck > 0 && enough(&injected) {
+            if number > 0 && enough(&injected) {
                 break 'decks;
             }
             let names = round.faults.iter().map(|fault| format!("{fault:?}"));
             let names = names.chain(round.job.map(|job| format!("{job:?}"))).collect::<Vec<_>>().join(", ");
-            eprintln!("{:>4} s {:>8} changes  {names}", started.elapsed().as_secs(), ledger.written());
+            let (seconds, faults) = (started.elapsed().as_secs(), injected.values().sum::<usize>());
+            eprintln!("{seconds:>4} s {faults:>4} faults {:>8} changes  {names}", written());
             if let Some(job) = round.job {
                 deployment.begin(job, random.u64(..)).await;
             }
@@ -111,15 +132,15 @@ async fn inject_faults(options: &Options, seed: u64) -> Result<()> {
                 eprintln!("{:>25}resumed after {resumed:.1?}, caught up after {caught_up:.1?}", "");
                 takeovers.push(times);
             } else {
-                join_all(round.faults.iter().map(|&fault| deployment.suffer(fault, &writer, random.fork()))).await;
+                join_all(round.faults.iter().map(|&fault| deployment.suffer(fault, &writers, random.fork()))).await;
             }
-            ledger.flowing(&names).await;
+            tokio::join!(ledger.flowing(&names), bulk.flowing(&names));
             deployment.assert_all_running();
             round.faults.iter().for_each(|fault| *injected.entry(fault.kind()).or_default() += 1);
         }
     }
 
-    tokio::join!(writer.finish(), bad_writer.finish(), trigger_writer.finish());
+    join_all(writers.map(Writer::finish)).await;
     let elapsed = started.elapsed().as_secs();
     eprintln!("Comparing the sinks with the ledger");
     ledger.settled().await;
@@ -130,9 +151,10 @@ async fn inject_faults(options: &Options, seed: u64) -> Result<()> {
 
     let kinds: Vec<_> = injected.iter().map(|(kind, count)| format!("{count} {kind}")).collect();
     println!("Seed {seed}: {} faults in {elapsed} s: {}", injected.values().sum::<usize>(), kinds.join(", "));
-    println!("{} changes, none lost or out of order; {} deliveries were repeats", ledger.written(), ledger.repeats());
+    println!("{} changes, none lost or out of order; {} of them took every kind of route", written(), ledger.written());
+    println!("{} deliveries were repeats", ledger.repeats() + bulk.repeats());
     println!(
-        "Both indexes hold the {} documents left, and verify; the count and the total of `$inc` are exact",
+        "Both indexes hold the {} documents left, and verify; the counts and the total of `$inc` are exact",
         ledger.documents().len()
     );
     println!("Debounced events and timers end on each document's newest state");
