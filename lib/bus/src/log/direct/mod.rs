@@ -3,6 +3,7 @@
 //! Such a batch is confirmed when the reader has finished it, or else when it is stored, which happens after a short
 //! time. Until then the writer's position stays behind it, so a crash repeats it like any other unconfirmed batch.
 
+mod compact;
 mod link;
 mod offers;
 #[cfg(test)]

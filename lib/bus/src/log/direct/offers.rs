@@ -4,10 +4,13 @@
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use opgate_event::{Doc, Event};
+use opgate_event::Event;
 use tokio::time::{Instant, sleep_until};
 
-use super::link::{Link, Links, Stage, Ticket};
+use super::{
+    compact::compact,
+    link::{Link, Links, Stage, Ticket},
+};
 use crate::{Queue, log::PendingBatch};
 
 /// How much may be offered and not finished, and how much of that not even taken.
@@ -201,23 +204,4 @@ impl Unfinished {
 
 fn is_of_job(event: &Event) -> bool {
     event.op == opgate_event::Op::Read || event.recipients.as_ref().is_some_and(|to| !to.job.is_empty())
-}
-
-/// Copies the documents into one buffer. They may be small parts of large replies, which a slow reader would keep alive.
-fn compact(batch: &mut PendingBatch) {
-    let mut buffer = Vec::with_capacity(batch.bytes() - size_of_val(batch.events()));
-    batch
-        .events_mut()
-        .iter_mut()
-        .flat_map(documents)
-        .for_each(|document| buffer.extend_from_slice(document.as_bytes()));
-    let mut buffer = Bytes::from(buffer);
-    for document in batch.events_mut().iter_mut().flat_map(documents) {
-        *document = Doc::new(buffer.split_to(document.as_bytes().len())).expect("a copy of a document is a document");
-    }
-}
-
-fn documents(event: &mut Event) -> impl Iterator<Item = &mut Doc> {
-    let own = [&mut event.key, &mut event.document, &mut event.before, &mut event.changes, &mut event.details];
-    own.into_iter().flatten().chain(event.payload.as_mut().map(|payload| &mut payload.0))
 }
