@@ -205,15 +205,12 @@ impl Nats {
 
     /// Creates a queue's stream, or brings its size and replicas up to date.
     pub async fn provide(&self, config: stream::Config) -> Result<(), Fault> {
-        let (name, wanted) = (&config.name, json!(config));
-        let method = match self.call(format!("STREAM.INFO.{name}"), Value::Null).await? {
-            None => "CREATE",
-            Some(info) if ["max_bytes", "num_replicas"].iter().all(|key| info["config"][key] == wanted[key]) => {
-                return Ok(());
-            }
-            Some(_) => "UPDATE",
-        };
-        self.call(format!("STREAM.{method}.{name}"), wanted).await.map(drop)
+        let (name, wanted, read_at) = (&config.name, json!(config), std::time::Instant::now());
+        match self.call(format!("STREAM.INFO.{name}"), Value::Null).await? {
+            None => self.call(format!("STREAM.CREATE.{name}"), wanted).await.map(drop),
+            Some(info) if ["max_bytes", "num_replicas"].iter().all(|key| info["config"][key] == wanted[key]) => Ok(()),
+            Some(_) => self.update_stream(wanted, read_at).await?.map(drop).map_err(refused),
+        }
     }
 
     /// Fails at once if the connection is or goes down, since the reply will then never come.

@@ -18,7 +18,7 @@ use async_nats::jetstream::stream::Config;
 use serde_json::{Value, json};
 
 use super::mebibytes;
-use crate::{Fault, nats::Nats};
+use crate::{Fault, nats::Nats, refusals::refused};
 
 pub(super) const FIRST_SIZE: u64 = 4 << 20;
 /// A process measures a stream again after writing this share of its size.
@@ -50,17 +50,20 @@ impl Drop for Reservation {
 impl Nats {
     /// Creates a stream whose size is not in the config, or brings its replicas up to date.
     pub async fn provide_growing(&self, config: Config) -> Result<(), Fault> {
-        let (name, replicas) = (&config.name, config.num_replicas);
-        let (method, mut wanted, held) = match self.call(format!("STREAM.INFO.{name}"), Value::Null).await? {
-            None => ("CREATE", json!(config), 0),
+        let (name, replicas, read_at) = (&config.name, config.num_replicas, Instant::now());
+        let (exists, mut wanted, held) = match self.call(format!("STREAM.INFO.{name}"), Value::Null).await? {
+            None => (false, json!(config), 0),
             Some(info) if info["config"]["num_replicas"] == replicas => return Ok(()),
-            Some(mut info) => ("UPDATE", info["config"].take(), info["state"]["bytes"].as_u64().unwrap_or_default()),
+            Some(mut info) => (true, info["config"].take(), info["state"]["bytes"].as_u64().unwrap_or_default()),
         };
         wanted["num_replicas"] = replicas.into();
         if size_in(&wanted).is_none() {
             wanted["max_bytes"] = self.first_size(replicas).await.map_or(json!(-1), |size| json!(size.max(4 * held)));
         }
-        self.call(format!("STREAM.{method}.{name}"), wanted).await.map(drop)
+        if exists {
+            return self.update_stream(wanted, read_at).await?.map(drop).map_err(refused);
+        }
+        self.call(format!("STREAM.CREATE.{name}"), wanted).await.map(drop)
     }
 
     /// Call it before each write to such a stream. `bytes` includes what NATS adds to each message.
