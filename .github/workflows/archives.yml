@@ -66,7 +66,7 @@ jobs:
         run: |
           nats="nats-server-$NATS_VERSION-$NATS"
           gh release download "$NATS_VERSION" --repo nats-io/nats-server --pattern "$nats" --pattern SHA256SUMS --dir downloads
-          python .github/scripts/archive.py --binaries target/release --nats "downloads/$nats" --out dist
+          python xtask/archive.py --binaries target/release --nats "downloads/$nats" --out dist
 
       - name: Get MongoDB
         env:

@@ -87,7 +87,7 @@ fn check_dependencies() -> Result<()> {
 }
 
 /// The files of the repository that match a pattern, relative to its root.
-pub fn tracked(pattern: &str) -> Vec<String> {
+fn tracked(pattern: &str) -> Vec<String> {
     let mut git = Command::new("git");
     git.current_dir(repository()).args(["ls-files", "--cached", "--others", "--exclude-standard", pattern]);
     programs::run(&mut git).lines().map(str::to_owned).collect()

@@ -1,23 +1,16 @@
 //! The two ways to install Opgate, each tried outside the checkout.
 
-use std::env::consts::{ARCH, OS};
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use bson::doc;
 use opgate_tests::programs::{self, run};
-use opgate_tests::{Mongo, Process, Webhook, binaries, free_port, http, opgate, repository};
+use opgate_tests::{Mongo, Process, Webhook, binaries, free_port, http, repository};
 use serde_json::json;
 use tempfile::TempDir;
 
-const COMPLETIONS: [(&str, &str); 3] = [
-    ("bash", "share/bash-completion/completions/opgate"),
-    ("fish", "share/fish/vendor_completions.d/opgate.fish"),
-    ("zsh", "share/zsh/site-functions/_opgate"),
-];
-const DOCUMENTS: [&str; 6] = ["README.md", "LICENSE-APACHE", "LICENSE-MIT", "docs", "examples", "deploy/helm"];
 const EXAMPLE: &str = "examples/post-inserts.yaml";
 
 /// Make the release archive in target/dist, unpack it elsewhere, and deliver a change with it
@@ -28,63 +21,37 @@ pub struct Options {
     nats_release: Option<PathBuf>,
 }
 
-/// Laid out as a prefix, so that unpacking it into `/usr/local` installs it.
 pub async fn archive(options: Options) -> Result<()> {
-    let (name, staging) = (format!("opgate-{}-{ARCH}-{OS}", env!("CARGO_PKG_VERSION")), TempDir::new()?);
-    let place = |path: &str| {
-        let file = staging.path().join(&name).join(path);
-        fs::create_dir_all(file.parent().expect("a folder")).map(|()| file)
-    };
+    let staging = TempDir::new()?;
     for binary in binaries() {
-        run(Command::new("strip").arg("-o").arg(place(&format!("bin/{binary}"))?).arg(programs::binary(&binary)));
+        run(Command::new("strip").arg("-o").arg(staging.path().join(&binary)).arg(programs::binary(&binary)));
     }
-    for (file, path) in nats_files(options.nats_release) {
-        fs::copy(&file, place(path)?).with_context(|| format!("cannot copy {}", file.display()))?;
-    }
-    for (shell, path) in COMPLETIONS {
-        fs::write(place(path)?, run(&mut opgate(&["completions", shell])))?;
-    }
-    for unit in ["opgate.service", "opgate@.service"] {
-        fs::copy(repository().join("deploy/systemd").join(unit), place(&format!("lib/systemd/system/{unit}"))?)?;
-    }
-    for file in DOCUMENTS.into_iter().flat_map(crate::checks::tracked) {
-        fs::copy(repository().join(&file), place(&format!("share/doc/opgate/{file}"))?)?;
-    }
-
-    let (directory, file) = (crate::target_directory().join("dist"), format!("{name}.tar.gz"));
-    fs::create_dir_all(&directory)?;
-    let compressor = if cfg!(debug_assertions) { "gzip -1" } else { "gzip -9" };
-    let mut tar = Command::new("tar");
-    tar.args(["--owner=0", "--group=0", "--mode=u=rwX,go=rX", "--sort=name", "-I", compressor, "-cf"]);
-    run(tar.arg(directory.join(&file)).arg("-C").arg(staging.path()).arg(&name));
-    let checksum = run(Command::new("sha256sum").arg(&file).current_dir(&directory));
-    fs::write(directory.join(format!("{file}.sha256")), checksum)?;
+    let nats = options.nats_release.map_or_else(|| debians_nats(staging.path()), Ok)?;
+    let mut script = Command::new("python3");
+    script.arg(repository().join("xtask/archive.py")).arg("--binaries").arg(staging.path()).arg("--nats").arg(nats);
+    script.arg("--out").arg(crate::target_directory().join("dist")).args(cfg!(debug_assertions).then_some("--level=1"));
+    let archive = PathBuf::from(run(&mut script).trim());
 
     let prefix = TempDir::new()?;
-    run(Command::new("tar").arg("--strip-components=1").arg("-xf").arg(directory.join(&file)).current_dir(&prefix));
+    run(Command::new("tar").arg("--strip-components=1").arg("-xf").arg(&archive).current_dir(&prefix));
     for binary in binaries() {
         run(Command::new(prefix.path().join("bin").join(binary)).arg("--version"));
     }
     // With no PATH to it, the server must be found beside `opgate`.
     let (example, nats) = (prefix.path().join("share/doc/opgate").join(EXAMPLE), prefix.path().join("bin/nats-server"));
     deliver_a_change(prefix.path(), &example, &nats, Path::new("/nonexistent")).await?;
-    println!("{}", directory.join(file).display());
+    println!("{}", archive.display());
     Ok(())
 }
 
-/// The server and its licence, each with its path in the archive.
-fn nats_files(release: Option<PathBuf>) -> Vec<(PathBuf, &'static str)> {
-    let (program, licence) = ("bin/nats-server", "share/doc/opgate/nats-server/LICENSE");
-    if let Some(release) = release {
-        return vec![(release.join("nats-server"), program), (release.join("LICENSE"), licence)];
-    }
+/// Lays Debian 13's package out in this folder as a release of NATS.
+fn debians_nats(folder: &Path) -> Result<PathBuf> {
     let package = programs::debian_suite("nats-server", "trixie");
-    vec![
-        (package.join("usr/sbin/nats-server"), program),
-        // Debian's file names the authors, and only refers to the text of the Apache License.
-        (package.join("usr/share/doc/nats-server/copyright"), "share/doc/opgate/nats-server/copyright"),
-        (repository().join("LICENSE-APACHE"), licence),
-    ]
+    fs::copy(package.join("usr/sbin/nats-server"), folder.join("nats-server"))?;
+    // Debian's file names the authors, and only refers to the text of the Apache License.
+    fs::copy(package.join("usr/share/doc/nats-server/copyright"), folder.join("copyright"))?;
+    fs::copy(repository().join("LICENSE-APACHE"), folder.join("LICENSE"))?;
+    Ok(folder.to_owned())
 }
 
 pub async fn install_from_git() -> Result<()> {

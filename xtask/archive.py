@@ -1,4 +1,7 @@
-"""Makes this system's release archive, in the layout of `cargo xtask dist`, which runs only on Linux."""
+"""Makes this system's release archive, for `cargo xtask dist` and the workflows.
+
+It is laid out as a prefix, so that unpacking it into `/usr/local` installs it.
+"""
 
 import argparse
 import hashlib
@@ -6,10 +9,11 @@ import json
 import platform
 import shutil
 import subprocess
+import tarfile
 import tempfile
 from pathlib import Path
 
-REPOSITORY = Path(__file__).resolve().parents[2]
+REPOSITORY = Path(__file__).resolve().parents[1]
 # Rust's names for them.
 SYSTEM = {"Linux": "linux", "Darwin": "macos", "Windows": "windows"}[platform.system()]
 ARCH = {"AMD64": "x86_64", "arm64": "aarch64", "ARM64": "aarch64"}.get(platform.machine(), platform.machine())
@@ -47,7 +51,9 @@ def lay_out(prefix: Path, programs: list[Path], nats: Path) -> None:
 
     for program in [*programs, nats / f"nats-server{EXE}"]:
         shutil.copyfile(program, place(f"bin/{program.name}")).chmod(0o755)
-    shutil.copyfile(nats / "LICENSE", place("share/doc/opgate/nats-server/LICENSE"))
+    # Debian names the authors in a file of its own.
+    for notice in [nats / "LICENSE", *nats.glob("copyright")]:
+        shutil.copyfile(notice, place(f"share/doc/opgate/nats-server/{notice.name}"))
     for shell, path in COMPLETIONS.items():
         place(path).write_bytes(output(prefix / f"bin/opgate{EXE}", "completions", shell).encode())
     if SYSTEM == "linux":
@@ -57,11 +63,28 @@ def lay_out(prefix: Path, programs: list[Path], nats: Path) -> None:
         shutil.copyfile(REPOSITORY / file, place(f"share/doc/opgate/{file}"))
 
 
+def owned_by_root(entry: tarfile.TarInfo) -> tarfile.TarInfo:
+    entry.uid, entry.gid, entry.uname, entry.gname = 0, 0, "root", "root"
+    entry.mode = 0o755 if entry.mode & 0o100 else 0o644
+    return entry
+
+
+def pack(prefix: Path, out: Path, level: int) -> Path:
+    out.mkdir(parents=True, exist_ok=True)
+    if SYSTEM == "windows":
+        return Path(shutil.make_archive(str(out / prefix.name), "zip", prefix.parent, prefix.name))
+    archive = out / f"{prefix.name}.tar.gz"
+    with tarfile.open(archive, "w:gz", compresslevel=level) as tar:
+        tar.add(prefix, prefix.name, filter=owned_by_root)
+    return archive
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--binaries", type=Path, required=True, help="the folder of Opgate's built programs")
-    parser.add_argument("--nats", type=Path, required=True, help="a release of NATS, with its SHA256SUMS beside it")
+    parser.add_argument("--nats", type=Path, required=True, help="a release of NATS: unpacked, or with its SHA256SUMS")
     parser.add_argument("--out", type=Path, required=True, help="the folder for the archive and its checksum")
+    parser.add_argument("--level", type=int, default=9, help="gzip's level of compression")
     options = parser.parse_args()
 
     workspace = json.loads(output("cargo", "metadata", "--no-deps", "--format-version=1"))["packages"]
@@ -70,9 +93,9 @@ def main() -> None:
     programs = [options.binaries / f"{target['name']}{EXE}" for target in targets]
     name = f"opgate-{packages[0]['version']}-{ARCH}-{SYSTEM}"
     with tempfile.TemporaryDirectory() as work:
-        lay_out(Path(work, name), programs, unpack_nats(options.nats, Path(work, "nats")))
-        kind, base = "zip" if SYSTEM == "windows" else "gztar", str(options.out.resolve() / name)
-        archive = Path(shutil.make_archive(base, kind, work, name, owner="root", group="root"))
+        nats = options.nats if options.nats.is_dir() else unpack_nats(options.nats, Path(work, "nats"))
+        lay_out(Path(work, name), programs, nats)
+        archive = pack(Path(work, name), options.out.resolve(), options.level)
     archive.with_name(f"{archive.name}.sha256").write_bytes(f"{checksum_line(archive)}\n".encode())
     print(archive)
 
