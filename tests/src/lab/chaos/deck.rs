@@ -104,7 +104,8 @@ pub fn deal(random: &mut fastrand::Rng, deck: &Deck, one_process: bool) -> Vec<R
         Apply,
         Stop(STAGES[random.usize(..STAGES.len())]),
     ]);
-    faults.extend(untimed.into_iter().map(Kill).chain(STAGES.map(Freeze)).chain(deck.kills_search.then_some(KillSearch)));
+    faults
+        .extend(untimed.into_iter().map(Kill).chain(STAGES.map(Freeze)).chain(deck.kills_search.then_some(KillSearch)));
     random.shuffle(&mut faults);
 
     let mut rounds = Vec::<Round>::new();

@@ -47,7 +47,9 @@ impl Deployment {
                 owner.freeze();
                 sleep(Duration::from_secs(6) + outage / 4).await;
                 if matches!(stage, "publisher-rest" | "publisher-stream") || self.one_process {
-                    [&self.ledger, &self.bulk.ledger, &self.bad.ledger].into_iter().for_each(Ledger::expect_late_requests);
+                    [&self.ledger, &self.bulk.ledger, &self.bad.ledger]
+                        .into_iter()
+                        .for_each(Ledger::expect_late_requests);
                 }
                 owner.thaw();
             }

@@ -106,9 +106,8 @@ async fn inject_faults(options: &Options, seed: u64) -> Result<()> {
     ledger.flowing("the start").await;
 
     let (started, mut injected, mut takeovers) = (Instant::now(), BTreeMap::<_, usize>::new(), Vec::new());
-    let enough = |injected: &BTreeMap<_, _>| {
-        injected.values().sum::<usize>() >= options.faults && written() >= options.changes
-    };
+    let enough =
+        |injected: &BTreeMap<_, _>| injected.values().sum::<usize>() >= options.faults && written() >= options.changes;
     'decks: for number in 0.. {
         let deck = match options {
             Options { short: true, .. } => Deck::SHORT,

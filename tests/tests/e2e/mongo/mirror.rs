@@ -1,22 +1,9 @@
 //! `mode: mirror`: exact copies, drops, sweeps and `opgate verify`.
 
-use bson::{DateTime, Decimal128, Document, RawDocumentBuf, doc, oid::ObjectId};
-use futures::TryStreamExt;
-use mongodb::Database;
+use bson::{DateTime, Decimal128, Document, doc, oid::ObjectId};
 use opgate_tests::{Mongo, Opgate, eventually_eq, until};
 
-use super::{all, dead_letters, expect};
-
-async fn bytes(db: &Database, collection: &str) -> Vec<RawDocumentBuf> {
-    db.collection::<RawDocumentBuf>(collection)
-        .find(doc! {})
-        .sort(doc! {"_id": 1})
-        .await
-        .unwrap()
-        .try_collect()
-        .await
-        .unwrap()
-}
+use super::{all, bytes, dead_letters, expect};
 
 #[tokio::test]
 async fn a_mirror_equals_its_route_and_removes_only_what_it_may() {

@@ -4,15 +4,19 @@ mod atlas;
 mod mirror;
 mod once;
 
-use bson::{Document, doc};
+use bson::{Document, RawDocumentBuf, doc};
 use futures::TryStreamExt;
 use mongodb::Database;
 use opgate_tests::{Opgate, eventually_eq};
 use serde_json::Value;
 
-/// In the order of their `_id`.
 async fn all(db: &Database, collection: &str) -> Vec<Document> {
-    db.collection::<Document>(collection)
+    bytes(db, collection).await.into_iter().map(|raw| raw.try_into().unwrap()).collect()
+}
+
+/// In the order of their `_id`.
+async fn bytes(db: &Database, collection: &str) -> Vec<RawDocumentBuf> {
+    db.collection::<RawDocumentBuf>(collection)
         .find(doc! {})
         .sort(doc! {"_id": 1})
         .await

@@ -62,7 +62,10 @@ mod tests {
     fn only_a_batch_that_fills_most_of_its_buffers_is_not_copied_again() {
         let event = |number| {
             let document = DocBuilder::new().with("x".repeat(4000), Doc::from(DocBuilder::new().finish()).value());
-            Event { document: Some(document.finish().into()), ..Event::new(EventId(number), Op::Insert, Arc::default()) }
+            Event {
+                document: Some(document.finish().into()),
+                ..Event::new(EventId(number), Op::Insert, Arc::default())
+            }
         };
         let read: Vec<_> = (0..50).map(event).collect();
         let (first, is_copy) = pass_on(read.iter());
