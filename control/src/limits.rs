@@ -52,7 +52,7 @@ impl Control {
     ) -> Result<Option<Problem>, Fault> {
         let earlier_gaps = activity.gaps.len();
         if has_skips {
-            self.bus.report_skips(deployed, queue, activity).await?;
+            Box::pin(self.bus.report_skips(deployed, queue, activity)).await?;
         }
         if activity.gap_events > 0 {
             let labels = vec![("unit", queue.to_string())];

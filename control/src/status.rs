@@ -41,7 +41,8 @@ impl Control {
         let idle = self.bus.idle_queues(deployed).await?;
         let measured = reports.iter_mut().map(async |(unit, activity)| {
             let UnitId::Queue(queue) = unit else { return Ok::<_, Fault>(()) };
-            let depth = if idle.contains(queue) { Depth::default() } else { self.bus.depth(queue).await? };
+            // The requests are boxed, since most of a thousand queues need none.
+            let depth = if idle.contains(queue) { Depth::default() } else { Box::pin(self.bus.depth(queue)).await? };
             (activity.queue_bytes, activity.queue_batches) = (depth.bytes, depth.batches());
             activity.queue_limit_bytes = deployed.queue_limit(queue);
             activity.dead_letters = dead.values().filter_map(|usage| usage.by_queue.get(&*queue)).sum();
@@ -49,7 +50,8 @@ impl Control {
             activity.last_success = activity.last_success.max(depth.last_success);
             // An owner that is paused or missing has read nothing.
             if activity.oldest_waiting == 0 && depth.batches() > 0 && activity.state != Health::Running.name() {
-                activity.oldest_waiting = self.bus.oldest_change(queue).await.ok().flatten().unwrap_or_default();
+                activity.oldest_waiting =
+                    Box::pin(self.bus.oldest_change(queue)).await.ok().flatten().unwrap_or_default();
             }
             // The failures no longer matter once their dead letters are discarded.
             if activity.state == Health::Degraded.name() && activity.dead_letters + activity.failing_documents == 0 {

@@ -96,19 +96,25 @@ impl Writer {
                     () = async { sleep_until(tick.unwrap_or_else(Instant::now)).await }, if tick.is_some() => None,
                 },
             };
-            if self.offers.is_overdue(Instant::now()) {
-                self.store_offers().await?;
-            }
-            if let Some(next) = next {
-                self.write(next).await?;
-            }
-            if let Some(overflow) = &mut self.overflow
-                && !overflow.tick(&mut self.appender).await?
-            {
-                continue;
-            }
-            self.confirm();
+            // Boxed, so that the writer of an idle queue takes little memory.
+            Box::pin(self.step(next)).await?;
         }
+    }
+
+    async fn step(&mut self, next: Option<Outgoing>) -> Result<(), Fault> {
+        if self.offers.is_overdue(Instant::now()) {
+            self.store_offers().await?;
+        }
+        if let Some(next) = next {
+            self.write(next).await?;
+        }
+        if let Some(overflow) = &mut self.overflow
+            && !overflow.tick(&mut self.appender).await?
+        {
+            return Ok(());
+        }
+        self.confirm();
+        Ok(())
     }
 
     fn confirm(&mut self) {

@@ -57,9 +57,9 @@ impl<T: UnitTask> WatchedQueue<T> {
             // Any other error opens the queue, so that its session reports the cause.
             if woken.is_err() && bus.connected().is_err() {
                 sleep(RETRY).await;
-            } else if let Some(lease) = self.acquire().await {
+            } else {
                 // Boxed, so that an idle queue does not take the memory of a session.
-                Box::pin(self.work(lease)).await;
+                Box::pin(self.work()).await;
             }
         }
         self.watcher.reports.remove(&self.token);
@@ -81,7 +81,10 @@ impl<T: UnitTask> WatchedQueue<T> {
             if holds || !self.owner.is_in(&deployed) || deployed.pauses_under(&self.owner.unit, deployed.revision()) {
                 return Ok(());
             }
+            let watcher = self.watcher.clone();
+            let turn = watcher.checks.acquire().await;
             cursor = Box::pin(self.check(&deployed, cursor)).await?;
+            drop(turn);
             let Some(at) = cursor else { return Ok(()) };
             self.reporter.run_under(deployed.revision());
             self.show();
@@ -98,8 +101,6 @@ impl<T: UnitTask> WatchedQueue<T> {
 
     /// The queue's cursor, or None if it must be opened. It is read again unless it is `known`.
     async fn check(&mut self, deployed: &Deployed, known: Option<u64>) -> Result<Option<u64>, Fault> {
-        let watcher = self.watcher.clone();
-        let _turn = watcher.checks.acquire().await;
         self.check_options(deployed).await?;
         if known.is_some() {
             return Ok(known);
@@ -166,7 +167,8 @@ impl<T: UnitTask> WatchedQueue<T> {
         }
     }
 
-    async fn work(&mut self, lease: Lease) {
+    async fn work(&mut self) {
+        let Some(lease) = self.acquire().await else { return };
         let owner = Owner { release: self.owner.release.child_token(), ..self.owner.clone() };
         let (unit_task, reporter) = (self.unit_task.clone(), self.reporter.clone());
         let lease_deadline = lease.lease_deadline.clone();

@@ -28,14 +28,21 @@ const PAGE_BYTES: usize = 256 << 10;
 struct Page {
     #[prost(string, tag = "1")]
     owner: String,
-    /// By [`Queue::token`].
-    #[prost(map = "string, message", tag = "2")]
-    reports: HashMap<String, Report>,
+    /// Encoded [`Report`]s, by [`Queue::token`].
+    #[prost(map = "string, bytes", tag = "2")]
+    reports: HashMap<String, Vec<u8>>,
+}
+
+/// A report is kept encoded, since it is then much smaller, and is stored far more often than it changes.
+struct Encoded {
+    state: String,
+    revision: u64,
+    report: Vec<u8>,
 }
 
 #[derive(Default)]
 pub(super) struct IdleReports {
-    reports: Mutex<BTreeMap<String, Report>>,
+    reports: Mutex<BTreeMap<String, Encoded>>,
     news: Notify,
 }
 
@@ -46,7 +53,8 @@ impl IdleReports {
         if reports.get(token).is_none_or(|known| (&known.state, known.revision) != (&report.state, report.revision)) {
             self.news.notify_one();
         }
-        reports.insert(token.to_owned(), report);
+        let encoded = Encoded { report: report.encode_to_vec(), state: report.state, revision: report.revision };
+        reports.insert(token.to_owned(), encoded);
     }
 
     pub fn remove(&self, token: &str) {
@@ -68,17 +76,17 @@ impl IdleReports {
 
     fn pages(&self, owner: &str) -> Vec<Page> {
         let (mut pages, mut bytes) = (Vec::new(), 0);
-        for (token, report) in self.reports().iter() {
+        for (token, Encoded { report, .. }) in self.reports().iter() {
             if bytes >= pages.len() * PAGE_BYTES {
                 pages.push(Page { owner: owner.to_owned(), reports: HashMap::new() });
             }
-            bytes += token.len() + report.encoded_len();
+            bytes += token.len() + report.len();
             pages.last_mut().expect("one was just added").reports.insert(token.clone(), report.clone());
         }
         pages
     }
 
-    fn reports(&self) -> MutexGuard<'_, BTreeMap<String, Report>> {
+    fn reports(&self) -> MutexGuard<'_, BTreeMap<String, Encoded>> {
         self.reports.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
@@ -90,22 +98,27 @@ impl Bus {
         if held.is_some() || !matches!(unit, UnitId::Queue(Queue::Steps(_) | Queue::Sink(..))) {
             return Ok(held);
         }
-        Ok(self.idle_reports(&self.lease_keys().await?).await?.remove(&unit.token()))
+        Ok(self.idle_reports(&self.lease_keys().await?).await?.remove(&unit.token()).map(|report| *report))
     }
 
     /// [`Self::report`] for each of [`Deployed::units`], in that order. It makes no request for an idle queue.
     pub async fn reports(&self, deployed: &Deployed) -> Result<Vec<Option<Report>>, Fault> {
         let keys = self.lease_keys().await?;
-        let idle = self.idle_reports(&keys).await?;
-        let mut reports = Vec::new();
-        for (unit, _) in deployed.units() {
-            let (is_held, idle) = (keys.contains(&lease::key(unit)), idle.get(&unit.token()).cloned());
-            reports.push(async move {
-                let held = if is_held { self.lease_report(unit).await? } else { None };
-                Ok::<_, Fault>(held.or(idle))
-            });
+        let mut idle = self.idle_reports(&keys).await?;
+        let units = deployed.units();
+        let mut reports =
+            Vec::from_iter(units.iter().map(|(unit, _)| idle.remove(&unit.token()).map(|report| *report)));
+        let mut reads = Vec::new();
+        for ((unit, _), report) in units.iter().zip(&mut reports) {
+            if keys.contains(&lease::key(unit)) {
+                reads.push(async move {
+                    *report = self.lease_report(unit).await?.or(report.take());
+                    Ok::<_, Fault>(())
+                });
+            }
         }
-        try_join_all(reports).await
+        try_join_all(reads).await?;
+        Ok(reports)
     }
 
     /// The queues that are idle and hold nothing, so that their depths need not be read one by one.
@@ -129,7 +142,7 @@ impl Bus {
         Ok(self.leases().keys(">").await?.into_iter().collect())
     }
 
-    async fn idle_reports(&self, keys: &HashSet<String>) -> Result<HashMap<String, Report>, Fault> {
+    async fn idle_reports(&self, keys: &HashSet<String>) -> Result<HashMap<String, Box<Report>>, Fault> {
         let mut pages = Vec::new();
         for key in keys {
             if let Some((member, _)) = key.strip_prefix("idle.").and_then(|rest| rest.rsplit_once('.'))
@@ -142,7 +155,10 @@ impl Bus {
         pages.sort_by_key(|page| page.revision);
         let mut all = HashMap::new();
         for Page { owner, reports } in pages.into_iter().map(|page| page.value) {
-            all.extend(reports.into_iter().map(|(token, report)| (token, Report { owner: owner.clone(), ..report })));
+            for (token, report) in reports {
+                let report = Report::decode(&report[..]).map_err(|error| Fault::damaged("a report", error))?;
+                all.insert(token, Box::new(Report { owner: owner.clone(), ..report }));
+            }
         }
         Ok(all)
     }
