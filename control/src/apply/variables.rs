@@ -1,10 +1,11 @@
 //! A config's variables: the values that control resolves, and the secrets that the services must have.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 
 use futures::future::join_all;
 use opgate_bus::{Deployed, Name, Queue, Role, UnitId};
 use opgate_config::{ConfigSource, Plan, Step};
+use tokio::task::block_in_place;
 use tonic::Status;
 
 use crate::{Control, unavailable};
@@ -13,7 +14,7 @@ use crate::{Control, unavailable};
 pub(super) fn resolve_again(old: &Deployed) -> (ConfigSource, Plan) {
     let mut unresolved = old.source().clone();
     unresolved.values.clear();
-    unresolved.resolve().unwrap_or_else(|_| {
+    block_in_place(|| unresolved.resolve()).unwrap_or_else(|_| {
         let unset = unresolved.unset_variables().join(", ");
         let cause = if unset.is_empty() { "a new value is not valid".to_owned() } else { format!("not set: {unset}") };
         tracing::warn!("the config keeps the stored values of its variables; {cause}");
@@ -22,7 +23,7 @@ pub(super) fn resolve_again(old: &Deployed) -> (ConfigSource, Plan) {
 }
 
 /// A variable without which the owner of a source or a queue cannot work.
-#[derive(PartialEq)]
+#[derive(PartialEq, Eq, Hash)]
 struct Need {
     unit: UnitId,
     role: Role,
@@ -33,8 +34,10 @@ impl Control {
     /// Fails if a running service lacks a variable that it needs under `new`. What it needed for the same source or
     /// queue under `old` does not count, so that one missing variable does not stand in the way of other changes.
     pub(super) async fn check_variables(&self, old: &Deployed, new: &Deployed) -> Result<(), Status> {
-        let (before, mut added) = (needs(old), needs(new));
-        added.retain(|need| !before.contains(need));
+        let added = block_in_place(|| {
+            let before = HashSet::<_>::from_iter(needs(old));
+            Vec::from_iter(needs(new).into_iter().filter(|need| !before.contains(need)))
+        });
         if added.is_empty() {
             return Ok(());
         }

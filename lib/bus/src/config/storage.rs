@@ -173,7 +173,7 @@ impl Bus {
     async fn read_earlier(&self, number: u64) -> Result<Result<Revision, Fault>, Fault> {
         let entry = self.state().get::<Deployment>(&earlier_key(number)).await?;
         let missing = || Fault::damaged("the stored config", format!("its revision {number} is missing"));
-        Ok(entry.ok_or_else(missing).and_then(|entry| Revision::check(&entry.value)))
+        Ok(entry.ok_or_else(missing).and_then(|entry| tokio::task::block_in_place(|| Revision::check(&entry.value))))
     }
 
     async fn write_earlier(&self, record: &Deployment) -> Result<(), Fault> {

@@ -2,7 +2,7 @@
 
 use opgate_config::{Publisher, SinkKind};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Role {
     Tailer,
     Router,
