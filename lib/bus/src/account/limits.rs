@@ -106,8 +106,7 @@ impl Bus {
             return Ok(());
         }
         let mut reserved = HashMap::new();
-        for info in self.list_streams(">").await {
-            let config = &info["config"];
+        for config in self.list_streams(">", |mut info| info["config"].take()).await {
             let copies = config["num_replicas"].as_u64().unwrap_or(1);
             let counts = config["storage"] == "file" && (!limits.is_tiered || copies == replicas);
             let size = config["max_bytes"].as_u64().filter(|_| counts).unwrap_or_default();

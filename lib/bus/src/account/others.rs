@@ -132,7 +132,7 @@ impl Bus {
     }
 
     async fn list_buckets(&self) -> Buckets {
-        Buckets(self.list_streams("$KV.>").await)
+        Buckets(self.list_streams("$KV.>", |info| info).await)
     }
 }
 

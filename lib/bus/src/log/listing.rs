@@ -32,22 +32,20 @@ impl Bus {
     /// cluster, or all after an error. The caller must then ask about that queue alone.
     pub(crate) async fn list_queues(&self, ids: &str) -> HashMap<String, ListedQueue> {
         let prefix = &self.nats.prefix;
-        self.list_streams(&prefix.subject(ids))
-            .await
-            .iter()
-            .filter_map(|info| ListedQueue::read(info, prefix))
-            .collect()
+        let queues = self.list_streams(&prefix.subject(ids), |info| ListedQueue::read(&info, prefix)).await;
+        queues.into_iter().flatten().collect()
     }
 
-    /// The config and state of each stream in the account whose subjects match. Any may be left out, as above.
-    pub(crate) async fn list_streams(&self, subjects: &str) -> Vec<Value> {
+    /// What `keep` takes from the config and state of each stream in the account whose subjects match. Any may be left
+    /// out, as above.
+    pub(crate) async fn list_streams<T>(&self, subjects: &str, keep: impl Fn(Value) -> T) -> Vec<T> {
         let mut streams = Vec::new();
         loop {
             let query = json!({"subject": subjects, "offset": streams.len()});
             let Ok(Some(mut page)) = self.nats.call("STREAM.LIST".into(), query).await else { return streams };
             let Value::Array(found) = page["streams"].take() else { return streams };
             let is_empty = found.is_empty();
-            streams.extend(found);
+            streams.extend(found.into_iter().map(&keep));
             if is_empty || Some(streams.len() as u64) >= page["total"].as_u64() {
                 return streams;
             }
