@@ -18,7 +18,7 @@ const REPORT_EVERY: Duration = Duration::from_secs(5);
 #[derive(clap::Args)]
 pub struct Discover {
     /// The MongoDB URI. Its user needs only `read` on the database.
-    #[arg(long, env = "OPGATE_URI", hide_env_values = true)]
+    #[arg(long, env = "OPGATE_URI", hide_env_values = true, value_parser = clap::builder::NonEmptyStringValueParser::new())]
     uri: String,
     database: String,
     /// Read this many random documents of each collection, and not all of them.

@@ -19,7 +19,7 @@ const PROGRESS_EVERY: Duration = Duration::from_secs(3);
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Say what each route makes of one document's changes, and what became of them. It sends nothing
+    /// Show why a document's changes did or did not fire each route. It sends nothing
     Explain {
         /// The collection, such as shop.orders
         namespace: String,

@@ -12,7 +12,7 @@ use crate::operate::{
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Show the config in force, or the ones before it
+    /// Show the current config, or earlier ones
     Config {
         #[command(subcommand)]
         command: ConfigCommand,
@@ -21,7 +21,7 @@ pub enum Command {
     },
     /// Apply an earlier config again
     Rollback {
-        /// From `opgate config history` [default: the config before the one in force]
+        /// From `opgate config history` [default: the previous config]
         #[arg(value_parser = revision_number)]
         revision: Option<u64>,
         /// Only show what would change
@@ -30,7 +30,7 @@ pub enum Command {
         /// Drop the events that removed sinks still hold, and record a gap. Also accept the loss of timers or counts
         #[arg(long)]
         force: bool,
-        /// Rebuild the indexes whose mappings or documents change, and keep the new shape out of the old ones
+        /// Rebuild each index whose mappings or documents change, and then switch to the new one
         #[arg(long)]
         reindex: bool,
         /// Keep a hidden copy of each old index, as a way back
@@ -45,7 +45,7 @@ pub enum Command {
 pub enum ConfigCommand {
     /// Print a config and its scripts, with variables unresolved and literal secrets hidden
     Show {
-        /// From `opgate config history` [default: the config in force]
+        /// From `opgate config history` [default: the current config]
         #[arg(value_parser = revision_number)]
         revision: Option<u64>,
         /// Only this route's part

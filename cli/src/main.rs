@@ -11,9 +11,12 @@ mod run;
 mod service;
 mod test;
 
-use std::process::ExitCode;
+use std::{ffi::OsString, process::ExitCode};
 
-use clap::{CommandFactory, Parser};
+use clap::{
+    CommandFactory, Parser,
+    error::{ContextKind, ContextValue, ErrorKind},
+};
 use output::print;
 
 /// A trigger engine for MongoDB that never loses a change.
@@ -34,9 +37,9 @@ enum Command {
     Explain(explain::Command),
     #[command(flatten)]
     Repair(repair::Command),
-    /// List the fields of each collection in a database, with their types.
+    /// List the fields of each collection in a database, with their types
     Discover(discover::Discover),
-    /// Act as an Airbyte source, speaking its protocol on stdout.
+    /// Act as an Airbyte source, speaking its protocol on stdout
     #[command(subcommand)]
     Airbyte(opgate_airbyte::Airbyte),
     /// Install or remove `opgate run` as a Windows service
@@ -48,12 +51,28 @@ enum Command {
 
 fn main() -> ExitCode {
     opgate_script::host_workers();
-    let command = Command::parse();
+    let command = parse(&std::env::args_os().collect::<Vec<_>>()).unwrap_or_else(|error| error.exit());
     #[cfg(windows)]
     if let Command::Service(service::Command::Host(flags)) = command {
         return service::host::run(flags);
     }
     execute(command)
+}
+
+/// Adds a tip to the error for a config that is named without its flag, as in `opgate run opgate.yaml`.
+fn parse(arguments: &[OsString]) -> Result<Command, clap::Error> {
+    Command::try_parse_from(arguments).map_err(|mut error| {
+        let is_extra_value = error.kind() == ErrorKind::UnknownArgument
+            && matches!(error.get(ContextKind::InvalidArg), Some(ContextValue::String(given)) if !given.starts_with('-'));
+        let commands = Command::command();
+        let command = arguments.get(1).and_then(|name| commands.find_subcommand(name));
+        let takes_config = command.is_some_and(|command| command.get_arguments().any(|flag| flag.get_id() == "config"));
+        if is_extra_value && takes_config {
+            let tip = "name the config with '-c FILE'";
+            error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![tip.into()]));
+        }
+        error
+    })
 }
 
 fn execute(command: Command) -> ExitCode {
@@ -80,4 +99,32 @@ fn execute(command: Command) -> ExitCode {
             }
         }
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn error(line: &str) -> String {
+        parse(&line.split(' ').map(OsString::from).collect::<Vec<_>>()).err().expect("an error").to_string()
+    }
+
+    #[test]
+    fn a_config_without_its_flag_gets_a_tip() {
+        let tip = "tip: name the config with '-c FILE'";
+        for line in ["opgate run a.yaml", "opgate validate --connect a.yaml", "opgate apply a.yaml"] {
+            assert!(error(line).contains(tip), "{}", error(line));
+        }
+        for line in ["opgate status a.yaml", "opgate run --no-such-flag"] {
+            assert!(!error(line).contains(tip), "{}", error(line));
+        }
+    }
+
+    /// As in `--uri "$MONGO_URI"`, in a terminal where the variable is not set.
+    #[test]
+    fn an_empty_uri_is_reported_as_missing() {
+        for line in ["opgate tail shop --uri ", "opgate discover shop --uri "] {
+            assert!(error(line).contains("a value is required for '--uri"), "{}", error(line));
+        }
+    }
 }

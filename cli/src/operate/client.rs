@@ -1,6 +1,6 @@
 //! The connection to control, which every command that calls it shares.
 
-use std::{path::PathBuf, time::Duration};
+use std::{error::Error, path::PathBuf, time::Duration};
 
 use anyhow::anyhow;
 use opgate_config::EnvString;
@@ -89,6 +89,11 @@ impl ClientFlags {
 /// Converts the status of a failed call into the command's error.
 pub fn refused(status: Status) -> anyhow::Error {
     match status.code() {
+        // Only a failure of the connection has a source. An answer from control has none.
+        _ if status.source().is_some() => anyhow!(
+            "no answer from Opgate: {}; check that it is running, and that --server is its address",
+            status.message()
+        ),
         Code::InvalidArgument => Usage::new(status.message()).into(),
         _ => anyhow!("{}", status.message()),
     }
@@ -115,5 +120,17 @@ impl Interceptor for Token {
             request.metadata_mut().insert("authorization", header.clone());
         }
         Ok(request)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_failed_connection_points_at_the_address() {
+        let failed = Status::from_error(Box::new(std::io::Error::other("http2 error")));
+        assert!(refused(failed).to_string().contains("http2 error; check that it is running, and that --server"));
+        assert_eq!(refused(Status::not_found("there is no route `a`")).to_string(), "there is no route `a`");
     }
 }

@@ -32,14 +32,14 @@ pub enum Command {
     Replay {
         #[command(flatten)]
         chosen: Chosen,
-        /// Pass the original change through today's steps
+        /// Pass the original change through the current steps
         #[arg(long, conflicts_with = "current")]
         rerun: bool,
         /// Send the document as it is now, in order with live changes, or a delete if it is gone
         #[arg(long)]
         current: bool,
     },
-    /// Delete for good
+    /// Delete permanently
     Discard(Chosen),
 }
 
@@ -49,7 +49,7 @@ pub struct Filter {
     /// Only this route's, or one sink's as ROUTE/SINK
     #[arg(long)]
     route: Option<String>,
-    /// Only those whose cause holds this text
+    /// Only those whose cause contains this text
     #[arg(long, value_name = "TEXT", value_parser = NonEmptyStringValueParser::new())]
     cause: Option<String>,
     /// Only those that failed since then: RFC 3339, or a duration ago such as 2h

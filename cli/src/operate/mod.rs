@@ -28,7 +28,7 @@ pub enum Command {
         #[command(flatten)]
         client: ClientFlags,
     },
-    /// Put a config in force, with no restart
+    /// Apply a config to the running Opgate, without a restart
     Apply {
         /// The config
         #[arg(short, long, value_name = "FILE", env = "OPGATE_CONFIG", default_value = "opgate.yaml")]
@@ -39,7 +39,7 @@ pub enum Command {
         /// Drop the events that removed sinks still hold, and record a gap. Also accept the loss of timers or counts
         #[arg(long)]
         force: bool,
-        /// Rebuild the indexes whose mappings or documents change, and keep the new shape out of the old ones
+        /// Rebuild each index whose mappings or documents change, and then switch to the new one
         #[arg(long)]
         reindex: bool,
         /// Keep a hidden copy of each old index, as a way back
@@ -48,7 +48,7 @@ pub enum Command {
         #[command(flatten)]
         client: ClientFlags,
     },
-    /// Hold a route's events before its steps
+    /// Stop a route's steps and sinks. Its events wait until you resume it
     Pause(OnRoute),
     /// Deliver a paused route's events again
     Resume(OnRoute),
@@ -62,9 +62,9 @@ pub enum Command {
         #[command(flatten)]
         client: ClientFlags,
     },
-    /// Send a stretch of history again, through today's match and steps
+    /// Send past changes again, through the route's current match and steps
     Replay(replay::Replay),
-    /// Make a dead letter of an event that is being retried
+    /// Stop retrying an event, and store it as a dead letter
     Skip {
         /// A route, or one of its sinks as ROUTE/SINK
         route: String,
@@ -73,7 +73,7 @@ pub enum Command {
         #[command(flatten)]
         client: ClientFlags,
     },
-    /// List, show, replay or discard the events that were given up on
+    /// List, show, replay or discard the events that failed
     DeadLetters {
         #[command(subcommand)]
         command: letters::Command,

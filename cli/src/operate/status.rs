@@ -92,9 +92,11 @@ fn notes(activity: &Activity) -> impl Iterator<Item = String> {
         0 => "documents waiting: 0".to_owned(),
         _ => format!("documents waiting: {count}; the next is due at {}", opgate_event::date_text(activity.next_due)),
     });
+    let dead = (activity.dead_letters > 0)
+        .then(|| format!("dead letters: {}; `opgate dead-letters list` shows why they failed", activity.dead_letters));
     let replays = super::replay::status_lines(&activity.replays);
     let past = past.map(|problem| explain("last error ", problem));
-    now.chain(oplog).chain(parked).chain(waiting).chain(gaps).chain(past).chain(scans).chain(replays)
+    now.chain(oplog).chain(parked).chain(waiting).chain(gaps).chain(past).chain(dead).chain(scans).chain(replays)
 }
 
 fn undecided(route: &RouteStatus) -> String {
@@ -116,4 +118,16 @@ fn explain(kind: &str, problem: &Problem) -> String {
 fn span(seconds: u64) -> String {
     let rounded = if seconds < 3600 { seconds } else { seconds / 60 * 60 };
     humantime::format_duration(Duration::from_secs(rounded)).to_string()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn dead_letters_get_a_note_even_if_no_error_is_remembered() {
+        assert_eq!(notes(&Activity::default()).count(), 0);
+        let notes: Vec<_> = notes(&Activity { dead_letters: 2, ..Activity::default() }).collect();
+        assert_eq!(notes, ["dead letters: 2; `opgate dead-letters list` shows why they failed"]);
+    }
 }

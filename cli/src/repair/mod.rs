@@ -22,7 +22,7 @@ pub enum Command {
         #[command(flatten)]
         client: ClientFlags,
     },
-    /// Fill a new index for a route and switch to it, or follow the reindex that is running
+    /// Fill a new index for a route and switch to it, or show the progress of a running reindex
     Reindex {
         route: String,
         /// Stop the reindex, and remove its unfinished index
@@ -34,7 +34,7 @@ pub enum Command {
         #[command(flatten)]
         client: ClientFlags,
     },
-    /// Show the removals that a route's scan holds back, or decide on them
+    /// Show, confirm or cancel the deletions that are held back after a backfill
     Sweep {
         route: String,
         /// Remove the documents

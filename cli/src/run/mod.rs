@@ -20,7 +20,7 @@ use tokio::task::JoinSet;
 
 #[derive(clap::Args)]
 pub struct Flags {
-    /// The config; it is applied if it has changed since this flag last applied one
+    /// The config. It is applied only if the file has changed since the last start
     #[arg(short, long, value_name = "FILE", env = "OPGATE_CONFIG", default_value = "opgate.yaml")]
     config: PathBuf,
     /// Where the private NATS server keeps queues and checkpoints; unused with --nats

@@ -37,7 +37,8 @@ impl PrivateNats {
         std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
         builder.recursive(true).create(directory).with_context(unusable)?;
         let Some(lock) = try_lock(&directory.join("opgate.lock")).with_context(unusable)? else {
-            bail!("another `opgate run` is using {}", directory.display());
+            let fix = "run `opgate apply` to change its config, or give this one its own --data-dir";
+            bail!("another `opgate run` is using {}; {fix}", directory.display());
         };
         let (settings, disk) = (Settings::choose(directory).await?, Disk::of(directory));
         Ok(Self { server: launch(&settings, &disk).await?, settings, disk, _lock: lock })

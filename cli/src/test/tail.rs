@@ -21,7 +21,7 @@ pub struct Tail {
     /// A collection (shop.orders), a database, or a pattern with `*`
     namespace: String,
     /// Read this MongoDB directly. Without it, ask a running Opgate
-    #[arg(long, conflicts_with = "source")]
+    #[arg(long, conflicts_with = "source", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     uri: Option<String>,
     /// Which of a running Opgate's sources, if it has several
     #[arg(long, value_name = "NAME")]
