@@ -138,7 +138,10 @@ impl Writer {
             Choice::Wait => {
                 self.left_over = Some(Outgoing::Events(batch));
                 self.confirm();
-                self.offers.changed().await;
+                // The last offer may have just finished.
+                if self.offers.deadline().is_some() {
+                    self.offers.changed().await;
+                }
             }
             Choice::Store => {
                 let batch = self.merge_waiting(batch);

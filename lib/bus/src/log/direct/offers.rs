@@ -146,13 +146,18 @@ impl Offers {
         is_late
     }
 
-    /// Returns when the reader has done something that matters, or a time is up.
+    /// When the writer stops waiting for the reader. None if it waits for nothing.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.open.front().map(|oldest| oldest.at + self.patience).or(self.catches_up_by)
+    }
+
+    /// Returns when the reader has done something that matters, or at the deadline. With no deadline it never returns,
+    /// and so takes no wake-up from a writer that has replaced this one.
     pub async fn changed(&self) {
-        let Some(link) = &self.link else { return std::future::pending().await };
-        let due = self.open.front().map(|oldest| oldest.at + self.patience).or(self.catches_up_by);
-        // With nothing to wait for, it still returns on the reader's news, since the last offer may have just finished.
-        let Some(due) = due else { return link.to_writer.notified().await };
-        tokio::select! { biased; () = link.to_writer.notified() => {}, () = sleep_until(due) => {} }
+        let Some((link, deadline)) = self.link.as_ref().zip(self.deadline()) else {
+            return std::future::pending().await;
+        };
+        tokio::select! { biased; () = link.to_writer.notified() => {}, () = sleep_until(deadline) => {} }
     }
 
     /// Ends all open offers. Every one must be stored, even if it is finished meanwhile: after a crash, an earlier one
