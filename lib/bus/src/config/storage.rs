@@ -9,6 +9,7 @@ use super::{Deployed, Revision};
 use crate::{Bus, Fault, nats::Expect, store::Put};
 
 const KEY: &str = "config";
+const EARLIER: &str = "earlier-config.";
 const POLL: Duration = Duration::from_millis(500);
 /// The first release reads a config only if it fits in one message under NATS's default `max_payload`.
 const MAX_BYTES: usize = 1000 << 10;
@@ -86,7 +87,7 @@ impl Bus {
             let bundle = serde_json::json!(previous.source()).to_string().into();
             self.write_earlier(&Deployment { bundle, ..previous.record.clone() }).await?;
         }
-        self.swap_record(record, previous.map(|previous| (&previous.record, previous.stored_at))).await
+        self.swap_record(record, previous.map_or(0, |previous| previous.stored_at)).await
     }
 
     /// The stored record and its fault, if [`Self::load`] fails because of the record and not because of NATS.
@@ -105,22 +106,30 @@ impl Bus {
     /// Stores the record unless the stored one is no longer `unusable`.
     pub async fn store_over(&self, record: &Deployment, unusable: &Deployment) -> Result<bool, Fault> {
         match self.state().get::<Deployment>(KEY).await?.filter(|entry| entry.value == *unusable) {
-            Some(entry) => self.swap_record(record, Some((unusable, entry.revision))).await,
+            Some(entry) => self.swap_record(record, entry.revision).await,
             None => Ok(false),
         }
     }
 
-    /// `previous` is the record that must still be stored, with the revision of its key.
-    async fn swap_record(&self, record: &Deployment, previous: Option<(&Deployment, u64)>) -> Result<bool, Fault> {
-        let expect = Expect::Subject(previous.map_or(0, |(_, stored_at)| stored_at));
-        let stored = matches!(self.state().put(KEY, record, expect).await?, Put::At(_));
+    /// `stored_at` is the revision that the key must still have, or 0.
+    async fn swap_record(&self, record: &Deployment, stored_at: u64) -> Result<bool, Fault> {
+        let stored = matches!(self.state().put(KEY, record, Expect::Subject(stored_at)).await?, Put::At(_));
         self.notify().await;
-        for earlier in previous.iter().flat_map(|(previous, _)| &previous.earlier) {
-            if stored && !is_kept(record, earlier.revision) {
-                self.state().purge(&earlier_key(earlier.revision)).await?;
-            }
+        if stored {
+            self.delete_earlier(record).await?;
         }
         Ok(stored)
+    }
+
+    /// Deletes every revision before this record's that it does not keep, including those that a crash left behind.
+    async fn delete_earlier(&self, record: &Deployment) -> Result<(), Fault> {
+        for key in self.state().keys(&format!("{EARLIER}*")).await? {
+            let number = key.strip_prefix(EARLIER).and_then(|number| number.parse().ok());
+            if number.is_some_and(|number| number < record.revision && !is_kept(record, number)) {
+                self.state().purge(&key).await?;
+            }
+        }
+        Ok(())
     }
 
     /// Changes the stored record, retrying if another process changes it meanwhile. Returns the resulting revision.
@@ -198,5 +207,5 @@ fn is_kept(record: &Deployment, number: u64) -> bool {
 }
 
 fn earlier_key(number: u64) -> String {
-    format!("earlier-config.{number}")
+    format!("{EARLIER}{number}")
 }
