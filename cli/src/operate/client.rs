@@ -72,8 +72,10 @@ impl ClientFlags {
             Some(file) => {
                 let unusable =
                     |cause: String| Usage::new(format!("cannot use --server-ca {}: {cause}", file.display()));
-                let pem = std::fs::read(file).map_err(|error| unusable(error.to_string()))?;
-                Trust::Only(&pem).verifier().map_err(|_| unusable("it holds no PEM certificate".to_owned()))?
+                let pem = opgate_config::read_pem(file).map_err(|error| unusable(error.to_string()))?;
+                Trust::Only(pem.as_bytes())
+                    .verifier()
+                    .map_err(|_| unusable("it holds no PEM certificate".to_owned()))?
             }
         };
         Ok(endpoint.tls_config_with_verifier(ClientTlsConfig::new(), verifier)?)

@@ -4,7 +4,8 @@ use anyhow::{Context, ensure};
 
 /// Reads lines of `NAME=value`. An error gives the line's number but not its text, which may be a secret.
 pub fn parse(file: &[u8]) -> anyhow::Result<Vec<(String, String)>> {
-    let text = decode(file).context("it is not text; save it as UTF-8")?;
+    let text = opgate_config::decode_text(file.to_vec()).ok().filter(|text| !text.contains('\0'));
+    let text = text.context("it is not text; save it as UTF-8")?;
     let mut variables = Vec::new();
     for (number, line) in (1..).zip(text.lines().map(str::trim)) {
         if line.is_empty() || line.starts_with('#') {
@@ -17,18 +18,6 @@ pub fn parse(file: &[u8]) -> anyhow::Result<Vec<(String, String)>> {
         variables.push((name.to_owned(), unquoted.unwrap_or(value).to_owned()));
     }
     Ok(variables)
-}
-
-/// Windows PowerShell writes UTF-16 with `>`, and puts a byte order mark before UTF-8.
-fn decode(file: &[u8]) -> Option<String> {
-    let text = match file {
-        [0xff, 0xfe, rest @ ..] => {
-            let units: Vec<_> = rest.as_chunks().0.iter().copied().map(u16::from_le_bytes).collect();
-            String::from_utf16(&units).ok()
-        }
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
-    };
-    text.filter(|text| !text.contains('\0'))
 }
 
 #[cfg(test)]

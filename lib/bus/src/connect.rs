@@ -44,7 +44,7 @@ impl NatsFlags {
         let (servers, denial) = (self.servers()?, LastDenial::default());
         let (connection, mut announced) = watch::channel(());
         // With `retry_on_initial_connect` the client would hide refused credentials, so try once without it.
-        let client = match self.options(&servers, name, &connection, &denial).await?.connect(&servers).await {
+        let client = match self.options(&servers, name, &connection, &denial)?.connect(&servers).await {
             // The client reports its first connection late, and a request in flight would mistake it for a disconnect.
             Ok(client) => announced.changed().await.map(|()| client).map_err(failed)?,
             Err(error) => {
@@ -52,7 +52,7 @@ impl NatsFlags {
                     return Err(fault);
                 }
                 tracing::warn!("waiting for NATS: {error}");
-                let patient = self.options(&servers, name, &connection, &denial).await?.retry_on_initial_connect();
+                let patient = self.options(&servers, name, &connection, &denial)?.retry_on_initial_connect();
                 patient.connect(&servers).await.map_err(failed)?
             }
         };
@@ -87,7 +87,7 @@ impl NatsFlags {
         servers.map_err(|_| Fault::new("--nats is not a NATS URL").fix("write it as nats://host:4222"))
     }
 
-    async fn options(
+    fn options(
         &self,
         servers: &[ServerAddr],
         name: &str,
@@ -120,7 +120,7 @@ impl NatsFlags {
         }
         let options = self.with_tls(options)?;
         let Some(file) = &self.nats_creds else { return Ok(options) };
-        let options = options.credentials_file(file).await;
+        let options = opgate_config::read_pem(file).and_then(|text| options.credentials(&text));
         options.map_err(|error| Fault::new(format!("cannot read --nats-creds {}: {error}", file.display())))
     }
 
@@ -157,8 +157,7 @@ fn check_pem(file: &Path, label: &str, fix: &str) -> Result<(), Fault> {
         return Err(Fault::new("a NATS flag holds PEM text in place of a file's path").fix(fix));
     }
     let unreadable = |error| Fault::new(format!("cannot read {}: {error}", file.display())).fix(fix);
-    let bytes = std::fs::read(file).map_err(unreadable)?;
-    let text = String::from_utf8_lossy(&bytes);
+    let text = opgate_config::read_pem(file).map_err(unreadable)?;
     if text.contains(&format!("{label}-----")) && !text.contains(&format!("ENCRYPTED {label}")) {
         return Ok(());
     }

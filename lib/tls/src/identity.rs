@@ -1,7 +1,7 @@
 //! A certificate of our own and its key. Their files are read for each connection, so a renewal needs no restart.
 
 use std::{
-    fmt, fs,
+    fmt,
     path::{Path, PathBuf},
     sync::{Arc, Mutex, PoisonError},
 };
@@ -93,7 +93,7 @@ impl Files {
             // A key may be given in place of its file.
             let shown = Some(path.to_string_lossy()).filter(|path| !path.contains("-----BEGIN "));
             let shown = shown.unwrap_or("(not a path)".into());
-            fs::read(path).map_err(|error| {
+            opgate_config::read_pem(path).map(String::into_bytes).map_err(|error| {
                 Fault::new(format!("cannot read {flag} {shown}: {error}")).fix("give the path of a PEM file")
             })
         };

@@ -60,8 +60,8 @@ impl Trust<'_> {
 }
 
 fn file_verifier(path: &Path) -> Result<Arc<dyn ServerCertVerifier>, Error> {
-    let pem = std::fs::read(path).map_err(|error| unusable(&error))?;
-    Trust::Only(&pem).verifier()
+    let pem = opgate_config::read_pem(path).map_err(|error| unusable(&error))?;
+    Trust::Only(pem.as_bytes()).verifier()
 }
 
 fn unusable(cause: &dyn std::fmt::Display) -> Error {

@@ -169,7 +169,8 @@ fn with_credentials(mut connect: ConnectOptions, server: &ServerAddr, options: &
             Fault::new(format!("cannot read `credentials_file`: {}", error.kind()))
                 .fix("give the path of a `.creds` file on the machine of the service that connects")
         };
-        let text = std::fs::read_to_string(path.resolve().map_err(Fault::new)?).map_err(unusable)?;
+        let text =
+            opgate_config::read_pem(std::path::Path::new(&path.resolve().map_err(Fault::new)?)).map_err(unusable)?;
         connect = connect.credentials(&text).map_err(unusable)?;
     }
     // A server may require TLS even if the config does not. A plain one needs no authorities on this machine.

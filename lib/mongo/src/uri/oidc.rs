@@ -103,7 +103,8 @@ impl TokenSource {
 }
 
 async fn read(path: String, fix: &'static str) -> Result<String> {
-    tokio::fs::read_to_string(&path).await.map_err(|error| no_token(format!("cannot read {path}: {error}"), fix))
+    let unreadable = |error| no_token(format!("cannot read {path}: {error}"), fix);
+    opgate_config::decode_text(tokio::fs::read(&path).await.map_err(unreadable)?).map_err(unreadable)
 }
 
 /// It uses no proxy, because a metadata service is local to the machine and its answer is a secret.
