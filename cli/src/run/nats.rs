@@ -32,6 +32,7 @@ impl PrivateNats {
     pub async fn start(directory: &Path) -> anyhow::Result<Self> {
         let unusable =
             || format!("cannot use {} as the data directory; choose another with --data-dir", directory.display());
+        let notice = notice_if_new(directory);
         let mut builder = fs::DirBuilder::new();
         #[cfg(unix)]
         std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
@@ -40,6 +41,9 @@ impl PrivateNats {
             let fix = "run `opgate apply` to change its config, or give this one its own --data-dir";
             bail!("another `opgate run` is using {}; {fix}", directory.display());
         };
+        if let Some(notice) = notice {
+            tracing::info!("{notice}");
+        }
         let (settings, disk) = (Settings::choose(directory).await?, Disk::of(directory));
         Ok(Self { server: launch(&settings, &disk).await?, settings, disk, _lock: lock })
     }
@@ -105,5 +109,28 @@ async fn hung(bus: &Bus) {
             }
         }
         return;
+    }
+}
+
+/// The default data directory is relative, so a start from another directory has no checkpoints and misses changes.
+fn notice_if_new(directory: &Path) -> Option<String> {
+    if fs::read_dir(directory).is_ok_and(|mut entries| entries.next().is_some()) {
+        return None;
+    }
+    let directory = std::path::absolute(directory).unwrap_or_else(|_| directory.to_owned());
+    Some(format!("this is a first run in {}; to continue an earlier run, give its --data-dir", directory.display()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_missing_or_empty_data_directory_is_a_first_run() {
+        let directory = tempfile::tempdir().unwrap();
+        assert!(notice_if_new(&directory.path().join("missing")).is_some());
+        assert!(notice_if_new(directory.path()).unwrap().contains("--data-dir"));
+        fs::write(directory.path().join("opgate.lock"), "").unwrap();
+        assert_eq!(notice_if_new(directory.path()), None);
     }
 }
