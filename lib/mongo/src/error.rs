@@ -214,6 +214,8 @@ impl Error {
              certificate must name the host"
         } else if servers.is_empty() {
             "check `replicaSet` in the URI against the server's own name for its set"
+        } else if topology.contains("Type: RsPrimary") {
+            "check `readPreference` and its tags in the URI, which no running member fits"
         } else if topology.contains("RsGhost") {
             "initiate the replica set with `rs.initiate()`"
         } else {
@@ -233,6 +235,7 @@ fn describe_server(description: &str) -> String {
     let state = match rest.split_once("Error: Kind: ") {
         Some((_, error)) => error.split(", labels").next().unwrap_or(error).trim_start_matches("I/O error: "),
         None if rest.starts_with("Unknown") => "no answer",
+        None if rest.starts_with("RsPrimary") => "the primary",
         None => "not a primary",
     };
     format!("{address} ({state})")

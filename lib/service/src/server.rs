@@ -26,7 +26,9 @@ pub struct Server {
 impl Server {
     pub async fn bind(address: &str) -> anyhow::Result<Self> {
         let listener = TcpListener::bind(address).await;
-        let listener = listener.with_context(|| format!("cannot listen on {address}; choose another with --listen"))?;
+        let listener = listener.with_context(|| {
+            format!("cannot listen on {address}; if Opgate is not running there already, choose another with --listen")
+        })?;
         Ok(Self { address: listener.local_addr()?, listener, tls: None })
     }
 

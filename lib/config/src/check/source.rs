@@ -85,7 +85,8 @@ pub fn uri(field: &Field) -> Option<EnvString> {
     if outline.starts_with(UNKNOWN) || has_host("mongodb://") || has_host("mongodb+srv://") {
         return Some(text);
     }
-    field.fail("`uri` is not a MongoDB connection string", "write `mongodb://host:27017` or `mongodb+srv://host`")
+    let help = "write `mongodb://host:27017`, `mongodb+srv://host`, or a variable such as `${MONGO_URI}`";
+    field.fail("`uri` is not a MongoDB connection string", help)
 }
 
 fn start(field: &Field) -> Option<Start> {
