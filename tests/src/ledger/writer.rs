@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::Result;
-use bson::{Document, doc};
+use bson::{Bson, Document, doc};
 use mongodb::options::{Acknowledgment, WriteConcern};
 use mongodb::{ClientSession, Database};
 use tokio::sync::{Mutex, MutexGuard};
@@ -19,12 +19,25 @@ use super::{Ledger, Op};
 const TICKS_A_SECOND: u32 = 20;
 /// Few enough that a batch often holds several changes of one document.
 const LIVE_DOCUMENTS: usize = 200;
-/// A statement costs MongoDB far more than a change, so the changes of a tick beyond this many come in sweeps.
-/// They share a transaction: as a trickle, they would make many small batches that starve the writer of CPU.
-const SINGLY: u32 = 50;
 /// A sweep inserts this many documents, or updates them all with one statement.
 const COHORT: usize = 100;
 const SWEEPS_A_COHORT: usize = 50;
+const DUPLICATE_KEY: i32 = 11000;
+
+/// How the changes of a tick are written. A statement costs MongoDB far more than a change.
+#[derive(Clone, Copy)]
+struct Mix {
+    /// This many get a statement each.
+    singly: u32,
+    /// The share of the rest that comes in sweeps. They share a transaction: as a trickle, they would make many small
+    /// batches that starve the writer of CPU. All others are inserts of documents that never change.
+    swept_percent: usize,
+}
+
+impl Mix {
+    const EVERY_KIND: Self = Self { singly: 50, swept_percent: 100 };
+    const MOSTLY_INSERTS: Self = Self { singly: 5, swept_percent: 5 };
+}
 
 /// Writes to the collection `orders` until it is finished or dropped.
 pub struct Writer {
@@ -36,15 +49,15 @@ pub struct Writer {
 impl Writer {
     /// About `rate` changes a second.
     pub fn start(ledger: &Ledger, database: Database, seed: u64, rate: u32) -> Self {
-        Self::spawn(ledger, database, seed, rate, SINGLY)
+        Self::spawn(ledger, database, seed, rate, Mix::EVERY_KIND)
     }
 
-    /// The same at less cost to MongoDB, with few deletes and replaces.
-    pub fn mostly_sweeps(ledger: &Ledger, database: Database, seed: u64, rate: u32) -> Self {
-        Self::spawn(ledger, database, seed, rate, SINGLY / 10)
+    /// The same at far less cost to MongoDB.
+    pub fn mostly_inserts(ledger: &Ledger, database: Database, seed: u64, rate: u32) -> Self {
+        Self::spawn(ledger, database, seed, rate, Mix::MOSTLY_INSERTS)
     }
 
-    fn spawn(ledger: &Ledger, database: Database, seed: u64, rate: u32, singly: u32) -> Self {
+    fn spawn(ledger: &Ledger, database: Database, seed: u64, rate: u32, mix: Mix) -> Self {
         let finishing = Arc::new(AtomicBool::new(false));
         let mut dealer = Dealer {
             ledger: ledger.clone(),
@@ -64,14 +77,19 @@ impl Writer {
                 // Slow commits make larger commands, not a lower rate. An outage is not made up for.
                 let since = std::mem::replace(&mut last, Instant::now()).elapsed().min(Duration::from_millis(500));
                 let count = (f64::from(rate) * since.as_secs_f64()).round() as u32;
-                let (updates, deletes) = dealer.deal(count.min(singly));
+                let (updates, deletes) = dealer.deal(count.min(mix.singly));
                 for (verb, field, statements) in [("update", "updates", updates), ("delete", "deletes", deletes)] {
                     if !statements.is_empty() {
                         commit(&database, doc! {verb: "orders", field: statements}, None).await;
                     }
                 }
-                let swept = if may_sweep.try_lock().is_ok() { count.saturating_sub(singly) } else { 0 };
-                let cohorts = 0..swept as usize / COHORT;
+                let rest = if may_sweep.try_lock().is_ok() { count.saturating_sub(mix.singly) as usize } else { 0 };
+                let swept = rest * mix.swept_percent / 100;
+                if rest > swept {
+                    let insert = doc! {"insert": "orders", "documents": dealer.fill(rest - swept), "ordered": false};
+                    commit(&database, insert, None).await;
+                }
+                let cohorts = 0..swept / COHORT;
                 let sweeps: Vec<_> = cohorts.flat_map(|cohort| dealer.sweep(cohort)).collect();
                 if !sweeps.is_empty() {
                     commit(&database, doc! {"update": "orders", "updates": sweeps}, Some(&mut session)).await;
@@ -81,7 +99,7 @@ impl Writer {
         Self { finishing, sweeping, task }
     }
 
-    /// Writes no sweeps until the result is dropped.
+    /// Writes only single changes until the result is dropped.
     pub async fn pause_sweeps(&self) -> MutexGuard<'_, ()> {
         self.sweeping.lock().await
     }
@@ -145,6 +163,15 @@ impl Dealer {
         (updates, deletes)
     }
 
+    /// Enters `count` inserts in the ledger, and gives their documents.
+    fn fill(&mut self, count: usize) -> Vec<Document> {
+        let mut books = self.ledger.books();
+        let first = books.written.len();
+        books.written.resize(first + count, vec![Op::Insert]);
+        books.changes += count as u64;
+        (first..first + count).map(|id| doc! {"_id": id as i64, "n": 0}).collect()
+    }
+
     fn sweep(&mut self, cohort: usize) -> Vec<Document> {
         let mut books = self.ledger.books();
         books.changes += COHORT as u64;
@@ -172,12 +199,18 @@ async fn commit(database: &Database, command: Document, mut session: Option<&mut
     let mut last = String::new();
     for _ in 0..600 {
         match attempt(database, command.clone(), session.as_deref_mut()).await {
-            Ok(reply) if !reply.contains_key("writeErrors") && !reply.contains_key("writeConcernError") => return,
+            Ok(reply) if is_committed(&reply) => return,
             failure => last = format!("{failure:?}"),
         }
         tokio::time::sleep(Duration::from_millis(200)).await;
     }
     panic!("MongoDB keeps refusing writes: {last}");
+}
+
+/// A repeated insert finds the documents that an earlier attempt wrote.
+fn is_committed(reply: &Document) -> bool {
+    let is_repeat = |error: &Bson| error.as_document().is_some_and(|it| it.get_i32("code").ok() == Some(DUPLICATE_KEY));
+    reply.get_array("writeErrors").into_iter().flatten().all(is_repeat) && !reply.contains_key("writeConcernError")
 }
 
 async fn attempt(database: &Database, mut command: Document, session: Option<&mut ClientSession>) -> Result<Document> {

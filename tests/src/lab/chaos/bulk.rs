@@ -30,7 +30,7 @@ impl Bulk {
     }
 
     pub fn write(&self, database: Database, seed: u64, rate: u32) -> Writer {
-        Writer::mostly_sweeps(&self.ledger, database, seed, rate)
+        Writer::mostly_inserts(&self.ledger, database, seed, rate)
     }
 
     /// Once the writer has finished.

@@ -50,15 +50,15 @@ pub struct Options {
     /// Go on until this many faults were injected
     #[arg(long, default_value_t = 100, default_value_ifs([("short", "true", "1"), ("long", "true", "1000")]))]
     faults: usize,
-    /// And until this many changes were written
+    /// Write at least this many changes meanwhile
     #[arg(long, default_value_t = 1_000_000, default_value_ifs([("short", "true", "1"), ("long", "true", "10000000")]))]
     changes: u64,
     /// Changes a second, at most, that take every kind of route
     #[arg(long, default_value_t = 500, default_value_ifs([("short", "true", "100"), ("long", "true", "100")]))]
     #[arg(value_parser = clap::value_parser!(u32).range(20..=100_000))]
     rate: u32,
-    /// Further changes a second, at most, that go only to two webhooks and a count
-    #[arg(long, default_value_t = 3000, default_value_ifs([("short", "true", "20"), ("long", "true", "8000")]))]
+    /// Further changes a second, at most, that are mostly inserts and go only to two webhooks and a count
+    #[arg(long, default_value_t = 2000, default_value_ifs([("short", "true", "20"), ("long", "true", "25000")]))]
     #[arg(value_parser = clap::value_parser!(u32).range(20..=100_000))]
     bulk_rate: u32,
     /// How often the operator test plays each action on each kind of MongoDB. With 0 it plays each once in all
@@ -106,8 +106,6 @@ async fn inject_faults(options: &Options, seed: u64) -> Result<()> {
     ledger.flowing("the start").await;
 
     let (started, mut injected, mut takeovers) = (Instant::now(), BTreeMap::<_, usize>::new(), Vec::new());
-    let enough =
-        |injected: &BTreeMap<_, _>| injected.values().sum::<usize>() >= options.faults && written() >= options.changes;
     'decks: for number in 0.. {
         let deck = match options {
             Options { short: true, .. } => Deck::SHORT,
@@ -115,14 +113,18 @@ async fn inject_faults(options: &Options, seed: u64) -> Result<()> {
             _ => Deck::FULL,
         };
         for round in deck::deal(&mut random, &deck, options.one_process) {
+            // The faults are spread evenly over the changes.
+            let faults = injected.values().sum::<usize>();
+            while written() < options.changes * faults.min(options.faults) as u64 / options.faults.max(1) as u64 {
+                bulk.flowing("a round of faults").await;
+            }
             // The first deck is played out, so that every kind of fault occurs.
-            if number > 0 && enough(&injected) {
+            if number > 0 && faults >= options.faults {
                 break 'decks;
             }
             let names = round.faults.iter().map(|fault| format!("{fault:?}"));
             let names = names.chain(round.job.map(|job| format!("{job:?}"))).collect::<Vec<_>>().join(", ");
-            let (seconds, faults) = (started.elapsed().as_secs(), injected.values().sum::<usize>());
-            eprintln!("{seconds:>4} s {faults:>4} faults {:>8} changes  {names}", written());
+            eprintln!("{:>4} s {faults:>4} faults {:>8} changes  {names}", started.elapsed().as_secs(), written());
             if let Some(job) = round.job {
                 deployment.begin(job, random.u64(..)).await;
             }
