@@ -43,6 +43,7 @@ impl Mix {
 pub struct Writer {
     finishing: Arc<AtomicBool>,
     sweeping: Arc<Mutex<()>>,
+    writing: Arc<Mutex<()>>,
     task: JoinHandle<()>,
 }
 
@@ -65,8 +66,8 @@ impl Writer {
             live: Vec::new(),
             cohorts: Vec::new(),
         };
-        let sweeping = Arc::new(Mutex::new(()));
-        let (finished, may_sweep) = (finishing.clone(), sweeping.clone());
+        let (sweeping, writing) = (Arc::new(Mutex::new(())), Arc::new(Mutex::new(())));
+        let (finished, may_sweep, may_write) = (finishing.clone(), sweeping.clone(), writing.clone());
         let task = tokio::spawn(async move {
             let mut session = database.client().start_session().await.expect("a session");
             let mut ticks = tokio::time::interval(Duration::from_secs(1) / TICKS_A_SECOND);
@@ -74,6 +75,7 @@ impl Writer {
             let mut last = ticks.tick().await;
             while !finished.load(Ordering::Relaxed) {
                 ticks.tick().await;
+                drop(may_write.lock().await);
                 // Slow commits make larger commands, not a lower rate. An outage is not made up for.
                 let since = std::mem::replace(&mut last, Instant::now()).elapsed().min(Duration::from_millis(500));
                 let count = (f64::from(rate) * since.as_secs_f64()).round() as u32;
@@ -96,12 +98,17 @@ impl Writer {
                 }
             }
         });
-        Self { finishing, sweeping, task }
+        Self { finishing, sweeping, writing, task }
     }
 
     /// Writes only single changes until the result is dropped.
     pub async fn pause_sweeps(&self) -> MutexGuard<'_, ()> {
         self.sweeping.lock().await
+    }
+
+    /// Begins no write until the result is dropped.
+    pub async fn pause(&self) -> MutexGuard<'_, ()> {
+        self.writing.lock().await
     }
 
     /// Returns once everything in the ledger is committed.

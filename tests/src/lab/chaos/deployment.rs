@@ -38,6 +38,9 @@ impl Deployment {
     pub async fn start(one_process: bool) -> Self {
         // A killed member replays its oplog from its last checkpoint. On a busy machine every operation counts as slow.
         let mongo = Mongo::private().members(3).arg("--syncdelay=5").arg("--slowms=60000");
+        // With more threads than cores, a secondary's writers mostly wait for each other.
+        let mongo = mongo.arg("--setParameter=replWriterThreadCount=1");
+        let mongo = mongo.arg("--setParameter=minSnapshotHistoryWindowInSeconds=30");
         let (mongo, nats, search, hook, bad) =
             tokio::join!(mongo.start(), Nats::cluster(), Search::private(), Webhook::start(), BadDocuments::start());
         let by_tier = IndexModel::builder().keys(doc! {"n": 1, "_id": 1}).build();

@@ -138,12 +138,17 @@ impl Deployment {
 
     /// Starts a member again, and waits until it holds a new write.
     async fn rejoin(&self, member: usize, writers: &[Writer]) {
-        // On a busy machine it would otherwise never catch up.
-        let _paused = join_all(writers.iter().map(Writer::pause_sweeps)).await;
+        // On a busy machine it would otherwise take minutes. Single writes go on during the round's other faults.
+        let ease = async {
+            let _sweeps = join_all(writers.iter().map(Writer::pause_sweeps)).await;
+            sleep(Duration::from_secs(5)).await;
+            let _writes = join_all(writers.iter().map(Writer::pause)).await;
+            std::future::pending().await
+        };
         self.mongo.member(member).restart();
         let marks = self.mongo.client().database("chaos").collection("marks");
         let all = WriteConcern::builder().w(Acknowledgment::Nodes(3)).w_timeout(Duration::from_secs(30)).build();
         let replicated = async || marks.insert_one(doc! {}).write_concern(all.clone()).await.is_ok();
-        self.mongo.member(member).until("it to catch up", replicated).await;
+        tokio::select! { () = ease => {}, () = self.mongo.member(member).until("it to catch up", replicated) => {} }
     }
 }

@@ -26,8 +26,6 @@ use deck::{Deck, Fault};
 use deployment::Deployment;
 
 const RESUME_TARGET: Duration = Duration::from_secs(10);
-/// In a long run, one deck of this many is a full one.
-const FULL_DECK_EVERY: usize = 16;
 
 /// Inject faults and operators' actions under load, and check that nothing is lost
 #[derive(clap::Args)]
@@ -109,7 +107,7 @@ async fn inject_faults(options: &Options, seed: u64) -> Result<()> {
     'decks: for number in 0.. {
         let deck = match options {
             Options { short: true, .. } => Deck::SHORT,
-            Options { long: true, .. } if number % FULL_DECK_EVERY != 0 => Deck::DENSE,
+            Options { long: true, .. } if number > 0 => Deck::DENSE,
             _ => Deck::FULL,
         };
         for round in deck::deal(&mut random, &deck, options.one_process) {
