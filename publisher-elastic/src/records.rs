@@ -7,7 +7,7 @@ use opgate_bus::{Failure, Name, Request, Sweeps, UnitId};
 use opgate_config::Route;
 use opgate_event::{Event, Recipients};
 use opgate_mongo::state::Key;
-use opgate_proto::bus::{Cancel, IndexClaim, IndexClaims, IndexJobs, RebuildPhase, Reread, Scan, request::Action};
+use opgate_proto::bus::{Cancel, IndexClaim, IndexClaims, IndexJobs, RebuildPhase, Reread, request::Action};
 
 use crate::{items, sink::Sink};
 
@@ -92,13 +92,7 @@ impl Sink {
         if !self.route.matcher.has_op(opgate_event::Op::Read) {
             return Ok(());
         }
-        let recipients = Some(Recipients { sinks: vec![self.address.clone()], ..Recipients::default() });
-        self.ask(format!("rescan-{:016x}", fastrand::u64(..)), Action::Scan(Scan { recipients })).await
-    }
-
-    async fn ask(&self, id: String, action: Action) -> Result<(), Failure> {
-        let source = UnitId::Source(Name::source_of(&self.route));
-        Ok(self.bus.request(&source, Request { id, action: Some(action) }).await?)
+        Ok(self.bus.request_rescan(&self.route, &self.address).await?)
     }
 
     /// Stops the scan of a reindex, unless another sink of the route still needs it.
@@ -109,6 +103,8 @@ impl Sink {
                 return Ok(());
             }
         }
-        self.ask(format!("cancel-{job}"), Action::Cancel(Cancel { job: job.to_owned() })).await
+        let request =
+            Request { id: format!("cancel-{job}"), action: Some(Action::Cancel(Cancel { job: job.to_owned() })) };
+        Ok(self.bus.request(&UnitId::Source(Name::source_of(&self.route)), request).await?)
     }
 }

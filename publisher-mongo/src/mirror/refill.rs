@@ -5,9 +5,8 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use bson::{RawArrayBuf, RawDocumentBuf, rawdoc};
-use opgate_bus::{Fault, Name, Request, UnitId};
-use opgate_event::{Namespace, Op, Recipients, Value};
-use opgate_proto::bus::{Scan, request::Action};
+use opgate_bus::Fault;
+use opgate_event::{Namespace, Op, Value};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Mirror, extras::source_of};
@@ -65,10 +64,7 @@ impl Mirror {
             tracing::warn!(sink, collections, "the copy was dropped or replaced, and the route takes no backfill");
             return Ok(());
         }
-        let recipients = Some(Recipients { sinks: vec![self.address.clone()], ..Recipients::default() });
-        let id = format!("rescan-{:016x}", fastrand::u64(..));
-        let source = UnitId::Source(Name::source_of(&self.route));
-        self.bus.request(&source, Request { id, action: Some(Action::Scan(Scan { recipients })) }).await?;
+        self.bus.request_rescan(&self.route, &self.address).await?;
         tracing::warn!(sink, collections, "the copy was dropped or replaced; filling it again");
         Ok(())
     }

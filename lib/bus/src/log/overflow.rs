@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use opgate_config::{Sink, WhenFull};
-use opgate_event::{Event, Op, Recipients};
+use opgate_event::{Event, Op};
 use opgate_proto::{
-    bus::{Batch, Scan, Skipped, SkippedRange, request::Action},
+    bus::{Batch, Skipped, SkippedRange},
     v1::Problem,
 };
 use prost::Message;
@@ -22,7 +22,7 @@ use super::{
     frame::{self, Joiner},
     skips::{self, Skips},
 };
-use crate::{Bus, Deployed, Depth, Fault, Health, Name, Queue, Report, Request, UnitId, now_ms};
+use crate::{Bus, Deployed, Depth, Fault, Health, Queue, Report, UnitId, now_ms, owner::Session};
 
 /// How often the gap is stored while it grows, and how often an idle writer looks for room.
 const TICK: Duration = Duration::from_millis(100);
@@ -32,8 +32,8 @@ pub(super) struct Overflow {
     sink: Sink,
     /// `route/sink`, for messages.
     label: String,
-    /// For a sink that is rescanned after a gap: its source, and its address.
-    rescan: Option<(UnitId, String)>,
+    /// Whether the sink is rescanned after a gap.
+    rescans: bool,
     skips: Skips,
     revision: u64,
     is_unsaved: bool,
@@ -54,7 +54,7 @@ impl Overflow {
         Ok(Some(Self {
             sink: sink.clone(),
             label: format!("{}/{}", route.name, sink.name),
-            rescan: route.rescans(sink).then(|| (UnitId::Source(Name::source_of(route)), route.address(sink))),
+            rescans: route.rescans(sink),
             skips: Skips::restore(stored)?,
             revision,
             is_unsaved: false,
@@ -187,21 +187,16 @@ impl Overflow {
                 return Ok(());
             }
         }
-        if let Some((source, address)) = &self.rescan {
-            let recipients = Some(Recipients { sinks: vec![address.clone()], ..Recipients::default() });
-            let id = format!("rescan-{:016x}", fastrand::u64(..));
-            appender
-                .session
-                .bus
-                .request(source, Request { id, action: Some(Action::Scan(Scan { recipients })) })
-                .await?;
+        let Session { bus, deployed, .. } = &appender.session;
+        if let Some((route, sink)) = deployed.newest_sink(&appender.queue).filter(|_| self.rescans) {
+            bus.request_rescan(route, &route.address(sink)).await?;
         }
         self.close(appender).await
     }
 
     async fn close(&mut self, appender: &Appender) -> Result<(), Fault> {
         if let Some(range) = self.skips.close() {
-            tracing::warn!(sink = self.label, "gap: {}", skips::describe(&range, &self.label, self.rescan.is_some()));
+            tracing::warn!(sink = self.label, "gap: {}", skips::describe(&range, &self.label, self.rescans));
         }
         self.save(appender).await
     }

@@ -2,12 +2,13 @@
 
 use std::{collections::HashSet, time::Duration};
 
-use opgate_proto::bus::{Refusal, Refusals};
+use opgate_config::Route;
+use opgate_proto::bus::{Recipients, Refusal, Refusals, Scan, request::Action};
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{Put, bucket::is_token};
-use crate::{Bus, Fault, Request, UnitId, nats::Expect};
+use crate::{Bus, Fault, Name, Request, UnitId, nats::Expect};
 
 /// Only a fallback: a notification normally triggers the poll sooner.
 const POLL: Duration = Duration::from_secs(5);
@@ -26,6 +27,14 @@ impl Bus {
         };
         self.notify().await;
         Ok(())
+    }
+
+    /// Asks the route's source for a backfill of one sink, which is given by its [`Route::address`].
+    pub async fn request_rescan(&self, route: &Route, address: &str) -> Result<(), Fault> {
+        let recipients = Some(Recipients { sinks: vec![address.to_owned()], ..Recipients::default() });
+        let id = format!("rescan-{:016x}", fastrand::u64(..));
+        let request = Request { id, action: Some(Action::Scan(Scan { recipients })) };
+        self.request(&UnitId::Source(Name::source_of(route)), request).await
     }
 
     /// Whether the owner has yet to finish this request.
