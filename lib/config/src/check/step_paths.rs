@@ -45,24 +45,24 @@ pub fn check_sinks(list: &Field, route: &Route) -> Option<()> {
             assume(field, route, path.to_owned());
         }
     };
-    for item in list.items()? {
+    for (item, sink) in list.items()?.iter().zip(&route.sinks) {
         let options = item.kind(&SINK)?.0;
         if options.node.text().is_some() {
             continue;
         }
         for (key, value) in options.entries()?.into_iter().filter(|(_, value)| !value.node.is_null()) {
-            match (options.key.as_str(), key.key.as_str()) {
-                ("stats", "time") => read(&value, &value.path()?),
-                ("stats", "sum" | "dimensions") => {
+            match key.key.as_str() {
+                "order_by" => {
+                    let template = Template::parse(&value.string()?).ok()?;
+                    paths(&template).for_each(|path| read(&value, path));
+                }
+                key if !sink.kind.path_keys().contains(&key) => {}
+                _ if value.node.text().is_some() => read(&value, &value.path()?),
+                _ => {
                     for (_, field) in value.entries()? {
                         read(&field, &field.path()?);
                     }
                 }
-                (_, "order_by") => {
-                    let template = Template::parse(&value.string()?).ok()?;
-                    paths(&template).for_each(|path| read(&value, path));
-                }
-                _ => {}
             }
         }
     }

@@ -83,6 +83,11 @@ pub trait SinkType {
         None
     }
 
+    /// The options that hold a path in the document, or a mapping of names to paths. A sample is checked for each path.
+    fn path_keys(&self) -> &'static [&'static str] {
+        &[]
+    }
+
     /// The text of a warning about what an update loses on a source with `documents: none`. `skipped` is a step that
     /// the update skips because it has no document. `is_fetched` is true if some step fetches the document.
     fn loss_without_documents(&self, _skipped: Option<&Step>, _is_fetched: bool) -> Option<String> {

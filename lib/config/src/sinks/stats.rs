@@ -96,6 +96,10 @@ impl SinkType for Stats {
         Needs { publisher: Publisher::Stats, mirror, scan_markers: true, total_order: true, state: true, ..Needs::default() }
     }
 
+    fn path_keys(&self) -> &'static [&'static str] {
+        &["time", "sum", "dimensions"]
+    }
+
     fn loss_without_documents(&self, skipped: Option<&Step>, is_fetched: bool) -> Option<String> {
         let reads_fields = self.time.is_some() || !self.dimensions.is_empty();
         Some(match (self.count, skipped) {
