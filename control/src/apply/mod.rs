@@ -188,9 +188,9 @@ impl Control {
             if let Some(old) = old.filter(|_| is_new) {
                 self.archive(&old.record).await?;
             }
-            if self.bus.store(&new.record, old).await.map_err(unavailable)? {
+            if self.bus.store(new, old).await.map_err(unavailable)? {
                 if is_new {
-                    tracing::info!(revision = new.revision(), "stored the config {}", config.name);
+                    tracing::info!(revision = response.revision, "stored the config {}", config.name);
                 }
                 return self.delete_unused().await.map(|()| response);
             }

@@ -79,10 +79,11 @@ impl Control {
         record.gaps.drain(..record.gaps.len().saturating_sub(KEPT_GAPS));
         self.provide(None, &new).await?;
         self.archive(old).await?;
-        if !self.bus.store_over(&record, old).await.map_err(unavailable)? {
+        let new = self.bus.check(record, Some(&new)).await.map_err(unavailable)?;
+        if !self.bus.store_over(new, old).await.map_err(unavailable)? {
             return Ok(None);
         }
-        tracing::info!(revision = new.revision(), "stored the config {} over one that did not check", config.name);
+        tracing::info!(revision = response.revision, "stored the config {} over one that did not check", config.name);
         self.delete_unused().await.map(|()| Some(response))
     }
 

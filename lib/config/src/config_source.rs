@@ -25,6 +25,9 @@ pub struct ConfigSource {
     /// that is not listed is read from this process's environment.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub values: BTreeMap<String, Option<String>>,
+    /// From [`Self::resolve`] too. See [`Self::secret_variables`].
+    #[serde(skip)]
+    secrets: BTreeMap<String, Vec<String>>,
     /// Set only on the copy that [`Self::trace`] checks.
     #[serde(skip)]
     uses: Option<Arc<Mutex<Uses>>>,
@@ -42,7 +45,8 @@ struct Uses {
 impl ConfigSource {
     /// A config that names no script files.
     pub fn from_text(name: impl Into<String>, text: impl Into<String>) -> Self {
-        Self { name: name.into(), text: text.into(), files: BTreeMap::new(), values: BTreeMap::new(), uses: None }
+        let (files, values, secrets) = Default::default();
+        Self { name: name.into(), text: text.into(), files, values, secrets, uses: None }
     }
 
     /// Records a setting as a secret. It stays one unless [`Self::resolve_setting`] is later called for it.

@@ -32,7 +32,7 @@ impl Bus {
                 self.migrate_draining(entry.value, entry.revision).await?;
                 continue;
             }
-            let mut deployed = match self.check(entry.value, known.as_deref()).await {
+            let deployed = match self.check(entry.value, known.as_deref()).await {
                 Ok(deployed) => deployed,
                 // An earlier revision may have been deleted since the record was read.
                 Err(_)
@@ -42,20 +42,25 @@ impl Bus {
                 }
                 Err(fault) => return Err(fault),
             };
-            deployed.stored_at = entry.revision;
-            let deployed = Arc::new(deployed);
-            self.deployed.send_if_modified(|known| {
-                // The nodes of a NATS 2.9 cluster can number one key differently, so a later config counts in any case.
-                let newer = !known.as_ref().is_ok_and(|known| {
-                    known.stored_at >= deployed.stored_at && known.revision() >= deployed.revision()
-                });
-                if newer {
-                    *known = Ok(deployed.clone());
-                }
-                newer
-            });
-            return Ok(Some(deployed));
+            return Ok(Some(self.adopt(deployed, entry.revision)));
         }
+    }
+
+    /// Makes a stored config the one that this process follows, unless it knows a later one.
+    fn adopt(&self, mut deployed: Deployed, stored_at: u64) -> Arc<Deployed> {
+        deployed.stored_at = stored_at;
+        let deployed = Arc::new(deployed);
+        self.deployed.send_if_modified(|known| {
+            // The nodes of a NATS 2.9 cluster can number one key differently, so a later config counts in any case.
+            let newer = !known
+                .as_ref()
+                .is_ok_and(|known| known.stored_at >= deployed.stored_at && known.revision() >= deployed.revision());
+            if newer {
+                *known = Ok(deployed.clone());
+            }
+            newer
+        });
+        deployed
     }
 
     /// Checks a record that may not be stored yet. Revisions that `known` has are not read or checked again.
@@ -80,14 +85,14 @@ impl Bus {
         Ok(Deployed::new(record, revisions, newest))
     }
 
-    /// Stores the record unless the config has changed since `previous` was loaded.
-    pub async fn store(&self, record: &Deployment, previous: Option<&Deployed>) -> Result<bool, Fault> {
-        if let Some(previous) = previous.filter(|previous| is_kept(record, previous.revision())) {
+    /// Stores a checked config unless the config has changed since `previous` was loaded.
+    pub async fn store(&self, new: Deployed, previous: Option<&Deployed>) -> Result<bool, Fault> {
+        if let Some(previous) = previous.filter(|previous| is_kept(&new.record, previous.revision())) {
             // A record from the first release has no variable values, so they are added here.
             let bundle = serde_json::json!(previous.source()).to_string().into();
             self.write_earlier(&Deployment { bundle, ..previous.record.clone() }).await?;
         }
-        self.swap_record(record, previous.map_or(0, |previous| previous.stored_at)).await
+        self.swap(new, previous.map_or(0, |previous| previous.stored_at)).await
     }
 
     /// The stored record and its fault, if [`Self::load`] fails because of the record and not because of NATS.
@@ -103,22 +108,24 @@ impl Bus {
         Ok(fault.filter(|_| is_current).map(|fault| (entry.value, fault)))
     }
 
-    /// Stores the record unless the stored one is no longer `unusable`.
-    pub async fn store_over(&self, record: &Deployment, unusable: &Deployment) -> Result<bool, Fault> {
+    /// Stores a checked config unless the stored one is no longer `unusable`.
+    pub async fn store_over(&self, new: Deployed, unusable: &Deployment) -> Result<bool, Fault> {
         match self.state().get::<Deployment>(KEY).await?.filter(|entry| entry.value == *unusable) {
-            Some(entry) => self.swap_record(record, entry.revision).await,
+            Some(entry) => self.swap(new, entry.revision).await,
             None => Ok(false),
         }
     }
 
     /// `stored_at` is the revision that the key must still have, or 0.
-    async fn swap_record(&self, record: &Deployment, stored_at: u64) -> Result<bool, Fault> {
-        let stored = matches!(self.state().put(KEY, record, Expect::Subject(stored_at)).await?, Put::At(_));
+    async fn swap(&self, new: Deployed, stored_at: u64) -> Result<bool, Fault> {
+        let stored = match self.state().put(KEY, &new.record, Expect::Subject(stored_at)).await? {
+            // Before the notification, which would make this process check the config again.
+            Put::At(stored_at) => Some(self.adopt(new, stored_at)),
+            Put::Conflict | Put::Full => None,
+        };
         self.notify().await;
-        if stored {
-            self.delete_earlier(record).await?;
-        }
-        Ok(stored)
+        let Some(stored) = stored else { return Ok(false) };
+        self.delete_earlier(&stored.record).await.map(|()| true)
     }
 
     /// Deletes every revision before this record's that it does not keep, including those that a crash left behind.
@@ -142,8 +149,9 @@ impl Bus {
                 return Ok(record.revision);
             }
             let checked = self.check(record, Some(&current)).await?;
-            if self.store(&checked.record, Some(&current)).await? {
-                return Ok(checked.revision());
+            let revision = checked.revision();
+            if self.store(checked, Some(&current)).await? {
+                return Ok(revision);
             }
         }
     }

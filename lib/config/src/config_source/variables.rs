@@ -12,8 +12,8 @@ impl ConfigSource {
     /// Checks the config, and returns a copy with the value of every variable that shaped the plan. Every process
     /// builds the same plan from that copy. A variable that only secrets use is never among the values.
     pub fn resolve(&self) -> Result<(Self, Plan), Problems> {
-        let (plan, Uses { values, .. }) = self.trace();
-        Ok((Self { values, ..self.clone() }, plan?))
+        let (plan, Uses { values, secrets, .. }) = self.trace();
+        Ok((Self { values, secrets, ..self.clone() }, plan?))
     }
 
     /// The unset variables that make the check fail.
@@ -21,10 +21,10 @@ impl ConfigSource {
         self.trace().1.unset.into_iter().collect()
     }
 
-    /// The variables that services must have, by the path of their setting. A path looks like
-    /// `/sources/shop/uri` or `/routes/0/sinks/1/rest/url`.
-    pub fn secret_variables(&self) -> BTreeMap<String, Vec<String>> {
-        self.trace().1.secrets
+    /// For a copy from [`Self::resolve`], the variables that services must have, by the path of their setting. A path
+    /// looks like `/sources/shop/uri` or `/routes/0/sinks/1/rest/url`.
+    pub fn secret_variables(&self) -> &BTreeMap<String, Vec<String>> {
+        &self.secrets
     }
 
     fn trace(&self) -> (Result<Plan, Problems>, Uses) {
@@ -52,7 +52,7 @@ routes:
         let (resolved, _) = ConfigSource::from_text("test", CONFIG).resolve().unwrap();
         let stored = serde_json::json!(resolved)["values"].take();
         assert_eq!(stored, serde_json::json!({"CARGO_PKG_NAME": "opgate-config", "OPGATE_NEVER_SET": null}));
-        let secrets = resolved.secret_variables().into_iter().map(|(path, names)| format!("{path} {}", names[0]));
+        let secrets = resolved.secret_variables().iter().map(|(path, names)| format!("{path} {}", names[0]));
         let expected = [
             "/routes/0/sinks/1/rest/url HOOK",
             "/routes/0/steps/0/call_once/body BODY",
