@@ -9,6 +9,7 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::{BatchSize, Cursor, ReadScale, Result, cursor::Reply};
 
 const MAX_COUNT: usize = 1000;
+const SMALL_REPLY_BYTES: usize = 16 << 10;
 /// From this scale on, even MongoDB's largest reply is within the factor of three that [`BatchSize`] accepts.
 const ANY_REPLY_FITS: usize = 6;
 
@@ -35,9 +36,14 @@ impl ReadAhead {
                 let began = Instant::now();
                 let reply = cursor.next_reply().await;
                 let more = matches!(reply, Ok(Some(_)));
+                let is_small = matches!(&reply, Ok(Some(reply)) if reply.0.as_bytes().len() < SMALL_REPLY_BYTES);
                 room.send((reply, began.elapsed()));
                 if !more {
                     break;
+                }
+                // The reader has caught up, so delivering these events is more urgent than asking for the next.
+                if is_small {
+                    tokio::task::yield_now().await;
                 }
             }
         });
