@@ -11,7 +11,7 @@ use opgate_event::Event;
 use opgate_service::spans::Sampler;
 
 use crate::{
-    Bus, Fault, Handover, Health, Name, Queue, Report, Request, Role, UnitId,
+    Bus, Depth, Fault, Handover, Health, Name, Queue, Report, Request, Role, UnitId,
     log::{Advance, CommitWriter, Saved},
     owner::{EventCounts, Session, UnitTask, supervise},
     store::Inbox,
@@ -84,6 +84,13 @@ impl SourceWriter {
         self.commit_writer.flush().await?;
         self.session.reporter.working(Health::Running);
         Ok(())
+    }
+
+    /// This run's batches as if they were a queue of their own, in which the confirmed ones are settled. The others may be
+    /// in the memory of later stages, where no queue's depth shows them. Does no I/O.
+    pub fn depth(&self) -> Depth {
+        let (written, settled) = self.commit_writer.progress(0);
+        Depth { written, settled, ..Depth::default() }
     }
 
     /// The oldest requests that are not yet finished. Does no I/O.

@@ -2,11 +2,12 @@
 //!
 //! It notes each queue's last sequence before a chunk, and waits for the readers to pass those sequences. A queue's
 //! depth would not do: under a steady flow of changes it never falls, and the job would starve.
+//! The batches that the source has sent and that are not confirmed count as one more queue, before all others.
 
 use std::{collections::VecDeque, time::Duration};
 
 use futures::future::try_join_all;
-use opgate_bus::{Bus, Depth, Fault, Name, Queue};
+use opgate_bus::{Depth, Fault, Name, Queue, SourceWriter};
 use opgate_config::{Route, Sink, WhenFull};
 use tokio::time::Instant;
 
@@ -18,7 +19,7 @@ const QUEUE_BYTES_PER_CHUNK: u64 = 8 << 20;
 
 pub(crate) struct Pace {
     queues: Vec<Queue>,
-    /// For each sink, the indexes in `queues` of the queues that lead to it.
+    /// For each sink, the queues that lead to it. 0 is the source's unconfirmed batches, and 1 the first of `queues`.
     paths: Vec<Vec<usize>>,
     chunks: usize,
     /// For each chunk that some sink may not have finished, the last sequence of each queue before it was read.
@@ -38,7 +39,7 @@ impl Pace {
         let path = |(route, sink): (&Route, &Sink)| {
             let steps = (!route.steps.is_empty()).then(|| Queue::Steps(route.into()));
             let ends = [Queue::Changes(Name::source_of(route)), Queue::sink(route, sink)];
-            ends.into_iter().chain(steps).map(&mut index_of).collect()
+            ends.into_iter().chain(steps).map(|queue| index_of(queue) + 1).chain([0]).collect()
         };
         let paths = sinks.map(path).collect();
         Self { queues, paths, chunks, marks: VecDeque::new(), last_chunk: Instant::now() }
@@ -50,14 +51,20 @@ impl Pace {
     }
 
     /// How long to wait before asking again. None if the next chunk may be read now.
-    pub(crate) async fn hold(&mut self, bus: &Bus) -> Result<Option<Duration>, Fault> {
+    pub(crate) async fn hold(&mut self, writer: &mut SourceWriter) -> Result<Option<Duration>, Fault> {
+        let (bus, unconfirmed) = (writer.bus(), writer.depth());
         let deployed = bus.deployed()?;
         for queue in &self.queues {
             if deployed.newest_sink(queue).is_some_and(|(_, sink)| sink.when_full == WhenFull::Skip) {
                 self.chunks = self.chunks.min((deployed.queue_limit(queue) / QUEUE_BYTES_PER_CHUNK).max(1) as usize);
             }
         }
-        let depths = try_join_all(self.queues.iter().map(|queue| bus.depth(queue))).await?;
+        // No sink can have passed the oldest mark, so NATS need not be asked.
+        if self.marks.len() >= self.chunks && unconfirmed.settled < self.marks[0][0] {
+            return Ok(Some(LOOK_AGAIN.0));
+        }
+        let mut depths = try_join_all(self.queues.iter().map(|queue| bus.depth(queue))).await?;
+        depths.insert(0, unconfirmed);
         Ok(self.decide(&depths, Instant::now()))
     }
 

@@ -49,6 +49,7 @@ struct PendingAdvance {
 
 pub(crate) struct CommitWriter {
     outputs: Vec<(mpsc::Sender<Outgoing>, u64)>,
+    confirmed: Vec<watch::Receiver<Confirmed>>,
     /// The outputs written since the last advance.
     written: Vec<(usize, u64)>,
     advances_waiting: mpsc::Sender<PendingAdvance>,
@@ -82,10 +83,29 @@ impl CommitWriter {
         }
         let (advances_waiting, waiting) = mpsc::channel(WAITING_ADVANCES);
         let save_now = Arc::new(Notify::new());
-        let saver =
-            Saver { session: session.clone(), saved, confirmed, advances_waiting: waiting, save_now: save_now.clone() };
+        let saver = Saver {
+            session: session.clone(),
+            saved,
+            confirmed: confirmed.clone(),
+            advances_waiting: waiting,
+            save_now: save_now.clone(),
+        };
         tasks.spawn(session.lease_deadline.guard(saver.run()));
-        Ok(Self { outputs, written: Vec::new(), advances_waiting, held: None, save_now, tasks, failure: None })
+        Ok(Self {
+            outputs,
+            confirmed,
+            written: Vec::new(),
+            advances_waiting,
+            held: None,
+            save_now,
+            tasks,
+            failure: None,
+        })
+    }
+
+    /// How many batches were sent to `queues[output]`, and how many of them are confirmed.
+    pub fn progress(&self, output: usize) -> (u64, u64) {
+        (self.outputs[output].1, self.confirmed[output].borrow().batches)
     }
 
     /// Waits for room in the writer of `queues[output]`.

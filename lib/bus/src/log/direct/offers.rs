@@ -4,7 +4,6 @@
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use opgate_event::Event;
 use tokio::time::{Instant, sleep_until};
 
 use super::{
@@ -14,7 +13,7 @@ use super::{
 use crate::{Queue, log::PendingBatch};
 
 /// How much may be offered and not finished, and how much of that not even taken.
-const MAX_OPEN_BYTES: usize = 16 << 20;
+const MAX_OPEN_BYTES: usize = 12 << 20;
 const MAX_UNTAKEN_BYTES: usize = 1 << 20;
 /// A reader that is at most this many stored messages behind is given time to catch up.
 const MAX_BEHIND: u64 = 256;
@@ -66,8 +65,8 @@ impl Offers {
         // has to stop.
         let patience = Duration::from_millis(match queue {
             _ if is_shared => 200,
-            Queue::Sink(..) => 500,
-            Queue::Steps(_) => 1000,
+            Queue::Sink(..) => 1000,
+            Queue::Steps(_) => 1250,
             Queue::Changes(_) => 1500,
         });
         let open = VecDeque::new();
@@ -77,10 +76,9 @@ impl Offers {
     /// `sequence` is that of the last stored message.
     pub fn choose(&mut self, batch: &PendingBatch, sequence: u64, now: Instant) -> Choice {
         let catches_up_by = self.catches_up_by.take();
-        // The first batch is stored, since that is what fences off a former owner's late message. Jobs and collection
-        // events are paced by the sequences of stored messages.
-        if sequence == self.began_at || !batch.events().iter().all(|event| event.op.is_document() && !is_of_job(event))
-        {
+        // The first batch is stored, since that is what fences off a former owner's late message. So is a collection
+        // event, before and after which every stage saves its position.
+        if sequence == self.began_at || !batch.events().iter().all(|event| event.op.is_document()) {
             return Choice::Store;
         }
         if self.open.is_empty() {
@@ -205,8 +203,4 @@ impl Unfinished {
             ticket.change(Stage::Taken, Stage::Stored(sequence));
         }
     }
-}
-
-fn is_of_job(event: &Event) -> bool {
-    event.op == opgate_event::Op::Read || event.recipients.as_ref().is_some_and(|to| !to.job.is_empty())
 }
