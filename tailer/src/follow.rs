@@ -71,7 +71,8 @@ impl<'f> Follower<'f> {
         }
     }
 
-    pub(crate) async fn run(mut self) -> Result<(), Fault> {
+    /// Returns the stream, which is still open, once the run is to stop.
+    pub(crate) async fn run(mut self) -> Result<Option<Changes>, Fault> {
         self.send(Vec::new()).await?;
         self.writer.flush().await?;
         let mut stopping = std::pin::pin!(self.writer.stopping());
@@ -120,7 +121,7 @@ impl<'f> Follower<'f> {
                 tokio::select! { () = &mut stopping => break, () = sleep_until(next_run.unwrap_or(now + IDLE)) => {} }
             }
         }
-        Ok(())
+        Ok(self.changes)
     }
 
     async fn read_stream(&mut self) -> Result<(), Fault> {
@@ -173,7 +174,7 @@ impl<'f> Follower<'f> {
             return Ok(());
         }
         if let Some(pace) = job.pace(&self.context).filter(|_| !is_full)
-            && let Some(pause) = pace.hold(self.writer.bus()).await?
+            && let Some(pause) = pace.hold(self.writer).await?
         {
             job.due = Instant::now() + pause;
             return Ok(());
@@ -240,7 +241,7 @@ impl<'f> Follower<'f> {
     async fn reopen(&mut self) -> Result<(), Fault> {
         (self.changes, self.complete) = (None, 0);
         self.checkpoint.jobs.discard_pages();
-        self.changes = open_stream(&self.context, &self.watch, &mut self.checkpoint).await?;
+        self.changes = open_stream(&self.context, &self.watch, &mut self.checkpoint, None).await?;
         Ok(())
     }
 

@@ -13,6 +13,7 @@ mod links;
 mod members;
 mod mirrors;
 mod moves;
+mod open_streams;
 mod opening;
 mod oplog_window;
 mod own_writes;
@@ -27,13 +28,16 @@ mod undecided;
 
 use opgate_bus::{Bus, Fault, Serving, SourceReader, SourceWriter};
 
-use crate::{checkpoint::Checkpoint, progress::Progress};
+use crate::{checkpoint::Checkpoint, open_streams::OpenStreams, progress::Progress};
 
 pub fn serve(bus: Bus) -> Serving {
-    Box::pin(async move { bus.read_sources(Tailer).await })
+    Box::pin(async move { bus.read_sources(Tailer::default()).await })
 }
 
-struct Tailer;
+#[derive(Default)]
+struct Tailer {
+    streams: OpenStreams,
+}
 
 impl SourceReader for Tailer {
     async fn read(&self, writer: &mut SourceWriter) -> Result<(), Fault> {
@@ -41,11 +45,15 @@ impl SourceReader for Tailer {
         if let Some(Ok(checkpoint)) = writer.checkpoint().map(Checkpoint::decode) {
             Progress::new(&writer.source().name).report(writer, &checkpoint);
         }
-        let stopping = writer.stopping();
+        let (stopping, kept) = (writer.stopping(), self.streams.take(&writer.source().id));
         let opened = tokio::select! {
-            opened = opening::open(writer) => opened?,
+            opened = opening::open(writer, kept) => opened?,
             () = stopping => return Ok(()),
         };
-        follow::Follower::new(writer, opened).run().await
+        let changes = follow::Follower::new(writer, opened).run().await?;
+        if let Some(changes) = changes.filter(|_| !writer.bus().shutdown().is_cancelled()) {
+            self.streams.keep(&writer.source().id, changes);
+        }
+        Ok(())
     }
 }

@@ -20,7 +20,8 @@ pub(crate) struct Opened {
     pub(crate) changes: Option<Changes>,
 }
 
-pub(crate) async fn open(writer: &mut SourceWriter) -> Result<Opened, Fault> {
+/// `kept` is the stream that the last run left open.
+pub(crate) async fn open(writer: &mut SourceWriter, kept: Option<Changes>) -> Result<Opened, Fault> {
     let (plan, source) = (writer.plan().clone(), writer.source().clone());
     let mongo = connect_source(&source).await?;
     let deployment = mongo.deployment().await?;
@@ -46,7 +47,7 @@ pub(crate) async fn open(writer: &mut SourceWriter) -> Result<Opened, Fault> {
     let mut checkpoint = restore(writer, &context, &watch).await?;
     let is_new = writer.checkpoint().is_none();
     moves::take_over(&context, &watch, &mut checkpoint, writer.handovers(), is_new).await?;
-    let changes = open_stream(&context, &watch, &mut checkpoint).await?;
+    let changes = open_stream(&context, &watch, &mut checkpoint, kept).await?;
     for warning in survey.findings {
         tracing::warn!(source = context.source.name, fix = warning.fix, "{}", warning.cause);
     }
@@ -93,6 +94,7 @@ pub(crate) async fn open_stream(
     context: &Context,
     watch: &Watch,
     checkpoint: &mut Checkpoint,
+    kept: Option<Changes>,
 ) -> Result<Option<Changes>, Fault> {
     let deployment = context.mongo.deployment().await?;
     if watch.namespaces.is_empty() {
@@ -103,6 +105,8 @@ pub(crate) async fn open_stream(
         |from: &Checkpoint| Changes::resume(&context.mongo, watch.clone(), from.position.clone(), from.history.clone());
     let opened = if checkpoint.deployment.is_rebuilt_as(&deployment.identity) {
         Err(Error::history_replaced())
+    } else if let Some(kept) = kept.filter(|kept| kept.continues(&context.mongo, watch, &checkpoint.position)) {
+        Ok(kept)
     } else {
         open(checkpoint).await
     };

@@ -92,6 +92,11 @@ impl Mongo {
         self.current().0.clone()
     }
 
+    /// Whether both came from one URI.
+    pub(crate) fn is_same(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
     /// Changes whenever the client is replaced.
     pub fn generation(&self) -> u64 {
         self.current().1

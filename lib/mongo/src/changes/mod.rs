@@ -45,6 +45,10 @@ pub struct Changes {
     /// The batch to return next.
     first: Option<Pending>,
     lookups: Arc<Lookups>,
+    /// What it was opened with.
+    opened: (Mongo, Watch),
+    /// The next batch follows this.
+    position: Position,
 }
 
 impl Changes {
@@ -62,6 +66,7 @@ impl Changes {
         let deployment = mongo.deployment().await?;
         watch.check(&deployment)?;
         let from = from.unwrap_or(Position::after(deployment.time));
+        let (opened, position) = ((mongo.clone(), watch.clone()), from.clone());
         if images::are_awaited(&watch, &deployment) {
             // Once MongoDB has fetched a pre-image, the post-image costs it little.
             watch.post_images = watch.before || images::are_kept(mongo, &watch).await?;
@@ -69,12 +74,17 @@ impl Changes {
         let (sender, batches) = mpsc::channel(MAX_BATCHES_AHEAD);
         let reader = Reader::new(mongo.clone(), deployment, watch, from, history, sender);
         let lookups = reader.lookups.clone();
-        let mut changes =
-            Self { batches, _reader: AbortOnDropHandle::new(tokio::spawn(run(reader))), first: None, lookups };
+        let _reader = AbortOnDropHandle::new(tokio::spawn(run(reader)));
+        let mut changes = Self { batches, _reader, first: None, lookups, opened, position };
         match changes.first().await {
             Pending::Failed(error) => Err(error.clone()),
             Pending::LookingUp(_) | Pending::Ready(_) => Ok(changes),
         }
+    }
+
+    /// Whether it goes on with the very changes that [`Self::resume`] would give for these arguments.
+    pub fn continues(&self, mongo: &Mongo, watch: &Watch, from: &Position) -> bool {
+        self.opened.0.is_same(mongo) && self.opened.1 == *watch && self.position == *from
     }
 
     /// The next batch, which comes at least about once a second. Cancelling the call loses nothing.
@@ -84,6 +94,7 @@ impl Changes {
         match self.first.take() {
             Some(Pending::Ready(parts)) => {
                 self.first = parts.rest.map(|rest| self.lookups.begin(rest));
+                self.position = parts.complete.position.clone();
                 Ok(parts.complete)
             }
             Some(Pending::Failed(error)) => {

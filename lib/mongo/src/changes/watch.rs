@@ -8,7 +8,7 @@ use crate::{Deployment, Error, ErrorKind, Result, is_internal, pipeline};
 
 pub(super) const DOCUMENT_OPS: [Op; 4] = [Op::Insert, Op::Update, Op::Replace, Op::Delete];
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Watch {
     /// The `source` of its events.
     pub source: String,
