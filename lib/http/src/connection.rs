@@ -2,7 +2,10 @@
 
 use bytes::{Bytes, BytesMut};
 use http_body_util::BodyExt;
-use hyper::{HeaderMap, StatusCode, body::Incoming};
+use hyper::{
+    HeaderMap, StatusCode,
+    body::{Body, Incoming},
+};
 use tokio::time::{Instant, timeout, timeout_at};
 use url::Url;
 
@@ -65,18 +68,21 @@ impl Response {
     pub async fn body(self, limit: usize) -> Result<Bytes, Error> {
         let Self { status, mut body, deadline, mut socket, mut permit, .. } = self;
         let mut bytes = BytesMut::new();
-        let read = async {
-            while bytes.len() <= limit
-                && let Some(frame) = body.frame().await
-            {
-                bytes.extend_from_slice(&frame?.into_data().unwrap_or_default());
-            }
-            Ok::<_, hyper::Error>(())
-        };
-        let read = timeout_at(deadline, socket.run(read)).await.map_err(|_| Error::timeout())?;
-        read.map_err(|error| Error::new(ErrorKind::Lost, error))?;
+        if !body.is_end_stream() {
+            let read = async {
+                while bytes.len() <= limit
+                    && let Some(frame) = body.frame().await
+                {
+                    bytes.extend_from_slice(&frame?.into_data().unwrap_or_default());
+                }
+                Ok::<_, hyper::Error>(())
+            };
+            let read = timeout_at(deadline, socket.run(read)).await.map_err(|_| Error::timeout())?;
+            read.map_err(|error| Error::new(ErrorKind::Lost, error))?;
+        }
         // A server may accept a request first and read it afterwards, and nothing drives an idle connection.
-        let is_sent = !status.is_success() || timeout_at(deadline, socket.send_rest()).await.is_ok();
+        let is_sent =
+            !status.is_success() || !socket.has_unsent() || timeout_at(deadline, socket.send_rest()).await.is_ok();
         permit.socket = (is_sent && bytes.len() <= limit).then_some(socket);
         bytes.truncate(limit);
         Ok(bytes.freeze())

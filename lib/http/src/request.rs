@@ -32,8 +32,10 @@ impl<'u> Request<'u> {
         let Self { method, url, mut headers, body } = self;
         let host = HeaderValue::from_str(&url[Position::BeforeHost..Position::AfterPort]);
         headers.entry(HOST).or_insert(host.map_err(|error| Error::new(ErrorKind::Invalid, error))?);
-        headers.entry(ACCEPT).or_insert(HeaderValue::from_static("*/*"));
-        headers.entry(USER_AGENT).or_insert(HeaderValue::from_static(concat!("opgate/", env!("CARGO_PKG_VERSION"))));
+        headers.entry(ACCEPT).or_insert(const { HeaderValue::from_static("*/*") });
+        headers
+            .entry(USER_AGENT)
+            .or_insert(const { HeaderValue::from_static(concat!("opgate/", env!("CARGO_PKG_VERSION"))) });
         if !url.username().is_empty() || url.password().is_some() {
             let decode = |text| percent_decode_str(text).decode_utf8_lossy();
             let (user, password) = (decode(url.username()), decode(url.password().unwrap_or_default()));

@@ -3,7 +3,9 @@
 //! A request to a hanging endpoint cannot be taken back, so fairness has to come from connections that are kept free.
 //! The more a pool or a host holds, the emptier the budget must be before it gets another.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
+
+type HashMap<K, V> = std::collections::HashMap<K, V, foldhash::fast::RandomState>;
 
 /// One host of one pool.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]

@@ -32,7 +32,7 @@ pub(super) struct Dispatcher<W> {
     /// Whether `limits.concurrency` applies to each replica, rather than to all of them together.
     each: bool,
     running: JoinSet<Finished>,
-    load: HashMap<Replica, usize>,
+    load: HashMap<Replica, usize, foldhash::fast::RandomState>,
     avoided: HashMap<Arc<str>, Instant>,
 }
 
@@ -51,7 +51,7 @@ impl<W: Worker> Dispatcher<W> {
             worker: Arc::new(Traced { worker, tracer: Tracer::new(role, &session.unit) }),
             each: role.forwards(),
             running: JoinSet::new(),
-            load: HashMap::new(),
+            load: HashMap::default(),
             avoided: HashMap::new(),
         }
     }

@@ -184,7 +184,14 @@ impl<W: Worker> QueueRunner<W> {
             tokio::select! {
                 biased;
                 () = &mut stopping => break,
-                finished = self.dispatcher.finished() => self.finish(finished?),
+                finished = self.dispatcher.finished() => {
+                    self.finish(finished?);
+                    // In a backlog, let the other calls whose answers have come finish too. A turn of this loop then
+                    // serves many of them, for far less CPU than a turn each.
+                    if self.window.ready() >= self.dispatcher.limits.concurrency && self.dispatcher.limits.max_events == 1 {
+                        tokio::task::yield_now().await;
+                    }
+                }
                 () = self.intake.split() => {}
                 (results, receipt) = self.added_steps.finished() => self.arrive_from_steps(results, receipt),
                 arrival = self.holding.next(), if releases => self.arrive_from_hold(arrival?),

@@ -32,6 +32,13 @@ const MAX_IGNORED_BYTES: usize = 64 << 10;
 const MAX_JUDGED_BYTES: usize = 4 << 20;
 const MAX_CONNECT_TIME: Duration = Duration::from_secs(10);
 
+const ID: HeaderName = HeaderName::from_static("webhook-id");
+const TIMESTAMP: HeaderName = HeaderName::from_static("webhook-timestamp");
+const SIGNATURE: HeaderName = HeaderName::from_static("webhook-signature");
+const TRACEPARENT: HeaderName = HeaderName::from_static("traceparent");
+const VERSION: HeaderName = HeaderName::from_static("opgate-version");
+const REPLAY: HeaderName = HeaderName::from_static("opgate-replay");
+
 pub struct Endpoint {
     pool: Pool,
     content: Content,
@@ -173,22 +180,19 @@ impl Endpoint {
             headers.entry(CONTENT_TYPE).or_insert(self.content.content_type());
         }
         let mut set = |name, value: String| {
-            headers.insert(
-                HeaderName::from_static(name),
-                HeaderValue::try_from(value).expect("ids and signatures are ASCII"),
-            );
+            headers.insert::<HeaderName>(name, HeaderValue::try_from(value).expect("ids and signatures are ASCII"));
         };
         if let Some(origin) = origin {
             if let Some(signer) = &self.signer {
                 let timestamp = jiff::Timestamp::now().as_second().to_string();
-                set("webhook-signature", signer.sign(&origin.id, &timestamp, body.as_deref().unwrap_or_default()));
-                set("webhook-timestamp", timestamp);
+                set(SIGNATURE, signer.sign(&origin.id, &timestamp, body.as_deref().unwrap_or_default()));
+                set(TIMESTAMP, timestamp);
             }
-            set("webhook-id", origin.id);
-            set("traceparent", origin.traceparent);
-            set("opgate-version", origin.version.to_string());
+            set(ID, origin.id);
+            set(TRACEPARENT, origin.traceparent);
+            set(VERSION, origin.version.to_string());
             if origin.replayed {
-                set("opgate-replay", "true".to_owned());
+                set(REPLAY, "true".to_owned());
             }
         }
         Request { method: method.clone(), url, headers, body: body.unwrap_or_default().into() }

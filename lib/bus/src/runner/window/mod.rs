@@ -60,7 +60,7 @@ pub(super) struct Window<M> {
     leaving: VecDeque<(Progress, Option<Slot>)>,
     progress: Vec<Progress>,
     /// The newest unsettled event of each document.
-    newest: HashMap<u64, u64>,
+    newest: HashMap<u64, u64, foldhash::fast::RandomState>,
     /// The documents whose head is in a retry queue.
     retrying: HashMap<u64, Retrying>,
     destinations: BTreeMap<u64, Destination>,
@@ -148,7 +148,7 @@ impl<M> Window<M> {
             next_parked: 0,
             leaving: VecDeque::new(),
             progress: Vec::new(),
-            newest: HashMap::new(),
+            newest: HashMap::default(),
             retrying: HashMap::new(),
             destinations: BTreeMap::new(),
             bytes: 0,
