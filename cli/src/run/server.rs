@@ -149,6 +149,8 @@ impl Settings {
         let mut command = Command::new(program);
         command.args(["--config", "nats.conf", "--addr", "127.0.0.1", "--port", &self.port.to_string()]);
         command.current_dir(&self.directory).env("OPGATE_NATS_TOKEN", &self.token);
+        // Go's default lets the heap grow to twice what is in use, which wastes 20 MB with a thousand queues.
+        command.env("GOGC", std::env::var_os("GOGC").unwrap_or("50".into()));
         command.stdin(lock.try_clone()?).stdout(Stdio::null()).stderr(log.try_clone()?);
         // Ctrl-C must not reach the server before the stages have saved their positions.
         #[cfg(unix)]
