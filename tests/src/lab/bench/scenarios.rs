@@ -229,8 +229,11 @@ async fn month(rig: &Rig, report: &mut Report, backlog: &Backlog) -> Result<()> 
 
 async fn backfill(rig: &Rig, report: &mut Report, backlog: &Backlog) -> Result<()> {
     let (search, bulks) = (Search::with_java_options("-Xms2g -Xmx2g").await, backfill::prepare(backlog.count));
-    // Otherwise the first contender would pay for compiling the server's code.
-    backfill::send_prepared(&search, &bulks[..bulks.len().div_ceil(2)]).await?;
+    // The server compiles its code for the requests that it has seen, so each contender first runs once unmeasured.
+    let mut warm_up = Backlog::empty(&rig.mongo).await?;
+    warm_up.insert(backlog.count / 4).await?;
+    backfill::send_prepared(&search, &bulks[..bulks.len().div_ceil(4)]).await?;
+    backfill::run_opgate(rig, &search, &warm_up).await?;
     if let Some(cpus) = &rig.options.search_cpus {
         let server = search.process().id().to_string();
         programs::run(Command::new("taskset").args(["--all-tasks", "--cpu-list", "--pid", cpus, &server]));
