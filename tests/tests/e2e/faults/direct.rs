@@ -9,7 +9,7 @@ use opgate_tests::{Mongo, Nats, Opgate, Webhook, until};
 use super::crashes::{config, some_writes};
 
 /// How many messages have ever been stored in the queues.
-async fn stored(nats: &Nats) -> u64 {
+pub async fn stored(nats: &Nats) -> u64 {
     let page = nats.monitor(0, "/jsz?streams=true").await.unwrap();
     let streams = page["account_details"][0]["stream_detail"].as_array().unwrap().iter();
     let queues = streams.filter(|stream| stream["name"].as_str().unwrap().starts_with("opgate~"));

@@ -3,4 +3,5 @@
 mod cluster;
 mod crashes;
 mod direct;
+mod direct_scans;
 mod stalls;

@@ -11,6 +11,7 @@ mod hangs;
 mod history;
 mod hosting;
 mod idle;
+mod kept_cursor;
 mod letters;
 mod lost_config;
 mod open_files;

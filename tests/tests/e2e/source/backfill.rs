@@ -74,7 +74,15 @@ async fn a_crash_repeats_only_the_chunks_in_flight_and_a_restart_nothing() {
     let scan = &stuck["scans"][0];
     assert_eq!((&scan["total"], &scan["sinks"]), (&json!(COUNT), &json!(["orders/rest"])));
     assert!(scan["done"].as_u64() > Some(4000), "{scan}");
+    // Chunks that pass in memory are in no queue. The held insert is stored, and so confirms all that came before it.
+    shop.hook.hold();
     shop.insert("orders", doc! {"_id": -1}).await;
+    until("a stored batch", async || {
+        let status = opgate.cli(&["status", "--json"]).await.json();
+        status["routes"][0]["sinks"][0]["publisher"]["queue_batches"].as_u64() > Some(0)
+    })
+    .await;
+    shop.hook.release();
     shop.until("insert -1").await;
     // A sink can be several chunks ahead of its saved cursor, and the crash would repeat those too.
     until("empty queues", async || {
