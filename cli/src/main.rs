@@ -77,7 +77,11 @@ fn parse(arguments: &[OsString]) -> Result<Command, clap::Error> {
 
 fn execute(command: Command) -> ExitCode {
     let threads = if let Command::Run(flags) = &command { flags.service.threads } else { None };
-    if !matches!(command, Command::Run(_)) {
+    if matches!(command, Command::Run(_)) {
+        // One stage frees what another has allocated, often on another thread. Letting that thread reuse the page
+        // lowers the peak memory of a backlog.
+        mimalloc::option_set(mimalloc::sys::mi_option_page_reclaim_on_free, 1);
+    } else {
         opgate_mongo::allow_long_queries();
     }
     opgate_service::start(threads, async {
