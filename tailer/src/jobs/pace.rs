@@ -14,7 +14,7 @@ use tokio::time::Instant;
 /// A sink that has caught up gets a chunk this often, however far behind the job's other sinks are.
 const SLOWEST: Duration = Duration::from_secs(1);
 const LOOK_AGAIN: (Duration, Duration) = (Duration::from_millis(10), Duration::from_millis(250));
-/// A queue that skips when it is full gets one chunk for this much of its size, so that a job takes well under half.
+/// A queue that skips when it is full gets one chunk for this much of its size, so that a job takes at most half.
 const QUEUE_BYTES_PER_CHUNK: u64 = 8 << 20;
 
 pub(crate) struct Pace {
