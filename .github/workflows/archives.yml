@@ -12,6 +12,8 @@ defaults:
     shell: bash
 
 env:
+  # Link-time optimization saves CPU and memory, but is too slow for the builds that users make themselves.
+  CARGO_PROFILE_RELEASE_LTO: fat
   CARGO_PROFILE_RELEASE_STRIP: symbols
   NATS_VERSION: v2.10.27
   PYTHONUNBUFFERED: "1"
@@ -22,7 +24,7 @@ jobs:
   archive:
     name: ${{ matrix.system }}
     runs-on: ${{ matrix.runner }}
-    timeout-minutes: 90
+    timeout-minutes: 240
     strategy:
       fail-fast: false
       matrix:
@@ -52,8 +54,8 @@ jobs:
           build=(cargo build --release --locked --workspace --bins --exclude opgate-tests --exclude xtask)
           if [ "$SYSTEM" = linux ]; then
             # On Debian 12, so that the binaries need no newer glibc than it has.
-            docker run --rm --env CARGO_PROFILE_RELEASE_STRIP --volume "$PWD:/source" --workdir /source \
-              "rust:$RUSTUP_TOOLCHAIN-bookworm" "${build[@]}"
+            docker run --rm --env CARGO_PROFILE_RELEASE_LTO --env CARGO_PROFILE_RELEASE_STRIP \
+              --volume "$PWD:/source" --workdir /source "rust:$RUSTUP_TOOLCHAIN-bookworm" "${build[@]}"
           else
             rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal --no-self-update
             "${build[@]}"
