@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use fastrand::Rng;
 use opgate_tests::ledger::{Ledger, Writer};
 use opgate_tests::{Mongo, Opgate, SmallDisk, Webhook, eventually_eq};
-use rustix::process::{Signal, kill_process};
+use rustix::process::{Signal, kill_process, test_kill_process};
 use tokio::time::sleep;
 
 const CONFIG: &str = "sources: {shop: {uri: '${MONGO_URI}'}}
@@ -48,8 +48,7 @@ pub async fn run(seed: u64, short: bool) -> Result<()> {
     random.shuffle(&mut faults);
     let mut slowest = Duration::ZERO;
     for &fault in &faults {
-        suffer(fault, &opgate, &disk, &mut random).await;
-        let since = Instant::now();
+        let since = suffer(fault, &opgate, &disk, &mut random).await;
         let resumed = ledger.resumed(&format!("{fault:?}")).await - since;
         eprintln!("{:>15} changes  {fault:?}: resumed after {resumed:.1?}", ledger.written());
         slowest = slowest.max(resumed);
@@ -71,16 +70,23 @@ pub async fn run(seed: u64, short: bool) -> Result<()> {
     Ok(())
 }
 
-/// Returns once nothing more is needed of the operator.
-async fn suffer(fault: Fault, opgate: &Opgate, disk: &SmallDisk, random: &mut Rng) {
+/// Returns once the fault is over, with the time from which nothing more was needed of the operator.
+async fn suffer(fault: Fault, opgate: &Opgate, disk: &SmallDisk, random: &mut Rng) -> Instant {
     match fault {
-        Fault::HungNats => return kill_process(opgate.private_nats(), Signal::STOP).unwrap(),
+        Fault::HungNats => {
+            let (hung, since) = (opgate.private_nats(), Instant::now());
+            kill_process(hung, Signal::STOP).unwrap();
+            // Changes pass in memory until the leases lapse, so a delivery before this shows no recovery.
+            opgate.until("NATS to be replaced", async || test_kill_process(hung).is_err()).await;
+            return since;
+        }
         Fault::AlmostFullDisk => disk.fill(random.u64(3..15)),
         Fault::FullDisk | Fault::KillOnFullDisk => disk.fill(0),
         Fault::BrieflyFullDisk => {
             disk.fill(0);
             sleep(Duration::from_millis(random.u64(10..80))).await;
-            return disk.make_room();
+            disk.make_room();
+            return Instant::now();
         }
     }
     if let Fault::KillOnFullDisk = fault {
@@ -93,4 +99,5 @@ async fn suffer(fault: Fault, opgate: &Opgate, disk: &SmallDisk, random: &mut Rn
     opgate.until("status to name the disk", says_so).await;
     sleep(Duration::from_millis(random.u64(500..3000))).await;
     disk.make_room();
+    Instant::now()
 }
