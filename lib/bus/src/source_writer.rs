@@ -86,8 +86,8 @@ impl SourceWriter {
         Ok(())
     }
 
-    /// This run's batches as if they were a queue of their own, in which the confirmed ones are settled. The others may be
-    /// in the memory of later stages, where no queue's depth shows them. Does no I/O.
+    /// How many batches this run has sent, as `written`, and how many are confirmed, as `settled`. The rest may be in the
+    /// memory of later stages, where no queue's depth shows them. Does no I/O.
     pub fn depth(&self) -> Depth {
         let (written, settled) = self.commit_writer.progress(0);
         Depth { written, settled, ..Depth::default() }

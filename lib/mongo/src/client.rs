@@ -92,7 +92,7 @@ impl Mongo {
         self.current().0.clone()
     }
 
-    /// Whether both came from one URI.
+    /// Whether both share one connection pool, and so have the same URI.
     pub(crate) fn is_same(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }

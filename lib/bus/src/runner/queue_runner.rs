@@ -186,8 +186,8 @@ impl<W: Worker> QueueRunner<W> {
                 () = &mut stopping => break,
                 finished = self.dispatcher.finished() => {
                     self.finish(finished?);
-                    // In a backlog, let the other calls whose answers have come finish too. A turn of this loop then
-                    // serves many of them, for far less CPU than a turn each.
+                    // In a backlog, let the other calls that have been answered finish first, so that one iteration
+                    // of this loop handles several.
                     if self.window.ready() >= self.dispatcher.limits.concurrency && self.dispatcher.limits.max_events == 1 {
                         tokio::task::yield_now().await;
                     }

@@ -47,7 +47,7 @@ pub struct Changes {
     lookups: Arc<Lookups>,
     /// What it was opened with.
     opened: (Mongo, Watch),
-    /// The next batch follows this.
+    /// The position after the last batch that was returned.
     position: Position,
 }
 
@@ -82,7 +82,7 @@ impl Changes {
         }
     }
 
-    /// Whether it goes on with the very changes that [`Self::resume`] would give for these arguments.
+    /// Whether this stream can be used in place of a new one from [`Self::resume`] with these arguments.
     pub fn continues(&self, mongo: &Mongo, watch: &Watch, from: &Position) -> bool {
         self.opened.0.is_same(mongo) && self.opened.1 == *watch && self.position == *from
     }
