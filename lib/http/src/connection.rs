@@ -81,8 +81,7 @@ impl Response {
             read.map_err(|error| Error::new(ErrorKind::Lost, error))?;
         }
         // A server may accept a request first and read it afterwards, and nothing drives an idle connection.
-        let is_sent =
-            !status.is_success() || !socket.has_unsent() || timeout_at(deadline, socket.send_rest()).await.is_ok();
+        let is_sent = !status.is_success() || timeout_at(deadline, socket.send_rest()).await.is_ok();
         permit.socket = (is_sent && bytes.len() <= limit).then_some(socket);
         bytes.truncate(limit);
         Ok(bytes.freeze())

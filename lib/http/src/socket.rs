@@ -118,10 +118,6 @@ impl Socket {
         self.io.run(self.sender.try_send_request(message)).await
     }
 
-    pub fn has_unsent(&self) -> bool {
-        self.has_unsent.load(Ordering::Relaxed)
-    }
-
     /// Sends what is left of a request that was answered early. Also returns if the connection closes.
     pub async fn send_rest(&mut self) {
         let has_unsent = || self.has_unsent.load(Ordering::Relaxed);

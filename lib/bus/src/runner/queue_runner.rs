@@ -184,14 +184,7 @@ impl<W: Worker> QueueRunner<W> {
             tokio::select! {
                 biased;
                 () = &mut stopping => break,
-                finished = self.dispatcher.finished() => {
-                    self.finish(finished?);
-                    // In a backlog, let the other calls that have been answered finish first, so that one iteration
-                    // of this loop handles several.
-                    if self.window.ready() >= self.dispatcher.limits.concurrency && self.dispatcher.limits.max_events == 1 {
-                        tokio::task::yield_now().await;
-                    }
-                }
+                finished = self.dispatcher.finished() => self.finish(finished?),
                 () = self.intake.split() => {}
                 (results, receipt) = self.added_steps.finished() => self.arrive_from_steps(results, receipt),
                 arrival = self.holding.next(), if releases => self.arrive_from_hold(arrival?),
