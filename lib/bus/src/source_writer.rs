@@ -1,6 +1,7 @@
 //! The tailer's side of the bus: writes a source's queue, and saves the checkpoint once NATS has confirmed the writes.
 
 use std::{
+    collections::VecDeque,
     sync::Arc,
     time::{Duration, SystemTime},
 };
@@ -12,7 +13,7 @@ use opgate_service::spans::Sampler;
 
 use crate::{
     Bus, Depth, Fault, Handover, Health, Name, Queue, Report, Request, Role, UnitId,
-    log::{Advance, CommitWriter, Saved},
+    log::{Advance, CommitWriter, MAX_OPEN_BYTES, Saved},
     owner::{EventCounts, Session, UnitTask, supervise},
     store::Inbox,
     trace::Tracer,
@@ -30,6 +31,8 @@ pub struct SourceWriter {
     handovers: Vec<Handover>,
     checkpoint: Option<Bytes>,
     commit_writer: CommitWriter,
+    /// For each send of a job's events that may be unconfirmed: how many batches were sent by its end, and their size.
+    job_sends: VecDeque<(u64, usize)>,
     inbox: Inbox,
     tracing: Option<(Tracer, Sampler)>,
 }
@@ -72,7 +75,13 @@ impl SourceWriter {
             self.commit_writer.flush().await?;
         }
         let counts = EventCounts { done: events.len() as u64, ..EventCounts::default() };
+        let job_bytes = events.iter().filter(|event| event.is_from_job()).map(Event::size).sum();
         self.commit_writer.send(0, events).await?;
+        if job_bytes > 0 {
+            let (sent, confirmed) = self.commit_writer.progress(0);
+            self.job_sends.retain(|(end, _)| *end > confirmed);
+            self.job_sends.push_back((sent, job_bytes));
+        }
         self.commit_writer.advance(Advance::Checkpoint(checkpoint.into())).await?;
         self.session.reporter.progress(counts);
         if alone { self.commit_writer.flush().await } else { Ok(()) }
@@ -91,6 +100,14 @@ impl SourceWriter {
     pub fn depth(&self) -> Depth {
         let (written, settled) = self.commit_writer.progress(0);
         Depth { written, settled, ..Depth::default() }
+    }
+
+    /// Whether jobs leave a third of the writer's memory free. A job that sends only then never makes changes wait for
+    /// room. Does no I/O.
+    pub fn has_room_for_job(&self) -> bool {
+        let (_, confirmed) = self.commit_writer.progress(0);
+        let unconfirmed = self.job_sends.iter().filter(|(end, _)| *end > confirmed).map(|(_, bytes)| bytes);
+        unconfirmed.sum::<usize>() < MAX_OPEN_BYTES / 3 * 2
     }
 
     /// The oldest requests that are not yet finished. Does no I/O.
@@ -155,6 +172,7 @@ impl<P: SourceReader> UnitTask for ReadSource<P> {
             source,
             checkpoint: Some(saved.position.checkpoint.clone()).filter(|checkpoint| !checkpoint.is_empty()),
             commit_writer: CommitWriter::open(&session, saved, &[queue]).await?,
+            job_sends: VecDeque::new(),
             inbox: Inbox::open(&session.bus, &session.unit).await?,
             tracing: Tracer::new(Role::Tailer, &session.unit).map(|tracer| (tracer, Sampler::from_env())),
             session: session.clone(),

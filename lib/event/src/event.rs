@@ -199,6 +199,11 @@ impl Event {
         self.recipients.as_ref().map_or(Purpose::Deliver, |recipients| recipients.purpose())
     }
 
+    /// Whether a job such as a scan or a replay read it, and not the live stream.
+    pub fn is_from_job(&self) -> bool {
+        self.recipients.as_ref().is_some_and(|recipients| !recipients.job.is_empty())
+    }
+
     /// The W3C header for a request that this event causes.
     pub fn traceparent(&self) -> String {
         match self.span {

@@ -17,8 +17,7 @@ pub fn take(options: &Debounce, held: &mut Option<Held>, event: &Event, now: i64
         return false;
     }
     // A scan's events must reach the sinks before its end does.
-    let is_of_job =
-        event.purpose() != Purpose::Deliver || event.recipients.as_ref().is_some_and(|to| !to.job.is_empty());
+    let is_of_job = event.purpose() != Purpose::Deliver || event.is_from_job();
     if !is_of_job && held.as_ref().is_some_and(|held| held.includes(event)) {
         return false;
     }

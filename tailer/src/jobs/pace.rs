@@ -14,12 +14,14 @@ use tokio::time::Instant;
 /// A sink that has caught up gets a chunk this often, however far behind the job's other sinks are.
 const SLOWEST: Duration = Duration::from_secs(1);
 const LOOK_AGAIN: (Duration, Duration) = (Duration::from_millis(10), Duration::from_millis(250));
+/// The index of the source's unconfirmed batches in paths and marks. The queues follow.
+const UNCONFIRMED: usize = 0;
 /// A queue that skips when it is full gets one chunk for this much of its size, so that a job takes at most half.
 const QUEUE_BYTES_PER_CHUNK: u64 = 8 << 20;
 
 pub(crate) struct Pace {
     queues: Vec<Queue>,
-    /// For each sink, the queues that lead to it. 0 is the source's unconfirmed batches, and 1 the first of `queues`.
+    /// For each sink, the indexes of the queues that lead to it.
     paths: Vec<Vec<usize>>,
     chunks: usize,
     /// For each chunk that some sink may not have finished, the last sequence of each queue before it was read.
@@ -39,7 +41,7 @@ impl Pace {
         let path = |(route, sink): (&Route, &Sink)| {
             let steps = (!route.steps.is_empty()).then(|| Queue::Steps(route.into()));
             let ends = [Queue::Changes(Name::source_of(route)), Queue::sink(route, sink)];
-            ends.into_iter().chain(steps).map(|queue| index_of(queue) + 1).chain([0]).collect()
+            ends.into_iter().chain(steps).map(|queue| index_of(queue) + 1).chain([UNCONFIRMED]).collect()
         };
         let paths = sinks.map(path).collect();
         Self { queues, paths, chunks, marks: VecDeque::new(), last_chunk: Instant::now() }
@@ -60,11 +62,12 @@ impl Pace {
             }
         }
         // No sink can have passed the oldest mark, so NATS need not be asked.
-        if self.marks.len() >= self.chunks && unconfirmed.settled < self.marks[0][0] {
+        let is_far_ahead = self.marks.len() >= self.chunks && unconfirmed.settled < self.marks[0][UNCONFIRMED];
+        if is_far_ahead || !writer.has_room_for_job() {
             return Ok(Some(LOOK_AGAIN.0));
         }
         let mut depths = try_join_all(self.queues.iter().map(|queue| bus.depth(queue))).await?;
-        depths.insert(0, unconfirmed);
+        depths.insert(UNCONFIRMED, unconfirmed);
         Ok(self.decide(&depths, Instant::now()))
     }
 

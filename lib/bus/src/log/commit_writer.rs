@@ -160,6 +160,10 @@ impl CommitWriter {
 
     /// Returns once everything sent is confirmed and every advance is saved, except those that are held.
     pub async fn flush(&mut self) -> Result<(), Fault> {
+        // Only an owner's one writer ever waits longer than usual. If it has failed, the advance below says why.
+        if let [(writer, _)] = &self.outputs[..] {
+            drop(writer.send(Outgoing::Flush).await);
+        }
         let (done, settled) = oneshot::channel();
         self.advance(Advance::Flush(done)).await?;
         self.save_now.notify_one();

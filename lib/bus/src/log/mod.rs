@@ -22,7 +22,7 @@ mod unfinished;
 mod writer;
 
 pub(crate) use commit_writer::{Advance, CommitWriter};
-pub(crate) use direct::Links;
+pub(crate) use direct::{Links, MAX_OPEN_BYTES};
 pub(crate) use listing::ListedQueue;
 pub(crate) use pending::PendingBatch;
 pub(crate) use position::{ParkedChanges, Saved};

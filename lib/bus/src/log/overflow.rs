@@ -7,7 +7,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use opgate_config::{Sink, WhenFull};
+use opgate_config::{Route, Sink, WhenFull};
 use opgate_event::{Event, Op};
 use opgate_proto::{
     bus::{Batch, Skipped, SkippedRange},
@@ -22,7 +22,7 @@ use super::{
     frame::{self, Joiner},
     skips::{self, Skips},
 };
-use crate::{Bus, Deployed, Depth, Fault, Health, Queue, Report, UnitId, now_ms, owner::Session};
+use crate::{Bus, Deployed, Depth, Fault, Health, Queue, Report, UnitId, now_ms};
 
 /// How often the gap is stored while it grows, and how often an idle writer looks for room.
 const TICK: Duration = Duration::from_millis(100);
@@ -32,8 +32,6 @@ pub(super) struct Overflow {
     sink: Sink,
     /// `route/sink`, for messages.
     label: String,
-    /// Whether the sink is rescanned after a gap.
-    rescans: bool,
     skips: Skips,
     revision: u64,
     is_unsaved: bool,
@@ -54,7 +52,6 @@ impl Overflow {
         Ok(Some(Self {
             sink: sink.clone(),
             label: format!("{}/{}", route.name, sink.name),
-            rescans: route.rescans(sink),
             skips: Skips::restore(stored)?,
             revision,
             is_unsaved: false,
@@ -144,8 +141,7 @@ impl Overflow {
             self.most_bytes = state.bytes;
         }
         self.most_bytes += size;
-        let is_read_by_job = |event: &Event| event.recipients.as_ref().is_some_and(|to| !to.job.is_empty());
-        let waits = self.most_bytes > appender.limit / 2 && decode(messages)?.iter().any(is_read_by_job);
+        let waits = self.most_bytes > appender.limit / 2 && decode(messages)?.iter().any(Event::is_from_job);
         while waits && !self.has_room(appender, size).await? && sink_works(appender).await? {
             sleep(SCAN_POLL).await;
         }
@@ -187,16 +183,16 @@ impl Overflow {
                 return Ok(());
             }
         }
-        let Session { bus, deployed, .. } = &appender.session;
-        if let Some((route, sink)) = deployed.newest_sink(&appender.queue).filter(|_| self.rescans) {
-            bus.request_rescan(route, &route.address(sink)).await?;
+        if let Some((route, sink)) = rescanned_sink(appender) {
+            appender.session.bus.request_rescan(route, &route.address(sink)).await?;
         }
         self.close(appender).await
     }
 
     async fn close(&mut self, appender: &Appender) -> Result<(), Fault> {
         if let Some(range) = self.skips.close() {
-            tracing::warn!(sink = self.label, "gap: {}", skips::describe(&range, &self.label, self.rescans));
+            let gap = skips::describe(&range, &self.label, rescanned_sink(appender).is_some());
+            tracing::warn!(sink = self.label, "gap: {gap}");
         }
         self.save(appender).await
     }
@@ -230,6 +226,11 @@ impl Bus {
         (report.gap_events, report.skipping) = (ranges.iter().map(|range| range.events).sum(), is_open);
         Ok(())
     }
+}
+
+/// The queue's sink, if it is rescanned after a gap.
+fn rescanned_sink(Appender { session, queue, .. }: &Appender) -> Option<(&Route, &Sink)> {
+    session.deployed.newest_sink(queue).filter(|(route, sink)| route.rescans(sink))
 }
 
 async fn sink_works(Appender { session, queue, .. }: &Appender) -> Result<bool, Fault> {

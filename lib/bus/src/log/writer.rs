@@ -20,6 +20,8 @@ pub(super) enum Outgoing {
     Events(PendingBatch),
     /// A message from another queue, forwarded unchanged.
     Stored(Bytes),
+    /// The owner waits until the batches before this are confirmed.
+    Flush,
 }
 
 /// Proof that batches are stored, finished by the reader, or on record as skipped. Only the writer can make it.
@@ -127,6 +129,10 @@ impl Writer {
         let batch = match next {
             Outgoing::Events(batch) => batch,
             Outgoing::Stored(message) => return self.store(self.appender.refit(message)?).await,
+            Outgoing::Flush => {
+                self.offers.flush();
+                return Ok(());
+            }
         };
         let (sequence, now) = (self.appender.sequence, Instant::now());
         let must_store = self.overflow.as_ref().is_some_and(Overflow::may_skip);

@@ -28,27 +28,39 @@ routes: [{{name: orders, backfill: true, match: {{namespace: {}.orders}}, sinks:
     (orders, config)
 }
 
-#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-async fn a_backfill_to_a_quick_sink_stores_almost_nothing() {
+/// Backfills documents of 100 KB to a sink that answers after `delay`. If all were stored, the two queues together would
+/// get a message for each.
+async fn expect_few_messages(documents: i32, delay: Duration, fewer_than: u64) {
     let (nats, hook) = (Nats::start().await, Webhook::start().await);
-    // At least 40 messages in each of the two queues, if all were stored.
-    let (_, config) = prepare(&hook, 100, 100 << 10, "concurrency: 8").await;
+    hook.reply_with(move |_| Reply::ok().after(delay));
+    let (_, config) = prepare(&hook, documents, 100 << 10, "concurrency: 128").await;
     let opgate = Opgate::new(&config).nats(&nats).start().await;
 
     // On a busy machine the sink can fall behind, and storing is then correct. So one backfill of many is enough.
     let mut before = 0;
     for round in 1..=20 {
-        hook.wait_accepted(100).await;
+        hook.wait_accepted(documents as usize).await;
         opgate.until("the scan's end", async || opgate.logs().matches("scan finished").count() >= round).await;
         hook.take();
         let after = stored(&nats).await;
-        if after - before < 20 {
+        if after - before < fewer_than {
             return;
         }
         before = after;
         opgate.cli(&["backfill", "orders"]).await.success();
     }
     panic!("20 backfills stored {before} messages");
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_backfill_to_a_quick_sink_stores_almost_nothing() {
+    expect_few_messages(100, Duration::ZERO, 20).await;
+}
+
+/// The end of a scan waits for what came before it, so the last 90 or so documents may be stored.
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_backfill_to_a_slow_sink_stores_only_its_end() {
+    expect_few_messages(300, Duration::from_millis(1600), 150).await;
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
@@ -109,7 +121,7 @@ async fn a_backfill_to_a_sink_that_hangs_stops_reading_until_the_sink_answers() 
     // The scan may be 24 chunks of 1,000 ahead in each of three places: in memory, and in each of the two queues.
     const COUNT: i32 = 90_000;
     // Longer than the writers wait, one after the other, before they store what they have in memory.
-    const STILL_FOR: Duration = Duration::from_secs(3);
+    const STILL_FOR: Duration = Duration::from_secs(6);
     let hook = Webhook::start().await;
     let (_, config) = prepare(&hook, COUNT, 0, "batch: {max_events: 1000}, concurrency: 1").await;
     hook.hold();

@@ -11,4 +11,5 @@ mod tests;
 
 pub(crate) use link::Links;
 pub(super) use link::{Offered, ReaderLink, Ticket};
+pub(crate) use offers::MAX_OPEN_BYTES;
 pub(super) use offers::{Choice, Offers};

@@ -4,6 +4,7 @@
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use bytes::Bytes;
+use opgate_event::Event;
 use tokio::time::{Instant, sleep_until};
 
 use super::{
@@ -13,12 +14,17 @@ use super::{
 use crate::{Queue, log::PendingBatch};
 
 /// How much may be offered and not finished, and how much of that not even taken.
-const MAX_OPEN_BYTES: usize = 12 << 20;
+pub(crate) const MAX_OPEN_BYTES: usize = 12 << 20;
 const MAX_UNTAKEN_BYTES: usize = 1 << 20;
 /// A reader that is at most this many stored messages behind is given time to catch up.
 const MAX_BEHIND: u64 = 256;
 /// After a reader has been too slow, the writer does not wait for it for this long.
 const REST: Duration = Duration::from_secs(5);
+/// Added to the patience while a job's events are open and nothing waits for the writer. A scan keeps its sink busy with
+/// large requests, and storing them would take CPU from a sink on the same machine.
+const JOB_PATIENCE: Duration = Duration::from_secs(3);
+/// If the next batch has had no room for this long, it counts as waiting for the writer.
+const BRIEF_WAIT: Duration = Duration::from_millis(100);
 
 #[derive(Debug, PartialEq)]
 pub(crate) enum Choice {
@@ -33,9 +39,14 @@ pub(crate) struct Offers {
     queue: Queue,
     /// How long a batch may stay unconfirmed.
     patience: Duration,
+    is_shared: bool,
     link: Option<Arc<Link>>,
     open: VecDeque<Offer>,
     bytes: usize,
+    /// The `after` of the newest offer with events from a job, unless the owner has flushed since.
+    last_job_offer: Option<u64>,
+    /// Since when the next batch has had no room.
+    full_since: Option<Instant>,
     /// The stream's sequence when the writer began.
     began_at: u64,
     catches_up_by: Option<Instant>,
@@ -69,13 +80,25 @@ impl Offers {
             Queue::Steps(_) => 1250,
             Queue::Changes(_) => 1500,
         });
-        let open = VecDeque::new();
-        Self { links, queue, patience, link: None, open, bytes: 0, began_at, catches_up_by: None, rest: None }
+        Self {
+            links,
+            queue,
+            patience,
+            is_shared,
+            link: None,
+            open: VecDeque::new(),
+            bytes: 0,
+            last_job_offer: None,
+            full_since: None,
+            began_at,
+            catches_up_by: None,
+            rest: None,
+        }
     }
 
     /// `sequence` is that of the last stored message.
     pub fn choose(&mut self, batch: &PendingBatch, sequence: u64, now: Instant) -> Choice {
-        let catches_up_by = self.catches_up_by.take();
+        let (catches_up_by, full_since) = (self.catches_up_by.take(), self.full_since.take());
         // The first batch is stored, since that is what fences off a former owner's late message. So is a collection
         // event, before and after which every stage saves its position.
         if sequence == self.began_at || !batch.events().iter().all(|event| event.op.is_document()) {
@@ -95,6 +118,7 @@ impl Offers {
             return Choice::Store;
         }
         if !self.open.is_empty() {
+            self.full_since = full_since.or(Some(now));
             return Choice::Wait;
         }
         // Only in a backlog does a reader need the writer to wait, or it would never catch up.
@@ -120,8 +144,16 @@ impl Offers {
         compact(&mut batch);
         let link = self.link.as_ref().expect("an offer is chosen only with a reader");
         self.bytes += batch.bytes();
+        if !self.is_shared && batch.events().iter().any(Event::is_from_job) {
+            self.last_job_offer = Some(after);
+        }
         let ticket = link.offer(batch.events().to_vec(), revision, sequence);
         self.open.push_back(Offer { batch, ticket, at: now, after });
+    }
+
+    /// The owner waits for the open offers, so they get no more than the usual patience.
+    pub fn flush(&mut self) {
+        self.last_job_offer = None;
     }
 
     /// Forgets the finished offers. Returns how many batches came before the first that is still open.
@@ -135,9 +167,9 @@ impl Offers {
     /// Whether the open offers must be stored now.
     pub fn is_overdue(&mut self, now: Instant) -> bool {
         self.first_open();
-        let Some(oldest) = self.open.front() else { return false };
+        let Some(due) = self.due() else { return false };
         let Some(read) = self.read() else { return true };
-        let is_late = now >= oldest.at + self.patience;
+        let is_late = now >= due;
         if is_late {
             self.rest = Some((now + REST, read));
         }
@@ -146,7 +178,18 @@ impl Offers {
 
     /// When the writer stops waiting for the reader. None if it waits for nothing.
     pub fn deadline(&self) -> Option<Instant> {
-        self.open.front().map(|oldest| oldest.at + self.patience).or(self.catches_up_by)
+        self.due().or(self.catches_up_by)
+    }
+
+    /// When the open offers must be stored, unless the oldest has finished by then.
+    fn due(&self) -> Option<Instant> {
+        let oldest = self.open.front()?;
+        let usual = oldest.at + self.patience;
+        if self.last_job_offer.is_none_or(|last| last < oldest.after) {
+            return Some(usual);
+        }
+        let latest = usual + JOB_PATIENCE;
+        Some(self.full_since.map_or(latest, |since| (since + BRIEF_WAIT).clamp(usual, latest)))
     }
 
     /// Returns when the reader has done something that matters, or at the deadline. With no deadline it never returns,

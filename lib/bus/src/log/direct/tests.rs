@@ -3,10 +3,10 @@
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use opgate_event::{Doc, DocBuilder, Event, EventId, Op};
+use opgate_event::{Doc, DocBuilder, Event, EventId, Op, Recipients};
 use tokio::time::Instant;
 
-use super::{Choice, Links, Offers, Ticket};
+use super::{Choice, Links, Offers, ReaderLink, Ticket};
 use crate::{Name, Queue, log::PendingBatch};
 
 fn batch(number: u64, bytes: usize) -> PendingBatch {
@@ -118,4 +118,48 @@ fn a_reader_that_stands_still_is_waited_for_once() {
     let (_reader, mut offers) = (links.open(&queue(), 1), Offers::new(links, queue(), true, 0));
     let choices = [0, 100, 200, 300, 60_000].map(|ms| offers.choose(&full, 2, start + Duration::from_millis(ms)));
     assert_eq!(choices, [Choice::Wait, Choice::Wait, Choice::Store, Choice::Store, Choice::Store]);
+}
+
+/// Offers a scan's batch and then a change, which the reader takes and does not finish.
+fn during_a_scan(is_shared: bool, start: Instant) -> (Offers, ReaderLink, Arc<Ticket>) {
+    let links = Links::default();
+    let (reader, mut offers) = (links.open(&queue(), 1), Offers::new(links, queue(), is_shared, 0));
+    let mut read = batch(0, 1);
+    read.events_mut()[0].recipients = Some(Arc::new(Recipients { job: "scan".to_owned(), ..Recipients::default() }));
+    for (after, batch) in (0..).zip([read, batch(1, 1)]) {
+        assert_eq!(offers.choose(&batch, 1, start), Choice::Offer);
+        offers.offer(batch, 1, (after, 1), start);
+    }
+    let [read, _] = [(); 2].map(|()| reader.take().unwrap().ticket);
+    (offers, reader, read)
+}
+
+#[test]
+fn a_scan_gets_more_time_until_it_is_finished_or_flushed_unless_other_queues_wait() {
+    let start = Instant::now();
+    let due_ms = |is_shared, change: fn(&mut Offers, &Ticket)| {
+        let (mut offers, _reader, read) = during_a_scan(is_shared, start);
+        change(&mut offers, &read);
+        assert!(!offers.is_overdue(start));
+        (offers.deadline().unwrap() - start).as_millis()
+    };
+    assert_eq!(due_ms(false, |_, _| {}), 4500);
+    assert_eq!(due_ms(false, |_, read| read.finish()), 1500);
+    assert_eq!(due_ms(false, |offers, _| offers.flush()), 1500);
+    assert_eq!(due_ms(true, |_, _| {}), 200);
+}
+
+#[test]
+fn a_scan_does_not_make_changes_wait_for_room() {
+    let start = Instant::now();
+    let at = |ms| start + Duration::from_millis(ms);
+    let (mut offers, reader, _) = during_a_scan(false, start);
+    offers.offer(batch(2, 2 << 20), 1, (2, 1), start);
+
+    assert_eq!([2000, 2050].map(|ms| offers.choose(&batch(3, 1), 1, at(ms))), [Choice::Wait, Choice::Wait]);
+    assert_eq!(offers.deadline(), Some(at(2100)));
+
+    reader.take().unwrap();
+    assert_eq!(offers.choose(&batch(3, 1), 1, at(2060)), Choice::Offer);
+    assert_eq!(offers.deadline(), Some(at(4500)));
 }
