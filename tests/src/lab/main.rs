@@ -29,6 +29,9 @@ enum Task {
     Servers(servers::Options),
     Demo(demo::Options),
     Bench(bench::Options),
+    /// One of the benchmark's contenders
+    #[command(hide = true)]
+    Relay(bench::relay::Options),
     Chaos(chaos::Options),
     /// Run docker-compose.yml on images made from local programs, and break it under writes
     Compose,
@@ -48,6 +51,7 @@ async fn main() -> ExitCode {
             Task::Lint => checks::lint(),
             Task::Cross => cross::check(),
             Task::Bench(options) => bench::run(options).await,
+            Task::Relay(options) => bench::relay::run(options).await,
             Task::Demo(options) => demo::run(options).await,
             Task::Chaos(options) => chaos::run(options).await,
             Task::Compose => compose::run().await,

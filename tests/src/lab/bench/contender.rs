@@ -8,11 +8,11 @@ use opgate_tests::{Opgate, Process, Usage};
 use serde_json::json;
 use tokio::task::JoinSet;
 
-use super::Rig;
 use super::backlog::{Backlog, MONTH, PROBES, order};
 use super::kafka::TOPIC;
 use super::peers::Peer;
 use super::receiver::{Receiver, SharedTally};
+use super::{Rig, relay};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Contender {
@@ -20,6 +20,8 @@ pub enum Contender {
     Bare {
         update_lookup: bool,
     },
+    /// See [`relay`].
+    Relay,
     Opgate(Reader, Work),
     Peer(Peer),
 }
@@ -57,6 +59,7 @@ impl Contender {
         match self {
             Self::Bare { update_lookup: false } => "Bare change stream".into(),
             Self::Bare { update_lookup: true } => "Bare `updateLookup` stream".into(),
+            Self::Relay => "Bare relay, one request an event".into(),
             Self::Peer(peer) => peer.name().into(),
             Self::Opgate(reader, work) => {
                 let reader = if reader == Reader::Oplog { "oplog" } else { "change stream" };
@@ -85,6 +88,7 @@ impl Contender {
                 reader.spawn(read_bare(backlog.orders(), start, update_lookup, receiver.tally.clone()));
                 Running::Bare(reader)
             }
+            Self::Relay => Running::Peer(relay::spawn(rig, backlog, receiver)?),
             Self::Peer(peer) => Running::Peer(peer.resume(rig, backlog, receiver)?),
             Self::Opgate(reader, work) => {
                 let mut opgate = Opgate::new(&config(rig, backlog, receiver, reader, work));

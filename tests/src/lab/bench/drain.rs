@@ -1,8 +1,8 @@
 //! Timing one contender through a backlog, with its start-up left out.
 //!
 //! Opgate could fill its queues before it delivers anything, so its clock cannot start at the first delivery. MongoDB
-//! instead holds back every batch but the first until Opgate is up, and the clock starts on release. The bare read is
-//! timed the same way. A peer's clock starts at its first delivery.
+//! instead holds back every batch but the first until Opgate is up, and the clock starts on release. The bare read and
+//! the relay are timed the same way. A peer's clock starts at its first delivery.
 
 use std::time::{Duration, Instant};
 

@@ -14,6 +14,7 @@ mod letters;
 mod mongo_sink;
 mod peers;
 mod receiver;
+pub mod relay;
 mod report;
 mod scaling;
 mod scenarios;

@@ -37,7 +37,7 @@ pub async fn inserts(rig: &Rig, report: &mut Report) -> Result<[f64; 2]> {
     let entries: [(Scenario, &[Contender]); 8] = [
         (Scenario::Insert, &HEADLINE),
         (Scenario::Map, &[STREAM, OPLOG, stream(Work::Mapped), oplog(Work::Mapped)]),
-        (Scenario::Single, &[stream(Work::OneByOne), oplog(Work::OneByOne), MQ_BRIDGE_SINGLE]),
+        (Scenario::Single, &[stream(Work::OneByOne), oplog(Work::OneByOne), Contender::Relay, MQ_BRIDGE_SINGLE]),
         (Scenario::Routes, &[STREAM, stream(Work::HundredRoutes)]),
         (Scenario::Tracing, &[STREAM, stream(Work::Traced)]),
         (Scenario::Kafka, &[stream(Work::Kafka), oplog(Work::Kafka), DEBEZIUM_TO_KAFKA]),
@@ -119,7 +119,7 @@ pub async fn latency(rig: &Rig, report: &mut Report) -> Result<()> {
     if !rig.wants(Scenario::Latency) {
         return Ok(());
     }
-    let field = HEADLINE.into_iter().chain([Contender::Peer(Peer::MqBridgeUnbatched)]);
+    let field = HEADLINE.into_iter().chain([Contender::Relay, Contender::Peer(Peer::MqBridgeUnbatched)]);
     let mut runs: Vec<_> =
         field.filter(|entrant| rig.admits(&entrant.name())).map(|entrant| (entrant, vec![])).collect();
     for round in 1..=rig.options.rounds {
