@@ -137,6 +137,11 @@ impl CommitWriter {
             held.push(advance);
             return Ok(());
         }
+        let owner_waits = matches!(advance, Advance::Flush(_)) || self.advances_waiting.capacity() == 0;
+        // Only the writer of an owner's only output ever waits longer than usual. If it has failed, so does the saver.
+        if owner_waits && let [(writer, _)] = &self.outputs[..] {
+            drop(writer.send(Outgoing::Flush).await);
+        }
         if let Ok(room) = self.advances_waiting.reserve().await {
             room.send(PendingAdvance { after: std::mem::take(&mut self.written), advance });
             return Ok(());
@@ -160,10 +165,6 @@ impl CommitWriter {
 
     /// Returns once everything sent is confirmed and every advance is saved, except those that are held.
     pub async fn flush(&mut self) -> Result<(), Fault> {
-        // Only an owner's one writer ever waits longer than usual. If it has failed, the advance below says why.
-        if let [(writer, _)] = &self.outputs[..] {
-            drop(writer.send(Outgoing::Flush).await);
-        }
         let (done, settled) = oneshot::channel();
         self.advance(Advance::Flush(done)).await?;
         self.save_now.notify_one();

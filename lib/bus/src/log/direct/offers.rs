@@ -23,8 +23,8 @@ const REST: Duration = Duration::from_secs(5);
 /// Added to the patience while a job's events are open and nothing waits for the writer. A scan keeps its sink busy with
 /// large requests, and storing them would take CPU from a sink on the same machine.
 const JOB_PATIENCE: Duration = Duration::from_secs(3);
-/// If the next batch has had no room for this long, it counts as waiting for the writer.
-const BRIEF_WAIT: Duration = Duration::from_millis(100);
+/// How long later batches may wait for room, in all, before an offer loses that extra time.
+const BRIEF_WAIT: Duration = Duration::from_millis(250);
 
 #[derive(Debug, PartialEq)]
 pub(crate) enum Choice {
@@ -45,7 +45,9 @@ pub(crate) struct Offers {
     bytes: usize,
     /// The `after` of the newest offer with events from a job, unless the owner has flushed since.
     last_job_offer: Option<u64>,
-    /// Since when the next batch has had no room.
+    /// How long batches have waited for room in all, not counting the time since `full_since`.
+    waited: Duration,
+    /// When the next batch last found no room.
     full_since: Option<Instant>,
     /// The stream's sequence when the writer began.
     began_at: u64,
@@ -58,6 +60,8 @@ struct Offer {
     batch: PendingBatch,
     ticket: Arc<Ticket>,
     at: Instant,
+    /// What [`Offers::waited`] was then.
+    waited: Duration,
     /// How many of the writer's batches came before it.
     after: u64,
 }
@@ -89,6 +93,7 @@ impl Offers {
             open: VecDeque::new(),
             bytes: 0,
             last_job_offer: None,
+            waited: Duration::ZERO,
             full_since: None,
             began_at,
             catches_up_by: None,
@@ -98,7 +103,8 @@ impl Offers {
 
     /// `sequence` is that of the last stored message.
     pub fn choose(&mut self, batch: &PendingBatch, sequence: u64, now: Instant) -> Choice {
-        let (catches_up_by, full_since) = (self.catches_up_by.take(), self.full_since.take());
+        let catches_up_by = self.catches_up_by.take();
+        self.waited += self.full_since.take().map_or(Duration::ZERO, |since| now - since);
         // The first batch is stored, since that is what fences off a former owner's late message. So is a collection
         // event, before and after which every stage saves its position.
         if sequence == self.began_at || !batch.events().iter().all(|event| event.op.is_document()) {
@@ -118,7 +124,7 @@ impl Offers {
             return Choice::Store;
         }
         if !self.open.is_empty() {
-            self.full_since = full_since.or(Some(now));
+            self.full_since = Some(now);
             return Choice::Wait;
         }
         // Only in a backlog does a reader need the writer to wait, or it would never catch up.
@@ -148,7 +154,7 @@ impl Offers {
             self.last_job_offer = Some(after);
         }
         let ticket = link.offer(batch.events().to_vec(), revision, sequence);
-        self.open.push_back(Offer { batch, ticket, at: now, after });
+        self.open.push_back(Offer { batch, ticket, at: now, waited: self.waited, after });
     }
 
     /// The owner waits for the open offers, so they get no more than the usual patience.
@@ -188,8 +194,8 @@ impl Offers {
         if self.last_job_offer.is_none_or(|last| last < oldest.after) {
             return Some(usual);
         }
-        let latest = usual + JOB_PATIENCE;
-        Some(self.full_since.map_or(latest, |since| (since + BRIEF_WAIT).clamp(usual, latest)))
+        let (latest, may_wait) = (usual + JOB_PATIENCE, BRIEF_WAIT.saturating_sub(self.waited - oldest.waited));
+        Some(self.full_since.map_or(latest, |since| (since + may_wait).clamp(usual, latest)))
     }
 
     /// Returns when the reader has done something that matters, or at the deadline. With no deadline it never returns,

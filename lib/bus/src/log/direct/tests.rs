@@ -157,9 +157,14 @@ fn a_scan_does_not_make_changes_wait_for_room() {
     offers.offer(batch(2, 2 << 20), 1, (2, 1), start);
 
     assert_eq!([2000, 2050].map(|ms| offers.choose(&batch(3, 1), 1, at(ms))), [Choice::Wait, Choice::Wait]);
-    assert_eq!(offers.deadline(), Some(at(2100)));
+    assert_eq!(offers.deadline(), Some(at(2250)));
 
     reader.take().unwrap();
     assert_eq!(offers.choose(&batch(3, 1), 1, at(2060)), Choice::Offer);
     assert_eq!(offers.deadline(), Some(at(4500)));
+
+    // Short waits add up.
+    offers.offer(batch(3, 2 << 20), 1, (3, 1), at(2060));
+    assert_eq!(offers.choose(&batch(4, 1), 1, at(3000)), Choice::Wait);
+    assert_eq!(offers.deadline(), Some(at(3190)));
 }
