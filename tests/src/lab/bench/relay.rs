@@ -40,7 +40,7 @@ pub struct Options {
 }
 
 /// A process of its own, like the tools that it is compared with.
-pub fn spawn(rig: &Rig, backlog: &Backlog, receiver: &Receiver) -> Result<Process> {
+pub(super) fn spawn(rig: &Rig, backlog: &Backlog, receiver: &Receiver) -> Result<Process> {
     let mut command = Command::new(std::env::current_exe()?);
     command.args(["relay", rig.mongo.uri(), backlog.database.name(), &backlog.start.to_string()]);
     command.arg(receiver.url.trim_start_matches("http://"));
