@@ -76,7 +76,7 @@ impl Destination {
     /// One result for each event.
     pub async fn addresses(&self, events: &[Event]) -> Vec<Addresses<'_>> {
         let mut chosen = match self {
-            Self::Scripted(target) => target.choose(events).await.into_iter(),
+            Self::Scripted(target) => Box::pin(target.choose(events)).await.into_iter(),
             _ => Vec::new().into_iter(),
         };
         let of = |event: &Event| match self {

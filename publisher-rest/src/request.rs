@@ -71,12 +71,12 @@ pub fn group<'a>(
 
 impl Request<'_> {
     /// A hash of the sink and the request's events, so a retry has the same id and no other request does.
-    pub fn id(&self, sink: &str, events: &[Event]) -> String {
+    pub fn id(&self, sink: &str, events: &[Event]) -> u128 {
         let link = |chain: u128, part: &Part| {
             let linked = [chain.to_le_bytes(), events[part.event].id.0.to_le_bytes()];
             xxh3_128_with_seed(linked.as_flattened(), part.ordinal as u64)
         };
-        format!("msg_{:032x}", self.parts.iter().fold(xxh3_128(sink.as_bytes()), link))
+        self.parts.iter().fold(xxh3_128(sink.as_bytes()), link)
     }
 }
 

@@ -206,11 +206,17 @@ impl Event {
 
     /// The W3C header for a request that this event causes.
     pub fn traceparent(&self) -> String {
-        match self.span {
-            0 => format!("00-{}-{:016x}-00", self.id, self.id.0 as u64 | 1),
-            span => format!("00-{}-{span:016x}-01", self.id),
-        }
+        let (span, flags) = if self.span == 0 { (self.id.0 as u64 | 1, b"-00") } else { (self.span, b"-01") };
+        let parts: [&[u8]; 5] = [b"00-", &hex_digits(self.id.0), b"-", &hex_digits(span.into())[16..], flags];
+        String::from_utf8(parts.concat()).expect("its parts are ASCII")
     }
+}
+
+/// As `{:032x}` writes the number. This is several times faster, which counts where every request has some.
+pub fn hex_digits(number: u128) -> [u8; 32] {
+    let mut digits = [0; 32];
+    hex::encode_to_slice(number.to_be_bytes(), &mut digits).expect("each byte has two digits");
+    digits
 }
 
 impl fmt::Display for EventId {
@@ -225,5 +231,18 @@ impl fmt::Display for Namespace {
             "" => f.write_str(&self.db),
             collection => write!(f, "{}.{collection}", self.db),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_traceparent_has_the_events_id_and_its_span_if_it_is_sampled() {
+        let event = Event::new(EventId(0xab << 64 | 0xc0), Op::Insert, Arc::default());
+        assert_eq!(event.traceparent(), "00-00000000000000ab00000000000000c0-00000000000000c1-00");
+        let sampled = Event { span: 0xf << 56 | 2, ..event };
+        assert_eq!(sampled.traceparent(), "00-00000000000000ab00000000000000c0-0f00000000000002-01");
     }
 }

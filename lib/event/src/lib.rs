@@ -27,7 +27,7 @@ mod value;
 pub use builder::DocBuilder;
 pub use changes::{shows, touches};
 pub use doc::{Doc, Payload};
-pub use event::{Event, EventId, Namespace, OriginalDocument};
+pub use event::{Event, EventId, Namespace, OriginalDocument, hex_digits};
 pub use mask::Mask;
 pub use merge::merge_changes;
 pub use op::Op;

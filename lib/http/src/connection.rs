@@ -1,5 +1,7 @@
 //! One request and its answer, within the pool's timeouts.
 
+use std::pin::pin;
+
 use bytes::{Bytes, BytesMut};
 use http_body_util::BodyExt;
 use hyper::{
@@ -27,6 +29,8 @@ pub struct Response {
     permit: Permit,
 }
 
+type Answered = (Socket, hyper::Response<Incoming>);
+
 impl Connection<'_> {
     /// The request must be for the host that the connection was taken for.
     pub async fn send(mut self, request: Request<'_>) -> Result<Response, Error> {
@@ -37,11 +41,7 @@ impl Connection<'_> {
         Ok(Response { status: head.status, headers: head.headers, body, deadline, socket, permit: self.permit })
     }
 
-    async fn exchange(
-        &mut self,
-        url: &Url,
-        mut message: Message,
-    ) -> Result<(Socket, hyper::Response<Incoming>), Error> {
+    async fn exchange(&mut self, url: &Url, mut message: Message) -> Result<Answered, Error> {
         if let Some(mut socket) = self.permit.socket.take()
             && socket.is_ready()
         {
@@ -55,7 +55,11 @@ impl Connection<'_> {
             }
         }
         // Boxed, since most requests need no new connection.
-        let connected = timeout(self.pool.connect_timeout, Box::pin(Socket::connect(url, &self.pool.tls))).await;
+        Box::pin(self.connect_and_send(url, message)).await
+    }
+
+    async fn connect_and_send(&mut self, url: &Url, mut message: Message) -> Result<Answered, Error> {
+        let connected = timeout(self.pool.connect_timeout, Socket::connect(url, &self.pool.tls)).await;
         let mut socket = connected.map_err(|_| Error { kind: ErrorKind::Connect, ..Error::timeout() })??;
         socket.address(&mut message, url)?;
         let response = socket.send(message).await.map_err(|error| Error::new(ErrorKind::Lost, error.into_error()))?;
@@ -77,7 +81,7 @@ impl Response {
                 }
                 Ok::<_, hyper::Error>(())
             };
-            let read = timeout_at(deadline, socket.run(read)).await.map_err(|_| Error::timeout())?;
+            let read = timeout_at(deadline, socket.run(pin!(read))).await.map_err(|_| Error::timeout())?;
             read.map_err(|error| Error::new(ErrorKind::Lost, error))?;
         }
         // A server may accept a request first and read it afterwards, and nothing drives an idle connection.

@@ -1,7 +1,7 @@
 //! The connections of one sink or step, taken from the process's budget.
 
 use std::{
-    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    hash::{BuildHasher, RandomState},
     sync::{
         Arc, LazyLock, Mutex, MutexGuard, PoisonError,
         atomic::{AtomicU64, Ordering},
@@ -29,6 +29,8 @@ const MAX_WAIT: Duration = Duration::from_secs(30);
 /// Follows no redirects, and repeats no request.
 pub struct Pool {
     id: u64,
+    /// Hosts are told apart by their hashes. Its keys are random, so nobody can choose two hosts with one hash.
+    hasher: RandomState,
     pub(crate) tls: Arc<rustls::ClientConfig>,
     pub(crate) timeout: Duration,
     pub(crate) connect_timeout: Duration,
@@ -52,6 +54,7 @@ impl Pool {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         Ok(Self {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            hasher: RandomState::new(),
             tls: crate::tls::config(tls)?.into(),
             timeout,
             connect_timeout,
@@ -61,7 +64,7 @@ impl Pool {
     /// Waits for this pool's turn. A fault says nothing about the endpoint or the event.
     pub async fn connection(&self, url: &Url) -> Result<Connection<'_>, Fault> {
         let origin = (url.scheme(), url.host_str(), url.port());
-        let host = Host { pool: self.id, origin: BuildHasherDefault::<DefaultHasher>::new().hash_one(origin) };
+        let host = Host { pool: self.id, origin: self.hasher.hash_one(origin) };
         let mut permit = Permit::acquire(host).await?;
         let socket = {
             let (Budget { shares, idle }, now) = (&mut *budget(), Instant::now());

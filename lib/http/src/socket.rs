@@ -51,7 +51,7 @@ pub struct Socket {
     io: Driver,
     has_unsent: Arc<AtomicBool>,
     /// The proxy, if it is sent the requests themselves. That is so for `http`; `https` goes through a tunnel.
-    proxy: Option<Intercept>,
+    proxy: Option<Box<Intercept>>,
 }
 
 type Http1 = http1::Connection<Outflow<Box<dyn Io>>, Full<Bytes>>;
@@ -73,7 +73,7 @@ impl Socket {
             None => (dial(direct, origin).await.map_err(failed)?, None),
             Some(proxy) if url.scheme() == "http" => {
                 let io = dial(direct, proxy.intercept.uri().clone()).await;
-                (io.map_err(|error| proxy.blame(failed(error)))?, Some(proxy.intercept))
+                (io.map_err(|error| proxy.blame(failed(error)))?, Some(proxy.intercept.into()))
             }
             Some(proxy) => {
                 let tunnel = Tunnel::new(proxy.intercept.uri().clone(), direct);
@@ -115,7 +115,7 @@ impl Socket {
 
     /// An error holds the message if none of it was sent.
     pub async fn send(&mut self, message: Message) -> Result<hyper::Response<Incoming>, TrySendError<Message>> {
-        self.io.run(self.sender.try_send_request(message)).await
+        self.io.run(pin!(self.sender.try_send_request(message))).await
     }
 
     /// Sends what is left of a request that was answered early. Also returns if the connection closes.
@@ -132,19 +132,17 @@ impl Socket {
     }
 
     /// Does the connection's I/O until `work` ends.
-    pub async fn run<T>(&mut self, work: impl Future<Output = T>) -> T {
-        self.io.run(work).await
+    pub fn run<F: Future>(&mut self, work: Pin<&mut F>) -> impl Future<Output = F::Output> {
+        self.io.run(work)
     }
 }
 
 impl Driver {
-    async fn run<T>(&mut self, work: impl Future<Output = T>) -> T {
-        let mut work = pin!(work);
-        poll_fn(|context| {
+    fn run<F: Future>(&mut self, mut work: Pin<&mut F>) -> impl Future<Output = F::Output> {
+        poll_fn(move |context| {
             self.poll(context);
             work.as_mut().poll(context)
         })
-        .await
     }
 
     /// An error goes to the request or the body that is waiting.

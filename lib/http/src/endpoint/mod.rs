@@ -16,6 +16,7 @@ use hyper::{
     header::{CONTENT_TYPE, HeaderName, HeaderValue, RETRY_AFTER},
 };
 use opgate_config::{Body, Encoding, EndpointOptions, EnvString, Retry};
+use opgate_event::hex_digits;
 use opgate_fault::{Failure, Fault};
 use opgate_script::Script;
 pub use pace::useful_concurrency;
@@ -69,7 +70,8 @@ pub struct Message<'m> {
 
 /// What a request's headers say about its events.
 pub struct Origin {
-    pub id: String,
+    /// A hash that is the same for every try of one request, and for no other request.
+    pub id: u128,
     pub traceparent: String,
     pub replayed: bool,
     /// The highest of its events.
@@ -153,7 +155,7 @@ impl Endpoint {
         if let Some((auth, credential)) = self.auth.as_ref().zip(credential.as_ref()) {
             let usual = auth.usual_status(status, &headers, &body);
             verdict = usual.map_or(verdict, |usual| Err(reply::of_aws_refusal(&label, usual, policy)));
-            auth.note_answer(credential, usual.unwrap_or(status)).await;
+            Box::pin(auth.note_answer(credential, usual.unwrap_or(status))).await;
         }
         if let Err(failure) = &mut verdict
             && self.keeps_responses
@@ -165,7 +167,8 @@ impl Endpoint {
 
     async fn credential(&self) -> Result<Option<Credential>, Fault> {
         match &self.auth {
-            Some(auth) => auth.credential().await.map(Some),
+            // Boxed, so that requests without `auth` do not carry its large future.
+            Some(auth) => Box::pin(auth.credential()).await.map(Some),
             None => Ok(None),
         }
     }
@@ -179,20 +182,22 @@ impl Endpoint {
         if body.is_some() {
             headers.entry(CONTENT_TYPE).or_insert(self.content.content_type());
         }
-        let mut set = |name, value: String| {
-            headers.insert::<HeaderName>(name, HeaderValue::try_from(value).expect("ids and signatures are ASCII"));
+        let mut set = |name, value: Vec<u8>| {
+            let value = HeaderValue::from_maybe_shared(Bytes::from(value)).expect("ids and signatures are ASCII");
+            headers.insert::<HeaderName>(name, value);
         };
         if let Some(origin) = origin {
+            let id = [b"msg_".as_slice(), &hex_digits(origin.id)].concat();
             if let Some(signer) = &self.signer {
                 let timestamp = jiff::Timestamp::now().as_second().to_string();
-                set(SIGNATURE, signer.sign(&origin.id, &timestamp, body.as_deref().unwrap_or_default()));
-                set(TIMESTAMP, timestamp);
+                set(SIGNATURE, signer.sign(&id, &timestamp, body.as_deref().unwrap_or_default()).into());
+                set(TIMESTAMP, timestamp.into());
             }
-            set(ID, origin.id);
-            set(TRACEPARENT, origin.traceparent);
-            set(VERSION, origin.version.to_string());
+            set(ID, id);
+            set(TRACEPARENT, origin.traceparent.into());
+            set(VERSION, itoa::Buffer::new().format(origin.version).into());
             if origin.replayed {
-                set(REPLAY, "true".to_owned());
+                set(REPLAY, "true".into());
             }
         }
         Request { method: method.clone(), url, headers, body: body.unwrap_or_default().into() }

@@ -30,9 +30,9 @@ impl Signer {
     }
 
     /// The `webhook-signature` header: one signature for each secret.
-    pub fn sign(&self, id: &str, timestamp: &str, body: &[u8]) -> String {
+    pub fn sign(&self, id: &[u8], timestamp: &str, body: &[u8]) -> String {
         let signature = |mac: &Hmac<Sha256>| {
-            let signed = [id.as_bytes(), b".", timestamp.as_bytes(), b".", body];
+            let signed = [id, b".", timestamp.as_bytes(), b".", body];
             let digest = signed.into_iter().fold(mac.clone(), Mac::chain_update).finalize();
             format!("v1,{}", BASE64_STANDARD.encode(digest.into_bytes()))
         };

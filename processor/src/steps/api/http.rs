@@ -150,12 +150,7 @@ impl Http {
             )));
         }
         let id = xxh3_128(&[self.address.as_bytes(), &event.id.0.to_le_bytes()].concat());
-        let origin = Origin {
-            id: format!("msg_{id:032x}"),
-            traceparent: event.traceparent(),
-            replayed: event.replayed,
-            version: event.version,
-        };
+        let origin = Origin { id, traceparent: event.traceparent(), replayed: event.replayed, version: event.version };
         let message = Message {
             method: &self.method,
             url: &url,
