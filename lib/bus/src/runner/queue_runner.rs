@@ -184,7 +184,10 @@ impl<W: Worker> QueueRunner<W> {
             tokio::select! {
                 biased;
                 () = &mut stopping => break,
-                finished = self.dispatcher.finished() => self.finish(finished?),
+                finished = self.dispatcher.finished() => {
+                    self.finish(finished?);
+                    self.let_other_calls_finish().await;
+                }
                 () = self.intake.split() => {}
                 (results, receipt) = self.added_steps.finished() => self.arrive_from_steps(results, receipt),
                 arrival = self.holding.next(), if releases => self.arrive_from_hold(arrival?),
@@ -344,6 +347,15 @@ impl<W: Worker> QueueRunner<W> {
     fn finish(&mut self, (work, outcomes): (WorkBatch, Vec<Outcome>)) {
         let handled = self.window.finish(work, outcomes, Instant::now());
         self.note(handled);
+    }
+
+    /// Tokio runs a task right after the one that woke it, so the runner would go through its whole loop for each call.
+    /// In a backlog of one request an event, it is much cheaper to collect several calls and start the next together.
+    async fn let_other_calls_finish(&mut self) {
+        let Limits { max_events, concurrency, .. } = self.dispatcher.limits;
+        if max_events == 1 && self.window.ready() >= concurrency {
+            tokio::task::yield_now().await;
+        }
     }
 
     fn note(&self, Handled { counts, failures, retried }: Handled) {
