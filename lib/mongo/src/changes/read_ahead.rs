@@ -61,8 +61,8 @@ impl ReplySize {
     pub(super) fn new(read: Read) -> Self {
         let first = match read {
             Read::ChangeStream => MAX_COUNT,
-            // One entry may hold hundreds of inserts.
-            Read::Oplog => 8,
+            // MongoDB puts up to about 256 KiB of inserts into one entry, so this many make a reply of 1 MiB.
+            Read::Oplog => 4,
         };
         Self { near: BatchSize::new(first, MAX_COUNT), scale: ReadScale::NEAR }
     }
@@ -113,7 +113,7 @@ mod tests {
         assert_eq!(settle(Read::ChangeStream, 10, 1400, 1e9), (6, 0));
         assert_eq!(settle(Read::ChangeStream, 10, 64 << 10, 1e9), (4, 1));
         assert_eq!(settle(Read::ChangeStream, 30, 1400, 1e9), (15, 0));
-        assert_eq!(settle(Read::Oplog, 0, 256 << 10, 1e9), (2, 0));
+        assert_eq!(settle(Read::Oplog, 0, 256 << 10, 1e9), (1, 0));
         assert_eq!(settle(Read::Oplog, 30, 256 << 10, 1e9), (16, 0));
         assert_eq!(settle(Read::Oplog, 30, 250, 1e9), (3, 0));
     }
