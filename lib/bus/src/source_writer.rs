@@ -102,8 +102,8 @@ impl SourceWriter {
         Depth { written, settled, ..Depth::default() }
     }
 
-    /// Whether jobs leave a third of the writer's memory free. A job that sends only then never makes changes wait for
-    /// room. Does no I/O.
+    /// Whether the unconfirmed events of jobs take less than two thirds of the writer's memory. The rest is meant for
+    /// live changes. Does no I/O.
     pub fn has_room_for_job(&self) -> bool {
         let (_, confirmed) = self.commit_writer.progress(0);
         let unconfirmed = self.job_sends.iter().filter(|(end, _)| *end > confirmed).map(|(_, bytes)| bytes);

@@ -212,7 +212,7 @@ impl Event {
     }
 }
 
-/// As `{:032x}` writes the number. This is several times faster, which counts where every request has some.
+/// The same digits as `{:032x}`, without a formatter or an allocation. Every HTTP request has three such numbers.
 pub fn hex_digits(number: u128) -> [u8; 32] {
     let mut digits = [0; 32];
     hex::encode_to_slice(number.to_be_bytes(), &mut digits).expect("each byte has two digits");

@@ -29,7 +29,7 @@ const MAX_WAIT: Duration = Duration::from_secs(30);
 /// Follows no redirects, and repeats no request.
 pub struct Pool {
     id: u64,
-    /// Hosts are told apart by their hashes. Its keys are random, so nobody can choose two hosts with one hash.
+    /// Hosts are told apart by their hashes. The keys are random, so that nobody can choose two hosts that collide.
     hasher: RandomState,
     pub(crate) tls: Arc<rustls::ClientConfig>,
     pub(crate) timeout: Duration,

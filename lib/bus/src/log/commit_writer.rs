@@ -138,7 +138,8 @@ impl CommitWriter {
             return Ok(());
         }
         let owner_waits = matches!(advance, Advance::Flush(_)) || self.advances_waiting.capacity() == 0;
-        // Only the writer of an owner's only output ever waits longer than usual. If it has failed, so does the saver.
+        // An owner's only output gives a job's offers extra time, so its writer must learn that the owner waits.
+        // A writer that has ended is reported by `failed`.
         if owner_waits && let [(writer, _)] = &self.outputs[..] {
             drop(writer.send(Outgoing::Flush).await);
         }

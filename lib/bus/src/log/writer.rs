@@ -20,7 +20,7 @@ pub(super) enum Outgoing {
     Events(PendingBatch),
     /// A message from another queue, forwarded unchanged.
     Stored(Bytes),
-    /// The owner waits until the batches before this are confirmed.
+    /// The owner waits until the batches before this are confirmed, so open offers lose a job's extra time.
     Flush,
 }
 

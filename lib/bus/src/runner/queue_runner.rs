@@ -349,8 +349,8 @@ impl<W: Worker> QueueRunner<W> {
         self.note(handled);
     }
 
-    /// Tokio runs a task right after the one that woke it, so the runner would go through its whole loop for each call.
-    /// In a backlog of one request an event, it is much cheaper to collect several calls and start the next together.
+    /// Yields if each event is a call of its own and there is a backlog, so that one pass of the runner's loop handles
+    /// several finished calls. Tokio would otherwise run the loop after each, which costs most on a single thread.
     async fn let_other_calls_finish(&mut self) {
         let Limits { max_events, concurrency, .. } = self.dispatcher.limits;
         if max_events == 1 && self.window.ready() >= concurrency {

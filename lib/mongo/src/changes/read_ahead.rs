@@ -61,7 +61,7 @@ impl ReplySize {
     pub(super) fn new(read: Read) -> Self {
         let first = match read {
             Read::ChangeStream => MAX_COUNT,
-            // MongoDB puts up to about 256 KiB of inserts into one entry, so this many make a reply of 1 MiB.
+            // One entry may hold about 256 KiB of a bulk insert, so this many make a reply of 1 MiB.
             Read::Oplog => 4,
         };
         Self { near: BatchSize::new(first, MAX_COUNT), scale: ReadScale::NEAR }

@@ -20,8 +20,8 @@ const MAX_UNTAKEN_BYTES: usize = 1 << 20;
 const MAX_BEHIND: u64 = 256;
 /// After a reader has been too slow, the writer does not wait for it for this long.
 const REST: Duration = Duration::from_secs(5);
-/// Added to the patience while a job's events are open and nothing waits for the writer. A scan keeps its sink busy with
-/// large requests, and storing them would take CPU from a sink on the same machine.
+/// Added to the patience while a job's events are unfinished, until a flush or [`BRIEF_WAIT`] ends it. A scan keeps its
+/// sink busy with large requests, and storing them would take CPU from a sink on the same machine.
 const JOB_PATIENCE: Duration = Duration::from_secs(3);
 /// How long later batches may wait for room, in all, before an offer loses that extra time.
 const BRIEF_WAIT: Duration = Duration::from_millis(250);
@@ -43,11 +43,11 @@ pub(crate) struct Offers {
     link: Option<Arc<Link>>,
     open: VecDeque<Offer>,
     bytes: usize,
-    /// The `after` of the newest offer with events from a job, unless the owner has flushed since.
+    /// The batch number of the newest offer with events from a job. A flush clears it.
     last_job_offer: Option<u64>,
     /// How long batches have waited for room in all, not counting the time since `full_since`.
     waited: Duration,
-    /// When the next batch last found no room.
+    /// When the waiting batch was last refused for lack of room.
     full_since: Option<Instant>,
     /// The stream's sequence when the writer began.
     began_at: u64,
@@ -60,7 +60,7 @@ struct Offer {
     batch: PendingBatch,
     ticket: Arc<Ticket>,
     at: Instant,
-    /// What [`Offers::waited`] was then.
+    /// [`Offers::waited`] when this offer was made.
     waited: Duration,
     /// How many of the writer's batches came before it.
     after: u64,
@@ -77,7 +77,7 @@ impl Offers {
     /// `is_shared` means that the writer's owner feeds other queues too, which wait while it waits.
     pub fn new(links: Links, queue: Queue, is_shared: bool, began_at: u64) -> Self {
         // Longer upstream, so that a slow reader makes only its own writer store. All are under the time that an owner
-        // has to stop.
+        // has to stop. With a job's extra time they are not, so a stopping owner flushes, which ends that time.
         let patience = Duration::from_millis(match queue {
             _ if is_shared => 200,
             Queue::Sink(..) => 1000,
