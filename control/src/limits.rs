@@ -79,7 +79,7 @@ fn queue_warning(queue: &Queue, activity: &Activity, when_full: Option<WhenFull>
         Some(WhenFull::Skip) => ("its events are skipped", "see why the sink is behind, or raise its `max_queue_size`"),
         Some(WhenFull::Wait) => (
             "every route of its source waits",
-            "see why the sink is behind, raise its `max_queue_size`, or give it `when_full: skip`",
+            "see why the sink is behind, raise its `max_queue_size`, or let it miss events with `when_full: skip`",
         ),
         None => ("every route of its source waits", "see why its reader is behind, or raise `bus.max_queue_size`"),
     };
