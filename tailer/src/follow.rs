@@ -18,8 +18,11 @@ use crate::{
     opening::{Opened, open_stream},
     oplog_window::OplogWindow,
     progress::Progress,
-    relate, reloads, requests,
+    relate, reloads,
+    repeats::Repeats,
+    requests,
     schedules::Clock,
+    shard_moves,
     state_mark::MarkWatch,
     undecided::Auditor,
 };
@@ -39,6 +42,7 @@ pub(crate) struct Follower<'f> {
     saved: (Bytes, bool),
     /// Every change up to this cluster time is sent.
     complete: u64,
+    repeats: Repeats,
     /// Until this time the stream has priority over jobs, so that it gets as much time as the last chunk took.
     stream_first_until: Instant,
     progress: Progress,
@@ -57,6 +61,7 @@ impl<'f> Follower<'f> {
         Self {
             saved: (writer.checkpoint().unwrap_or_default(), false),
             complete: 0,
+            repeats: Repeats::up_to(context.deployment.time),
             stream_first_until: Instant::now(),
             progress: Progress::new(&context.source.name),
             auditor: Auditor::new(&context),
@@ -126,11 +131,19 @@ impl<'f> Follower<'f> {
 
     async fn read_stream(&mut self) -> Result<(), Fault> {
         let Some(changes) = &mut self.changes else { return Ok(()) };
-        let Batch { changes, position, history, complete } = match changes.next().await {
+        let Batch { mut changes, position, history, complete } = match changes.next().await {
             Err(error) if error.kind == ErrorKind::HistoryLost => return self.reopen().await,
             batch => batch?,
         };
+        // An empty batch from mongos may mean that one shard is stalled, so there only the position counts.
+        if !self.context.deployment.sharded {
+            let has_moved = !changes.is_empty() || position.time() != self.checkpoint.position.time();
+            self.repeats.note_batch(has_moved, Instant::now());
+        }
         self.auditor.observe(&changes, &mut self.checkpoint.undecided);
+        if self.context.deployment.sharded {
+            shard_moves::repeat_inserts(&self.context, &mut changes, position.time()).await?;
+        }
         let limits = self.checkpoint.starts.limits(&self.context, &changes);
         let own_writes = self.context.own_writes.among(&self.context, &changes).await?;
         self.checkpoint.starts.forget_reached(&position);
@@ -154,7 +167,7 @@ impl<'f> Follower<'f> {
             }
         }
         if context.deployment.sharded {
-            mirrors::spare_moved(context, checkpoint, &mut events).await?;
+            shard_moves::spare_mirrors(context, checkpoint, &mut events).await?;
         }
         if context.source.documents == Documents::None {
             // These documents were looked up only for a relation or a join.
@@ -180,7 +193,9 @@ impl<'f> Follower<'f> {
             return Ok(());
         }
         let related_since = job.recipients.is_none().then_some(job.caused_at);
-        let now = StreamState { position: &self.checkpoint.position, complete: self.complete };
+        let position = &self.checkpoint.position;
+        let now =
+            StreamState { position, complete: self.complete, is_repeating: self.repeats.go_beyond(position.time()) };
         let next_chunk = jobs.run(index, &self.context, now).await;
         self.stream_first_until = Instant::now() + began.elapsed();
         match next_chunk {
@@ -211,7 +226,7 @@ impl<'f> Follower<'f> {
 
     /// Acts on inbox requests. True if there were any. Each is removed only once a saved checkpoint has its effect.
     async fn take_requests(&mut self) -> Result<bool, Fault> {
-        let (mut taken, mut moved) = (Vec::new(), false);
+        let (mut taken, mut moved, reached) = (Vec::new(), false, self.checkpoint.position.time());
         for request in requests::pending(self.writer, &self.context, &self.watch, &self.checkpoint.requests).await? {
             if self.checkpoint.jobs.is_full() {
                 break;
@@ -224,6 +239,7 @@ impl<'f> Follower<'f> {
             return Ok(false);
         }
         if moved {
+            self.repeats.extend_to(reached);
             self.reopen().await?;
         }
         self.send(Vec::new()).await?;

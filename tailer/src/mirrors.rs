@@ -1,17 +1,11 @@
-//! Keeps a mirror correct when the changes alone would not: scans for new sinks and replaced collections, and rechecks
-//! of deletes on a sharded cluster.
+//! Keeps a mirror correct when the changes alone would not: scans for new sinks and replaced collections.
 
-use std::{
-    collections::{BTreeSet, HashMap},
-    sync::Arc,
-};
+use std::collections::BTreeSet;
 
-use bson::rawdoc;
-use bytes::Bytes;
 use opgate_bus::{Bus, Fault};
 use opgate_config::{Collection, Route, Sink};
-use opgate_event::{Doc, Event, Namespace, Op, Recipients};
-use opgate_proto::bus::{Backfilled, IndexJobs, MatchJob};
+use opgate_event::{Event, Namespace, Op};
+use opgate_proto::bus::{Backfilled, IndexJobs};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::{
@@ -104,51 +98,4 @@ pub(crate) fn after_collection_event(context: &Context, checkpoint: &mut Checkpo
             rescan(route, checkpoint);
         }
     }
-}
-
-/// A document that changes shards is deleted on one and inserted on the other, and the delete may come last. So a
-/// delete whose `_id` still exists goes only to the other sinks, and the mirrors are sent the stored document.
-pub(crate) async fn spare_moved(
-    context: &Context,
-    checkpoint: &mut Checkpoint,
-    events: &mut Vec<Event>,
-) -> opgate_mongo::Result<()> {
-    let mut deletes = HashMap::<Arc<Namespace>, Vec<(usize, Doc)>>::new();
-    for (index, event) in events.iter().enumerate().filter(|(_, event)| event.op == Op::Delete) {
-        // With `_id` alone as its shard key, a document cannot move.
-        if let Some(id) = event.id_key().filter(|id| Some(id) != event.key.as_ref()) {
-            deletes.entry(event.namespace.clone()).or_default().push((index, id));
-        }
-    }
-    for (namespace, deletes) in deletes {
-        let Namespace { db, collection, .. } = &*namespace;
-        let recipients = |mirrors: bool| {
-            let chosen = context
-                .routes_covering(db, collection)
-                .flat_map(|route| sinks(route, |sink| sink.mirrors() == mirrors));
-            Recipients { sinks: chosen.collect(), ..Recipients::default() }
-        };
-        let (mirrors, others) = (recipients(true), Arc::new(recipients(false)));
-        if mirrors.sinks.is_empty() {
-            continue;
-        }
-        let stored = context.mongo.collection(db, collection).after(checkpoint.position.time());
-        let stored = stored.through(vec![rawdoc! {"$project": {"_id": 1}}]);
-        let (indexes, keys): (Vec<usize>, Vec<Doc>) = deletes.into_iter().unzip();
-        let mut found = Vec::new();
-        while found.len() < keys.len() {
-            found.extend(stored.by_ids(&keys[found.len()..]).await?);
-        }
-        let mut values = Vec::new();
-        for (&index, key) in indexes.iter().zip(found).filter_map(|(index, key)| Some((index, key.into_iter().next()?)))
-        {
-            events[index].recipients = Some(others.clone());
-            values.push(Bytes::copy_from_slice(key.as_bytes()));
-        }
-        let (field, first) = ("_id".to_owned(), &events[indexes[0]]);
-        let job = MatchJob { db: db.clone(), collection: collection.clone(), field, values, ..MatchJob::default() };
-        checkpoint.jobs.add_matching(format!("moved-{}", first.id), Some(mirrors), first.version, job);
-    }
-    events.retain(|event| event.recipients.as_ref().is_none_or(|recipients| !recipients.sinks.is_empty()));
-    Ok(())
 }

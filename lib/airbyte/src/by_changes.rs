@@ -1,8 +1,8 @@
 //! Incremental reads by change stream: a snapshot the first time, then every change up to the present.
 
 use opgate_config::NamespacePattern;
-use opgate_event::{Event, Op};
-use opgate_mongo::{Changes, ErrorKind, History, Position, Watch};
+use opgate_event::{Event, Namespace, Op};
+use opgate_mongo::{Changes, ErrorKind, History, Position, Watch, complete_moves};
 use serde_json::{Value as Json, json};
 
 use crate::{
@@ -54,13 +54,17 @@ pub async fn read(stream: &mut Stream<'_>, state: &Json) -> Result<(), Failure> 
     let namespace = format!("{db}.{}", stream.name()).parse::<NamespacePattern>();
     let mut watch = Watch::new("airbyte", vec![namespace.map_err(|error| Failure::Setup(error.to_string()))?]);
     watch.ops = vec![Op::Insert, Op::Update, Op::Replace, Op::Delete, Op::Drop, Op::Rename];
+    let collection = Namespace { source: watch.source.clone(), db: db.clone(), collection: stream.name().to_owned() };
     let mut changes = Changes::resume(mongo, watch, position, history).await?;
     loop {
-        let batch = changes.next().await?;
+        let mut batch = changes.next().await?;
+        let stored = mongo.collection(db, stream.name()).after(batch.position.time());
+        complete_moves(&mut batch.changes, &collection, &stored).await?;
         for change in &batch.changes {
             cursor = cursor.next(change.event.version);
             emit(stream, &change.event, cursor)?;
-            if stream.is_state_due() {
+            // The insert that is added after the delete of a move has the same position.
+            if stream.is_state_due() && !change.event.has_moved {
                 stream.save(state_at(&change.position, &batch.history, cursor))?;
             }
         }

@@ -44,6 +44,8 @@ pub struct Event {
     pub deferred: bool,
     /// The event is a replayed dead letter or replayed history, so it may be out of order.
     pub replayed: bool,
+    /// The event is the delete of a document that has moved to another shard, or the insert that Opgate adds after it.
+    pub has_moved: bool,
     /// The span of the stage that has the event, or 0 if it is not sampled. The trace's id is the event's.
     pub span: u64,
 }
@@ -93,6 +95,7 @@ impl Event {
             excluded: false,
             deferred: false,
             replayed: false,
+            has_moved: false,
             span: 0,
         }
     }
@@ -115,11 +118,15 @@ impl Event {
         (self.ordinal > 0).then(|| EventId(xxh3_128_with_seed(key, seed)))
     }
 
+    /// Whether the document could move to another shard. With `_id` alone as its key, it cannot.
+    pub fn has_shard_key(&self) -> bool {
+        self.key.as_ref().is_some_and(|key| key.value().fields().nth(1).is_some())
+    }
+
     /// `{_id: …}`: the key without any shard key.
     pub fn id_key(&self) -> Option<Doc> {
-        let key = self.key.as_ref()?;
-        if key.value().fields().nth(1).is_none() {
-            return Some(key.clone());
+        if !self.has_shard_key() {
+            return self.key.clone();
         }
         Some(DocBuilder::new().with("_id", self.document_id()?).finish().into())
     }

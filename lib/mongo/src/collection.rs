@@ -120,6 +120,22 @@ impl Collection {
         }
     }
 
+    /// For each event, the documents that had its `_id` at its cluster time, or the present ones if MongoDB no longer has
+    /// that snapshot. An `_id` that is gone now gets none, which saves a query for each ordinary delete. Like
+    /// [`Self::by_ids`], it may return results for only a prefix of the events.
+    pub(crate) async fn remaining_at(&self, events: &[&Event]) -> Result<Vec<Vec<Doc>>> {
+        let keys: Vec<Doc> = events.iter().filter_map(|event| event.key.clone()).collect();
+        let mut all = self.by_ids(&keys).await?;
+        for ((found, event), key) in all.iter_mut().zip(events).zip(keys).filter(|((found, _), _)| !found.is_empty()) {
+            match self.clone().at(event.version).by_ids(&[key]).await {
+                Ok(then) => *found = then.concat(),
+                Err(error) if error.is_missing_snapshot() => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(all)
+    }
+
     /// The documents that have each key's `_id`: on a sharded collection there may be several. To bound memory it may
     /// return results for only a prefix of the keys, but at least one. Ask again for the rest.
     pub async fn by_ids(&self, mut keys: &[Doc]) -> Result<Vec<Vec<Doc>>> {

@@ -25,7 +25,7 @@ mod uri;
 
 pub use batch_size::BatchSize;
 pub use catalog::{CollectionInfo, CollectionKind, is_internal};
-pub use changes::{Batch, Change, Changes, History, Position, PositionError, Watch, oldest_if_lost};
+pub use changes::{Batch, Change, Changes, History, Position, PositionError, Watch, complete_moves, oldest_if_lost};
 pub use check::{Survey, check_source, connect_source, first_position, survey};
 pub use client::{Mongo, connect, connect_writer};
 pub use collection::{Collection, Page, after_key, id_hash};

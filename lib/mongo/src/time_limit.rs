@@ -18,6 +18,8 @@ use opgate_event::Value;
 use crate::error::TIME_LIMIT_REACHED;
 
 const FIRST_MILLIS: i32 = 60_000;
+/// MongoDB takes up to `i32::MAX`, but mongos adds a little before it passes a limit on to the shards.
+const LONGEST_MILLIS: i32 = i32::MAX - 3_600_000;
 
 static IS_LIFTED: AtomicBool = AtomicBool::new(false);
 
@@ -42,7 +44,7 @@ impl TimeLimits {
     pub(crate) fn impose(&self, db: &str, command: &mut RawDocumentBuf) -> TimeLimit {
         let collection = Value::from(&**command).items().next().and_then(Value::as_str);
         let namespace = format!("{db}.{}", collection.unwrap_or_default());
-        let first = if IS_LIFTED.load(Ordering::Relaxed) { i32::MAX } else { FIRST_MILLIS };
+        let first = if IS_LIFTED.load(Ordering::Relaxed) { LONGEST_MILLIS } else { FIRST_MILLIS };
         let millis = self.raised().get(&namespace).copied().unwrap_or(first);
         command.append(cstr!("maxTimeMS"), millis);
         TimeLimit { namespace, millis }
@@ -53,7 +55,7 @@ impl TimeLimits {
         if matches!(&*error.kind, ErrorKind::Command(refusal) if refusal.code == TIME_LIMIT_REACHED) {
             let mut raised = self.raised();
             let millis = raised.entry(limit.namespace.clone()).or_default();
-            *millis = limit.millis.saturating_mul(2).max(*millis);
+            *millis = limit.millis.saturating_mul(2).clamp(*millis, LONGEST_MILLIS);
         }
     }
 

@@ -18,7 +18,8 @@ pub fn take(options: &Debounce, held: &mut Option<Held>, event: &Event, now: i64
     }
     // A scan's events must reach the sinks before its end does.
     let is_of_job = event.purpose() != Purpose::Deliver || event.is_from_job();
-    if !is_of_job && held.as_ref().is_some_and(|held| held.includes(event)) {
+    // An event that is too large to hold was never merged into the record, so its repeat must be sent.
+    if !is_of_job && event.size() <= MAX_HELD_BYTES && held.as_ref().is_some_and(|held| held.includes(event)) {
         return false;
     }
     let hold = |event: Event, since: i64| {

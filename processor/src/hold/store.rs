@@ -94,7 +94,9 @@ impl Store for MongoStore {
                 .collect::<Result<_, _>>()?;
             let mongo = opgate_mongo::connect(&self.source.uri.resolve().map_err(Fault::new)?).await?;
             let stages = read_stages(&self.source, db, collection).await?;
-            let found = mongo.collection(db, collection).on_primary().through(stages).by_ids(&keys).await?;
+            // Only a read with a cluster time waits for a move between shards that one of them has yet to commit.
+            let stored = mongo.collection(db, collection).after(events[first].version);
+            let found = stored.on_primary().through(stages).by_ids(&keys).await?;
             for ((at, key), found) in wanted.into_iter().zip(&keys).zip(found) {
                 // Two shards may hold the same `_id`, and the shard key may have changed since the timer was set.
                 let document = document_key::select(&found, key, None).or(found.first()).cloned();

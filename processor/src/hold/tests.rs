@@ -332,6 +332,16 @@ async fn what_was_merged_into_a_released_event_is_not_sent_after_it() {
 }
 
 #[tokio::test]
+async fn an_event_too_large_to_hold_is_repeated_though_a_later_one_is_held() {
+    let (store, step) = (Crashing::default(), debounce());
+    let events = [change(Op::Insert, 1, 0, "x".repeat(5 << 20).into()), change(Op::Update, 2, 0, Bson::Null)];
+    for _ in 0..2 {
+        let (_, output) = reopen(&store, &step, usize::MAX).await.take(&events, 2).await.unwrap();
+        assert_eq!(output.events.last().map(|event| event.op), Some(Op::Insert));
+    }
+}
+
+#[tokio::test]
 async fn the_dead_letter_of_a_timer_that_is_due_comes_again_after_a_crash() {
     let (store, step) = (Crashing::default(), "timer: {at: at}");
     let mut holder = reopen(&store, step, usize::MAX).await;
@@ -346,9 +356,10 @@ async fn the_dead_letter_of_a_timer_that_is_due_comes_again_after_a_crash() {
 #[tokio::test]
 async fn a_move_between_shards_neither_cancels_a_timer_nor_fires_it_again() {
     let on = |shard, op, version| change(op, version, shard, DateTime::from_millis(20).into());
-    for (version, is_delete_last) in [(10, false), (10, true), (30, false), (30, true)] {
-        let mut events = [on(1, Op::Insert, 1), on(1, Op::Delete, version), on(2, Op::Insert, version)];
-        events[1..].rotate_left(usize::from(is_delete_last));
+    for (deleted, inserted) in [(10, 10), (10, 11), (11, 10), (30, 30), (30, 31), (31, 30)] {
+        let delete = Event { has_moved: true, ..on(1, Op::Delete, deleted) };
+        let added = Event { has_moved: true, id: EventId(0), ordinal: 2, ..on(2, Op::Insert, deleted) };
+        let events = [on(1, Op::Insert, 1), on(2, Op::Insert, inserted), delete, added];
         let store = Crashing::default();
         store.0.0.documents.apply(&events[0]);
         let (mut holder, mut fired) = (reopen(&store, "timer: {at: at}", usize::MAX).await, 0);
@@ -358,6 +369,14 @@ async fn a_move_between_shards_neither_cancels_a_timer_nor_fires_it_again() {
             }
             fired += holder.release(now, now).await.unwrap().events.len();
         }
-        assert_eq!(fired, 1, "at {version}, {is_delete_last}");
+        assert_eq!(fired, 1, "deleted at {deleted}, inserted at {inserted}");
     }
+}
+
+#[tokio::test]
+async fn an_update_whose_document_was_not_found_leaves_the_timer() {
+    let on = |op, version| change(op, version, 1, DateTime::from_millis(20).into());
+    let mut holder = reopen(&Crashing::default(), "timer: {at: at}", usize::MAX).await;
+    holder.take(&[on(Op::Insert, 1), Event { document: None, ..on(Op::Update, 2) }], 2).await.unwrap();
+    assert_eq!(holder.next_due(), Some(20));
 }

@@ -34,6 +34,14 @@ impl Timers {
         if event.replayed && has_fired(event) {
             return output.events.push(event.clone());
         }
+        // The delete of a move between shards cancels nothing. The mark tells the move's insert that it is the same document.
+        if event.has_moved && event.op == Op::Delete {
+            return held.iter_mut().for_each(|held| held.event.has_moved = true);
+        }
+        // Its document was not found. A delete follows, or else the shard key has changed again and the timer must stay.
+        if event.op == Op::Update && event.document.is_none() && event.transition != Some(Transition::Leave) {
+            return;
+        }
         let document =
             event.document.as_ref().filter(|_| !event.excluded && event.transition != Some(Transition::Leave));
         // This comes before the check for a repeat, since a crash may have kept the letter from being stored.
@@ -46,11 +54,6 @@ impl Timers {
             return;
         }
         let old = held.as_ref();
-        // A move between shards is an insert and a delete under two keys in one transaction, and the delete may come last.
-        let has_moved = |old: &Held| old.event.op != Op::Read && is_move(&old.event, event);
-        if event.op == Op::Delete && old.is_some_and(has_moved) {
-            return;
-        }
         let cause =
             Event { document: None, before: None, changes: None, details: None, recipients: None, ..event.clone() };
         let mut new = Held { is_retired: time.is_none(), ..Held::new(cause, time) };
@@ -167,15 +170,11 @@ fn has_fired(event: &Event) -> bool {
     event.details.as_ref().is_some_and(|details| details.value().get("due").is_some())
 }
 
-fn is_move(first: &Event, second: &Event) -> bool {
-    first.version == second.version && first.key != second.key
-}
-
 /// False if the `_id` was deleted, or its collection dropped, and then used again.
 fn is_same_document(last: &Event, event: &Event) -> bool {
     match (last.op, event.op) {
-        (Op::Delete, op) => op == Op::Insert && is_move(last, event),
-        (_, Op::Insert) => last.key != event.key,
+        (Op::Delete, _) => false,
+        (_, Op::Insert) => last.has_moved || event.has_moved || last.key != event.key,
         _ => true,
     }
 }

@@ -49,6 +49,8 @@ pub(crate) struct StreamState<'p> {
     pub(crate) position: &'p Position,
     /// Every change up to this cluster time is sent.
     pub(crate) complete: u64,
+    /// Changes beyond the position may have been sent already, before a crash or a seek.
+    pub(crate) is_repeating: bool,
 }
 
 impl Jobs {
@@ -194,7 +196,7 @@ impl Jobs {
         let reads = Reads::new(context, job, now.position).up_to(now.complete);
         let (id, mut rereads) = (job.id.clone(), Vec::new());
         let next_chunk = match &mut job.work {
-            Work::Scan(scan) => scan.next_chunk(&reads, now.complete).await?,
+            Work::Scan(scan) => scan.next_chunk(&reads, now).await?,
             Work::Matching(matching) => matching.next_chunk(&reads, job.caused_at).await?,
             Work::History(history) => history.next_chunk(&reads, &mut rereads).await?,
         };

@@ -10,6 +10,7 @@ use opgate_mongo::{CollectionKind, Page, ReadScale, Result, unless_refused};
 use opgate_proto::bus::ScanJob;
 
 use super::{
+    StreamState,
     drain::Drain,
     last_read,
     pages::Pages,
@@ -17,6 +18,9 @@ use super::{
     view_read::{POLL, ViewRead},
 };
 use crate::reloads;
+
+/// How often a scan that waits for the stream looks again.
+const STREAM_POLL: Duration = Duration::from_millis(50);
 
 pub(super) struct Scan {
     pub(super) cursor: ScanJob,
@@ -54,10 +58,14 @@ impl Scan {
         (cursor.after.is_empty() || Doc::new(cursor.after.clone()).is_ok()).then(|| Self { cursor, ..Self::default() })
     }
 
-    /// `complete` is the cluster time up to which every change is sent.
-    pub(super) async fn next_chunk(&mut self, reads: &Reads<'_>, complete: u64) -> Result<Chunk> {
+    pub(super) async fn next_chunk(&mut self, reads: &Reads<'_>, stream: StreamState<'_>) -> Result<Chunk> {
         if let Some(chunk) = reads.chunk_without_reading() {
             return Ok(chunk);
+        }
+        // A mirror may hold copies with versions above the position. The scan's reads would then count as outdated, and
+        // its sweep would keep those copies. A running query goes on, since the stream may be waiting for it.
+        if stream.is_repeating && !self.read.is_running() && fills_mirror(reads) {
+            return Ok(Chunk::Wait(STREAM_POLL));
         }
         let collections = match &self.collections {
             Some(collections) => collections,
@@ -83,8 +91,8 @@ impl Scan {
             // `on_drop: resync`, the stream must likewise have seen any drop that they reflect.
             let purpose = reads.recipients.as_ref().map(|recipients| recipients.purpose());
             let resyncs = reads.recipients.iter().flat_map(|it| reads.context.routes_of(it)).any(reloads::is_wanted);
-            if (resyncs || purpose == Some(Purpose::Verify)) && complete < cursor.read_at {
-                return Ok(Chunk::Wait(Duration::from_millis(50)));
+            if (resyncs || purpose == Some(Purpose::Verify)) && stream.complete < cursor.read_at {
+                return Ok(Chunk::Wait(STREAM_POLL));
             }
             if purpose == Some(Purpose::Deliver) {
                 // A collection that was dropped meanwhile was not read whole, and `on_drop` decides about its copies.
@@ -158,6 +166,11 @@ impl Scan {
         self.pages.restart();
         Ok(())
     }
+}
+
+fn fills_mirror(reads: &Reads<'_>) -> bool {
+    let is_mirror = |address: &String| reads.context.plan.sink_at(address).is_some_and(|(_, sink)| sink.mirrors());
+    reads.recipients.as_ref().is_some_and(|to| to.purpose() == Purpose::Deliver && to.sinks.iter().any(is_mirror))
 }
 
 /// The collections of the recipients' routes. A view is included only if named exactly: a wildcard would also match the

@@ -37,6 +37,7 @@ pub(crate) fn pack(revision: u64, events: impl IntoIterator<Item = Event>) -> wi
         excluded: event.excluded,
         deferred: event.deferred,
         replayed: event.replayed,
+        has_moved: event.has_moved,
         span: event.span,
     });
     let events = events.collect();
@@ -92,6 +93,7 @@ pub(crate) fn unpack(batch: wire::Batch) -> Result<Vec<Event>, Fault> {
             excluded: event.excluded,
             deferred: event.deferred,
             replayed: event.replayed,
+            has_moved: event.has_moved,
             span: event.span,
         });
     }

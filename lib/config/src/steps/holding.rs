@@ -30,7 +30,9 @@ impl Route {
 
     /// Whether the route's steps need the event even if it is excluded, because it may cancel a timer.
     pub fn moves_timer(&self, event: &Event) -> bool {
-        let may_cancel = event.op != Op::Insert && (event.op.is_document() || event.op.is_removal());
+        // A document that comes from another shard may have a timer already.
+        let is_new = event.op == Op::Insert && !event.has_shard_key();
+        let may_cancel = !is_new && (event.op.is_document() || event.op.is_removal());
         self.has_timer() && may_cancel && self.sinks.iter().any(|sink| event.is_for(&self.id, &sink.id))
     }
 }

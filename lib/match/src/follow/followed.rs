@@ -103,9 +103,13 @@ impl Followed {
         let entries = &mut self.0.entry(rule.index).or_default().entries;
         let entry = if matched { Some(entries.entry(key).or_default()) } else { entries.get_mut(&key) };
         let Some(entry) = entry else { return false };
-        let followed = event.op != Op::Insert && entry.spans.cover(event.version);
+        // Neither half of a move between shards ends the following. The insert may come first, and is then not marked.
+        let is_move = event.has_moved || (event.op == Op::Insert && event.has_shard_key());
+        let op = if is_move { Op::Update } else { event.op };
+        let followed = op != Op::Insert && entry.spans.cover(event.version);
         if event.purpose() != Purpose::Verify && rule.is_addressed(event) {
-            entry.edited |= entry.spans.apply(event.op, event.version, matched);
+            // An insert that is delivered must be followed to its delete, even if an unmarked one has just ended the span.
+            entry.edited |= entry.spans.apply(op, event.version, matched || (followed && event.op == Op::Insert));
             entry.version = entry.version.max(event.version);
         }
         followed

@@ -108,14 +108,17 @@ impl Membership {
         // An insert is a new document, even if the delete of the one before was not seen.
         let (was_stored, is_insert) = (self.is_member(), event.op == Op::Insert);
         let was_member = was_stored && !is_insert;
+        // But it may be a member's move from another shard, whose delete is still to come and will fire nothing.
+        let may_leave = was_member || (was_stored && event.has_shard_key());
         let is_judged = is_in_doubt || !evidence.is_unrelated;
         let (is_member, cause) = match evidence.answer {
             Answer::Matches(matches) if is_judged => (matches, if is_insert { Cause::Insert } else { Cause::Change }),
-            Answer::Failed if is_judged => (was_member, Cause::Failure),
+            Answer::Failed if is_judged => (may_leave, Cause::Failure),
             Answer::Unknown if was_member && evidence.may_differ && !is_in_doubt => (true, Cause::Change),
             _ => return was_member.then_some(Transition::Stay),
         };
-        let fired = Transition::between(was_member, is_member).filter(|_| cause != Cause::Failure);
+        let fired = Transition::between(if is_member { was_member } else { may_leave }, is_member)
+            .filter(|_| cause != Cause::Failure);
         // A repeat of a `stay` must not become a `leave`, which a receiver would discard for its id.
         let may_be_misjudged = is_member && (is_insert || evidence.may_differ);
         if is_member != was_stored || may_be_misjudged || is_in_doubt || cause == Cause::Failure {
@@ -129,14 +132,8 @@ impl Membership {
         let place = Place::of(event);
         let is_edit = matches!(event.op, Op::Update | Op::Replace);
         let first_later = self.entries.iter().position(|entry| entry.is_after(place, event.op));
-        let (earlier, later) = self.entries.split_at(first_later.unwrap_or(self.entries.len()));
+        let earlier = &self.entries[..first_later.unwrap_or(self.entries.len())];
         match (earlier.last(), evidence.answer) {
-            // If a move to another shard also ended the match, its insert fired nothing, so its delete is the `leave`.
-            (Some(before), _) if event.op == Op::Delete && event.ordinal > 0 => {
-                let mut moved = later.iter().take_while(|entry| entry.place.version == place.version).peekable();
-                let is_move = moved.peek().is_some_and(|entry| entry.cause == Cause::Insert);
-                (before.is_member && is_move && moved.all(|entry| !entry.is_member)).then_some(Transition::Leave)
-            }
             (Some(before), _) => (before.is_member && is_edit).then_some(Transition::Stay),
             (None, _) if self.entries.len() < MOST || !is_live => None,
             (None, Answer::Matches(true)) if !evidence.is_unrelated => Some(Transition::Enter),
@@ -236,7 +233,7 @@ impl Entry {
             _ if self.place.version != other.version => self.place.version > other.version,
             Cause::Scan => true,
             _ if self.place.stamp == other.stamp => self.place.ordinal > other.ordinal,
-            // A move between shards is an insert and a delete under two keys, and the delete may come last.
+            // The delete of a move between shards belongs before its insert, even if it comes last or comes again.
             cause => cause == Cause::Insert && op == Op::Delete && other.ordinal > 0,
         }
     }

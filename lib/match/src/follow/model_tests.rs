@@ -246,34 +246,44 @@ fn a_dead_letter_is_made_up_by_its_replay_or_by_the_next_change() {
     }
 }
 
+fn on_shard(shard: i32, op: Op, version: u64, fields: Fields) -> Event {
+    let key = Some(rawdoc! {"shard": shard, "_id": 1}.into());
+    Event { key, version, ordinal: 1, ..event(0, op, 1, fields) }
+}
+
 #[test]
-fn a_move_between_shards_leaves_a_member_in_either_order() {
-    let on = |shard: i32, op, version| {
-        let key = Some(rawdoc! {"shard": shard, "_id": 1}.into());
-        Event { key, version, ordinal: 1, ..event(0, op, 1, Some([true, true]).filter(|_| op != Op::Delete)) }
-    };
-    for moved in [[on(1, Op::Delete, 2), on(2, Op::Insert, 2)], [on(2, Op::Insert, 2), on(1, Op::Delete, 2)]] {
+fn a_member_that_moves_between_shards_ends_on_the_right_transition_in_either_order() {
+    use Transition::{Enter, Leave};
+    for ((deleted, inserted), matches) in [(2, 2), (2, 3), (3, 2)].into_iter().flat_map(|at| [(at, true), (at, false)])
+    {
+        let (delete, insert) =
+            (on_shard(1, Op::Delete, deleted, None), on_shard(2, Op::Insert, inserted, Some([matches; 2])));
+        let added = Event { version: deleted, ordinal: 2, ..insert.clone() };
+        let (moved, expected) = match (deleted < inserted, matches) {
+            (true, true) => (vec![delete, insert], vec![Leave, Enter]),
+            (true, false) => (vec![delete, insert], vec![Leave]),
+            (false, true) if deleted == inserted => (vec![insert, delete, added], vec![Enter, Enter]),
+            (false, true) => (vec![insert, delete, added], vec![Enter, Leave, Enter]),
+            (false, false) => (vec![insert, delete, added], vec![Leave]),
+        };
         let mut route = Route::new(true);
-        let fired = [on(1, Op::Insert, 1)].iter().chain(&moved).fold(None, |last, event| route.take(event).or(last));
-        assert_eq!((fired, route.take(&on(2, Op::Delete, 3))), (Some(Transition::Enter), Some(Transition::Leave)));
+        route.take(&on_shard(1, Op::Insert, 1, Some([true, true])));
+        for round in ["first", "repeat"] {
+            let fired = Vec::from_iter(moved.iter().filter_map(|event| route.take(event)));
+            assert_eq!(fired, expected, "{round}, deleted at {deleted}, inserted at {inserted}");
+        }
+        assert_eq!(route.take(&on_shard(2, Op::Delete, 4, None)), matches.then_some(Leave));
     }
 }
 
 #[test]
-fn a_move_between_shards_that_ends_the_match_is_one_leave_in_either_order() {
-    let on = |shard: i32, op, version, fields| {
-        let key = Some(rawdoc! {"shard": shard, "_id": 1}.into());
-        Event { key, version, ordinal: 1, ..event(0, op, 1, fields) }
-    };
-    let (delete, insert) = (on(1, Op::Delete, 2, None), on(2, Op::Insert, 2, Some([false, false])));
-    for moved in [[&delete, &insert], [&insert, &delete]] {
-        let mut route = Route::new(true);
-        route.take(&on(1, Op::Insert, 1, Some([true, true])));
-        for round in ["first", "repeat"] {
-            let fired = Vec::from_iter(moved.into_iter().filter_map(|event| route.take(event)));
-            assert_eq!(fired, [Transition::Leave], "{round}");
-        }
+fn the_repeated_delete_of_a_move_that_made_a_member_is_no_leave() {
+    let moved = [on_shard(1, Op::Delete, 2, None), on_shard(2, Op::Insert, 2, Some([true, true]))];
+    let mut route = Route::new(true);
+    for round in ["first", "repeat"] {
+        assert_eq!(moved.each_ref().map(|event| route.take(event)), [None, Some(Transition::Enter)], "{round}");
     }
+    assert_eq!(route.take(&on_shard(2, Op::Delete, 3, None)), Some(Transition::Leave));
 }
 
 #[test]

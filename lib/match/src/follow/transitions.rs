@@ -30,12 +30,15 @@ pub(super) fn apply(rule: &Rule, membership: &mut Membership, event: &Event, sta
         _ => find(rule, membership, event, answer),
     };
     let is_scanned = event.op == Op::Read && event.recipients.as_ref().is_some_and(|to| to.members_at > 0);
+    // A move to another shard can fire its `leave` on the insert. A route whose `ops` take deletes must get that too.
+    let is_moved_out = transition == Some(Transition::Leave) && event.op == Op::Insert;
+    let is_wanted = || rule.wants(event) || (is_moved_out && rule.route.matcher.has_op(Op::Delete));
     State::Decided(match transition {
         None if answer == Answer::Failed => return state,
         // The scan's snapshot may be older than a change that has gone on, so it must not cancel that change's timer.
         None if is_scanned && was_member == membership.is_member() => Decision::Ignored,
         _ if is_stopped => Decision::Excluded,
-        Some(found) if rule.route.matcher.when.contains(&found) && rule.wants(event) => Decision::Transition(found),
+        Some(found) if rule.route.matcher.when.contains(&found) && is_wanted() => Decision::Transition(found),
         _ if answer == Answer::Matches(false) => Decision::Excluded,
         _ => Decision::Ignored,
     })

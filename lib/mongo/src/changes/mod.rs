@@ -15,6 +15,7 @@ mod reader;
 mod refusal;
 mod scope;
 mod sessions;
+mod shard_moves;
 mod stream;
 mod watch;
 
@@ -26,6 +27,7 @@ pub use history::History;
 use opgate_config::Read;
 pub use position::{Position, PositionError};
 pub use probe::oldest_if_lost;
+pub use shard_moves::complete_moves;
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 pub use watch::Watch;

@@ -2,6 +2,6 @@
 
 mod change_cursor;
 mod connection;
-mod connector;
+pub mod connector;
 mod discover;
 mod reading;

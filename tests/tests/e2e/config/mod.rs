@@ -21,7 +21,7 @@ async fn opgate_in(directory: &Path, arguments: &[&str]) -> Output {
 }
 
 /// Runs `opgate ARGUMENTS` in a new directory that holds one file.
-async fn opgate_on(name: &str, text: &str, arguments: &[&str]) -> Output {
+pub async fn opgate_on(name: &str, text: &str, arguments: &[&str]) -> Output {
     let directory = tempfile::tempdir().unwrap();
     std::fs::write(directory.path().join(name), text).unwrap();
     opgate_in(directory.path(), arguments).await

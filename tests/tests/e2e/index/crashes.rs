@@ -1,11 +1,12 @@
 //! An index converges through crashes.
 
+use bson::doc;
 use opgate_tests::{Mongo, Nats, Opgate, Search, until};
 
 use super::{
     Shop,
     churn::{Churn, ROUTES},
-    dead_letters,
+    dead_letters, numbered,
     proxy::Proxy,
     status,
 };
@@ -45,4 +46,30 @@ async fn random_writes_during_a_backfill_converge_though_the_tailer_the_publishe
     shop.mirrors_listed().await;
     assert!(churn.writes() > 100);
     assert!(dead_letters(&control).await.is_empty());
+}
+
+/// A crash leaves the checkpoint behind what the index has, by a moment. A seek does the same by as much as is needed.
+#[tokio::test]
+async fn an_edit_while_changes_are_repeated_leaves_no_copy_under_an_old_id() {
+    let (shop, nats) = tokio::join!(Shop::new(), Nats::start());
+    let config = |id: &str| {
+        let sinks = format!("[elastic: {{url: URL, id: '{id}'}}]");
+        shop.config("", &[&format!("{{name: r, backfill: true, match: {{namespace: DB.items}}, sinks: {sinks}}}")])
+    };
+    let [tailer, _router, _publisher] =
+        ["tailer", "router", "publisher-elastic"].map(|stage| Opgate::stage(stage, &nats).spawn());
+    let control = Opgate::control(&config("old-{key._id}"), &nats).start().await;
+    let since = jiff::Timestamp::now().to_string();
+    for first in (0..3000).step_by(100) {
+        shop.insert("items", numbered(first..first + 100)).await;
+    }
+    until("the copies", async || shop.search.count(&shop.named("DB.items")).await == 3000).await;
+
+    tailer.stop().await;
+    assert!(control.cli(&["seek", "shop", &since]).await.stderr.contains("the request is stored"));
+    control.write("opgate.yaml", &config("{key._id}"));
+    control.process().restart();
+    control.wait_for_log("revision=2").await;
+    tailer.process().restart();
+    shop.mirrors("items", "items", doc! {}).await;
 }

@@ -11,6 +11,7 @@ mod readers;
 mod relate;
 mod restore;
 mod resume;
+mod shard_moves;
 mod shards;
 mod silence;
 mod slow;

@@ -6,7 +6,10 @@ use bson::{Document, doc};
 use opgate_tests::{Mongo, Opgate, until};
 use serde_json::{Value, json};
 
-use super::{Shop, restore::stops_for_lost_history, resume::refuses_a_seek_before_the_oplog};
+use super::{
+    Shop, restore::stops_for_lost_history, resume::refuses_a_seek_before_the_oplog,
+    shard_moves::a_late_delete_loses_nothing,
+};
 
 /// One cluster serves every case, since it is slow to start.
 #[tokio::test]
@@ -22,6 +25,7 @@ async fn two_shards_lose_and_confuse_nothing() {
     documents_that_share_an_id_are_told_apart(&mongo).await;
     the_full_document_step_uses_the_whole_key(&mongo).await;
     a_move_loses_no_leave_and_no_timer(&mongo).await;
+    a_late_delete_loses_nothing(&mongo).await;
 
     let shop = sharded_orders(&mongo).await;
     let route = "{name: orders, match: {namespace: DB.orders, ops: [insert, drop]}, sinks: [{HOOK}]}";
@@ -44,7 +48,7 @@ async fn two_shards_lose_and_confuse_nothing() {
 }
 
 /// Regions from `m` on are on `shard1`. The others, and all other collections, are on `config`.
-async fn sharded_orders(mongo: &Mongo) -> Shop {
+pub(super) async fn sharded_orders(mongo: &Mongo) -> Shop {
     let shop = Shop::on(mongo).await;
     let name = format!("{}.orders", shop.db.name());
     mongo.admin(doc! {"enableSharding": shop.db.name(), "primaryShard": "config"}).await;
@@ -157,5 +161,6 @@ async fn a_move_loses_no_leave_and_no_timer(mongo: &Mongo) {
     let waiting =
         async || opgate.cli(&["status", "--json"]).await.json()["routes"][0]["steps"]["waiting_documents"].take();
     opgate_tests::eventually_eq("the timers", json!(2), waiting).await;
-    shop.until("delete 2").await;
+    let has_left = |event: &Value| event["transition"] == "leave" && event["key"]["_id"] == 2;
+    until("the leave", async || shop.events().iter().any(has_left)).await;
 }
