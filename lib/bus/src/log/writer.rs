@@ -9,7 +9,7 @@ use tokio::{
 use super::{
     PendingBatch,
     appender::Appender,
-    direct::{Choice, Offers},
+    direct::{Choice, MustStore, Offers},
     overflow::Overflow,
 };
 use crate::{Fault, Queue, owner::Session};
@@ -36,6 +36,7 @@ pub(super) struct Writer {
     overflow: Option<Overflow>,
     batches: mpsc::Receiver<Outgoing>,
     offers: Offers,
+    must_store: MustStore,
     /// Received, and not written yet.
     left_over: Option<Outgoing>,
     /// How many batches have been written.
@@ -70,8 +71,10 @@ impl Unopened {
         let overflow = Overflow::open(&appender).await?;
         session.bus.check_cursor(&queue, appender.sequence).await?;
         confirmed.send_replace(Confirmed { batches: 0, sequence: appender.sequence });
+        let revision = session.deployed.revisions().iter().rfind(|revision| revision.number <= session.revision);
+        let must_store = MustStore::of(&queue, revision.map_or(&session.deployed.plan, |revision| &revision.plan));
         let offers = Offers::new(session.bus.links.clone(), queue, is_shared, appender.sequence);
-        Ok(Writer { appender, overflow, offers, batches, left_over: None, written: 0, confirmed })
+        Ok(Writer { appender, overflow, offers, must_store, batches, left_over: None, written: 0, confirmed })
     }
 
     /// Opens once it has a batch or a turn. It must open without a batch too, to resize the queue or to end a gap.
@@ -135,7 +138,8 @@ impl Writer {
             }
         };
         let (sequence, now) = (self.appender.sequence, Instant::now());
-        let must_store = self.overflow.as_ref().is_some_and(Overflow::may_skip);
+        let must_store =
+            self.must_store.includes(batch.events()) || self.overflow.as_ref().is_some_and(Overflow::may_skip);
         match if must_store { Choice::Store } else { self.offers.choose(&batch, sequence, now) } {
             Choice::Offer => {
                 self.offers.offer(batch, self.appender.session.revision, (self.written, sequence), now);

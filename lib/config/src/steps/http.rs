@@ -82,6 +82,10 @@ impl StepType for Http {
         super::lookup::overlap(&self.into, path)
     }
 
+    fn may_have_effects(&self) -> bool {
+        true
+    }
+
     fn server(&self) -> Option<Server<'_>> {
         Some(Server::Http(self.url.text(), &self.endpoint.tls))
     }

@@ -88,6 +88,11 @@ pub trait StepType {
         false
     }
 
+    /// Whether the step gives each event to a server of the user's, which may act on it.
+    fn may_have_effects(&self) -> bool {
+        false
+    }
+
     /// The collection that it queries and the field that it searches, as `(db, collection, field)`. No `db` means the
     /// event's.
     fn searches(&self) -> Option<(Option<&str>, &str, &str)> {

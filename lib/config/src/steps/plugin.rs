@@ -42,6 +42,10 @@ impl StepType for Plugin {
         true
     }
 
+    fn may_have_effects(&self) -> bool {
+        true
+    }
+
     fn server(&self) -> Option<Server<'_>> {
         Some(Server::Grpc(&self.url))
     }

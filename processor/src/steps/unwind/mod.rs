@@ -104,14 +104,13 @@ impl Unwind {
         Ok(Self { options: options.clone(), route: route.clone(), trusts_before, store, run: fastrand::u64(..) })
     }
 
-    /// Leaves out the slots that fail, or that say nothing of their items.
+    /// Leaves out the slots that fail, or that have no key.
     fn split<'s>(&self, step: &str, slots: Vec<&'s mut Slot>) -> Vec<Work<'s>> {
         let (mut all, mut bytes) = (Vec::with_capacity(slots.len()), 0);
         for slot in slots {
             let event = &slot.event;
             let is_gone = event.excluded || event.op == Op::Delete;
-            let Some(key) = Key::of(event).filter(|_| is_gone || event.document.is_some()) else {
-                // The update's document was not found, so its delete follows.
+            let Some(key) = Key::of(event) else {
                 slot.replace_with(Vec::new());
                 continue;
             };
@@ -223,6 +222,8 @@ impl Unwind {
 fn kind(event: &Event) -> Kind {
     if event.purpose() == Purpose::Verify || is_skipped(event) {
         Kind::Look
+    } else if event.document.is_none() && event.op != Op::Delete && !event.excluded {
+        Kind::NoDocument
     } else if event.replayed {
         Kind::Replay
     } else if note(event) != MOVED && (event.is_requested() || !note(event).is_empty()) {

@@ -37,6 +37,8 @@ struct Model {
     route: Route,
     /// Whether an update gets its document as it is when the event is read, or as it was.
     looks_up: bool,
+    /// Whether that look-up is a step before `unwind`, so that a repeat may find another document.
+    looks_up_again: bool,
     products: BTreeMap<i32, Product>,
     oplog: Vec<Event>,
     /// How much of the oplog is in the queue.
@@ -76,6 +78,7 @@ impl Model {
             random: Rng::with_seed(seed),
             route: route.clone(),
             looks_up: seed.is_multiple_of(2),
+            looks_up_again: seed.is_multiple_of(4),
             products: BTreeMap::new(),
             oplog: Vec::new(),
             tailed: 0,
@@ -148,13 +151,17 @@ impl Model {
     }
 
     fn tail(&mut self) {
-        let Some(mut change) = self.oplog.get(self.tailed).cloned() else { return };
-        if self.looks_up && change.op == Op::Update {
-            let now = self.current(Op::Update, change.document_id().and_then(Value::as_i64).unwrap() as i32);
-            (change.document, change.excluded) = (now.document, now.excluded);
-        }
-        self.queue.push(change);
+        let Some(change) = self.oplog.get(self.tailed) else { return };
+        self.queue.push(self.with_document(change, self.looks_up));
         self.tailed += 1;
+    }
+
+    fn with_document(&self, change: &Event, looks_up: bool) -> Event {
+        if !looks_up || change.op != Op::Update {
+            return change.clone();
+        }
+        let now = self.current(Op::Update, change.document_id().and_then(Value::as_i64).unwrap() as i32);
+        Event { document: now.document, excluded: now.excluded, ..change.clone() }
     }
 
     /// The document as it is now, which may be ahead of the stream.
@@ -178,7 +185,8 @@ impl Model {
         let store = Store::Memory(self.memory.clone());
         let unwind = Unwind { store, run: self.run, ..Unwind::new(options, &self.route, 0, None).unwrap() };
         let end = self.queue.len().min(self.done + self.random.usize(1..5));
-        let mut slots: Vec<_> = self.queue[self.done..end].iter().map(|event| Slot::new(0, event.clone())).collect();
+        let slot = |event| Slot::new(0, self.with_document(event, self.looks_up_again));
+        let mut slots: Vec<_> = self.queue[self.done..end].iter().map(slot).collect();
         unwind.run("unwind", &empty_finder(), slots.iter_mut().collect()).await;
         batch::expand(&mut slots);
         // Two parents may share an item for long enough to be reported, but nothing else may fail.

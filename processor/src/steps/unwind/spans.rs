@@ -42,6 +42,9 @@ pub enum Kind {
     Replay,
     /// It deletes nothing: a verify, or a document that a script tells the mirrors to skip.
     Look,
+    /// An update whose document was not found, so the parent's delete follows. Before a crash it may have been found,
+    /// and the deletes of that time are then sent again.
+    NoDocument,
 }
 
 #[derive(Default)]
@@ -102,11 +105,11 @@ fn remove_others(spans: &mut [Span], visit: &Visit, ids: &[&str], effect: &mut E
     // Backwards, so that an item's latest span gives the delete its id.
     for span in spans.iter_mut().rev().filter(|span| !present.contains(span.id.as_str())) {
         let (end, is_precaution) = match span.end {
-            None if visit.order.is_before(span.start) => continue,
-            None => (ended, false),
             Some(end) if end.event == visit.event || (visit.order.ordinal > 0 && end.order == visit.order) => {
                 (End { sent_at: visit.now, ..end }, false)
             }
+            _ if visit.kind == Kind::NoDocument || visit.order.is_before(span.start) => continue,
+            None => (ended, false),
             Some(end) if visit.kind == Kind::Replay || visit.order.is_before(end.order) => continue,
             Some(end) if is_owed(end) => (End { event: end.event, ..ended }, false),
             Some(end) if visit.kind == Kind::Repair => (end, true),

@@ -94,6 +94,26 @@ async fn items_that_go_are_deleted_in_every_sink_and_again_in_a_repeat() {
 }
 
 #[tokio::test]
+async fn a_repeat_whose_document_is_gone_sends_its_deletes_again() {
+    let chain = chain(UNWIND);
+    summary(&chain, event(1, Op::Insert, 1, product(&["a", "b"]))).await;
+    summary(&chain, event(2, Op::Update, 1, product(&["b"]))).await;
+    assert_eq!(summary(&chain, event(2, Op::Update, 1, None)).await, ["delete a [0, 1]"]);
+    assert_eq!(summary(&chain, event(3, Op::Delete, 1, None)).await, ["delete b [0, 1]"]);
+}
+
+/// A receiver that has seen the delete's id would skip the delete that follows the item.
+#[tokio::test]
+async fn a_repeat_does_not_delete_an_item_that_came_after_it() {
+    let chain = chain(UNWIND);
+    let first = event(1, Op::Update, 1, product(&[]));
+    summary(&chain, first.clone()).await;
+    summary(&chain, Event { id: EventId(2), ordinal: 2, ..event(1, Op::Update, 1, product(&["a"])) }).await;
+    summary(&chain, Event { id: EventId(3), ..event(1, Op::Read, 1, product(&[])) }).await;
+    assert!(summary(&chain, first).await.is_empty());
+}
+
+#[tokio::test]
 async fn a_scan_leaves_a_mirrors_removals_to_its_sweep() {
     let chain = chain(UNWIND);
     summary(&chain, event(1, Op::Insert, 1, product(&["a"]))).await;

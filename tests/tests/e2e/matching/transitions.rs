@@ -188,6 +188,23 @@ async fn changes_during_the_first_scan_are_judged_as_if_it_had_finished() {
 }
 
 #[tokio::test]
+async fn every_member_enters_though_a_crash_interrupts_the_backfill() {
+    const COUNT: i64 = 500;
+    let shop = Shop::new().await;
+    shop.orders.insert_many((0..COUNT).map(|id| doc! {"_id": id, "paid": true})).await.unwrap();
+    shop.hook.reply_with(|_| Reply::status(503));
+    let config = shop.config(&[("filled", "query: {paid: true}, when: [enter, leave]", "backfill: true")]);
+    let opgate = Opgate::new(&config).spawn();
+
+    // The state database has members whose events the webhook has not accepted.
+    opgate.until("a refused request", async || !shop.hook.requests().is_empty()).await;
+    opgate.kill();
+    shop.hook.reply_with(|_| Reply::ok());
+    opgate.restart().await;
+    eventually_eq("the members", COUNT as usize, async || shop.summary("filled").len()).await;
+}
+
+#[tokio::test]
 async fn members_are_found_again_in_a_new_state_database() {
     let shop = Shop::new().await;
     let config = shop.config(&[("paid", "query: {status: paid}, when: [enter, leave]", "")]);

@@ -1,7 +1,7 @@
 //! Order, formats and batches.
 
 use bson::{Binary, DateTime, Decimal128, Regex, doc, spec::BinarySubtype};
-use opgate_tests::{Opgate, Reply, eventually_eq};
+use opgate_tests::{Opgate, Reply, Webhook, eventually_eq};
 use serde_json::{Value, json};
 
 use super::{Shop, ids};
@@ -99,4 +99,27 @@ async fn a_backlog_reaches_each_route_in_order_whether_it_takes_whole_batches_or
     };
     assert_eq!(arrived("/all"), Vec::from_iter(0..3000));
     assert_eq!(arrived("/most"), Vec::from_iter((0..3000).filter(|id| !is_rare(id))));
+}
+
+/// The document is marked after the kill, which comes to the same as the first receiver marking it.
+#[tokio::test]
+async fn what_one_receiver_has_handled_reaches_the_other_after_a_crash() {
+    let (shop, other) = tokio::join!(Shop::open(), Webhook::start());
+    shop.insert([doc! {"_id": 1}]).await;
+    let sinks = format!("[rest: {{url: '${{HOOK}}'}}, {{name: other, rest: {{url: '{}'}}}}]", other.url());
+    let config =
+        shop.config(&[&format!("sinks: {sinks}")]).replace("match: {", "match: {query: {due: 1, handled: null}, ");
+    let opgate = shop.opgate(&[]).file("opgate.yaml", &config).start().await;
+    // A writer's first batch is always stored.
+    shop.insert([doc! {"_id": 0, "due": 1}]).await;
+    tokio::join!(shop.hook.wait_events(1), other.wait_events(1));
+
+    other.reply_with(|_| Reply::status(503));
+    shop.orders().update_one(doc! {"_id": 1}, doc! {"$set": {"due": 1}}).await.unwrap();
+    shop.hook.wait_events(2).await;
+    opgate.kill();
+    shop.orders().update_one(doc! {"_id": 1}, doc! {"$set": {"handled": true}}).await.unwrap();
+    other.reply_with(|_| Reply::ok());
+    opgate.restart().await;
+    eventually_eq("both documents", vec![0, 1], async || ids(&other.events())).await;
 }

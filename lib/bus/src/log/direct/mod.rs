@@ -6,6 +6,7 @@
 mod compact;
 mod link;
 mod offers;
+mod policy;
 #[cfg(test)]
 mod tests;
 
@@ -13,3 +14,4 @@ pub(crate) use link::Links;
 pub(super) use link::{Offered, ReaderLink, Ticket};
 pub(crate) use offers::MAX_OPEN_BYTES;
 pub(super) use offers::{Choice, Offers};
+pub(super) use policy::MustStore;
