@@ -13,11 +13,11 @@ use futures::{
     FutureExt, TryFutureExt,
     future::{LocalBoxFuture, OptionFuture, join, try_join},
 };
-use opgate_bus::{Bus, Serving};
+use opgate_bus::{Bus, EmptyStreams, Serving, aligned};
 use opgate_proto::v1::{self, control_server::ControlServer};
 use opgate_service::{Readiness, Server, Usage};
 
-use crate::{Control, apply::ConfigFile, console, guard::Guard, json, read_config, statistics};
+use crate::{Control, apply::ConfigFile, console, guard::Guard, json, read_config, statistics, status::Gauges};
 
 const HOUSEKEEPING: Duration = Duration::from_secs(5);
 
@@ -120,16 +120,16 @@ fn routes(control: &Control, guard: Guard) -> anyhow::Result<Router> {
 
 impl Control {
     async fn keep_house(&self) -> Infallible {
-        let (mut gauges, mut announced) = (crate::status::Gauges::default(), false);
+        let (mut gauges, mut empty, mut announced) = (Gauges::default(), EmptyStreams::default(), false);
         loop {
-            if let Ok(status) = self.status().await {
+            if let Ok(status) = self.status(&mut empty).await {
                 gauges.update(&status);
                 if status.ready && !std::mem::replace(&mut announced, true) {
                     tracing::info!("ready: every later write will be delivered");
                 }
             }
             let is_settled = self.tidy_earlier().await.unwrap_or(true);
-            tokio::time::sleep(if announced && is_settled { HOUSEKEEPING } else { HOUSEKEEPING / 20 }).await;
+            tokio::time::sleep(if announced && is_settled { aligned(HOUSEKEEPING) } else { HOUSEKEEPING / 20 }).await;
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use futures::future::try_join_all;
-use opgate_bus::{Deployed, Depth, Fault, Health, Name, Queue, Role, UnitId};
+use opgate_bus::{Deployed, Depth, EmptyStreams, Fault, Health, Name, Queue, Role, UnitId};
 use opgate_config::Route;
 use opgate_proto::v1::{
     Activity, Problem, RemovedQueue, Replica, RouteStatus, SinkStatus, SourceStatus, StatusResponse,
@@ -20,9 +20,9 @@ impl Control {
         readiness(&deployed, &self.reports(&deployed).await.map_err(cause)?)
     }
 
-    pub(crate) async fn status(&self) -> Result<StatusResponse, Status> {
+    pub(crate) async fn status(&self, empty: &mut EmptyStreams) -> Result<StatusResponse, Status> {
         match self.stored().await? {
-            Stored::Usable(deployed) => self.survey(&deployed).await.map_err(unavailable),
+            Stored::Usable(deployed) => self.survey(&deployed, empty).await.map_err(unavailable),
             Stored::Unusable(record, fault) => {
                 let problem = Problem { cause: fault.cause().to_owned(), fix: fault.remedy().to_owned(), time: 0 };
                 Ok(StatusResponse { revision: record.revision, warnings: vec![problem], ..StatusResponse::default() })
@@ -36,9 +36,9 @@ impl Control {
         Ok(reports.map(|((unit, role), report)| (unit.clone(), report.unwrap_or_else(|| unowned(*role)))).collect())
     }
 
-    async fn survey(&self, deployed: &Deployed) -> Result<StatusResponse, Fault> {
+    async fn survey(&self, deployed: &Deployed, empty: &mut EmptyStreams) -> Result<StatusResponse, Fault> {
         let (mut reports, dead) = (self.reports(deployed).await?, self.bus.dead_letters().usage(None).await?);
-        let idle = self.bus.idle_queues(deployed).await?;
+        let idle = self.bus.idle_queues(deployed, empty).await?;
         let measured = reports.iter_mut().map(async |(unit, activity)| {
             let UnitId::Queue(queue) = unit else { return Ok::<_, Fault>(()) };
             // The requests are boxed, since most of a thousand queues need none.

@@ -1,6 +1,6 @@
 //! Adds to status what is wrong with the store of NATS, which no owner reports while it has nothing to write.
 
-use opgate_bus::Fault;
+use opgate_bus::{EmptyStreams, Fault};
 use opgate_proto::v1::{Problem, StatusResponse};
 use tonic::Status;
 
@@ -9,7 +9,7 @@ use crate::{Control, unavailable};
 impl Control {
     pub(crate) async fn status_with_storage(&self) -> Result<StatusResponse, Status> {
         let had_config = self.bus.deployed().is_ok();
-        let mut status = self.status().await?;
+        let mut status = self.status(&mut EmptyStreams::default()).await?;
         if had_config && status.revision == 0 {
             return Err(unavailable(Fault::new("NATS no longer has the config that it had").fix(
                 "a server that starts on a full disk does not load its streams: make room, and restart it. If its \

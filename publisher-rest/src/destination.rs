@@ -8,6 +8,8 @@ use opgate_event::{ChosenRequest, Doc, Event, Purpose, Requests, Template, Value
 use opgate_http::{Header, Method, Url, known_method, parse_url, render_url};
 use opgate_script::{Call, Finder, Script};
 
+use crate::Few;
+
 const MAX_REQUESTS: usize = 1000;
 const SHAPE: &str = "return `{url, verb}`, a list of them, or null from the `target` script";
 
@@ -74,7 +76,7 @@ impl Destination {
     }
 
     /// One result for each event.
-    pub async fn addresses(&self, events: &[Event]) -> Vec<Addresses<'_>> {
+    pub async fn addresses(&self, events: &[Event]) -> Few<Addresses<'_>> {
         let mut chosen = match self {
             Self::Scripted(target) => Box::pin(target.choose(events)).await.into_iter(),
             _ => Vec::new().into_iter(),

@@ -22,6 +22,9 @@ pub use probe::probe;
 
 use crate::{destination::is_delivered, webhook::Webhook};
 
+/// A list that needs no allocation when a call has one event and one request.
+type Few<T> = smallvec::SmallVec<[T; 1]>;
+
 pub fn serve(bus: Bus) -> Serving {
     Box::pin(async move { bus.serve(opgate_match::Matching(Publisher)).await })
 }
@@ -36,6 +39,7 @@ enum Sink {
 
 impl Stage for Publisher {
     const ROLE: Role = Role::Rest;
+    const IGNORES_OTHER_ROUTES: bool = true;
     type Worker = Sink;
 
     async fn open(&self, bus: &Bus, plan: &Arc<Plan>, queue: &Queue) -> Result<Sink, Fault> {

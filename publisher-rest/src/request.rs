@@ -8,13 +8,17 @@ use opgate_event::{
     json::{self, Format},
 };
 use opgate_http::has_body;
+use smallvec::smallvec;
 use xxhash_rust::xxh3::{xxh3_128, xxh3_128_with_seed};
 
-use crate::destination::{Address, Addresses};
+use crate::{
+    Few,
+    destination::{Address, Addresses},
+};
 
 pub struct Request<'a> {
     pub address: &'a Address,
-    pub parts: Vec<Part<'a>>,
+    pub parts: Few<Part<'a>>,
 }
 
 /// An event in a request.
@@ -37,22 +41,22 @@ pub fn group<'a>(
     addresses: &'a [Addresses<'_>],
     batched: bool,
     order_key: OrderKey,
-) -> Vec<Request<'a>> {
+) -> Few<Request<'a>> {
     let parts = addresses.iter().enumerate().flat_map(|(event, addresses)| {
         let addresses = addresses.as_deref().unwrap_or_default().iter();
         addresses
             .map(move |(ordinal, address)| (Part { event, ordinal: *ordinal, body: address.body.as_deref() }, address))
     });
-    let Some((_, first)) = parts.clone().next() else { return Vec::new() };
+    let Some((_, first)) = parts.clone().next() else { return Few::new() };
     if !batched {
-        return parts.map(|(part, address)| Request { address, parts: vec![part] }).collect();
+        return parts.map(|(part, address)| Request { address, parts: smallvec![part] }).collect();
     }
     let is_first = |address: &Address| std::ptr::eq(address, first) || address.batch_key() == first.batch_key();
     if has_body(&first.method) && parts.clone().all(|(part, address)| part.ordinal == 0 && is_first(address)) {
-        return vec![Request { address: first, parts: parts.map(|(part, _)| part).collect() }];
+        return smallvec![Request { address: first, parts: parts.map(|(part, _)| part).collect() }];
     }
 
-    let mut requests: Vec<Request> = Vec::new();
+    let mut requests: Few<Request> = Few::new();
     let (mut latest_to, mut latest_of) = (HashMap::new(), HashMap::new());
     for (part, address) in parts {
         let previous = latest_of.entry(order_key(&events[part.event])).or_insert(0);
@@ -61,7 +65,7 @@ pub fn group<'a>(
             |at: &usize| *at >= *previous && has_body(&address.method) && requests[*at].parts.len() < events.len();
         *previous = latest_to.get(&address.batch_key()).copied().filter(joinable).unwrap_or_else(|| {
             latest_to.insert(address.batch_key(), requests.len());
-            requests.push(Request { address, parts: Vec::new() });
+            requests.push(Request { address, parts: Few::new() });
             requests.len() - 1
         });
         requests[*previous].parts.push(part);

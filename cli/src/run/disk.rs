@@ -8,7 +8,7 @@ use std::{
 };
 
 use bytesize::ByteSize;
-use opgate_bus::{Bus, Fault, Shortage};
+use opgate_bus::{Bus, Fault, Shortage, aligned};
 use tokio::sync::watch;
 
 /// The room below which sources wait. On a small disk it is a quarter of the disk.
@@ -65,7 +65,7 @@ impl Disk {
                 bus.set_shortage(shortage);
             }
             let is_close = Space::of(&self.directory).is_some_and(|space| space.free < 3 * space.reserve());
-            tokio::time::sleep(if is_close { CLOSE_POLL } else { POLL }).await;
+            tokio::time::sleep(if is_close { CLOSE_POLL } else { aligned(POLL) }).await;
         }
     }
 

@@ -97,7 +97,7 @@ async fn launch(settings: &Settings, disk: &Disk) -> anyhow::Result<Option<Serve
 async fn hung(bus: &Bus) {
     'answering: loop {
         let mut answer = pin!(async {
-            sleep(SECOND).await;
+            sleep(opgate_bus::aligned(SECOND)).await;
             while !bus.is_jetstream_alive().await {
                 sleep(SECOND / 5).await;
             }

@@ -86,7 +86,7 @@ impl Control {
                     provided = deployed.revision();
                 }
             }
-            tokio::time::sleep(if provided == 0 { UPKEEP / 10 } else { UPKEEP }).await;
+            tokio::time::sleep(if provided == 0 { UPKEEP / 10 } else { opgate_bus::aligned(UPKEEP) }).await;
         }
     }
 

@@ -124,8 +124,17 @@ pub(crate) struct Ticker {
 
 impl Ticker {
     pub async fn tick(&mut self) {
+        self.wait(self.period).await;
+    }
+
+    /// See [`crate::aligned`].
+    pub async fn tick_aligned(&mut self) {
+        self.wait(crate::aligned(self.period)).await;
+    }
+
+    async fn wait(&mut self, most: Duration) {
         // A burst of notifications makes one poll.
-        if tokio::time::timeout(self.period, self.notifications.changed()).await.is_ok() {
+        if tokio::time::timeout(most, self.notifications.changed()).await.is_ok() {
             tokio::time::sleep(Duration::from_millis(10)).await;
             self.notifications.mark_unchanged();
         }

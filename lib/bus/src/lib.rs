@@ -10,6 +10,7 @@
 //! - `store`: dead letters, inboxes, records and sweeps.
 
 mod account;
+mod aligned;
 mod backoff;
 mod bus;
 mod config;
@@ -33,6 +34,7 @@ mod stage;
 mod store;
 mod trace;
 
+pub use aligned::aligned;
 pub use bus::Bus;
 pub use config::{Deployed, FileClaim, Handover, Revision};
 pub use connect::NatsFlags;
@@ -42,7 +44,7 @@ pub use launch::{ServiceFlags, Serving, main, until_stopped};
 pub use log::{Depth, Unfinished};
 pub use opgate_fault::{Failure, Fault};
 pub use opgate_proto::{bus::Request, v1::Activity as Report};
-pub use owner::{Health, LEASE, Role};
+pub use owner::{EmptyStreams, Health, LEASE, Role};
 pub use prefix::Prefix;
 pub use progress::SourceProgress;
 pub use queue::{Name, Queue, UnitId};

@@ -117,6 +117,12 @@ impl Queue {
         Some((route, route.sink_by_id(&sink.id)?))
     }
 
+    /// Whether the plans agree on the queue's route, the sources and the state database.
+    pub(crate) fn has_same_options(&self, old: &Plan, new: &Plan) -> bool {
+        std::ptr::eq(old, new)
+            || (old.sources == new.sources && old.state == new.state && self.route_in(old) == self.route_in(new))
+    }
+
     /// The id as one token of a subject.
     pub(crate) fn token(&self) -> String {
         self.id().replace('.', "~")

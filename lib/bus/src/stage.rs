@@ -11,6 +11,10 @@ pub trait Stage: Send + Sync + 'static {
     /// Decides which queues it reads.
     const ROLE: Role;
 
+    /// Whether a sink's worker uses no route of the plan but its own. A busy one is then kept through a config change
+    /// that leaves that route alone.
+    const IGNORES_OTHER_ROUTES: bool = false;
+
     type Worker: Worker;
 
     /// Called when a replica takes a queue or helps with it, and again after each config change or lost connection.

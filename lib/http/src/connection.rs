@@ -24,7 +24,6 @@ pub struct Response {
     pub status: StatusCode,
     pub headers: HeaderMap,
     body: Incoming,
-    deadline: Instant,
     socket: Socket,
     permit: Permit,
 }
@@ -35,18 +34,17 @@ impl Connection<'_> {
     /// The request must be for the host that the connection was taken for.
     pub async fn send(mut self, request: Request<'_>) -> Result<Response, Error> {
         let (url, deadline) = (request.url, Instant::now() + self.pool.timeout);
-        let exchange = timeout_at(deadline, self.exchange(url, request.into_message()?));
-        let (socket, response) = exchange.await.map_err(|_| Error::timeout())??;
+        let (socket, response) = self.exchange(url, request.into_message()?, deadline).await?;
         let (head, body) = response.into_parts();
-        Ok(Response { status: head.status, headers: head.headers, body, deadline, socket, permit: self.permit })
+        Ok(Response { status: head.status, headers: head.headers, body, socket, permit: self.permit })
     }
 
-    async fn exchange(&mut self, url: &Url, mut message: Message) -> Result<Answered, Error> {
+    async fn exchange(&mut self, url: &Url, mut message: Message, deadline: Instant) -> Result<Answered, Error> {
         if let Some(mut socket) = self.permit.socket.take()
             && socket.is_ready()
         {
             socket.address(&mut message, url)?;
-            match socket.send(message).await {
+            match socket.send(message, deadline).await.ok_or_else(Error::timeout)? {
                 Ok(response) => return Ok((socket, response)),
                 Err(mut error) => match error.take_message() {
                     Some(unsent) => message = unsent,
@@ -55,22 +53,28 @@ impl Connection<'_> {
             }
         }
         // Boxed, since most requests need no new connection.
-        Box::pin(self.connect_and_send(url, message)).await
+        Box::pin(self.connect_and_send(url, message, deadline)).await
     }
 
-    async fn connect_and_send(&mut self, url: &Url, mut message: Message) -> Result<Answered, Error> {
-        let connected = timeout(self.pool.connect_timeout, Socket::connect(url, &self.pool.tls)).await;
+    async fn connect_and_send(
+        &mut self,
+        url: &Url,
+        mut message: Message,
+        deadline: Instant,
+    ) -> Result<Answered, Error> {
+        let connect = timeout(self.pool.connect_timeout, Socket::connect(url, &self.pool.tls));
+        let connected = timeout_at(deadline, connect).await.map_err(|_| Error::timeout())?;
         let mut socket = connected.map_err(|_| Error { kind: ErrorKind::Connect, ..Error::timeout() })??;
         socket.address(&mut message, url)?;
-        let response = socket.send(message).await.map_err(|error| Error::new(ErrorKind::Lost, error.into_error()))?;
-        Ok((socket, response))
+        let sent = socket.send(message, deadline).await.ok_or_else(Error::timeout)?;
+        Ok((socket, sent.map_err(|error| Error::new(ErrorKind::Lost, error.into_error()))?))
     }
 }
 
 impl Response {
     /// The body, or its first `limit` bytes. After a success, it also sends what is left of the request.
     pub async fn body(self, limit: usize) -> Result<Bytes, Error> {
-        let Self { status, mut body, deadline, mut socket, mut permit, .. } = self;
+        let Self { status, mut body, mut socket, mut permit, .. } = self;
         let mut bytes = BytesMut::new();
         if !body.is_end_stream() {
             let read = async {
@@ -81,11 +85,11 @@ impl Response {
                 }
                 Ok::<_, hyper::Error>(())
             };
-            let read = timeout_at(deadline, socket.run(pin!(read))).await.map_err(|_| Error::timeout())?;
+            let read = socket.run(pin!(read)).await.ok_or_else(Error::timeout)?;
             read.map_err(|error| Error::new(ErrorKind::Lost, error))?;
         }
         // A server may accept a request first and read it afterwards, and nothing drives an idle connection.
-        let is_sent = !status.is_success() || timeout_at(deadline, socket.send_rest()).await.is_ok();
+        let is_sent = !status.is_success() || socket.send_rest().await;
         permit.socket = (is_sent && bytes.len() <= limit).then_some(socket);
         bytes.truncate(limit);
         Ok(bytes.freeze())

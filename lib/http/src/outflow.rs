@@ -1,7 +1,7 @@
 //! Notes whether all that was written to a connection has left the process, which hyper does not tell.
 
 use std::{
-    io::{IoSlice, Result},
+    io::{IoSlice, Result, Write as _},
     pin::Pin,
     sync::{
         Arc,
@@ -11,6 +11,10 @@ use std::{
 };
 
 use hyper::rt::{Read, ReadBufCursor, Write};
+
+/// Parts up to this total size are joined and written as one, because the kernel takes longer over a vectored write
+/// than the copy does.
+const MAX_JOINED_BYTES: usize = 2048;
 
 pub struct Outflow<T> {
     pub io: T,
@@ -35,6 +39,11 @@ impl<T: Write + Unpin> Write for Outflow<T> {
         context: &mut Context<'_>,
         parts: &[IoSlice<'_>],
     ) -> Poll<Result<usize>> {
+        if parts.iter().map(|part| part.len()).sum::<usize>() <= MAX_JOINED_BYTES {
+            let mut joined = [0; MAX_JOINED_BYTES];
+            let length = joined.as_mut_slice().write_vectored(parts)?;
+            return self.poll_write(context, &joined[..length]);
+        }
         self.has_unsent.store(true, Ordering::Relaxed);
         Pin::new(&mut self.io).poll_write_vectored(context, parts)
     }

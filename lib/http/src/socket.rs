@@ -28,6 +28,10 @@ use hyper_util::client::{
     proxy::matcher::Intercept,
 };
 use rustls::ClientConfig;
+use tokio::{
+    task::unconstrained,
+    time::{Instant, Sleep, sleep_until},
+};
 use tower_service::Service;
 use url::{Position, Url};
 
@@ -54,10 +58,16 @@ pub struct Socket {
     proxy: Option<Box<Intercept>>,
 }
 
+type Sent = Result<hyper::Response<Incoming>, TrySendError<Message>>;
+
 type Http1 = http1::Connection<Outflow<Box<dyn Io>>, Full<Bytes>>;
 
-/// None once the connection has closed.
-struct Driver(Option<Box<Http1>>);
+struct Driver {
+    /// None once the connection has closed.
+    connection: Option<Box<Http1>>,
+    /// Ends at the deadline of the current request. Resetting a timer costs less than making one for each request.
+    timer: Pin<Box<Sleep>>,
+}
 
 impl Socket {
     pub async fn connect(url: &Url, tls: &Arc<ClientConfig>) -> Result<Self, Error> {
@@ -93,12 +103,18 @@ impl Socket {
         let has_unsent = Arc::new(AtomicBool::new(false));
         let io = Outflow { io, has_unsent: has_unsent.clone() };
         let (sender, io) = http1::handshake(io).await.map_err(|error| Error::new(ErrorKind::Connect, error))?;
-        Ok(Self { sender, io: Driver(Some(Box::new(io))), has_unsent, proxy })
+        let io = Driver { connection: Some(Box::new(io)), timer: Box::pin(sleep_until(Instant::now())) };
+        Ok(Self { sender, io, has_unsent, proxy })
     }
 
     /// False if the server has closed it, or answered the last request before all of that was sent.
     pub fn is_ready(&mut self) -> bool {
-        self.io.poll(&mut Context::from_waker(Waker::noop()));
+        // Unconstrained, because a task that has exhausted Tokio's cooperative budget would not notice a closed socket.
+        let poll = unconstrained(poll_fn(|context| {
+            self.io.poll(context);
+            Poll::Ready(())
+        }));
+        _ = pin!(poll).poll(&mut Context::from_waker(Waker::noop()));
         self.sender.is_ready()
     }
 
@@ -113,41 +129,53 @@ impl Socket {
         Ok(())
     }
 
-    /// An error holds the message if none of it was sent.
-    pub async fn send(&mut self, message: Message) -> Result<hyper::Response<Incoming>, TrySendError<Message>> {
+    /// None if there is no answer by the deadline. An error holds the message if none of it was sent.
+    pub async fn send(&mut self, message: Message, deadline: Instant) -> Option<Sent> {
+        self.io.timer.as_mut().reset(deadline);
         self.io.run(pin!(self.sender.try_send_request(message))).await
     }
 
-    /// Sends what is left of a request that was answered early. Also returns if the connection closes.
-    pub async fn send_rest(&mut self) {
-        let has_unsent = || self.has_unsent.load(Ordering::Relaxed);
-        let io = &mut self.io;
-        poll_fn(|context| {
-            if has_unsent() {
+    /// Sends what is left of a request that was answered early, or stops when the connection closes. False if the
+    /// request's deadline comes first.
+    pub async fn send_rest(&mut self) -> bool {
+        let Self { io, has_unsent, .. } = self;
+        let is_sent = || !has_unsent.load(Ordering::Relaxed);
+        is_sent()
+            || poll_fn(|context| {
                 io.poll(context);
-            }
-            if has_unsent() && io.0.is_some() { Poll::Pending } else { Poll::Ready(()) }
-        })
-        .await;
+                if is_sent() || io.connection.is_none() {
+                    return Poll::Ready(true);
+                }
+                io.poll_deadline(context).map(|()| false)
+            })
+            .await
     }
 
-    /// Does the connection's I/O until `work` ends.
-    pub fn run<F: Future>(&mut self, work: Pin<&mut F>) -> impl Future<Output = F::Output> {
+    /// Does the connection's I/O until `work` ends. None if the request's deadline comes first.
+    pub fn run<F: Future>(&mut self, work: Pin<&mut F>) -> impl Future<Output = Option<F::Output>> {
         self.io.run(work)
     }
 }
 
 impl Driver {
-    fn run<F: Future>(&mut self, mut work: Pin<&mut F>) -> impl Future<Output = F::Output> {
+    fn run<F: Future>(&mut self, mut work: Pin<&mut F>) -> impl Future<Output = Option<F::Output>> {
         poll_fn(move |context| {
             self.poll(context);
-            work.as_mut().poll(context)
+            match work.as_mut().poll(context) {
+                Poll::Ready(output) => Poll::Ready(Some(output)),
+                Poll::Pending => self.poll_deadline(context).map(|()| None),
+            }
         })
     }
 
     /// An error goes to the request or the body that is waiting.
     fn poll(&mut self, context: &mut Context<'_>) {
-        self.0.take_if(|io| Pin::new(&mut **io).poll(context).is_ready());
+        self.connection.take_if(|io| Pin::new(&mut **io).poll(context).is_ready());
+    }
+
+    /// Unconstrained, because a server that never stops sending could exhaust Tokio's cooperative budget in every poll.
+    fn poll_deadline(&mut self, context: &mut Context<'_>) -> Poll<()> {
+        pin!(unconstrained(self.timer.as_mut())).poll(context)
     }
 }
 

@@ -177,10 +177,17 @@ impl Rule {
         let Route { id, sinks, steps, .. } = &self.route;
         let gets = |&at: &usize| gets(&sinks[at]) && event.is_for(id, &sinks[at].id);
         let (mut recipients, route) = ((0..sinks.len()).filter(gets), self.index);
+        // Most events go to one queue, and a vector would otherwise begin with room for four.
+        let mut push = |target| {
+            if to.is_empty() {
+                to.reserve_exact(1);
+            }
+            to.push((target, copy()));
+        };
         if steps.is_empty() {
-            to.extend(recipients.map(|sink| (Target::Sink { route, sink }, copy())));
+            recipients.for_each(|sink| push(Target::Sink { route, sink }));
         } else if recipients.next().is_some() || self.route.moves_timer(event) || self.route.may_remove_items(event) {
-            to.push((Target::Steps { route }, copy()));
+            push(Target::Steps { route });
         }
     }
 

@@ -28,6 +28,7 @@ pub struct MatchingWorker<W> {
 
 impl<S: Stage> Stage for Matching<S> {
     const ROLE: Role = S::ROLE;
+    const IGNORES_OTHER_ROUTES: bool = S::IGNORES_OTHER_ROUTES;
     type Worker = MatchingWorker<S::Worker>;
 
     async fn open(&self, bus: &Bus, plan: &Arc<Plan>, queue: &Queue) -> Result<Self::Worker, Fault> {

@@ -12,7 +12,7 @@ use std::{convert::Infallible, time::Duration};
 
 pub(crate) use growth::{Allowances, Reservation};
 
-use crate::{Bus, Fault};
+use crate::{Bus, Fault, aligned};
 
 const POLL: Duration = Duration::from_secs(5);
 /// Status must answer even if NATS does not answer these calls.
@@ -38,7 +38,7 @@ impl Bus {
                     said.push(warning);
                 }
             }
-            tokio::time::sleep(POLL).await;
+            tokio::time::sleep(aligned(POLL)).await;
         }
     }
 }

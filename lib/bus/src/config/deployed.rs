@@ -141,6 +141,16 @@ impl Deployed {
         chosen
     }
 
+    /// Whether this is the revision after `former`'s newest, and changes nothing about the sink of `queue` or its route.
+    pub(crate) fn leaves_unchanged(&self, queue: &Queue, former: &Self) -> bool {
+        matches!(queue, Queue::Sink(..))
+            && self.revision() == former.revision() + 1
+            && !former.is_removed(queue)
+            && self.plan.bus == former.plan.bus
+            && queue.has_same_options(&former.plan, &self.plan)
+            && self.revision_for(queue, former.revision()).number == self.revision()
+    }
+
     /// Whether the queue's batches of this revision must be matched again, because the match was changed during a pause.
     pub(crate) fn matches_again(&self, queue: &Queue, revision: &Revision) -> bool {
         if !revision.held(queue) {

@@ -16,7 +16,9 @@ impl Bus {
         let key = format!("file.{file_hash:016x}.{}", self.name);
         while !self.shutdown().is_cancelled() {
             match Lease::acquire(self, key.clone(), Report::default()).await {
-                Ok(Some(lease)) => drop(lease.hold(Report::default, Arc::default(), self.shutdown().cancelled()).await),
+                Ok(Some(lease)) => {
+                    _ = lease.aligned().hold(Report::default, Arc::default(), self.shutdown().cancelled()).await
+                }
                 // NATS is unreachable, or has no bucket yet.
                 Ok(None) | Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
             }

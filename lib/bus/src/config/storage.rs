@@ -166,7 +166,7 @@ impl Bus {
                 self.deployed.send_if_modified(|known| known.as_mut().map_err(|why| *why = new.clone()).is_err());
             }
             said = fault;
-            ticker.tick().await;
+            ticker.tick_aligned().await;
         }
     }
 

@@ -9,10 +9,13 @@ use std::{
 use bytes::Bytes;
 use opgate_event::{Doc, Event, EventId, Namespace, Op};
 use opgate_proto::bus::{self as wire, Attempt};
+use smallvec::SmallVec;
 
 use crate::{Fault, Outcome};
 
 const MAX_KEY_BYTES: usize = 256;
+/// Enough for an `_id` that is an ObjectId or a number.
+const INLINE_KEY_BYTES: usize = 24;
 /// A log holds this many successes for each failure.
 const SUCCESSES_PER_FAILURE: usize = 10;
 
@@ -46,7 +49,7 @@ struct Entry {
     op: Op,
     namespace: Arc<Namespace>,
     /// A copy, since the event's own key would keep its whole batch in memory.
-    key: Vec<u8>,
+    key: SmallVec<[u8; INLINE_KEY_BYTES]>,
     fault: Option<Arc<Fault>>,
 }
 

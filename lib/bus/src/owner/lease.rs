@@ -8,7 +8,7 @@ use tokio::{
 };
 
 use super::LeaseDeadline;
-use crate::{Bus, Fault, Report, UnitId, nats::Expect, store::Put};
+use crate::{Bus, Fault, Report, UnitId, aligned, nats::Expect, store::Put};
 
 pub const LEASE: Duration = Duration::from_secs(5);
 /// How long the holder trusts its lease after sending a renewal. Under `LEASE`, so it stops before another can start.
@@ -26,6 +26,7 @@ pub(crate) trait LeaseKey: Send + Sync {
 pub(crate) struct Lease<K = BucketKey> {
     key: K,
     revision: u64,
+    is_aligned: bool,
     pub lease_deadline: LeaseDeadline,
 }
 
@@ -33,6 +34,11 @@ impl Lease {
     /// None if another process holds it. This process must not be holding it already.
     pub async fn acquire(bus: &Bus, key: String, report: Report) -> Result<Option<Self>, Fault> {
         Self::acquire_at(BucketKey { bus: bus.clone(), key, notifies: true }, report).await
+    }
+
+    /// For a lease of which a process has only a few. See [`aligned`].
+    pub fn aligned(self) -> Self {
+        Self { is_aligned: true, ..self }
     }
 
     /// Releases the lease without making every process poll, for one that nobody is likely to be waiting for.
@@ -46,7 +52,7 @@ impl<K: LeaseKey> Lease<K> {
     async fn acquire_at(key: K, report: Report) -> Result<Option<Self>, Fault> {
         let asked = Instant::now();
         let Some(revision) = key.claim(report, 0).await? else { return Ok(None) };
-        Ok(Some(Self { key, revision, lease_deadline: LeaseDeadline::until(asked + SAFE_FOR) }))
+        Ok(Some(Self { key, revision, is_aligned: false, lease_deadline: LeaseDeadline::until(asked + SAFE_FOR) }))
     }
 
     /// Runs `work` while renewing the lease, then releases it. Returns None if the lease was lost and the work dropped.
@@ -76,8 +82,9 @@ impl<K: LeaseKey> Lease<K> {
     async fn renew(&mut self, report: impl Fn() -> Report, news: &Notify) {
         let mut pause = RENEWAL;
         loop {
-            drop(timeout(pause, news.notified()).await);
-            sleep(Duration::from_millis(20)).await;
+            if timeout(if self.is_aligned { aligned(pause) } else { pause }, news.notified()).await.is_ok() {
+                sleep(Duration::from_millis(20)).await;
+            }
             let asked = Instant::now();
             pause = match timeout(RENEWAL * 3 / 2, self.key.claim(report(), self.revision)).await {
                 Ok(Ok(Some(revision))) => {

@@ -5,6 +5,7 @@ use std::{
     task::Poll,
 };
 
+use futures::FutureExt;
 use tokio::time::Instant;
 
 /// Once the deadline has passed, it cannot be extended.
@@ -35,19 +36,19 @@ impl LeaseDeadline {
     /// Checks the deadline before every poll of `work`, so a process that wakes from a freeze does no more of it. After
     /// the deadline the future stays pending until the lease's holder drops it.
     pub fn guard<F: Future>(&self, work: F) -> impl Future<Output = F::Output> + use<F> {
-        // Boxed, since spawning copies a future several times, and there is one of these for each request.
-        let (lease_deadline, mut work) = (self.clone(), Box::pin(work));
-        std::future::poll_fn(
-            move |context| if lease_deadline.holds() { work.as_mut().poll(context) } else { Poll::Pending },
-        )
+        let (lease_deadline, work) = (self.clone(), Box::pin(work));
+        async move { lease_deadline.guard_pinned(work).await }
+    }
+
+    /// Like [`Self::guard`], for a future that is already pinned.
+    pub fn guard_pinned<F: Future + Unpin>(&self, mut work: F) -> impl Future<Output = F::Output> {
+        std::future::poll_fn(move |context| if self.holds() { work.poll_unpin(context) } else { Poll::Pending })
     }
 }
 
 #[cfg(test)]
 mod tests {
     use std::time::Duration;
-
-    use futures::FutureExt;
 
     use super::*;
 

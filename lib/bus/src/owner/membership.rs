@@ -28,7 +28,7 @@ impl Member {
         let lease = Lease::acquire(bus, format!("member.{}.{id}", role.name()), Report::default()).await?;
         let lease = lease.ok_or_else(|| Fault::new("another replica has this one's name"))?;
         bus.notify().await;
-        Ok((Self { id, lease_deadline: lease.lease_deadline.clone() }, lease))
+        Ok((Self { id, lease_deadline: lease.lease_deadline.clone() }, lease.aligned()))
     }
 }
 

@@ -10,6 +10,7 @@ mod role;
 mod session;
 mod supervisor;
 
+pub use idle::EmptyStreams;
 pub use lease::LEASE;
 pub(crate) use lease::Lease;
 pub(crate) use lease_deadline::LeaseDeadline;

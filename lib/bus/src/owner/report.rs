@@ -83,6 +83,18 @@ pub(crate) struct Handled {
     pub retried: Option<Fault>,
 }
 
+impl Handled {
+    /// Adds what became of a later batch.
+    pub fn and(mut self, Self { counts, mut failures, retried }: Self) -> Self {
+        self.counts.done += counts.done;
+        self.counts.skipped += counts.skipped;
+        self.counts.dead += counts.dead;
+        self.counts.retried += counts.retried;
+        self.failures.append(&mut failures);
+        Self { retried: retried.or(self.retried), ..self }
+    }
+}
+
 /// The events that an owner has read and not finished.
 pub(crate) struct InHand {
     /// The time of the oldest change.
@@ -148,6 +160,12 @@ impl Reporter {
             (state.failing, state.logged) = (None, None);
         }
         state.health = Health::Starting;
+    }
+
+    /// Shows that the session goes on under a later revision.
+    pub(super) fn extend_to(&self, revision: u64) {
+        self.state().report.revision = revision;
+        self.0.news.notify_one();
     }
 
     /// Shows a queue that has nothing to do as running, with no moment of `starting`.

@@ -1,5 +1,6 @@
 //! An owner works in sessions. Each starts from the saved position, under one config and one connection. An error, a
-//! new config and a lost connection are all handled the same way: the session ends and the next begins.
+//! new config and a lost connection are all handled the same way: the session ends and the next begins. The exception
+//! is a sink that a new config leaves unchanged; see [`Session::extended_to`].
 
 use std::{
     sync::{Arc, PoisonError},
@@ -7,7 +8,10 @@ use std::{
 };
 
 use opgate_config::Plan;
-use tokio::time::{Instant, sleep};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep},
+};
 use tokio_util::sync::CancellationToken;
 
 use super::{Health, LeaseDeadline, Member, Peers, Reporter, Role, lease::Lease};
@@ -36,6 +40,9 @@ pub(crate) struct Session {
     pub deployed: Arc<Deployed>,
     /// The revision that it works under. A queue's reader may be on an earlier one than `deployed`'s newest.
     pub revision: u64,
+    /// The last of the following revisions that leave its sink unchanged, or else `deployed`'s newest. While anything
+    /// subscribes to this, such a revision extends the session instead of ending it.
+    pub extended_to: watch::Sender<u64>,
     pub lease_deadline: LeaseDeadline,
     pub reporter: Reporter,
     pub peers: Peers,
@@ -102,12 +109,13 @@ impl Owner {
                 unit: self.unit.clone(),
                 deployed: deployed.clone(),
                 revision: deployed.revision(),
+                extended_to: watch::Sender::new(deployed.revision()),
                 lease_deadline: lease_deadline.clone(),
                 reporter: reporter.clone(),
                 peers: self.peers.clone(),
                 stop: self.release.child_token(),
             };
-            let (stop, began) = (session.stop.clone(), Instant::now());
+            let (stop, extended_to, began) = (session.stop.clone(), session.extended_to.clone(), Instant::now());
             let work = async {
                 if deployed.pauses(&self.unit) {
                     reporter.working(Health::Paused);
@@ -123,7 +131,7 @@ impl Owner {
                 }
             };
             let interrupt = async {
-                self.outdated(&deployed).await;
+                self.outdated(deployed.clone(), &extended_to, reporter).await;
                 stop.cancel();
                 std::future::pending().await
             };
@@ -138,16 +146,26 @@ impl Owner {
             .is_some_and(|(unit, role)| *role == self.role && unit.to_string() == self.unit.to_string())
     }
 
-    /// Returns when the connection or the config is no longer the one that the session began with.
-    async fn outdated(&self, began: &Deployed) {
+    /// Returns when the connection is no longer the one that the session began with, or the config has changed in a way
+    /// that the session cannot be extended to.
+    async fn outdated(&self, mut known: Arc<Deployed>, extended_to: &watch::Sender<u64>, reporter: &Reporter) {
         let (mut connection, mut config) = (self.bus.nats.connection.clone(), self.bus.deployed.subscribe());
         connection.mark_unchanged();
         let pauses = |of: &Deployed| (of.pauses(&self.unit), of.pauses_under(&self.unit, of.revision()));
         let settings = |of: &Deployed| (of.revision(), pauses(of), of.gaps_of(&self.unit));
-        let differs = |now: &Deployed| settings(now) != settings(began);
-        tokio::select! {
-            _ = connection.changed() => {}
-            _ = config.wait_for(|now| now.as_deref().is_ok_and(differs)) => {}
+        loop {
+            let differs = |now: &Deployed| settings(now) != settings(&known);
+            let now = tokio::select! {
+                _ = connection.changed() => return,
+                now = config.wait_for(|now| now.as_deref().is_ok_and(differs)) => now.map(|now| now.clone()),
+            };
+            let (Ok(Ok(now)), UnitId::Queue(queue)) = (now, &self.unit) else { return };
+            let is_unchanged = || pauses(&now) == pauses(&known) && now.leaves_unchanged(queue, &known);
+            if extended_to.is_closed() || !is_unchanged() || extended_to.send(now.revision()).is_err() {
+                return;
+            }
+            reporter.extend_to(now.revision());
+            known = now;
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{
     collections::{HashMap, HashSet},
-    sync::Arc,
+    sync::{Arc, Weak},
     time::Duration,
 };
 
@@ -16,7 +16,7 @@ use super::{
     membership::{can_watch, members, quota, watcher_of},
     session::Owner,
 };
-use crate::{Bus, Fault, Health, Report, UnitId};
+use crate::{Bus, Deployed, Fault, Health, Report, UnitId};
 
 const POLL: Duration = Duration::from_millis(500);
 
@@ -29,6 +29,7 @@ pub(crate) async fn supervise<D: UnitTask>(bus: &Bus, role: Role, unit_task: Arc
         peers: watch::Sender::default(),
         watcher: Arc::new(Watcher::new()),
         watches: false,
+        watched_for: None,
         owned: HashMap::new(),
         owners: JoinSet::new(),
     };
@@ -46,7 +47,7 @@ pub(crate) async fn supervise<D: UnitTask>(bus: &Bus, role: Role, unit_task: Arc
                 if let Err(fault) = supervisor.balance(&member).await {
                     tracing::debug!(stage = role.name(), "cannot look for work: {fault}");
                 }
-                ticker.tick().await;
+                ticker.tick_aligned().await;
             }
         };
         let take_part = async {
@@ -71,6 +72,9 @@ struct Supervisor<D> {
     watcher: Arc<Watcher>,
     /// Whether the units in `owned` are watched, and so have a lease only while they have work.
     watches: bool,
+    /// The config and the members from which the watched units were last chosen. None once any unit's task has ended.
+    /// Choosing among a thousand units is too slow to repeat at each poll.
+    watched_for: Option<(Weak<Deployed>, Vec<Arc<str>>)>,
     /// Cancelling a token releases its unit for another replica to take.
     owned: HashMap<UnitId, (CancellationToken, tokio::task::Id)>,
     owners: JoinSet<()>,
@@ -81,19 +85,29 @@ impl<D: UnitTask> Supervisor<D> {
         while let Some(ended) = self.owners.try_join_next_with_id() {
             let task = ended.map_or_else(|panic| panic.id(), |(task, ())| task);
             self.owned.retain(|_, (_, owner)| *owner != task);
+            self.watched_for = None;
         }
-        let units = self.bus.deployed()?.units_of(self.role);
-        if self.bus.shutdown().is_cancelled() || (units.is_empty() && self.owned.is_empty()) {
+        let deployed = self.bus.deployed()?;
+        let has_units = deployed.units().iter().any(|(_, role)| *role == self.role);
+        if self.bus.shutdown().is_cancelled() || (!has_units && self.owned.is_empty()) {
             return Ok(());
         }
         let keys = self.bus.leases().keys(">").await?;
         let mut members = members(&keys, self.role);
         let Some(rank) = members.iter().position(|member| **member == me.id) else { return Ok(()) };
+        let is_same = |(config, known): &(Weak<Deployed>, Vec<Arc<str>>)| {
+            config.as_ptr() == Arc::as_ptr(&deployed) && *known == members
+        };
+        if self.watched_for.as_ref().is_some_and(is_same) {
+            return Ok(());
+        }
+        let units = deployed.units_of(self.role);
         // A replica of the first release takes a share of whatever has no lease, and watches nothing.
         let watches = self.role.idles() && units.len() > ALWAYS_OPEN && members.iter().all(|member| can_watch(member));
         self.set_watches(watches);
         if watches {
             self.watch(units.into_iter().filter(|unit| watcher_of(unit, &members) == Some(rank)).collect());
+            self.watched_for = Some((Arc::downgrade(&deployed), members.clone()));
             members.remove(rank);
             self.peers.send_replace(members);
             return Ok(());
@@ -115,6 +129,7 @@ impl<D: UnitTask> Supervisor<D> {
 
     /// On a change it releases every unit, to be taken again in the other way.
     fn set_watches(&mut self, watches: bool) {
+        self.watched_for = None;
         if std::mem::replace(&mut self.watches, watches) != watches {
             self.owned.values().for_each(|(release, _)| release.cancel());
         }

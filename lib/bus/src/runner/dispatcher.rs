@@ -1,12 +1,14 @@
 //! Runs an owner's batches: on this replica until it is saturated, and then on the stage's other replicas.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{collections::HashMap, pin::pin, sync::Arc, time::Duration};
 
-use futures::StreamExt;
+use futures::{StreamExt, stream::FuturesUnordered};
 use opgate_event::Event;
 use opgate_proto::bus::{Answer, Work};
 use prost::Message;
 use tokio::{
+    runtime::Handle,
+    sync::mpsc,
     task::JoinSet,
     time::{Instant, timeout},
 };
@@ -21,6 +23,11 @@ use crate::{
 
 /// Long enough for a helper that has died to lose its membership.
 const AVOID_FOR: Duration = LEASE;
+/// Single-event calls that start together share a task, because moving fewer than this to another thread costs more than
+/// it gains.
+const FEWEST_IN_TASK: usize = 16;
+/// More calls would exhaust Tokio's cooperative budget in one poll.
+const MOST_IN_TASK: usize = 32;
 
 /// A helper's member id, or None for this replica.
 pub(super) type Replica = Option<Arc<str>>;
@@ -31,9 +38,21 @@ pub(super) struct Dispatcher<W> {
     pub limits: Limits,
     /// Whether `limits.concurrency` applies to each replica, rather than to all of them together.
     each: bool,
-    running: JoinSet<Finished>,
+    threads: usize,
+    caller: Arc<Caller<W>>,
+    added: Vec<(Replica, WorkBatch)>,
+    tasks: JoinSet<()>,
+    results: mpsc::UnboundedReceiver<Finished>,
+    in_flight: usize,
     load: HashMap<Replica, usize, foldhash::fast::RandomState>,
     avoided: HashMap<Arc<str>, Instant>,
+}
+
+/// What the tasks need to make their calls.
+struct Caller<W> {
+    session: Session,
+    worker: Arc<Traced<W>>,
+    results: mpsc::UnboundedSender<Finished>,
 }
 
 struct Finished {
@@ -45,19 +64,26 @@ struct Finished {
 
 impl<W: Worker> Dispatcher<W> {
     pub fn new(session: &Session, role: Role, worker: W) -> Self {
+        let worker = Arc::new(Traced { worker, tracer: Tracer::new(role, &session.unit) });
+        let (sender, results) = mpsc::unbounded_channel();
         Self {
             session: session.clone(),
-            limits: worker.limits(),
-            worker: Arc::new(Traced { worker, tracer: Tracer::new(role, &session.unit) }),
+            limits: worker.worker.limits(),
+            caller: Arc::new(Caller { session: session.clone(), worker: worker.clone(), results: sender }),
+            worker,
             each: role.forwards(),
-            running: JoinSet::new(),
+            threads: Handle::current().metrics().num_workers(),
+            added: Vec::new(),
+            tasks: JoinSet::new(),
+            results,
+            in_flight: 0,
             load: HashMap::default(),
             avoided: HashMap::new(),
         }
     }
 
     pub fn is_idle(&self) -> bool {
-        self.running.is_empty()
+        self.in_flight == 0
     }
 
     fn helpers(&self) -> Vec<Arc<str>> {
@@ -79,7 +105,7 @@ impl<W: Worker> Dispatcher<W> {
 
     pub fn free_replica(&self) -> Option<Replica> {
         let (helpers, concurrency) = (self.helpers(), self.limits.concurrency);
-        if !self.each && self.running.len() >= concurrency {
+        if !self.each && self.in_flight >= concurrency {
             return None;
         }
         let share = if self.each { concurrency } else { concurrency.div_ceil(helpers.len() + 1) };
@@ -88,42 +114,81 @@ impl<W: Worker> Dispatcher<W> {
         if load(&None) < share { Some(None) } else { least_busy() }
     }
 
-    pub fn start(&mut self, replica: Replica, mut work: WorkBatch) {
+    /// Reserves a slot on the replica. The batch does not run until [`Self::start`] is called.
+    pub fn add(&mut self, replica: Replica, work: WorkBatch) {
         let replica = replica.filter(|_| work.events[0].op.is_document());
         *self.load.entry(replica.clone()).or_default() += 1;
-        let (worker, offer) = (self.worker.clone(), replica.clone().map(|helper| (helper, self.session.clone())));
-        self.running.spawn(self.session.lease_deadline.guard(async move {
-            let answer = match &offer {
-                Some((helper, session @ Session { unit: UnitId::Queue(queue), .. })) => {
-                    Box::pin(ask(session, helper, queue, session.revision, &work.events)).await
-                }
-                _ => None,
-            };
-            let helper_failed = replica.is_some() && answer.is_none();
-            let outcomes = match answer {
-                Some(outcomes) => outcomes,
-                None => worker.handle(&mut work.events).await,
-            };
-            Finished { work, outcomes, replica, helper_failed }
-        }));
+        self.in_flight += 1;
+        self.added.push((replica, work));
+    }
+
+    /// Runs the batches that were added. Each call reports its outcomes as soon as it ends, even if it shares a task.
+    pub fn start(&mut self) {
+        let shared = self.added.len().div_ceil(self.threads).clamp(FEWEST_IN_TASK, MOST_IN_TASK);
+        let each = if self.limits.max_events == 1 { shared } else { 1 };
+        while !self.added.is_empty() {
+            let (caller, batches) =
+                (self.caller.clone(), Vec::from_iter(self.added.drain(..each.min(self.added.len()))));
+            self.tasks.spawn(async move {
+                let calls = batches.into_iter().map(|(replica, work)| caller.call(replica, work));
+                FuturesUnordered::from_iter(calls).collect::<()>().await;
+            });
+        }
     }
 
     /// Safe to cancel. Never returns while idle.
     pub async fn finished(&mut self) -> Result<(WorkBatch, Vec<Outcome>), Fault> {
-        let Some(joined) = self.running.join_next().await else { return std::future::pending().await };
-        let Finished { work, outcomes, replica, helper_failed } = joined.map_err(Fault::new)?;
+        loop {
+            tokio::select! {
+                biased;
+                Some(joined) = self.tasks.join_next() => joined.map_err(Fault::new)?,
+                Some(finished) = self.results.recv() => return Ok(self.end(finished)),
+            }
+        }
+    }
+
+    /// None if no call has finished.
+    pub fn try_finished(&mut self) -> Option<(WorkBatch, Vec<Outcome>)> {
+        self.results.try_recv().ok().map(|finished| self.end(finished))
+    }
+
+    fn end(&mut self, Finished { work, outcomes, replica, helper_failed }: Finished) -> (WorkBatch, Vec<Outcome>) {
+        self.in_flight -= 1;
         self.load.entry(replica.clone()).and_modify(|load| *load -= 1);
         if let Some(helper) = replica.filter(|_| helper_failed) {
             tracing::debug!(unit = %self.session.unit, %helper, "a helper gave no answer, so its batch ran here");
             self.avoided.retain(|_, until| *until > Instant::now());
             self.avoided.insert(helper, Instant::now() + AVOID_FOR);
         }
-        Ok((work, outcomes))
+        (work, outcomes)
     }
 
     /// Waits for what is in flight, which could otherwise reach a sink after what the next session sends.
     pub async fn join(mut self) {
-        while self.running.join_next().await.is_some() {}
+        while self.tasks.join_next().await.is_some() {}
+    }
+}
+
+impl<W: Worker> Caller<W> {
+    async fn call(&self, replica: Replica, mut work: WorkBatch) {
+        let Self { session, worker, results } = self;
+        let (outcomes, helper_failed) = {
+            let run = pin!(async {
+                let answer = match (&replica, &session.unit) {
+                    (Some(helper), UnitId::Queue(queue)) => {
+                        let newest = *session.extended_to.borrow();
+                        Box::pin(ask(session, helper, queue, newest, &work.events)).await
+                    }
+                    _ => None,
+                };
+                match answer {
+                    Some(outcomes) => (outcomes, false),
+                    None => (worker.handle(&mut work.events).await, replica.is_some()),
+                }
+            });
+            session.lease_deadline.guard_pinned(run).await
+        };
+        drop(results.send(Finished { work, outcomes, replica, helper_failed }));
     }
 }
 

@@ -10,6 +10,7 @@
 //! - `outputs` writes the results: forwarded events, dead letters and the cursor.
 //! - `letters` stores the dead letters within their limit, and `replays` brings them back as events.
 //! - `skips` gives up on the events that an operator names.
+//! - `extension` keeps a busy sink at work through a config change that does not concern it.
 //! - `queue_runner` is the loop around them.
 
 mod added_steps;
@@ -17,6 +18,7 @@ mod answer;
 mod backlog;
 mod destination;
 mod dispatcher;
+mod extension;
 mod helper;
 mod holding;
 mod intake;

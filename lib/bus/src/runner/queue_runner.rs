@@ -12,6 +12,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::{
     added_steps::{AddedSteps, Results},
     dispatcher::Dispatcher,
+    extension::Extension,
     holding::{Arrival, Holding},
     intake::Intake,
     outputs::{Boundary, Original, Outputs},
@@ -95,6 +96,7 @@ async fn run_under<S: Stage>(
             waiting: None,
             alone: false,
             later: None,
+            extension: Extension::new(session, S::IGNORES_OTHER_ROUTES),
             queue: queue.clone(),
             session: session.clone(),
         })
@@ -141,6 +143,7 @@ struct QueueRunner<W> {
     alone: bool,
     /// The revision of the next message, if it is later than this session's.
     later: Option<u64>,
+    extension: Extension,
 }
 
 impl<W: Worker> QueueRunner<W> {
@@ -168,7 +171,8 @@ impl<W: Worker> QueueRunner<W> {
                 self.outputs.commit_writer.advance(Advance::Revision(later)).await?;
                 return session.with_shutdown_timeout(GRACE, self.outputs.commit_writer.flush()).await;
             }
-            if self.defers_order && self.parking.is_empty() {
+            // An extended session ends once that repeats nothing, so that its plan does not stay in memory.
+            if (self.defers_order && self.parking.is_empty()) || (is_done && self.extension.is_extended()) {
                 session.stop.cancel();
             }
             let reads = self.wants_more();
@@ -185,12 +189,13 @@ impl<W: Worker> QueueRunner<W> {
                 biased;
                 () = &mut stopping => break,
                 finished = self.dispatcher.finished() => {
-                    self.finish(finished?);
                     self.let_other_calls_finish().await;
+                    self.finish(Some(finished?));
                 }
                 () = self.intake.split() => {}
                 (results, receipt) = self.added_steps.finished() => self.arrive_from_steps(results, receipt),
                 arrival = self.holding.next(), if releases => self.arrive_from_hold(arrival?),
+                early = self.extension.changed() => self.extend(early),
                 delivery = self.reader.next(), if reads => self.arrive(delivery?),
                 () = async { sleep_until(due.unwrap_or_else(Instant::now)).await }, if due.is_some() => {}
                 () = self.outputs.letters.retry() => {}
@@ -210,7 +215,7 @@ impl<W: Worker> QueueRunner<W> {
             }
             tokio::select! {
                 biased;
-                finished = self.dispatcher.finished() => self.finish(finished?),
+                finished = self.dispatcher.finished() => self.finish(Some(finished?)),
                 () = sleep_until(deadline), if waiting.is_none() => {
                     let reason = Fault::new("it must finish its requests in flight before it can pause, stop or change config")
                         .fix("nothing need be done: it goes on by itself when they are answered or time out");
@@ -223,9 +228,7 @@ impl<W: Worker> QueueRunner<W> {
 
     /// Reads everything that is ready before making batches, so that they are as full as possible without waiting.
     async fn move_on(&mut self) -> Result<(), Fault> {
-        while let Some(finished) = self.dispatcher.finished().now_or_never() {
-            self.finish(finished?);
-        }
+        self.finish(None);
         self.retire().await?;
         loop {
             self.admit().await?;
@@ -265,13 +268,16 @@ impl<W: Worker> QueueRunner<W> {
             && self.holding.has_room()
     }
 
-    fn arrive(&mut self, Delivery { mut events, revision, receipt, stored }: Delivery) {
+    fn arrive(&mut self, delivery: Delivery) {
         let Session { deployed, revision: own, .. } = &self.session;
+        let revision = self.extension.revision_of(delivery.revision);
         let is_later = revision > deployed.revision() || deployed.revision_for(&self.queue, revision).number > *own;
         self.later = is_later.then_some(revision);
         if self.later.is_some() {
             self.holding.end_input();
+            self.extension.keep(delivery);
         } else {
+            let Delivery { mut events, receipt, stored, .. } = delivery;
             if let Some(rematch) = &self.rematch {
                 events = events.into_iter().map(|event| rematch.defer(event)).collect();
             }
@@ -280,6 +286,15 @@ impl<W: Worker> QueueRunner<W> {
             if let Some((events, receipt)) = self.added_steps.offer(events, receipt) {
                 self.enter(events, Boundary::Message(receipt, original));
             }
+        }
+    }
+
+    /// A failing sink restarts even so. That reads its TLS files again, which may have been corrected.
+    fn extend(&mut self, early: Option<Delivery>) {
+        if self.window.trouble().is_some() {
+            self.session.stop.cancel();
+        } else if let Some(delivery) = early {
+            self.arrive(delivery);
         }
     }
 
@@ -340,13 +355,19 @@ impl<W: Worker> QueueRunner<W> {
         while let Some(replica) = self.dispatcher.free_replica()
             && let Some(work) = self.window.take(now)
         {
-            self.dispatcher.start(replica, work);
+            self.dispatcher.add(replica, work);
         }
+        self.dispatcher.start();
     }
 
-    fn finish(&mut self, (work, outcomes): (WorkBatch, Vec<Outcome>)) {
-        let handled = self.window.finish(work, outcomes, Instant::now());
-        self.note(handled);
+    /// Records the outcomes of `first` and of every other call that has finished, and reports them together.
+    fn finish(&mut self, first: Option<(WorkBatch, Vec<Outcome>)>) {
+        let now = Instant::now();
+        let finished = first.into_iter().chain(std::iter::from_fn(|| self.dispatcher.try_finished()));
+        let handled = finished.map(|(work, outcomes)| self.window.finish(work, outcomes, now));
+        if let Some(handled) = handled.reduce(Handled::and) {
+            self.note(handled);
+        }
     }
 
     /// Yields if each event is a call of its own and there is a backlog, so that one pass of the runner's loop handles

@@ -2,7 +2,6 @@
 
 mod cases;
 mod limits;
-mod relay;
 mod streams;
 mod subjects;
 

@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use async_nats::jetstream::stream::Config;
 use mongodb::Database;
-use opgate_tests::{JetStream, KafkaConsumer, Mongo, Opgate};
+use opgate_tests::{JetStream, KafkaConsumer, Mongo, Opgate, Relay};
 use serde_json::Value;
 use tempfile::NamedTempFile;
 
-use super::{SECRET, Subject, relay::Relay};
+use super::{SECRET, Subject};
 
 pub struct Kafka(opgate_tests::Kafka, KafkaConsumer);
 

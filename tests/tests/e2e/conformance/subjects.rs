@@ -5,13 +5,13 @@ use std::{fs, time::Duration};
 use bson::{Bson, Document, doc};
 use futures::TryStreamExt;
 use mongodb::Database;
-use opgate_tests::{Mongo, Opgate, Reply, Search, Webhook, http};
+use opgate_tests::{Mongo, Opgate, Relay, Reply, Search, Webhook, http};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use url::Url;
 
 pub use super::streams::{Kafka, Nats};
-use super::{SECRET, Subject, relay::Relay};
+use super::{SECRET, Subject};
 
 pub struct Rest(Webhook, Relay);
 

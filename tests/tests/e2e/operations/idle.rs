@@ -1,7 +1,7 @@
 //! Stages with so many queues that those with nothing to do are idle.
 
 use bson::{Document, doc};
-use opgate_tests::{Nats, Opgate, Release, Reply, eventually_eq, until};
+use opgate_tests::{Nats, Opgate, Relay, Release, Reply, eventually_eq, until};
 use serde_json::Value;
 
 use super::{IDENTITY, Shop, apply, shows, status};
@@ -127,6 +127,24 @@ async fn replicas_share_idle_queues_and_take_over_those_of_one_that_dies() {
     shop.expect_every_route_to_deliver(1).await;
     assert!(publishers[1].stop().await.success());
     eventually_eq("the sinks' states", vec!["unowned".to_owned()], async || of_sinks(&control, "state").await).await;
+}
+
+#[tokio::test]
+async fn an_idle_queue_opens_for_an_event_that_came_while_its_replica_was_disconnected() {
+    let (shop, nats) = (Shop::open().await, Nats::start().await);
+    let relay = Relay::before(nats.url().trim_start_matches("nats://")).await;
+    let _others = ["tailer", "router"].map(|stage| Opgate::stage(stage, &nats).spawn());
+    let _publisher = Opgate::stage_at("publisher-rest", &format!("nats://{}", relay.address)).spawn();
+    let control = Opgate::control(&shop.many_routes(""), &nats).start().await;
+    shows(&control, "/healthy", true).await;
+    expect_open_queues(&nats, 1).await;
+
+    relay.set_open(false);
+    shop.insert_for(0, 1).await;
+    shows(&control, "/routes/0/sinks/0/publisher/queue_batches", 1).await;
+    assert!(shop.hook.requests().is_empty());
+    relay.set_open(true);
+    shop.expect_at("/0/", 1).await;
 }
 
 #[tokio::test]

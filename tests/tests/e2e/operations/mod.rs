@@ -24,6 +24,7 @@ mod sharing;
 mod tls;
 mod traces;
 mod transitions;
+mod unchanged;
 mod variables;
 
 use bson::{Document, doc};

@@ -102,6 +102,20 @@ async fn a_busy_document_on_a_slow_endpoint_holds_up_no_other() {
 }
 
 #[tokio::test]
+async fn a_request_that_hangs_holds_up_none_that_began_with_it() {
+    let shop = Shop::open().await;
+    let _opgate = shop.run("url: '${HOOK}/{key._id}', timeout: 10m").await;
+    shop.hook.reply_with(|request| Reply::ok().after(Duration::from_secs(if id_of(request) == 0 { 600 } else { 0 })));
+
+    // A document's second change is sent only once its first request is known to have ended.
+    shop.insert((0..=100).map(|id| padded(id, 0, 1))).await;
+    shop.orders().update_many(doc! {}, doc! {"$set": {"n": 1}}).await.unwrap();
+
+    let others = async || shop.hook.accepted().iter().filter(|request| id_of(request) != 0).count();
+    eventually_eq("both changes of the other documents", 200, others).await;
+}
+
+#[tokio::test]
 async fn good_documents_get_past_a_run_of_bad_ones() {
     let shop = Shop::open().await;
     let sinks = "{name: one, url: '${HOOK}/one'}}, {rest: {name: many, url: '${HOOK}/many', batch: {max_events: 1000}}";

@@ -6,7 +6,9 @@
 //! - `queue` is the life of one such queue.
 //! - `poll` looks for work in all of a stage's queues at once.
 //! - `reports` tells control about all of a replica's idle queues at once.
+//! - `empty_streams` lets control confirm that they hold nothing.
 
+mod empty_streams;
 mod poll;
 mod queue;
 mod reports;
@@ -16,6 +18,7 @@ use tokio::sync::{Semaphore, watch};
 use self::{poll::Found, reports::IdleReports};
 use super::{Member, Role};
 use crate::Bus;
+pub use empty_streams::EmptyStreams;
 pub(super) use queue::WatchedQueue;
 
 /// A stage with no more queues than this keeps them all open, which costs little.

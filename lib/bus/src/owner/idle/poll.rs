@@ -11,7 +11,10 @@ use crate::{Bus, Role, log::ListedQueue};
 
 const INBOX_POLL: Duration = Duration::from_secs(4);
 /// Listing the streams is most of what idle queues cost, and it only makes up for a write that a subscription missed.
-const STREAM_POLL: Duration = Duration::from_secs(12);
+const STREAM_POLL: Duration = Duration::from_secs(30);
+/// A lost connection is the usual reason for a missed write. The poll waits this long, so that the
+/// subscriptions are restored first.
+const AFTER_RECONNECT: Duration = Duration::from_secs(2);
 
 /// The result of the latest polls, by [`crate::Queue::token`].
 #[derive(Default)]
@@ -32,8 +35,13 @@ impl Found {
 
 pub(super) async fn streams(bus: &Bus, role: Role, found: &watch::Sender<Found>) {
     let subjects = if role == Role::Processor { "steps.>" } else { "sink.>" };
+    let mut connection = bus.nats.connection.clone();
+    connection.mark_unchanged();
     loop {
-        sleep(STREAM_POLL).await;
+        tokio::select! {
+            () = sleep(STREAM_POLL) => {}
+            Ok(()) = connection.changed() => sleep(AFTER_RECONNECT).await,
+        }
         if found.receiver_count() > 0 && bus.connected().is_ok() {
             let streams = bus.list_queues(subjects).await;
             found.send_modify(|found| found.streams = Some(streams));
@@ -44,7 +52,7 @@ pub(super) async fn streams(bus: &Bus, role: Role, found: &watch::Sender<Found>)
 pub(super) async fn inboxes(bus: &Bus, found: &watch::Sender<Found>) {
     let mut ticker = bus.ticker(INBOX_POLL);
     loop {
-        ticker.tick().await;
+        ticker.tick_aligned().await;
         if found.receiver_count() > 0
             && let Ok(requested) = bus.requested_units().await
         {

@@ -12,7 +12,7 @@ use tokio::{
 
 use super::{Found, Watcher};
 use crate::{
-    Deployed, Fault, Queue, Report,
+    Deployed, Fault, Queue, Report, aligned,
     nats::failed,
     owner::{
         Reporter, UnitTask,
@@ -24,8 +24,10 @@ use crate::{
 /// Staying open for this long costs about as much as closing and opening again.
 const QUIET: Duration = Duration::from_secs(10);
 const RETRY: Duration = Duration::from_millis(250);
-/// The shared polls do not see events that another replica has parked, so the position is also read this often.
-const RECHECK_SECONDS: std::ops::Range<u64> = 200..400;
+/// The shared polls see neither events that another replica has parked, nor a gap that a former writer has left open. So
+/// each queue is also checked this often.
+const RECHECK_SECONDS: std::ops::Range<u32> = 200..400;
+const SECOND: Duration = Duration::from_secs(1);
 
 pub(in crate::owner) struct WatchedQueue<T> {
     owner: Owner,
@@ -94,7 +96,7 @@ impl<T: UnitTask> WatchedQueue<T> {
             tokio::select! {
                 _ = config.changed() => {}
                 () = may_have_work => cursor = None,
-                () = sleep(Duration::from_secs(fastrand::u64(RECHECK_SECONDS))) => cursor = None,
+                () = sleep(aligned(SECOND) + SECOND * fastrand::u32(RECHECK_SECONDS)) => cursor = None,
             }
         }
     }
@@ -119,7 +121,7 @@ impl<T: UnitTask> WatchedQueue<T> {
     async fn check_options(&mut self, deployed: &Deployed) -> Result<bool, Fault> {
         let (plan, queue) = (&deployed.plan, &self.queue);
         let may_close = match &self.checked {
-            Some((checked, may_close)) if has_same_options(queue, checked, plan) => *may_close,
+            Some((checked, may_close)) if queue.has_same_options(checked, plan) => *may_close,
             _ if deployed.is_removed(queue) => false,
             _ => self.unit_task.check(&self.owner.bus, plan, queue).await?,
         };
@@ -210,9 +212,4 @@ impl<T: UnitTask> WatchedQueue<T> {
     fn show(&self) {
         self.watcher.reports.set(&self.token, self.reporter.snapshot());
     }
-}
-
-fn has_same_options(queue: &Queue, old: &Plan, new: &Plan) -> bool {
-    std::ptr::eq(old, new)
-        || (old.sources == new.sources && old.state == new.state && queue.route_in(old) == queue.route_in(new))
 }

@@ -11,11 +11,12 @@ use futures::future::try_join_all;
 use prost::Message;
 use tokio::{
     sync::Notify,
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout},
 };
 
+use super::EmptyStreams;
 use crate::{
-    Bus, Deployed, Fault, Health, Queue, Report, Role, UnitId,
+    Bus, Deployed, Fault, Health, Queue, Report, Role, UnitId, aligned,
     nats::Expect,
     owner::{Member, lease},
 };
@@ -69,8 +70,9 @@ impl IdleReports {
                 let key = format!("idle.{}.{}.{number}", role.name(), member.id);
                 drop(timeout(RENEWAL, bus.leases().put(&key, page, Expect::Anything)).await);
             }
-            drop(timeout(RENEWAL, self.news.notified()).await);
-            sleep(Duration::from_millis(50)).await;
+            if timeout(aligned(RENEWAL), self.news.notified()).await.is_ok() {
+                sleep(Duration::from_millis(50)).await;
+            }
         }
     }
 
@@ -122,20 +124,19 @@ impl Bus {
     }
 
     /// The queues that are idle and hold nothing, so that their depths need not be read one by one.
-    pub async fn idle_queues(&self, deployed: &Deployed) -> Result<HashSet<Queue>, Fault> {
+    pub async fn idle_queues(&self, deployed: &Deployed, empty: &mut EmptyStreams) -> Result<HashSet<Queue>, Fault> {
         let keys = self.lease_keys().await?;
         let reports = self.idle_reports(&keys).await?;
-        if reports.is_empty() {
-            return Ok(HashSet::new());
-        }
-        let streams = self.list_queues(">").await;
-        let is_idle = |queue: &&Queue| {
-            let token = queue.token();
-            reports.get(&token).is_some_and(|report| report.state == Health::Running.name())
-                && streams.get(&token).is_some_and(|stream| stream.messages == 0)
+        let is_idle = |(queue, token): &(&Queue, String)| {
+            reports.get(token).is_some_and(|report| report.state == Health::Running.name())
                 && !keys.contains(&lease::key(&UnitId::Queue(Queue::clone(queue))))
         };
-        Ok(deployed.queues().filter(is_idle).cloned().collect())
+        let idle: Vec<_> = deployed.queues().map(|queue| (queue, queue.token())).filter(is_idle).collect();
+        let now = Instant::now();
+        if !idle.iter().all(|(_, token)| empty.has(token, now)) {
+            *empty = EmptyStreams::of(self.list_queues(">").await, now);
+        }
+        Ok(idle.into_iter().filter(|(_, token)| empty.has(token, now)).map(|(queue, _)| queue.clone()).collect())
     }
 
     async fn lease_keys(&self) -> Result<HashSet<String>, Fault> {

@@ -1,4 +1,4 @@
-//! A TCP relay that can be cut, so that a shared server is unreachable for one test alone.
+//! A TCP relay that can be cut, so that a server is unreachable for one client alone.
 
 use tokio::{
     io::copy_bidirectional,
