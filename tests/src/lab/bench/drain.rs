@@ -30,7 +30,7 @@ pub struct Drained {
     pub nats_memory: f64,
 }
 
-/// Gives the contender back still running.
+/// Gives the contender back. Opgate is still running only if it has a month of statistics to be asked for.
 pub async fn drain(rig: &Rig, backlog: &Backlog, contender: Contender) -> Result<(Drained, Running)> {
     let mut receiver = Receiver::start(backlog.count).await?;
     if matches!(contender, Contender::Opgate(_, Work::Kafka) | Contender::Peer(Peer::DebeziumToKafka)) {
@@ -69,9 +69,12 @@ pub async fn drain(rig: &Rig, backlog: &Backlog, contender: Contender) -> Result
 
     let (count, _) = run.progress().await?;
     ensure!(count == backlog.count, "it counted {count} of {} events", backlog.count);
-    if let (Contender::Opgate(_, Work::Traced), Running::Opgate(opgate)) = (contender, &run.running) {
+    // A clean exit sends the last traces, and writes the profile of an instrumented build.
+    if let (Contender::Opgate(_, work), Running::Opgate(opgate)) = (contender, &run.running)
+        && work != Work::CountedMonth
+    {
         opgate.stop().await;
-        ensure!(run.receiver.tally.get().trace_exports > 0, "it exported no trace");
+        ensure!(work != Work::Traced || run.receiver.tally.get().trace_exports > 0, "it exported no trace");
     }
     run.receiver.check()?;
     Ok((drained, run.running))

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use mongodb::options::WriteConcern;
+use tokio::runtime::Handle;
 use tokio::task::JoinSet;
 
 use super::Rig;
@@ -31,17 +32,28 @@ pub async fn measure(rig: &Rig, contender: Contender, seconds: u32) -> Result<[f
     Ok(percentiles(delays.map(|(arrived, sent)| *arrived - sent)))
 }
 
-/// Inserts the orders below `count`, and returns when each write began.
+/// Inserts the orders below `count`, and returns when each write began. Writes start on schedule, whether or not earlier
+/// ones have finished.
+///
+/// MongoDB often holds a majority write until its clock's next millisecond. Tokio's timer also counts whole milliseconds, so
+/// it would keep one phase against that clock, which adds anything up to 1 ms to a contender's every figure. So a thread
+/// starts each write at a random point of its millisecond.
 pub async fn write_steadily(backlog: &Backlog, count: u32) -> Result<Vec<Instant>> {
-    // Writes start on schedule whether or not earlier ones have finished.
-    let mut ticks = tokio::time::interval(Duration::from_secs(1) / WRITES_A_SECOND);
-    let (mut writes, mut sent) = (JoinSet::new(), Vec::new());
-    for id in 0..count {
-        let (orders, order) = (backlog.orders(), order(id, count));
-        ticks.tick().await;
-        sent.push(Instant::now());
-        writes.spawn(async move { orders.insert_one(order).write_concern(WriteConcern::majority()).await });
-    }
+    let (orders, runtime) = (backlog.orders(), Handle::current());
+    let start_all = move || {
+        let (start, mut random) = (Instant::now(), fastrand::Rng::with_seed(1));
+        let (mut writes, mut sent) = (JoinSet::new(), Vec::new());
+        for id in 0..count {
+            let (orders, order) = (orders.clone(), order(id, count));
+            let due = start + Duration::from_secs(1) / WRITES_A_SECOND * id + Duration::from_micros(random.u64(..1000));
+            std::thread::sleep(due.saturating_duration_since(Instant::now()));
+            sent.push(Instant::now());
+            let write = async move { orders.insert_one(order).write_concern(WriteConcern::majority()).await };
+            writes.spawn_on(write, &runtime);
+        }
+        (writes, sent)
+    };
+    let (writes, sent) = tokio::task::spawn_blocking(start_all).await?;
     for write in writes.join_all().await {
         write?;
     }

@@ -24,7 +24,8 @@ const COLUMNS: [&str; 6] = [
     "Applying a change to one, s",
     "Another route's slowest event meanwhile, ms",
 ];
-const AT_REST: Duration = Duration::from_secs(20);
+/// As long as the slowest of the loops that run for all queues at once.
+const AT_REST: Duration = Duration::from_secs(60);
 const FIRST_EVENTS: u32 = 5;
 const BETWEEN_WRITES: Duration = Duration::from_millis(20);
 const MOST_WRITES: u32 = 10_000;

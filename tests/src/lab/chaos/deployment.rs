@@ -137,6 +137,15 @@ impl Deployment {
         .await
     }
 
+    pub fn print_recent_logs(&self) {
+        for service in &self.stages {
+            let logs = service.logs();
+            let lines: Vec<_> = logs.lines().collect();
+            eprintln!("--- the service at {}", service.address());
+            lines[lines.len().saturating_sub(60)..].iter().for_each(|line| eprintln!("{line:.400}"));
+        }
+    }
+
     pub fn assert_all_running(&self) {
         for service in self.stages.iter().chain([&self.control]) {
             assert_eq!(service.status(), None, "the service at {} ended by itself", service.address());

@@ -129,6 +129,9 @@ async fn inject_faults(options: &Options, seed: u64) -> Result<()> {
             if let [Fault::TimedKill(stage)] = round.faults[..] {
                 let times @ [resumed, caught_up] = deployment.time_a_takeover(stage).await;
                 eprintln!("{:>25}resumed after {resumed:.1?}, caught up after {caught_up:.1?}", "");
+                if resumed > RESUME_TARGET {
+                    deployment.print_recent_logs();
+                }
                 takeovers.push(times);
             } else {
                 join_all(round.faults.iter().map(|&fault| deployment.suffer(fault, &writers, random.fork()))).await;

@@ -86,6 +86,7 @@ async fn play(
     }
     site.command(&["backfill", &site.config.route_name(2)]).await;
     ledger.mirrored(search, &index).await;
+    eventually_eq("no warnings", "[]".to_owned(), async || site.status().await["warnings"].to_string()).await;
     let dead = site.command(&["dead-letters", "list", "--json"]).await;
     ensure!(dead.stdout.is_empty(), "there are dead letters:\n{:.2000}", dead.stdout);
     let (actions, written, gaps) = (lossless.len() + lossy.len(), ledger.written(), site.gaps.0.len());
@@ -134,8 +135,11 @@ impl Site {
         }
         writer.finish().await;
         self.ledger.write_one(&self.shop()).await;
+        // An edit of the index's query rightly asks for a backfill. That is left for last, since it could hide a loss.
+        let backfill = format!("run `opgate backfill {}`", self.config.route_name(2));
         let state = async || {
-            let status = self.status().await;
+            let mut status = self.status().await;
+            status["warnings"].as_array_mut().expect("a list").retain(|warning| warning["fix"] != backfill);
             let queued = |route: usize| &status["routes"][route]["sinks"][0]["publisher"]["queue_batches"];
             [&status["healthy"], &status["removed"], &status["warnings"], queued(0), queued(1)].map(Value::to_string)
         };
