@@ -12,8 +12,9 @@ defaults:
     shell: bash
 
 env:
-  # Link-time optimization saves CPU and memory, but is too slow for the builds that users make themselves.
+  # Link-time optimization saves memory, but is too slow for the builds that users make themselves.
   CARGO_PROFILE_RELEASE_LTO: fat
+  CARGO_PROFILE_RELEASE_CODEGEN_UNITS: "1"
   CARGO_PROFILE_RELEASE_STRIP: symbols
   NATS_VERSION: v2.10.27
   PYTHONUNBUFFERED: "1"
@@ -51,24 +52,25 @@ jobs:
         env:
           SYSTEM: ${{ matrix.system }}
         run: |
-          build=(cargo build --release --locked --workspace --bins --exclude opgate-tests --exclude xtask)
           if [ "$SYSTEM" = linux ]; then
             # On Debian 12, so that the binaries need no newer glibc than it has.
             docker run --rm --env CARGO_PROFILE_RELEASE_LTO --env CARGO_PROFILE_RELEASE_STRIP \
-              --volume "$PWD:/source" --workdir /source "rust:$RUSTUP_TOOLCHAIN-bookworm" "${build[@]}"
+              --env CARGO_PROFILE_RELEASE_CODEGEN_UNITS \
+              --volume "$PWD:/source" --workdir /source "rust:$RUSTUP_TOOLCHAIN-bookworm" cargo xtask pgo
           else
             rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal --no-self-update
-            "${build[@]}"
+            cargo build --release --locked --workspace --bins --exclude opgate-tests --exclude xtask
           fi
 
       - name: Make the archive
         env:
           GH_TOKEN: ${{ github.token }}
           NATS: ${{ matrix.nats }}
+          BINARIES: ${{ matrix.system == 'linux' && 'target/pgo/bin' || 'target/release' }}
         run: |
           nats="nats-server-$NATS_VERSION-$NATS"
           gh release download "$NATS_VERSION" --repo nats-io/nats-server --pattern "$nats" --pattern SHA256SUMS --dir downloads
-          python xtask/archive.py --binaries target/release --nats "downloads/$nats" --out dist
+          python xtask/archive.py --binaries "$BINARIES" --nats "downloads/$nats" --out dist
 
       - name: Get MongoDB
         env:

@@ -1,5 +1,6 @@
 //! `cargo xtask`: builds the workspace, and hands whatever needs a server to `opgate-lab` in the tests crate.
 
+mod pgo;
 mod system;
 
 use std::path::{Path, PathBuf};
@@ -16,6 +17,7 @@ Usage: cargo xtask <TASK> [ARGUMENTS]
   cross           Type-check the product for Windows and macOS
   servers         Start the servers that the tests share, and print their variables
   interface       List the flags, config keys, metrics, routes and fields that a release must keep
+  pgo             Build `opgate` with profile-guided optimization, as the Linux release has it
   bench           Measure Opgate beside its peers
   chaos           Inject faults into a replicated deployment under load
   compose         Run docker-compose.yml on images made from local programs, and break it
@@ -41,6 +43,7 @@ fn main() -> ExitCode {
         ["lint"] => build_for_tests().and_then(|()| lint()),
         ["cross"] => build_for_tests().and_then(|()| run(&mut lab(false, &["cross"]))),
         ["e2e", ref filter @ ..] => prepare_tests().and_then(|()| run_tests(&["--test", "e2e"], filter)),
+        ["pgo"] => pgo::build(),
         ["demo" | "servers" | "interface", ..] => hand_over(false, &arguments),
         ["bench" | "chaos" | "compose" | "dist" | "install-check", ..] => {
             let rest: Vec<_> = arguments.iter().copied().filter(|&argument| argument != "--debug").collect();
@@ -112,7 +115,7 @@ fn run_tests(targets: &[&str], filter: &[&str]) -> Outcome {
 
 /// Builds, then becomes `opgate-lab`, so that signals and the exit status are its own.
 fn hand_over(release: bool, arguments: &[&str]) -> Outcome {
-    run(cargo(&["build", "--workspace", "--bins", "--locked"]).args(release.then_some("--release")))?;
+    build_programs(release)?;
     let mut command = lab(release, arguments);
     #[cfg(unix)]
     return Err(format!("cannot start opgate-lab: {}", std::os::unix::process::CommandExt::exec(&mut command)));
@@ -120,10 +123,18 @@ fn hand_over(release: bool, arguments: &[&str]) -> Outcome {
     run(&mut command)
 }
 
-fn lab(release: bool, arguments: &[&str]) -> Command {
+fn build_programs(release: bool) -> Outcome {
+    run(cargo(&["build", "--workspace", "--bins", "--locked"]).args(release.then_some("--release")))
+}
+
+fn target_directory() -> PathBuf {
     let this = std::env::current_exe().expect("the path of this program");
-    let target = this.ancestors().nth(2).expect("this program is in the target directory");
-    let mut command = Command::new(target.join(if release { "release" } else { "debug" }).join("opgate-lab"));
+    this.ancestors().nth(2).expect("this program is in the target directory").to_owned()
+}
+
+fn lab(release: bool, arguments: &[&str]) -> Command {
+    let mut command =
+        Command::new(target_directory().join(if release { "release" } else { "debug" }).join("opgate-lab"));
     command.args(arguments).env("CARGO_MANIFEST_DIR", repository().join("tests"));
     command
 }

@@ -45,7 +45,7 @@ fn needs(task: &str) -> Vec<Package> {
         _ if !cfg!(target_os = "linux") => Vec::new(),
         "demo" | "servers" | "interface" => SERVERS.to_vec(),
         "lint" | "cross" => [&SERVERS[1..], &TOOLS[..]].concat(),
-        "bench" | "chaos" | "compose" | "dist" | "install-check" => [&SERVERS[..], &TOOLS[..]].concat(),
+        "pgo" | "bench" | "chaos" | "compose" | "dist" | "install-check" => [&SERVERS[..], &TOOLS[..]].concat(),
         "test" | "e2e" => [&SERVERS[..], &TOOLS[..], &TESTS[..]].concat(),
         _ => Vec::new(),
     }
