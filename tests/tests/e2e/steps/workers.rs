@@ -107,11 +107,14 @@ async fn a_call_whose_worker_is_killed_is_repeated_once() {
     let kill_in_attempt = async |id: i32, attempt: usize| {
         let attempts = || opgate.logs().matches(&format!("waiting for {id}")).count();
         until("the call", async || attempts() == attempt).await;
-        let running = eventually("a worker", async || Some(workers(&opgate)).filter(|all| !all.is_empty())).await;
-        for worker in running {
-            // An idle worker may have ended since it was listed.
-            let _ = kill_process(Pid::from_raw(worker.0 as i32).unwrap(), Signal::KILL);
-        }
+        // An idle worker is spared. It could take the repeated call before it died, and so use up the one repeat.
+        let busy = eventually("the busy worker", async || {
+            let before = Vec::from_iter(workers(&opgate).into_iter().map(|worker| (worker, worker.cpu())));
+            tokio::time::sleep(Duration::from_millis(200)).await;
+            before.into_iter().find(|(worker, cpu)| worker.cpu() > *cpu).map(|(worker, _)| worker.0)
+        })
+        .await;
+        kill_process(Pid::from_raw(busy as i32).unwrap(), Signal::KILL).unwrap();
     };
 
     shop.collection("orders").insert_one(doc! {"_id": 1}).await.unwrap();
