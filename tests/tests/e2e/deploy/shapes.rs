@@ -119,8 +119,12 @@ async fn separate_stages_miss_nothing_while_every_pod_is_replaced_for_a_new_rout
     nodes[2].ready().await;
     eventually_eq("every write", written, async || ids(&hook)).await;
     until("the last write at the new route", async || ids(&audit).contains(&last)).await;
-    let audited = ids(&audit);
-    assert_eq!(audited, (*audited.first().unwrap()..=last).collect::<BTreeSet<_>>());
+    // Requests for different documents run side by side, so an earlier write may arrive after the last.
+    eventually_eq("the writes that the new route lacks", Vec::<i64>::new(), async || {
+        let audited = ids(&audit);
+        Vec::from_iter((*audited.first().unwrap()..=last).filter(|id| !audited.contains(id)))
+    })
+    .await;
 }
 
 /// Waits until `opgate status --check` passes at each control behind the Service, with this many routes in force.
