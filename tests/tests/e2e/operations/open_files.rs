@@ -82,10 +82,10 @@ async fn idle_connections_are_closed_to_make_room() {
 #[tokio::test]
 async fn waiting_for_a_connection_is_no_part_of_the_timeout() {
     let shop = Shop::open().await;
-    let options = format!("url: '{}', concurrency: 500, timeout: 5s", shop.hook.url());
+    let options = format!("url: '{}', concurrency: 500, timeout: 12s", shop.hook.url());
     let opgate = run(&shop, 256, &[("orders".to_owned(), options)]).await;
-    // The sink gets about 50 connections, so the last requests wait for 7 s.
-    shop.hook.reply_with(|_| Reply::ok().after(Duration::from_millis(800)));
+    // The sink gets about 50 connections, so the last requests wait for 18 s.
+    shop.hook.reply_with(|_| Reply::ok().after(Duration::from_secs(2)));
     shop.insert(0..500).await;
     shop.hook.wait_accepted(500).await;
     assert_eq!(opgate.metric("opgate_events_total", &["outcome=\"retried\""]).await, 0.0);
