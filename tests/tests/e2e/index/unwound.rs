@@ -173,6 +173,8 @@ async fn items_are_verified_repaired_replayed_reindexed_and_swept() {
     eventually("the item to be written again", async || (version().await != before).then_some(())).await;
     assert_eq!(copies().await, expected);
 
+    // The webhook has a queue of its own, and must have had the earlier delete before it refuses any.
+    eventually_eq("the webhook", shop.variants().await, async || received(&hook)).await;
     hook.reply_with(|request| Reply::status(if request.json()["op"] == "delete" { 400 } else { 200 }));
     shop.edit(5, "$pull", "5b").await;
     assert!(dead_letter(&opgate).await.to_string().contains("5b"));
