@@ -81,7 +81,7 @@ async fn each_change_of_a_document_that_always_fails_becomes_a_dead_letter() {
     shop.insert((1..=10).map(|id| padded(id, 0, 1))).await;
 
     assert_eq!(dead_letters(&opgate, 5).await.len(), 5);
-    assert_eq!(count_accepted(&shop.hook), 10);
+    eventually_eq("the other documents", 10, async || count_accepted(&shop.hook)).await;
 }
 
 #[tokio::test]
