@@ -53,7 +53,8 @@ async fn a_batch_that_is_too_large_is_split_until_the_culprit_is_alone() {
 #[tokio::test]
 async fn outages_are_waited_out_and_the_retry_has_the_same_id() {
     let shop = Shop::open().await;
-    let opgate = shop.run("url: '${HOOK}', timeout: 2s").await;
+    // If the first try timed out in a stall, its retry would not wait for Retry-After.
+    let opgate = shop.run("url: '${HOOK}', timeout: 8s").await;
     shop.hook.close();
     shop.insert([doc! {"_id": 1}]).await;
     opgate.wait_for_log("cannot connect to ${HOOK}").await;
