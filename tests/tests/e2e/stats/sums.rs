@@ -66,13 +66,10 @@ async fn sums_are_exact_by_local_day_and_old_buckets_expire() {
     .await;
     let changes = expected(&[(short_day, 4, "12345678901234567890.31"), (next_day, 2, "-5.5")]);
     eventually_eq("the changes", changes, async || rows("changes").await).await;
-    let letters = opgate.cli(&["dead-letters", "list", "--json"]).await.success().stdout;
-    assert!(letters.contains("the field `total` of `sum` is of type string"), "{letters}");
-    opgate
-        .until("the dead letter of the update whose document is gone", async || {
-            opgate.cli(&["dead-letters", "list", "--json"]).await.stdout.contains("no document to read `total`")
-        })
-        .await;
+    for cause in ["the field `total` of `sum` is of type string", "no document to read `total`"] {
+        let is_listed = async || opgate.cli(&["dead-letters", "list", "--json"]).await.stdout.contains(cause);
+        opgate.until(&format!("the dead letter that says: {cause}"), is_listed).await;
+    }
 
     let range = "from=2026-03-28T23:00:00Z&to=2026-04-02T00:00:00Z";
     browser.open(&opgate.url(&format!("/#/statistics?sink=orders/now&sum=revenue&{range}"))).await;
@@ -102,5 +99,6 @@ async fn sums_are_exact_by_local_day_and_old_buckets_expire() {
     // A bucket that was deleted does not come back with only its late data.
     visits.insert_many([50, 1].map(days_ago)).await.unwrap();
     eventually_eq("the late visits", 3, async || pages.count_documents(doc! {}).await.unwrap()).await;
-    assert_eq!(buckets().await, Some(2));
+    // A query reads a snapshot, which has the pages only once their transaction is committed on a majority.
+    eventually_eq("the buckets", Some(2), buckets).await;
 }
