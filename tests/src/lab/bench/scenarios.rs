@@ -240,8 +240,14 @@ async fn backfill(rig: &Rig, report: &mut Report, backlog: &Backlog) -> Result<(
     }
     let (mut prepared, mut runs) = (Vec::new(), Vec::new());
     for round in 1..=rig.options.large_rounds {
-        let (ours, theirs) =
-            (backfill::run_opgate(rig, &search, backlog).await?, backfill::send_prepared(&search, &bulks).await?);
+        // They take turns at going first, because the server is still getting faster in the early rounds.
+        let (ours, theirs) = (backfill::run_opgate(rig, &search, backlog), backfill::send_prepared(&search, &bulks));
+        let (ours, theirs) = if round % 2 == 1 {
+            (ours.await?, theirs.await?)
+        } else {
+            let theirs = theirs.await?;
+            (ours.await?, theirs)
+        };
         eprintln!("Round {round}: backfill {:.0} documents/s, prepared bulks {:.0}", ours[0], theirs[0]);
         runs.push(ours);
         prepared.push(theirs);
