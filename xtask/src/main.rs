@@ -70,8 +70,7 @@ fn test() -> Outcome {
     let checks = || lint().and_then(|()| run(&mut lab(false, &["cross"])));
     let tasks = [&["demo", "--once"][..], &["dist"], &["chaos", "--short", "--seed", "1"]];
     side_by_side(checks, || {
-        // A failure's message and logs then stand beside its result, and do not wait for the end of a long run.
-        run_tests(&[], &["--no-capture"])?;
+        run_tests(&[], &[])?;
         tasks.iter().try_for_each(|task| run(&mut lab(false, task)))
     })
 }
