@@ -1,10 +1,10 @@
 //! Child processes that can be signalled, measured and restarted, and that never outlive this one.
 
-use std::io;
+use std::io::{self, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, LazyLock, Mutex, mpsc};
+use std::sync::{Arc, LazyLock, Mutex, Once, mpsc};
 
 use rustix::process::{Pid, Signal};
 use serde_json::Value;
@@ -20,6 +20,17 @@ pub fn show_logs_only_on_panic() {
     ONLY_ON_PANIC.store(true, Ordering::Relaxed);
 }
 
+/// The test runner holds a failure's message back until the last test has ended, which can be ten minutes later.
+fn report_panics_at_once() {
+    let usual = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        // Unlike `eprintln!`, this is not captured.
+        writeln!(io::stderr(), "{}: {:.2000}", std::thread::current().name().unwrap_or("a thread"), panic.to_string())
+            .ok();
+        usual(panic);
+    }));
+}
+
 /// A running or ended child. Dropping it kills it, and fails the test or task if its log shows a panic.
 pub struct Process {
     name: String,
@@ -31,6 +42,10 @@ pub struct Process {
 
 impl Process {
     pub fn spawn(name: &str, mut command: Command) -> Self {
+        static HOOK: Once = Once::new();
+        if !ONLY_ON_PANIC.load(Ordering::Relaxed) {
+            HOOK.call_once(report_panics_at_once);
+        }
         let log = || tempfile::Builder::new().prefix("opgate-log-").append(true).tempfile().unwrap();
         let (stdout, stderr) = (log(), log());
         command.stdin(Stdio::null());
