@@ -18,8 +18,9 @@ pub fn take(options: &Debounce, held: &mut Option<Held>, event: &Event, now: i64
     }
     // A scan's events must reach the sinks before its end does.
     let is_of_job = event.purpose() != Purpose::Deliver || event.is_from_job();
-    // An event that is too large to hold was never merged into the record, so its repeat must be sent.
-    if !is_of_job && event.size() <= MAX_HELD_BYTES && held.as_ref().is_some_and(|held| held.includes(event)) {
+    if !is_of_job && held.as_ref().is_some_and(|held| held.includes(event)) {
+        // An event that is too large to hold may have gone past the record, so its repeat is sent. The record is later, and stays.
+        output.events.extend((event.size() > MAX_HELD_BYTES).then(|| event.clone()));
         return false;
     }
     let hold = |event: Event, since: i64| {

@@ -333,11 +333,16 @@ async fn what_was_merged_into_a_released_event_is_not_sent_after_it() {
 
 #[tokio::test]
 async fn an_event_too_large_to_hold_is_repeated_though_a_later_one_is_held() {
-    let (store, step) = (Crashing::default(), debounce());
-    let events = [change(Op::Insert, 1, 0, "x".repeat(5 << 20).into()), change(Op::Update, 2, 0, Bson::Null)];
-    for _ in 0..2 {
-        let (_, output) = reopen(&store, &step, usize::MAX).await.take(&events, 2).await.unwrap();
-        assert_eq!(output.events.last().map(|event| event.op), Some(Op::Insert));
+    let insert = change(Op::Insert, 1, 0, "x".repeat(5 << 20).into());
+    let with_large_pre_image = Event { before: insert.document.clone(), ..change(Op::Update, 1, 0, Bson::Null) };
+    for large in [insert, with_large_pre_image] {
+        let (store, events) = (Crashing::default(), [large, change(Op::Update, 2, 0, Bson::Null)]);
+        for _ in 0..2 {
+            let mut holder = reopen(&store, &debounce(), usize::MAX).await;
+            let (_, output) = holder.take(&events, 2).await.unwrap();
+            assert_eq!(Vec::from_iter(output.events.iter().map(|event| event.version)), [1], "{}", events[0].op);
+            assert!(holder.next_due().is_some());
+        }
     }
 }
 

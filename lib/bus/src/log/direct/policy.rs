@@ -4,7 +4,7 @@
 //! have changed, perhaps because of the first attempt. That loses an event if the first attempt has had an effect, such as
 //! a receiver marking the document as handled, and some sink has not got the event yet.
 
-use opgate_config::{Plan, Route, Sink};
+use opgate_config::{Plan, Route, Sink, Step};
 use opgate_event::{Event, Op};
 
 use crate::Queue;
@@ -21,8 +21,12 @@ impl MustStore {
     pub fn of(queue: &Queue, plan: &Plan) -> Self {
         // A script or a step may read documents too, and its results do not show that.
         let may_read = |route: &Route| route.matcher.script.is_some() || !route.steps.is_empty();
-        // `when` and `unwind` record an event before it is delivered, so after a crash they need the same event again.
-        let records = |route: &Route| route.matcher.has_transitions() || route.unwinds();
+        // These record an event before it is delivered, so after a crash they need the same event again.
+        let records = |route: &Route| {
+            route.matcher.has_transitions()
+                || route.unwinds()
+                || matches!(route.holding_step(), Some(Step::Debounce(_)))
+        };
         match (queue.source_in(plan), queue.sink_in(plan)) {
             (Some(source), _) => {
                 let routes = || plan.routes_of(&source.name);
@@ -73,6 +77,7 @@ mod tests {
             ("", "{http: {url: 'http://h', as: answer}}", hook.to_owned(), [Reads, Everything]),
             ("script: 'e => true'", "", format!("{hook}, {second}"), [Reads, Everything]),
             ("", "{unwind: {path: v, id: '{document.v}'}}", index.to_owned(), [Reads, Nothing]),
+            ("", "{debounce: {period: 1s}}", hook.to_owned(), [Reads, Nothing]),
             ("query: {paid: true}, when: enter", "", hook.to_owned(), [Reads, Nothing]),
         ] {
             let route =
