@@ -76,6 +76,11 @@ impl Mongo {
         self.client.database("admin").run_command(command).await.unwrap()
     }
 
+    /// Epoch milliseconds. The clock that stamps the oplog may be some milliseconds behind the machine's until this has read it.
+    pub async fn clock(&self) -> i64 {
+        self.admin(doc! {"hello": 1}).await.get_datetime("localTime").unwrap().timestamp_millis()
+    }
+
     /// A member of a private deployment, to kill, freeze or restart.
     pub fn member(&self, index: usize) -> &Process {
         &self.servers[index].process

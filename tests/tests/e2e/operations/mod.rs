@@ -66,15 +66,10 @@ impl Shop {
         orders.insert_many(ids.into_iter().map(|id| doc! {"_id": id})).await.unwrap();
     }
 
-    /// A time after every write so far and before every later one. It is MongoDB's own, because the clock that stamps
-    /// the oplog may be some milliseconds behind the machine's until `hello` has read it.
+    /// A time after every write so far and before every later one, by MongoDB's own clock.
     async fn between_writes(&self) -> String {
-        let clock = async || {
-            let reply = self.mongo.admin(doc! {"hello": 1}).await;
-            reply.get_datetime("localTime").unwrap().timestamp_millis()
-        };
-        let time = clock().await + 1;
-        opgate_tests::until("MongoDB's clock", async || clock().await > time).await;
+        let time = self.mongo.clock().await + 1;
+        opgate_tests::until("MongoDB's clock", async || self.mongo.clock().await > time).await;
         opgate_event::date_text(time)
     }
 

@@ -110,12 +110,7 @@ async fn documents_that_were_never_sent_are_refreshed() {
     shop.collection("departments").insert_one(doc! {"_id": 1}).await.unwrap();
     reviews.insert_many([1, 2].map(|id| doc! {"_id": id, "productId": id})).await.unwrap();
     let start = Timestamp::from_second(Timestamp::now().as_second() + 2).unwrap();
-    // The clock that stamps the oplog may be some milliseconds behind the machine's until `hello` has read it.
-    until("the start", async || {
-        let reply = shop.mongo.admin(doc! {"hello": 1}).await;
-        reply.get_datetime("localTime").unwrap().timestamp_millis() > start.as_millisecond()
-    })
-    .await;
+    until("the start", async || shop.mongo.clock().await > start.as_millisecond()).await;
     reviews.delete_one(doc! {"_id": 1}).await.unwrap();
     set(&shop, "reviews", 2, doc! {"productId": 3}).await;
 
