@@ -19,7 +19,7 @@ pub fn take(options: &Debounce, held: &mut Option<Held>, event: &Event, now: i64
     // A scan's events must reach the sinks before its end does.
     let is_of_job = event.purpose() != Purpose::Deliver || event.is_from_job();
     if !is_of_job && held.as_ref().is_some_and(|held| held.includes(event)) {
-        // An event that is too large to hold may have gone past the record, so its repeat is sent. The record is later, and stays.
+        // A repeat that is too large to hold may never have been merged, so it is sent. The held event is newer, and still waits.
         output.events.extend((event.size() > MAX_HELD_BYTES).then(|| event.clone()));
         return false;
     }
